@@ -1,0 +1,34 @@
+"""Train, combine and evaluate detectors of adversarial images."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from advjury.aggregation import agree, agree_log_odds, agree_weights
+    from advjury.metrics import mead
+    from advjury.networks import Classifier
+
+__all__ = ["Classifier", "agree", "agree_log_odds", "agree_weights", "mead"]
+
+# Resolved on first use, so that `advjury --help` does not wait for torch.
+_HOMES = {
+    "Classifier": "advjury.networks",
+    "agree": "advjury.aggregation",
+    "agree_log_odds": "advjury.aggregation",
+    "agree_weights": "advjury.aggregation",
+    "mead": "advjury.metrics",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in ("attacks", "detectors"):
+        return import_module(f"advjury.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("advjury")
+    raise AttributeError(f"module 'advjury' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

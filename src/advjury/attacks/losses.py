@@ -1,0 +1,87 @@
+"""The four objectives of MEAD (AGREE, equations 2 to 5), per image and to be maximised.
+
+With q the softmax at the attacked image, each loss's gradient in the logits is a positive multiple
+of q − t for some distribution t. On a confident prediction that difference underflows, so the
+gradient is worked out in log space and rescaled per image. Values are the paper's; gradients have
+the paper's direction but not its length, which normalised steps never use.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""(logits [N, C], labels [N], clean logits [N, C]) -> [N]."""
+
+_ROUNDING = 1e-4  # of a logit, between two float32 passes over the same image
+
+
+def ace(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+    """Adversarial cross-entropy, −log q_y (equation 2)."""
+    log_q = _log_softmax(logits)
+    value = F.softplus(_log_odds_against(log_q, labels), threshold=40)
+    return _towards(logits, value, log_q, _log_one_hot(labels, log_q))
+
+
+def kl(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+    """Σ p log(p / q), with p the clean softmax (equation 3). See `_off_the_plateau`."""
+    log_q, log_p = _log_softmax(logits), _log_softmax(clean)
+    value = (log_p.exp() * (log_p - log_q)).sum(1)
+    return _towards(logits, value, log_q, _off_the_plateau(log_p, log_q, log_p))
+
+
+def fisher_rao(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+    """2 arccos Σ √(p q) (equation 4). See `_off_the_plateau`."""
+    log_q, log_p = _log_softmax(logits), _log_softmax(clean)
+    log_root = (log_p + log_q) / 2
+    value = 2 * log_root.exp().sum(1).clamp(max=1).acos()
+    return _towards(logits, value, log_q, _off_the_plateau(log_root.log_softmax(1), log_q, log_p))
+
+
+def gini(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+    """Gini impurity, 1 − √Σq² (equation 5)."""
+    log_q = _log_softmax(logits)
+    value = -torch.expm1((2 * log_q).logsumexp(1) / 2)
+    return _towards(logits, value, log_q, (2 * log_q).log_softmax(1))
+
+
+LOSSES: dict[str, Loss] = {"ace": ace, "kl": kl, "fr": fisher_rao, "gini": gini}
+
+
+def _off_the_plateau(log_t: Tensor, log_q: Tensor, log_p: Tensor) -> Tensor:
+    """Steer KL and Fisher-Rao to the side on which the prediction can change.
+
+    Both have a minimum, and so no gradient, at the clean image. They also rise, but only to a
+    plateau, where the prediction grows more confident. So until confidence in the clean prediction
+    has fallen, the step is that of its cross-entropy. The authors leave the side to chance.
+    """
+    predicted = log_p.argmax(1)
+    fallen = _log_odds_against(log_q, predicted) > _log_odds_against(log_p, predicted) + _ROUNDING
+    return torch.where(fallen[:, None], log_t, _log_one_hot(predicted, log_q))
+
+
+def _towards(logits: Tensor, value: Tensor, log_q: Tensor, log_t: Tensor) -> Tensor:
+    """`value`, with a gradient in `logits` along q − t."""
+    top = log_q.argmax(1, keepdim=True)
+    log_q, log_t = log_q.scatter(1, top, -torch.inf), log_t.scatter(1, top, -torch.inf)
+    scale = torch.maximum(log_q, log_t).amax(1, keepdim=True)
+    direction = (log_q - scale).exp() - (log_t - scale).exp()
+    # The entries sum to zero, which gives the top one without subtracting two numbers near 1.
+    direction = direction.scatter(1, top, -direction.sum(1, keepdim=True))
+    direction = direction * (direction.abs() > 1e-20)  # denormal numbers slow a CPU down
+    return value + (direction * (logits - logits.detach())).sum(1)
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    return logits.detach().double().log_softmax(1)
+
+
+def _log_one_hot(classes: Tensor, like: Tensor) -> Tensor:
+    return torch.full_like(like, -torch.inf).scatter(1, classes[:, None], 0.0)
+
+
+def _log_odds_against(log_q: Tensor, classes: Tensor) -> Tensor:
+    index = classes[:, None]
+    return log_q.scatter(1, index, -torch.inf).logsumexp(1) - log_q.gather(1, index)[:, 0]

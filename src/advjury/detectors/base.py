@@ -1,0 +1,124 @@
+"""The one interface of all detectors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import ClassVar, Literal, Self
+
+import torch
+from torch import Tensor
+
+from advjury.detectors.heads import FirstFeature, Head, Logistic
+from advjury.detectors.observation import Observation
+from advjury.detectors.state import Fitted
+from advjury.networks import Classifier
+from advjury.runtime import check_images, full_precision
+
+_SMALLEST_SLOPE = 1e-3
+
+
+class Detector(Fitted, ABC):
+    """images → `features` → `score` (higher is more suspicious) → `probability`.
+
+    A detector does not own the classifier, keeps all fitted state in its `state_dict`, and scores
+    each image independently of its batch. Subclasses write `extract` and choose a head. One that
+    compares with clean images also sets `reference_split` and writes `reference` and `prepare`.
+    """
+
+    reference_split: ClassVar[Literal["train", "reference"] | None] = None
+    """Its clean images: the classifier's training images, or ones that it has not seen."""
+
+    calibration: Tensor
+    """Slope and intercept from score to log-odds."""
+
+    def __init__(self, head: Head | None = None) -> None:
+        super().__init__()
+        self.head = FirstFeature() if head is None else head
+        self.declare("calibration")
+        self.train(False)
+
+    @abstractmethod
+    def extract(self, seen: Observation) -> Tensor:
+        """Features [N, F], differentiable in the images where the method allows."""
+
+    def hidden_layers(self, classifier: Classifier, images: Tensor) -> Sequence[str]:
+        """The layers that `extract` and `reference` read, so that detectors can share a pass."""
+        return ()
+
+    def reference(self, seen: Observation, labels: Tensor) -> dict[str, Tensor]:
+        """What `prepare` needs from a batch of clean images, as tensors [N, ...]."""
+        return {}
+
+    def prepare(self, rows: Mapping[str, Tensor], labels: Tensor) -> None:
+        """Fit the statistics of clean images, from all batches of `reference` joined."""
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in evaluation mode, whatever a parent module asks for."""
+        return super().train(False)
+
+    def fit_reference(
+        self, classifier: Callable[[Tensor], Tensor], x: Tensor, y: Tensor, batch_size: int = 256
+    ) -> Self:
+        """Show clean images `x` [N, C, H, W] with labels `y` [N] to a detector that needs them."""
+        check_images(x)
+        classifier = Classifier.of(classifier)
+        with torch.no_grad(), full_precision(x.device):
+            parts = [
+                self.reference(self._observe(classifier, images), labels)
+                for images, labels in zip(x.split(batch_size), y.split(batch_size), strict=True)
+            ]
+            self.prepare({key: torch.cat([part[key] for part in parts]) for key in parts[0]}, y)
+        return self
+
+    def features(self, classifier: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Features [N, F] of images `x` [N, C, H, W] in [0, 1]."""
+        check_images(x)
+        with full_precision(x.device):
+            return self.extract(self._observe(Classifier.of(classifier), x))
+
+    def fit(self, features: Tensor, adversarial: Tensor) -> Self:
+        """Fit the head on features [N, F] and bool labels [N]. An earlier calibration is dropped."""
+        with torch.inference_mode(False), full_precision(features.device):
+            self.head.fit(features.detach().clone(), adversarial.bool().clone())
+            self.calibration = features.new_empty(0)
+        return self
+
+    def score(self, features: Tensor) -> Tensor:
+        """Float64 scores [N] from features [N, F]."""
+        with full_precision(features.device):
+            return self.head(features)
+
+    def calibrate(self, features: Tensor, adversarial: Tensor) -> Self:
+        """Platt scaling on held-out examples, for equally likely classes.
+
+        The slope is kept positive, so calibration never changes a ranking. A detector that points
+        the wrong way is not flipped; its probability stays close to one half.
+        """
+        with torch.inference_mode(False), torch.no_grad():
+            scores = self.score(features)
+            platt = Logistic()
+            platt.fit(scores[:, None], adversarial)
+            least = _SMALLEST_SLOPE / scores.std().clamp(min=1e-12)
+            if platt.weight[0] >= least:
+                self.calibration = torch.cat([platt.weight, platt.bias])
+            else:
+                self.calibration = torch.stack([least, -least * scores.mean()])
+        return self
+
+    def log_odds(self, features: Tensor) -> Tensor:
+        """`probability` as log-odds [N], which do not saturate."""
+        scores = self.score(features)
+        if self.head.learns and self.calibration.numel() == 0:
+            return scores
+        self.require_fitted(self.calibration, "Call `calibrate(features, adversarial)` first.")
+        return scores * self.calibration[0] + self.calibration[1]
+
+    def probability(self, features: Tensor) -> Tensor:
+        """The float64 probability [N] that each image is adversarial."""
+        return self.log_odds(features).sigmoid()
+
+    def forward(self, classifier: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Scores [N] of images [N, C, H, W]."""
+        return self.score(self.features(classifier, x))
+
+    def _observe(self, classifier: Classifier, x: Tensor) -> Observation:
+        return Observation(classifier, x, self.hidden_layers(classifier, x))

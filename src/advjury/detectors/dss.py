@@ -1,0 +1,112 @@
+"""The dynamically stable system (DSS, Algorithm 1): mask, inpaint, and watch the image drift."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from advjury.attacks.losses import ace
+from advjury.attacks.norms import parse_norm, size
+from advjury.detectors.base import Detector
+from advjury.detectors.heads import Logistic
+from advjury.detectors.observation import Observation
+from advjury.errors import require
+from advjury.networks import Classifier, Inpainter
+from advjury.runtime import input_gradients
+
+
+class Loop(NamedTuple):
+    """One loop t. Images are [N, C, H, W] and logits [N, classes]."""
+
+    mask: Tensor
+    """M_t of equation 6: False where the image was disrupted."""
+    generated: Tensor
+    """x̂_t of equation 7, clipped to [0, 1]."""
+    composed: Tensor
+    """x_t of equation 8."""
+    composed_logits: Tensor
+
+
+class DSS(Detector):
+    """Distances from the input after each loop (equations 10 and 11), and logistic regression.
+
+    The features are [N, loops × kinds × norms], flattened in that order. The kinds are the composed
+    and the generated image's distance in pixels, then the same two in logits.
+
+    The paper leaves the loop count and the norm open. Its mask is read as the elements, channel by
+    channel, with the most negative gradient of the predicted class's cross-entropy.
+
+    Args:
+        inpainter: A trained inpainter.
+        loops: n of Algorithm 1.
+        ratio: r, the share of elements disrupted in each loop.
+        norms: Every distance is measured in each of these.
+        space: Use the distances in `pixel` space, in `logit` space, or `both`.
+        c: The head's inverse regularisation strength.
+    """
+
+    def __init__(
+        self,
+        inpainter: Inpainter,
+        loops: int = 5,
+        ratio: float = 0.03,
+        norms: Sequence[str | float] = ("1", "2"),
+        space: Literal["both", "pixel", "logit"] = "both",
+        c: float = 1.0,
+    ) -> None:
+        super().__init__(Logistic(c))
+        require(loops >= 1, f"loops must be at least 1, not {loops}.")
+        require(0 < ratio < 1, f"ratio must lie between 0 and 1, as 0.03 does, not {ratio}.")
+        require(norms, "norms is empty. Give at least one of 1, 2 and inf.")
+        require(space in ("both", "pixel", "logit"), "space must be both, pixel or logit.")
+        self.inpainter = inpainter.eval().requires_grad_(False)
+        self.loops, self.ratio, self.space = loops, ratio, space
+        self.norms = [parse_norm(norm) for norm in norms]
+
+    def trajectory(self, classifier: Classifier, x: Tensor) -> Iterator[Loop]:
+        """The states after each loop, starting from images `x` [N, C, H, W]."""
+        require(
+            x.shape[1] == self.inpainter.channels,
+            f"The inpainter was trained on {self.inpainter.channels} channels, but the images have "
+            f"{x.shape[1]}. Train one on these images.",
+        )
+        x = x.float()
+        _, gradient = _saliency(classifier, x)
+        for remaining in reversed(range(self.loops)):
+            mask = _keep_mask(gradient, self.ratio)
+            generated = self.inpainter(x, mask).clamp(0, 1)
+            x = torch.where(mask, x, generated)
+            if remaining:  # one pass gives this loop's logits and the next loop's gradient
+                logits, gradient = _saliency(classifier, x)
+            if not remaining or x.requires_grad:
+                logits = classifier(x)
+            yield Loop(mask, generated, x, logits)
+
+    def extract(self, seen: Observation) -> Tensor:
+        drifts = []
+        for loop in self.trajectory(seen.classifier, seen.images):
+            if self.space != "logit":
+                drifts += [loop.composed - seen.images, loop.generated - seen.images]
+            if self.space != "pixel":
+                generated_logits = seen.classifier(loop.generated)
+                drifts += [loop.composed_logits - seen.logits, generated_logits - seen.logits]
+        return torch.stack(
+            [size(drift, norm).float() for drift in drifts for norm in self.norms], 1
+        )
+
+
+def _saliency(classifier: Classifier, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits, and G_t of equation 5 up to a positive factor for each image."""
+    with input_gradients(x.device):
+        point = x.detach().clone().requires_grad_()
+        logits = classifier(point)
+        (gradient,) = torch.autograd.grad(ace(logits, logits.argmax(1), logits).sum(), point)
+    return logits.detach(), gradient
+
+
+def _keep_mask(gradient: Tensor, ratio: float) -> Tensor:
+    """Equation 6, but always with exactly the share `ratio` disrupted, also under ties."""
+    flat = gradient.flatten(1)
+    lowest = flat.topk(max(1, round(ratio * flat.shape[1])), largest=False, sorted=False).indices
+    return torch.ones_like(flat, dtype=torch.bool).scatter(1, lowest, False).reshape(gradient.shape)

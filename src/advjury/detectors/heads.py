@@ -1,0 +1,90 @@
+"""Heads turn a detector's features into its score."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from advjury.detectors.state import Fitted
+from advjury.errors import InputError, require
+
+FIT_FIRST = "Call `fit(features, adversarial)` first, or load a fitted state."
+
+
+class Head(Fitted, ABC):
+    """Maps features [N, F] to float64 scores [N]. A head that learns returns log-odds."""
+
+    learns: ClassVar[bool] = True
+
+    @abstractmethod
+    def fit(self, features: Tensor, adversarial: Tensor) -> None:
+        """Fit afresh, deterministically, on features [N, F] and bool labels [N]."""
+
+
+class FirstFeature(Head):
+    """For detectors whose first feature already is their score."""
+
+    learns: ClassVar[bool] = False
+
+    def fit(self, features: Tensor, adversarial: Tensor) -> None:
+        """There is nothing to fit."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features[:, 0].double()
+
+
+class Logistic(Head):
+    """Logistic regression on standardised features, with both classes weighted equally.
+
+    Args:
+        c: The inverse strength of the L2 penalty, as scikit-learn's `C`.
+    """
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, c: float = 1.0) -> None:
+        super().__init__()
+        require(c > 0, f"c must be above 0, not {c}.")
+        self.c = c
+        self.declare("weight", "bias")
+
+    def fit(self, features: Tensor, adversarial: Tensor) -> None:
+        from sklearn.linear_model import LogisticRegression  # scoring does not need it
+
+        check_examples(features, adversarial)
+        x = features.detach().cpu().double()
+        mean, std = standardisation(x)
+        model = LogisticRegression(
+            C=self.c, class_weight="balanced", solver="newton-cholesky", tol=1e-8
+        ).fit(((x - mean) / std).numpy(), adversarial.bool().cpu().numpy())
+        weight = torch.from_numpy(model.coef_[0]) / std
+        self.weight = weight.to(features.device)
+        self.bias = (float(model.intercept_[0]) - weight @ mean)[None].to(features.device)
+
+    def forward(self, features: Tensor) -> Tensor:
+        self.require_fitted(self.weight, FIT_FIRST)
+        return (features.double() * self.weight).sum(1) + self.bias
+
+
+def standardisation(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and standard deviation; 1 for a constant column."""
+    std, mean = torch.std_mean(features, 0, correction=0)
+    return mean, torch.where(std > 1e-12 * mean.abs().clamp(min=1), std, 1.0)
+
+
+def check_examples(features: Tensor, adversarial: Tensor) -> None:
+    """Refuse examples that no head could learn from."""
+    if features.ndim != 2 or adversarial.shape != features.shape[:1]:
+        raise InputError(
+            "Fitting needs features [N, F] and labels [N], not "
+            f"{list(features.shape)} and {list(adversarial.shape)}."
+        )
+    require(features.isfinite().all(), "Some features are NaN or infinite. Check the classifier.")
+    positives = int(adversarial.bool().sum())
+    if positives in (0, len(adversarial)):
+        raise InputError(
+            f"Fitting needs natural and adversarial examples, but {positives} of "
+            f"{len(adversarial)} are adversarial. Use more images or a larger budget."
+        )

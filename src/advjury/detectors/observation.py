@@ -1,0 +1,45 @@
+"""One classifier pass that all detectors share."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from advjury.networks import Classifier
+
+
+class Observation:
+    """Images [N, C, H, W], with the classifier's outputs computed on first use.
+
+    Args:
+        layers: Hidden layers that will be asked for, so that one pass records them all.
+    """
+
+    def __init__(
+        self, classifier: Callable[[Tensor], Tensor], images: Tensor, layers: Sequence[str] = ()
+    ) -> None:
+        self.classifier = Classifier.of(classifier)
+        self.images = images
+        self._layers = tuple(layers)
+        self._logits: Tensor | None = None
+        self._hidden: dict[str, Tensor] = {}
+
+    @property
+    def logits(self) -> Tensor:
+        """[N, classes]."""
+        if self._logits is None:
+            self._observe(())
+        assert self._logits is not None
+        return self._logits
+
+    def hidden(self, layers: Sequence[str]) -> list[Tensor]:
+        """The outputs [N, ...] of the named layers."""
+        if not self._hidden.keys() >= set(layers):
+            self._observe(layers)
+        return [self._hidden[name] for name in layers]
+
+    def _observe(self, layers: Sequence[str]) -> None:
+        self._layers = tuple(dict.fromkeys([*self._layers, *layers]))
+        if self._layers:
+            self._logits, self._hidden = self.classifier.with_hidden(self.images, self._layers)
+        else:
+            self._logits = self.classifier(self.images)

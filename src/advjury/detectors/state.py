@@ -1,0 +1,32 @@
+"""Fitted state that travels in a `state_dict`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advjury.errors import NotFittedError
+
+
+class Fitted(nn.Module):
+    """A module whose buffers are empty until it is fitted, and take their shapes from the data."""
+
+    def declare(self, *names: str) -> None:
+        """Register empty buffers, to be assigned when fitting."""
+        for name in names:
+            self.register_buffer(name, torch.empty(0, device="cpu"))
+
+    def require_fitted(self, buffer: Tensor, remedy: str) -> None:
+        """Raise `NotFittedError` while `buffer` is still empty."""
+        if buffer.numel() == 0:
+            raise NotFittedError(f"{type(self).__name__} is not fitted. {remedy}")
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        for name, buffer in self._buffers.items():
+            stored = state_dict.get(prefix + name)
+            if buffer is not None and stored is not None:
+                with torch.inference_mode(False):
+                    self._buffers[name] = torch.empty_like(stored, device=buffer.device)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

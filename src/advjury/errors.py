@@ -1,0 +1,35 @@
+"""Errors that a user can act on. Each message names the cause and the remedy."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad settings, data or files. The command line prints it without a traceback."""
+
+
+class NotFittedError(InputError):
+    """A detector was used before it was fitted."""
+
+
+class DamagedFileError(InputError):
+    """A stored file is cut short or corrupt."""
+
+
+class StorageError(OSError):
+    """A file could not be written. What was stored before is still whole."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not one of `known`, with the nearest as a suggestion."""
+    names = list(known)
+    close = difflib.get_close_matches(str(name).lower(), names, n=1)
+    if close:
+        return InputError(f"Unknown {kind} '{name}'. Did you mean '{close[0]}'?")
+    return InputError(f"Unknown {kind} '{name}'. Choose from: {', '.join(names) or 'none'}.")
+
+
+def require(condition: object, message: str) -> None:
+    """Raise `InputError(message)` unless `condition` holds."""
+    if not condition:
+        raise InputError(message)

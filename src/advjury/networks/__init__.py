@@ -1,0 +1,7 @@
+"""Networks in plain torch, and the wrapper that every classifier goes through."""
+
+from advjury.networks.architectures import ARCHITECTURES, build_network
+from advjury.networks.classifier import Classifier
+from advjury.networks.inpainter import Inpainter
+
+__all__ = ["ARCHITECTURES", "Classifier", "Inpainter", "build_network"]

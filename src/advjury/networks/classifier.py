@@ -1,0 +1,167 @@
+"""The one wrapper around the classifier under attack."""
+
+import copy
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from advjury.errors import InputError, require, unknown
+from advjury.runtime import full_precision
+from advjury.storage import fingerprint
+
+Statistics = float | Sequence[float] | Tensor | None
+
+
+class Normalize(nn.Module):
+    """(x − mean) / std, with one value for each channel or one for all."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, mean: Statistics, std: Statistics, device: torch.device | None = None
+    ) -> None:
+        super().__init__()
+        self.active = mean is not None or std is not None
+        for name, value, default in (("mean", mean, 0.0), ("std", std, 1.0)):
+            given = default if value is None else value
+            tensor = torch.as_tensor(given, dtype=torch.float32, device="cpu").reshape(-1, 1, 1)
+            valid = tensor.isfinite().all() and (name == "mean" or (tensor > 0).all())
+            require(valid, f"{name}={value} cannot normalise. Give finite numbers, std above 0.")
+            self.register_buffer(name, tensor.to(device, copy=True), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.active:
+            return x
+        if not {len(self.mean), len(self.std)} <= {1, x.shape[1]}:
+            raise InputError(
+                f"mean and std have {len(self.mean)} and {len(self.std)} values, but the images "
+                f"have {x.shape[1]} channels. Give one value for each channel."
+            )
+        return (x - self.mean.to(x.device)) / self.std.to(x.device)
+
+
+class Classifier(nn.Module):
+    """A frozen classifier in evaluation mode: pixels in [0, 1] in, logits out.
+
+    It works on its own copy of `model`, so the original keeps its mode, weights and gradients,
+    and later changes to the original are not seen.
+
+    Args:
+        model: Maps images [N, C, H, W] to logits [N, classes], in any float precision.
+        mean, std: The normalisation that `model` expects, if any.
+    """
+
+    def __init__(
+        self, model: Callable[[Tensor], Tensor], mean: Statistics = None, std: Statistics = None
+    ) -> None:
+        super().__init__()
+        require(callable(model), f"The model must be an nn.Module, not {type(model).__name__}.")
+        # Weights made under inference mode could never take part in a backward pass.
+        with torch.inference_mode(False):
+            self.model = _private_copy(model)
+            weight = self._weight()
+            self.normalize = Normalize(mean, std, None if weight is None else weight.device)
+        self.train(False)
+
+    @classmethod
+    def of(cls, model: Callable[[Tensor], Tensor]) -> "Classifier":
+        """`model` itself if it is already wrapped."""
+        return model if isinstance(model, Classifier) else cls(model)
+
+    def train(self, mode: bool = True) -> Self:
+        """Stay in evaluation mode, whatever a parent module asks for."""
+        return super().train(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with torch.inference_mode(False):  # a move inside an evaluation hook must keep gradients
+            return super()._apply(fn, recurse)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits [N, classes], in float32 or better, for images [N, C, H, W]."""
+        return self._logits(self.model, x)
+
+    def with_hidden(self, x: Tensor, layers: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The logits and, from the same pass, the outputs of the named submodules of the model."""
+        modules = dict(self.model.named_modules())
+        hidden: dict[str, Tensor] = {}
+        thread = threading.get_ident()
+
+        def recorder(name: str) -> Callable[[nn.Module, Any, Tensor], None]:
+            def record(module: nn.Module, inputs: Any, output: Tensor) -> None:
+                if threading.get_ident() == thread:
+                    # A copy, because the next operation may work in place.
+                    hidden[name] = output.to(_at_least_float32(output.dtype), copy=True)
+
+            return record
+
+        for name in layers:
+            if name not in modules:
+                raise unknown("layer", name, filter(None, modules))
+        hooks = [modules[name].register_forward_hook(recorder(name)) for name in layers]
+        try:
+            return self._logits(self.model, x), hidden
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def fingerprint(self) -> str:
+        """A hash of the weights and the normalisation."""
+        return fingerprint(self.model.state_dict(), self.normalize.mean, self.normalize.std)
+
+    def _weight(self) -> Tensor | None:
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+
+    def _logits(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        weight = self._weight()
+        with full_precision(x.device):
+            logits = network(self.normalize(x).to(x.dtype if weight is None else weight.dtype))
+        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+            raise InputError(
+                f"The model must return logits [N, classes] for two or more classes, not {found}. "
+                "Wrap it in a module that does."
+            )
+        return logits.to(_at_least_float32(logits.dtype))
+
+
+def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _private_copy(model: Callable[[Tensor], Tensor]) -> nn.Module:
+    if isinstance(model, nn.Module):
+        try:
+            duplicate = copy.deepcopy(model)
+        except (RuntimeError, TypeError):  # it holds something without a copy, such as a lock
+            return _Borrowed(model)
+        for parameter in duplicate.parameters():
+            parameter.requires_grad_(False).grad = None
+        return duplicate
+    return _Borrowed(model)
+
+
+class _Borrowed(nn.Module):
+    """A function, or a module that cannot be copied and is in evaluation mode only while it runs."""
+
+    def __init__(self, inner: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        training = [module for module in self.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
+            return self.inner(x)
+        finally:
+            for module in training:
+                module.training = True

@@ -1,0 +1,72 @@
+"""Random numbers that belong to an image, not to its batch, rank or device."""
+
+import hashlib
+import math
+
+import torch
+from torch import Tensor
+
+# SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers.
+_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
+_BITS = 24  # what a float32 holds exactly
+
+
+def derive_seed(*labels: object) -> int:
+    """A 63-bit seed that is the same in every process for the same labels."""
+    return int.from_bytes(hashlib.sha256(repr(labels).encode()).digest()[:8]) >> 1
+
+
+def _mix(state: Tensor) -> Tensor:
+    """SplitMix64's output function, in place. The mask makes torch's signed shift logical."""
+    for shift, multiplier in _ROUNDS:
+        state ^= (state >> shift).bitwise_and_((1 << (64 - shift)) - 1)
+        if multiplier != 1:
+            state *= multiplier
+    return state
+
+
+class Draws:
+    """One counter-based random stream per image.
+
+    There is no state: the same object always gives the same numbers, and `fork` gives new ones.
+    So no global generator is touched, and dropping or reordering rows changes nothing.
+    """
+
+    def __init__(self, keys: Tensor) -> None:
+        """`keys` [N] are int64, one per image."""
+        self.keys = keys
+
+    @classmethod
+    def for_images(cls, x: Tensor, *labels: object) -> "Draws":
+        """Streams keyed by the pixels of each image of `x` [N, ...] and by `labels`."""
+        pixels = (x.detach().flatten(1).float() * 65535).round().long()
+        weights = _mix(torch.arange(1, pixels.shape[1] + 1, device=x.device) * _GAMMA)
+        return cls((pixels * weights).sum(1)).fork(*labels)
+
+    def fork(self, *labels: object) -> "Draws":
+        """Independent streams for the same images, such as `draws.fork("step", 3)`."""
+        return Draws(_mix(self.keys ^ derive_seed(*labels)))
+
+    def __getitem__(self, rows: Tensor | slice) -> "Draws":
+        return Draws(self.keys[rows])
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Float32 [N, *shape], uniform on [0, 1)."""
+        count = math.prod(shape)
+        counters = torch.arange(1, (count + 1) // 2 + 1, device=self.keys.device) * _GAMMA
+        halves = _mix(self.keys[:, None] + counters).view(torch.int32)[:, :count]
+        return (halves & (2**_BITS - 1)).float().div_(2**_BITS).reshape(len(self.keys), *shape)
+
+    def normal(self, *shape: int) -> Tensor:
+        """Float32 [N, *shape], standard normal."""
+        # Half a grid step keeps the inverse error function away from -1.
+        return self.uniform(*shape).mul_(2).sub_(1 - 2**-_BITS).erfinv_().mul_(math.sqrt(2))
+
+    def signs(self, *shape: int) -> Tensor:
+        """Float32 [N, *shape], -1 or 1."""
+        return (self.uniform(*shape) < 0.5).float().mul_(2).sub_(1)
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        """Int64 [N, *shape], uniform on 0 ... high - 1."""
+        return (self.uniform(*shape) * high).long().clamp_(max=high - 1)

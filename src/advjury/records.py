@@ -1,0 +1,74 @@
+"""The batches that flow from datamodules to modules and callbacks."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class _Batch:
+    ids: Tensor
+    """[N] int64: each source image's place in its data set."""
+    labels: Tensor
+    """[N] int64."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        """The same batch on `device`."""
+        moved: dict[str, Any] = {
+            name: value.to(device, non_blocking=non_blocking)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor)
+        }
+        return dataclasses.replace(self, **moved)
+
+
+@dataclass
+class ImageBatch(_Batch):
+    """Clean images."""
+
+    images: Tensor
+    """[N, C, H, W] in [0, 1]."""
+
+
+@dataclass
+class LogitBatch(_Batch):
+    """What the classifier made of N images under the A attacks of one group."""
+
+    group: str
+    arms: tuple[str, ...]
+    """The attacks' names."""
+    logits: Tensor
+    """[N, classes], on the clean images."""
+    variant_logits: Tensor
+    """[N, A, classes]."""
+    fooled: Tensor
+    """[N, A] bool: the prediction differs from the label. Failed attacks stay, masked by this."""
+    stalled: Tensor
+    """[N, A] bool: the attack met a zero or non-finite gradient, so failure proves nothing."""
+
+    @property
+    def correct(self) -> Tensor:
+        """[N] bool: the clean image is classified correctly."""
+        return self.logits.argmax(1) == self.labels
+
+
+@dataclass
+class AttackedBatch(LogitBatch):
+    """N images with their variants under the A attacks of one group."""
+
+    images: Tensor
+    """[N, C, H, W]."""
+    variants: Tensor
+    """[N, A, C, H, W]."""
+    noisy: Tensor
+    """[N, M, C, H, W]: copies with random noise of each attack's size. M is A or 0."""
+
+    def without_images(self) -> LogitBatch:
+        """The small part, to keep across epochs."""
+        return LogitBatch(**{f.name: getattr(self, f.name) for f in dataclasses.fields(LogitBatch)})

@@ -1,0 +1,58 @@
+"""What attacks and detectors need from torch's global modes, and from their inputs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from advjury.errors import InputError
+
+_ROUNDING = 1e-4
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turn autocast off, so that mixed-precision training does not reach attacks and scores."""
+    with torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextmanager
+def input_gradients(device: torch.device) -> Iterator[None]:
+    """Allow autograd in full precision, also under `no_grad` and `inference_mode`.
+
+    Tensors made under inference mode must be cloned inside before autograd sees them.
+    """
+    with torch.inference_mode(False), torch.enable_grad(), full_precision(device):
+        yield
+
+
+def check_images(x: Tensor) -> None:
+    """Refuse anything but finite float images [N, C, H, W] in [0, 1], up to rounding error."""
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise InputError(
+            f"Images must be a float tensor in [0, 1], not {found}. "
+            "For 8-bit pixels, pass `torch.as_tensor(x) / 255`."
+        )
+    if x.ndim != 4:
+        raise InputError(
+            f"Images must have shape [N, C, H, W], not {list(x.shape)}. "
+            "For one image, pass `x[None]`."
+        )
+    if x.numel() == 0:
+        return
+    low, high = torch.stack(torch.aminmax(x.detach())).tolist()
+    if not low <= high or max(-low, high) == float("inf"):
+        raise InputError("Images contain NaN or infinity. Check the code that made them.")
+    if low < -_ROUNDING or high > 1 + _ROUNDING:
+        raise InputError(
+            f"Images must lie in [0, 1], but range from {low:.4g} to {high:.4g}. Pass plain "
+            "pixels, and give the normalisation to `Classifier(model, mean=..., std=...)`."
+        )
+
+
+def per_row(values: Tensor, like: Tensor) -> Tensor:
+    """Reshape `values` [N] to [N, 1, ...], to broadcast against `like` [N, ...]."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))

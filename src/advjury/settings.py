@@ -1,0 +1,163 @@
+"""From YAML to objects. A constructor's signature is its schema."""
+
+import dataclasses
+import inspect
+import math
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import pydantic
+import yaml
+
+from advjury.errors import InputError, unknown
+
+T = TypeVar("T")
+
+
+def parse_number(value: Any, name: str) -> float:
+    """A finite float from a number or from text such as `0.03`, `1e-3` or `8/255`."""
+    try:
+        if isinstance(value, str):
+            top, slash, bottom = value.partition("/")
+            number = (
+                float(Fraction(top.strip()) / Fraction(bottom.strip())) if slash else float(top)
+            )
+        else:
+            number = float(value)
+    except (TypeError, ValueError, ZeroDivisionError, OverflowError):
+        number = math.nan
+    if isinstance(value, bool) or not math.isfinite(number):
+        raise InputError(f"{name} must be a number such as 0.03 or 8/255, not {value!r}.")
+    return number
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars, so `no` is text, `010` is ten and `1e-3` a number; no duplicate keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"'{key.value}' appears twice; merge the two"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {}
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?\d+(_\d{3})*",
+    "float": r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|\.inf",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+
+
+def parse_yaml(text: str | bytes, source: object) -> Any:
+    """The value of a YAML text. Bytes may be UTF-8 or, with a byte order mark, UTF-16."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{source}{line} is not valid YAML: {error.problem}.{hint}") from None
+    except yaml.YAMLError:
+        raise InputError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping that a YAML file holds."""
+    try:
+        content = parse_yaml(path.read_bytes(), path)
+    except OSError as error:
+        raise InputError(f"Cannot read '{path}': {error.strerror}. Check the path.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold `key: value` settings, but holds {content!r:.40}.")
+    return content
+
+
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` on top. Mappings merge key by key; anything else is replaced."""
+    merged = dict(base)
+    for key, value in changes.items():
+        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+        merged[key] = merge(merged[key], value) if both else value
+    return merged
+
+
+def arguments(
+    factory: Callable[..., Any], given: Any, where: str, supplied: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    """Check `given` against a signature; return every argument, converted, with its defaults.
+
+    Args:
+        where: The dotted key of `given` in the user's file, for messages.
+        supplied: Parameters that the caller fills in, and so are not the user's to set.
+    """
+    given = {} if given is None else given
+    if not isinstance(given, Mapping):
+        raise InputError(f"{where} must hold `key: value` settings, not {given!r}.")
+    prefix = f"{where}." if where else ""
+    parameters = {
+        name: parameter
+        for name, parameter in inspect.signature(factory).parameters.items()
+        if name not in supplied
+    }
+    for key in given:
+        if key not in parameters:
+            error = unknown("key", key, parameters)
+            raise InputError(f"In {where}: {error}") if where else error
+    plain = inspect.isclass(factory) and not dataclasses.is_dataclass(factory)
+    hints = typing.get_type_hints(factory.__init__ if plain else factory)  # type: ignore[misc]
+    values = {}
+    for name, parameter in parameters.items():
+        if name in given:
+            values[name] = _convert(hints.get(name, Any), given[name], prefix + name)
+        elif parameter.default is parameter.empty:
+            raise InputError(f"{prefix}{name} is missing. Add it.")
+        elif repr(parameter.default) != "<factory>":  # a dataclass makes those itself
+            values[name] = parameter.default
+    return values
+
+
+def build(factory: Callable[..., T], given: Any, where: str, **supplied: Any) -> T:
+    """Call `factory` with the checked settings `given`; errors name their place."""
+    values = arguments(factory, given, where, tuple(supplied))
+    try:
+        return factory(**values, **supplied)
+    except InputError as error:
+        raise InputError(f"In {where}: {error}" if where else str(error)) from None
+
+
+def _convert(hint: Any, value: Any, where: str) -> Any:
+    union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    options = typing.get_args(hint) if union else (hint,)
+    if value is None and type(None) in options:
+        return None
+    for option in options:
+        if isinstance(option, type) and dataclasses.is_dataclass(option):
+            return value if isinstance(value, option) else build(option, value, where)
+        if typing.get_origin(option) is Literal and len(options) == 1:
+            choices = [str(choice) for choice in typing.get_args(option)]
+            if str(value).lower() not in choices:
+                raise InputError(f"In {where}: {unknown('value', value, choices)}")
+            return typing.get_args(option)[choices.index(str(value).lower())]
+    if float in options and str not in options and not isinstance(value, list | tuple):
+        return parse_number(value, where)
+    if isinstance(value, bool) and int in options and bool not in options:
+        raise InputError(f"{where} must be a whole number, not {value!r}.")
+    config = pydantic.ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    try:
+        return pydantic.TypeAdapter(hint, config=config).validate_python(value)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Input ").replace("tuple", "list")
+        raise InputError(f"{where} {problem}, not {value!r}.") from None

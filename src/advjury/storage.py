@@ -1,0 +1,148 @@
+"""Files that are written whole or not at all, carry a format version, and never run code."""
+
+import hashlib
+import json
+import os
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from advjury.errors import DamagedFileError, InputError, StorageError
+
+FORMAT_VERSION = 1
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into a message with a remedy."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write '{path}': {error.strerror or error}. Free some space or make the folder "
+            "writable, then run the same command again. Earlier files are unharmed."
+        ) from None
+
+
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
+    """Write a sibling file, flush it to disk, and only then give it its name."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    with writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Store a mapping with the format version."""
+    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2, ensure_ascii=False)
+    write_bytes(path, f"{text}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """What `write_json` stored."""
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError:
+        raise _damaged(path) from None
+    return without_version(content, path)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:
+    """Store tensors as safetensors, with `about`, the version and a checksum in the header."""
+    plain = {
+        name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
+    }
+    header = {"format_version": FORMAT_VERSION, "checksum": fingerprint(plain, about), **about}
+    write_bytes(path, safetensors.torch.save(plain, {"advjury": json.dumps(header)}))
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """What `write_tensors` stored, on the CPU."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            about = json.loads(file.metadata()["advjury"])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, ValueError, KeyError, TypeError):
+        raise _damaged(path) from None
+    about = without_version(about, path)
+    if about.pop("checksum", None) != fingerprint(tensors, about):
+        raise _damaged(path)
+    return tensors, about
+
+
+def read_checkpoint(path: Path) -> Any:
+    """A `torch.save` file on the CPU. Only tensors and plain values are ever built."""
+    if not path.is_file():
+        raise InputError(f"There is no checkpoint at '{path}'. Check the path, or train it first.")
+    try:
+        if zipfile.is_zipfile(path):
+            # torch.load does not compare checksums, and would return flipped bits as weights.
+            with zipfile.ZipFile(path) as archive:
+                if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                    raise _damaged(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if "GLOBAL" not in str(error):
+            raise _damaged(path, "or is no checkpoint") from None
+        raise InputError(
+            f"'{path}' holds Python objects, which could run code when loaded. "
+            "Save `model.state_dict()` instead."
+        ) from None
+    except PermissionError:
+        raise InputError(f"Cannot read '{path}'. Check its permissions.") from None
+    except Exception:  # a corrupt pickle or archive can raise nearly anything
+        raise _damaged(path, "or is no checkpoint") from None
+
+
+def without_version(content: Any, path: object) -> dict[str, Any]:
+    """Check and drop a stored mapping's format version. Migrations belong here."""
+    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+        raise _damaged(path, "or was not written by advjury")
+    if content["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"'{path}' has format version {content['format_version']}, and this advjury reads up "
+            f"to {FORMAT_VERSION}. Upgrade advjury."
+        )
+    return {key: value for key, value in content.items() if key != "format_version"}
+
+
+def fingerprint(*values: Any) -> str:
+    """A hash of tensors and JSON-like values, whatever their device and their keys' order."""
+
+    def describe(value: Any) -> str:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"cannot fingerprint {type(value).__name__}")
+        raw = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        return f"{value.dtype}{list(value.shape)}{hashlib.sha256(raw.data).hexdigest()}"
+
+    text = json.dumps(values, sort_keys=True, default=describe)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def file_hash(path: Path) -> str:
+    """A hash of a file's bytes."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def _damaged(path: object, alternative: str = "") -> DamagedFileError:
+    cause = f"'{path}' is damaged {alternative}".rstrip()
+    return DamagedFileError(f"{cause}. Restore it from a copy, or make it again.")
