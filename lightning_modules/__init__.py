@@ -1,0 +1,8 @@
+"""The LightningModules. Each works alone, with a datamodule from `advjury.datamodules`."""
+
+from advjury.lightning_modules.classifier import ClassifierModule
+from advjury.lightning_modules.dss import DSSModule
+from advjury.lightning_modules.inpainter import InpainterModule
+from advjury.lightning_modules.shallow import ShallowModule
+
+__all__ = ["ClassifierModule", "DSSModule", "InpainterModule", "ShallowModule"]

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,3 +58,8 @@ def check_images(x: Tensor) -> None:
 def per_row(values: Tensor, like: Tensor) -> Tensor:
     """Reshape `values` [N] to [N, 1, ...], to broadcast against `like` [N, ...]."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def as_tensor(values: Any) -> Tensor:
+    """A tensor as it is, or one made from an array or lists. Python's floats stay float64."""
+    return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import pickle
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -141,6 +142,12 @@ def file_hash(path: Path) -> str:
     """A hash of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def safe_name(name: str) -> str:
+    """A user's name as a file name. One that had to change gets a hash, so that none collide."""
+    safe = re.sub(r"[^a-z0-9_.-]+", "_", name.lower()).strip(".")[:80]
+    return name if safe == name and name else f"{safe}-{fingerprint(name)[:6]}"
 
 
 def _damaged(path: object, alternative: str = "") -> DamagedFileError:

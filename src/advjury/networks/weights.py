@@ -30,13 +30,19 @@ def load_weights(network: nn.Module, checkpoint: Any, source: Path) -> None:
     # Batch norm's counter is younger than many published checkpoints, and unused in evaluation.
     state = {k: v for k, v in expected.items() if k.endswith("num_batches_tracked")} | dict(state)
 
+    check_weights(expected, state, source)
+    network.load_state_dict(state)
+
+
+def check_weights(expected: Mapping[str, Tensor], state: Mapping[str, Any], source: object) -> None:
+    """Refuse a state dict that does not fit, listing the keys. An empty tensor takes any shape."""
     faults = {
         "missing": [key for key in expected if key not in state],
         "unexpected": [key for key in state if key not in expected],
         "of another shape": [
-            k
-            for k, v in expected.items()
-            if k in state and getattr(state[k], "shape", 0) != v.shape
+            key
+            for key, value in expected.items()
+            if key in state and value.numel() and getattr(state[key], "shape", None) != value.shape
         ],
     }
     listed = "; ".join(
@@ -49,4 +55,3 @@ def load_weights(network: nn.Module, checkpoint: Any, source: Path) -> None:
             f"The weights in '{source}' do not fit the network: {listed}. "
             "Check the architecture, and that the data has its channels and classes."
         )
-    network.load_state_dict(state)

@@ -1,0 +1,1 @@
+"""Results, tables and pages, made from score tables alone."""

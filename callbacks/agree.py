@@ -1,0 +1,182 @@
+"""AGREE and MEAD at every validation."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torchmetrics.functional.classification import binary_auroc
+
+from advjury import ranks
+from advjury.aggregation import Solver, agree, agree_log_odds
+from advjury.attacks import load_suite
+from advjury.errors import InputError, require, unknown
+from advjury.metrics import detection, hardest
+from advjury.networks import Classifier
+from advjury.records import AttackedBatch, ImageBatch
+from advjury.runtime import full_precision
+
+_NO_DETECTORS = (
+    "AgreeCallback needs the module to have `detector_probabilities(images)` or "
+    "`detector_log_odds(images)`, which returns {name: tensor [N]}."
+)
+
+
+class AgreeCallback(Callback):
+    """Aggregates a module's detectors and logs MEAD's metrics, at validation and at test.
+
+    The module offers its detectors through `detector_probabilities(images)` or, to avoid ties near
+    0 and 1, `detector_log_odds(images)`. Either returns `{name: tensor [N]}`.
+
+    For each detector and for `agree` it logs `val/<group>/<detector>/auroc` and `.../fpr95`, and
+    their means over the groups as `val/<detector>/auroc` and `.../fpr95`.
+
+    Args:
+        attacks: A suite. Needed only where the batches are plain `(images, labels)` and do not
+            come from an `AttackedDataModule`.
+        classifier: What `attacks` target. By default the module itself, as it is at that moment.
+        solver: `slsqp` aggregates with SciPy, as a slow reference.
+    """
+
+    def __init__(
+        self,
+        attacks: Any = None,
+        classifier: nn.Module | None = None,
+        solver: Solver = "closed-form",
+    ) -> None:
+        if solver not in ("closed-form", "slsqp"):
+            raise unknown("solver", solver, ("closed-form", "slsqp"))
+        self.suite = None if attacks is None else load_suite(attacks, "attacks")
+        self.classifier, self.solver = classifier, solver
+        self._rows = ranks.GroupedRows()
+        self._seen = 0
+        self._target: Classifier | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        offers = ("detector_log_odds", "detector_probabilities")
+        require(any(hasattr(pl_module, name) for name in offers), _NO_DETECTORS)
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        for attacked in self._attacked(trainer, pl_module, batch, dataloader_idx):
+            copies = 1 + attacked.noisy.shape[1]
+            images = (attacked.images, *attacked.noisy.unbind(1), *attacked.variants.unbind(1))
+            versions = [_log_odds(pl_module, x) for x in images]
+            if not versions[0]:
+                continue
+            scores = {name: torch.stack([v[name] for v in versions], 1) for name in versions[0]}
+            scores["agree"] = self._aggregate(torch.stack(list(scores.values()), -1))
+            columns = {"fooled": attacked.fooled, "correct": attacked.correct}
+            for name, score in scores.items():
+                columns[f"negatives/{name}"] = score[:, :copies]
+                columns[f"positives/{name}"] = hardest(score[:, copies:], attacked.fooled)
+            self._rows[attacked.group].add(attacked.ids, columns)
+
+    on_test_batch_end = on_validation_batch_end
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        prefix = "test" if trainer.testing else "val"
+        suite = self.suite or getattr(getattr(trainer, "datamodule", None), "suite", None)
+        values, by_detector = {}, defaultdict(list)
+        for group, rows in self._rows.join().items():
+            keep = rows["correct"] | (suite is None or suite.keep_misclassified)
+            positive = rows["fooled"].any(1) & keep
+            values[f"{group}/attack_success"] = float(positive.sum() / keep.sum())
+            for name in (k.removeprefix("positives/") for k in rows if k.startswith("positives/")):
+                negatives = rows[f"negatives/{name}"][keep].flatten()
+                for metric, value in _judge(negatives, rows[f"positives/{name}"][positive]).items():
+                    values[f"{group}/{name}/{metric}"] = value
+                    by_detector[f"{name}/{metric}"].append(value)
+        values |= {name: float(torch.tensor(each).nanmean()) for name, each in by_detector.items()}
+        self._rows.clear()
+        self._seen, self._target = 0, None
+        for name, value in values.items():
+            shown = name == "agree/auroc"
+            pl_module.log(f"{prefix}/{name}", value, prog_bar=shown, sync_dist=True)
+
+    on_test_epoch_end = on_validation_epoch_end
+
+    def _aggregate(self, log_odds: Tensor) -> Tensor:
+        if self.solver == "slsqp":
+            return agree(log_odds.sigmoid(), "slsqp").clamp(0, 1).logit()
+        return agree_log_odds(log_odds)
+
+    def _attacked(
+        self, trainer: Trainer, module: LightningModule, batch: Any, loader: int
+    ) -> Iterator[AttackedBatch]:
+        if isinstance(batch, AttackedBatch):
+            require(self.suite is None, "These batches are already attacked. Leave `attacks` out.")
+            yield batch
+            return
+        if self.suite is None:
+            raise InputError(
+                "AgreeCallback needs attacked images. Use an AttackedDataModule, or give the "
+                "callback a suite as `attacks`."
+            )
+        if not isinstance(batch, ImageBatch):
+            batch = self._identified(trainer, batch, loader)
+        if self._target is None:
+            # The module's bound method is not copied, and validation has it in evaluation mode.
+            given = module.forward if self.classifier is None else self.classifier
+            self._target = Classifier.of(given).to(module.device)
+        for group in self.suite.groups:
+            yield group.attack(self._target, batch, noise=self.suite.protocol == "dss")
+
+    def _identified(self, trainer: Trainer, batch: Any, loader: int) -> ImageBatch:
+        """Number a plain batch, so that the images that Lightning's sampler repeats are dropped."""
+        require(
+            isinstance(batch, list | tuple) and len(batch) >= 2,
+            f"AgreeCallback needs batches of (images, labels), not {type(batch).__name__}.",
+        )
+        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
+        single = loader == 0 and not isinstance(loaders, list | tuple | Mapping)
+        sampler = getattr(loaders, "sampler", None) if single else None
+        x, y = batch[0], batch[1]
+        ids = (self._seen + torch.arange(len(x), device=x.device)) * trainer.world_size
+        ids += trainer.global_rank
+        if isinstance(sampler, torch.utils.data.DistributedSampler):
+            ids %= len(sampler.dataset)  # type: ignore[arg-type]
+        self._seen += len(x)
+        return ImageBatch(ids, y, x)
+
+
+def _log_odds(module: Any, images: Tensor) -> dict[str, Tensor]:
+    direct = hasattr(module, "detector_log_odds")
+    with full_precision(images.device):
+        offered = (module.detector_log_odds if direct else module.detector_probabilities)(images)
+    require(isinstance(offered, Mapping), _NO_DETECTORS)
+    require("agree" not in offered, "`agree` names the aggregate. Give that detector another name.")
+    members = {}
+    for name, values in offered.items():
+        require(
+            isinstance(values, Tensor) and values.numel() == len(images),
+            f"Detector '{name}' must return a tensor with one value for each image.",
+        )
+        values = values.detach().double().flatten()
+        members[name] = values if direct else values.logit()
+        require(
+            not members[name].isnan().any(),
+            f"Detector '{name}' returned NaN{'' if direct else ' or a value outside [0, 1]'}. "
+            "Probabilities go in `detector_probabilities`, log-odds in `detector_log_odds`.",
+        )
+    return members
+
+
+def _judge(negatives: Tensor, positives: Tensor) -> dict[str, float]:
+    if len(negatives) == 0 or len(positives) == 0:  # torchmetrics would say 0
+        return {"auroc": math.nan, "fpr95": math.nan}
+    # torchmetrics squashes scores outside [0, 1] into ties, so it is given their ranks.
+    distinct, places = torch.cat([negatives, positives]).unique(return_inverse=True)
+    is_positive = torch.arange(len(places), device=places.device) >= len(negatives)
+    auroc = binary_auroc(places.double() / len(distinct), is_positive.long())
+    return {"auroc": float(auroc), "fpr95": detection(negatives, positives).fpr95}

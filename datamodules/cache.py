@@ -1,0 +1,55 @@
+"""Attacked images on disk, so that a new detector is evaluated without attacking again."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from advjury import ranks
+from advjury.attacks import Group
+from advjury.attacks.base import Outcome
+from advjury.errors import DamagedFileError
+from advjury.networks import Classifier
+from advjury.records import AttackedBatch, ImageBatch
+from advjury.storage import fingerprint, read_tensors, write_tensors
+
+
+class AttackCache:
+    """One file for each attack and batch, named by a hash of classifier, images, attack and seed."""
+
+    def __init__(self, folder: Path, classifier: Classifier) -> None:
+        self.folder, self.classifier = folder, classifier
+        self._weights = classifier.fingerprint()
+
+    def attack(self, group: Group, batch: ImageBatch, noise: bool) -> AttackedBatch:
+        """`group.attack`, with only the missing arms run. Every rank must call this."""
+        shared = group.describe()
+        arms = shared.pop("arms")
+        source = fingerprint(self._weights, batch.images, batch.labels, batch.ids, shared)
+        paths = {
+            name: self.folder / self._weights / f"{source}-{fingerprint(arm)}.safetensors"
+            for name, arm in arms.items()
+        }
+        known = {}
+        for name, path in paths.items():
+            with suppress(FileNotFoundError, DamagedFileError):  # either way it is made again
+                stored, _ = read_tensors(path)
+                device = batch.images.device
+                known[name] = Outcome(stored["images"].to(device), stored["stalled"].to(device))
+
+        attacked = group.attack(self.classifier, batch, noise, known)
+        fresh = {
+            path: {
+                "images": attacked.variants[:, arm].to("cpu", copy=True),
+                "stalled": attacked.stalled[:, arm].to("cpu", copy=True),
+            }
+            for arm, (name, path) in enumerate(paths.items())
+            if name not in known
+        }
+        everyone = ranks.gather(fresh)
+
+        def store() -> None:
+            for entries in everyone:
+                for path, tensors in entries.items():
+                    write_tensors(path, tensors, {})
+
+        ranks.on_root(store)
+        return attacked

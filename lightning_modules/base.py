@@ -1,0 +1,195 @@
+"""What the modules share: building, seeding, exact validation means and safe checkpoints."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from advjury import ranks
+from advjury.datamodules import AttackedDataModule, ImageDataModule
+from advjury.errors import InputError, require, unknown
+from advjury.networks import Classifier
+from advjury.networks.weights import check_weights
+from advjury.randomness import derive_seed
+from advjury.settings import build
+from advjury.storage import FORMAT_VERSION, read_checkpoint, without_version
+
+Optimizer = Literal["adam", "sgd"]
+Schedule = Literal["constant", "cosine", "steps"]
+
+# The learning rate's factor, from the share of training that is done.
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "steps": lambda done: 0.1 ** ((done >= 0.5) + (done >= 0.75)),
+}
+
+
+class Module(LightningModule):
+    """Subclasses write `make_network`, `training_step`, `measure` and `predict_step`.
+
+    Their constructors take plain values, among them `optimizer`, `lr`, `momentum`, `weight_decay`
+    and `schedule`, and call `save_hyperparameters(logger=False)`. The network is made when the
+    images' shape and classes are known: by the Trainer, from a checkpoint, or by `build`.
+    """
+
+    network: nn.Module
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._built_for: tuple[list[int], int] | None = None
+        self._measured = ranks.GroupedRows()
+
+    def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
+        """An untrained network for images of `shape` (C, H, W)."""
+        raise NotImplementedError
+
+    def measure(self, batch: Any) -> dict[str, Tensor]:
+        """Per-image values [N], whose means are logged at validation and test."""
+        return {}
+
+    def build(self, shape: Sequence[int], classes: int, seed: int = 0) -> Self:
+        """Make `self.network`, unless it exists."""
+        wanted = (list(shape), classes)
+        if self._built_for is None:
+            with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(derive_seed(seed, type(self).__name__))
+                self.network = self.make_network(shape, classes)
+            self._built_for = wanted
+        require(
+            self._built_for == wanted,
+            f"{type(self).__name__} was made for images and classes {self._built_for}, but the data "
+            f"has {wanted}. Use the data that it was trained on.",
+        )
+        return self
+
+    def adopt(self, about: dict[str, Any]) -> None:
+        """Take the form that a checkpoint's weights need, from its `advjury` entry."""
+        self.build(about["shape"], about["classes"])
+
+    @property
+    def data(self) -> ImageDataModule:
+        """The Trainer's datamodule."""
+        data = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, ImageDataModule):
+            raise InputError(f"{type(self).__name__} needs a datamodule of advjury.datamodules.")
+        return data
+
+    @property
+    def attacked_data(self) -> AttackedDataModule:
+        """The same, for a module that needs attacks or the classifier."""
+        data = self.data
+        if not isinstance(data, AttackedDataModule):
+            raise InputError(f"{type(self).__name__} needs an AttackedDataModule as its data.")
+        return data
+
+    @property
+    def classifier(self) -> Classifier:
+        """The classifier under attack. The datamodule owns it, so it enters no checkpoint."""
+        return self.attacked_data.classifier
+
+    def setup(self, stage: str) -> None:
+        self.build(self.data.images.shape, self.data.images.classes, self.data.seed)
+
+    def configure_optimizers(self) -> Any:
+        recipe = self.hparams
+        parameters = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        shared = {"lr": recipe["lr"], "weight_decay": recipe["weight_decay"]}
+        optimizer: torch.optim.Optimizer
+        if recipe["optimizer"] == "sgd":
+            optimizer = torch.optim.SGD(parameters, momentum=recipe["momentum"], **shared)
+        elif recipe["optimizer"] == "adam":
+            optimizer = torch.optim.AdamW(parameters, betas=(recipe["momentum"], 0.999), **shared)
+        else:
+            raise unknown("optimizer", recipe["optimizer"], ("adam", "sgd"))
+        return self.scheduled(optimizer)
+
+    def scheduled(self, optimizer: torch.optim.Optimizer) -> Any:
+        """`optimizer` with the recipe's schedule, as `configure_optimizers` returns them."""
+        if self.hparams["schedule"] not in _SCHEDULES:
+            raise unknown("schedule", self.hparams["schedule"], _SCHEDULES)
+        factor = _SCHEDULES[self.hparams["schedule"]]
+        steps = max(1, self.trainer.estimated_stepping_batches)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor(step / steps))
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        # Checkpoints hold no generator state; seeding by position makes a resume exact.
+        torch.manual_seed(derive_seed(self.data.seed, self.current_epoch, batch_idx, ranks.rank()))
+
+    def log_loss(self, loss: Tensor, batch: Any) -> Tensor:
+        """Log a training step's loss, and return it."""
+        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch))
+        return loss
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._measured[getattr(batch, "group", "")].add(batch.ids, self.measure(batch))
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_means("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_means("test")
+
+    def _log_means(self, prefix: str) -> None:
+        groups = list(self._measured.join().values())
+        self._measured.clear()
+        for name in sorted(groups[0].keys() - {"ids"}) if groups else ():
+            mean = torch.cat([rows[name] for rows in groups]).double().mean()
+            self.log(f"{prefix}/{name}", float(mean), prog_bar=True, sync_dist=True)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        assert self._built_for is not None
+        checkpoint["advjury"] = {
+            "format_version": FORMAT_VERSION,
+            "module": type(self).__name__,
+            "shape": self._built_for[0],
+            "classes": self._built_for[1],
+            "classifier": self._classifier_hash(),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        about = self._about(checkpoint, self.trainer.ckpt_path)
+        hashes = (about["classifier"], self._classifier_hash())
+        require(
+            None in hashes or hashes[0] == hashes[1],
+            f"'{self.trainer.ckpt_path}' was trained against another classifier. "
+            "Give it that classifier, or train it again.",
+        )
+        self.adopt(about)
+        # Lightning would fail later, with a traceback, and would not say what to do.
+        check_weights(self.state_dict(), checkpoint["state_dict"], self.trainer.ckpt_path)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = None, **changes: Any
+    ) -> Self:
+        """The module that a checkpoint holds. Unlike Lightning's, this imports nothing it names."""
+        checkpoint = read_checkpoint(Path(checkpoint_path))
+        about = cls._about(checkpoint, checkpoint_path)
+        module = build(cls, checkpoint.get("hyper_parameters", {}) | changes, str(checkpoint_path))
+        module.adopt(about)
+        check_weights(module.state_dict(), checkpoint["state_dict"], checkpoint_path)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module.to(map_location or "cpu")
+
+    @classmethod
+    def _about(cls, checkpoint: Any, path: object) -> dict[str, Any]:
+        about = checkpoint.get("advjury") if isinstance(checkpoint, dict) else None
+        about = without_version(about, path)
+        require(
+            about["module"] in [parent.__name__ for parent in cls.__mro__],
+            f"'{path}' holds a {about['module']}, not a {cls.__name__}. Check the path.",
+        )
+        return about
+
+    def _classifier_hash(self) -> str | None:
+        data = getattr(self.trainer, "datamodule", None)
+        return data.classifier.fingerprint() if isinstance(data, AttackedDataModule) else None

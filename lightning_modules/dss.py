@@ -1,0 +1,118 @@
+"""DSS as a LightningModule: features over the epoch, logistic regression at its end."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from advjury import ranks
+from advjury.detectors import DSS
+from advjury.errors import require
+from advjury.lightning_modules.detecting import DetectingModule
+from advjury.lightning_modules.inpainter import InpainterModule
+from advjury.networks import Inpainter
+from advjury.records import AttackedBatch
+
+
+class DSSModule(DetectingModule):
+    """Runs Algorithm 1 on clean, noisy and attacked images, and fits the head on all ranks' rows.
+
+    One epoch is enough. Give the datamodule `train_split: fit`, so that the head sees images that
+    the classifier was not trained on.
+
+    Args:
+        inpainter: A checkpoint of `InpainterModule`. Its weights become part of this module, so
+            only fitting needs the file.
+        loops: n of Algorithm 1.
+        ratio: r, the share of elements disrupted in each loop.
+        norms: Every distance is measured in each of these.
+        space: Use the distances in `pixel` space, in `logit` space, or `both`.
+        c: The head's inverse regularisation strength.
+    """
+
+    network: DSS
+
+    def __init__(
+        self,
+        inpainter: str | None = None,
+        loops: int = 5,
+        ratio: float = 0.03,
+        norms: Sequence[str | float] = ("1", "2"),
+        space: Literal["both", "pixel", "logit"] = "both",
+        c: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(logger=False, ignore="inpainter")
+        self.automatic_optimization = False
+        self._inpainter = None
+        if inpainter is not None:
+            self._inpainter = (InpainterModule.load_from_checkpoint(inpainter).network,)
+        self._rows = ranks.GroupedRows()
+        self._collecting = False
+        # DDP refuses a module with nothing to train.
+        self.anchor = nn.Parameter(torch.zeros(()))
+
+    def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
+        return DSS(self._inpainter[0] if self._inpainter else Inpainter(shape[0]), **self.hparams)
+
+    def adopt(self, about: dict[str, Any]) -> None:
+        self.build(about["shape"], about["classes"])
+        self.network.inpainter = Inpainter(*about["inpainter"]).eval().requires_grad_(False)
+        self._inpainter = (self.network.inpainter,)
+
+    def configure_optimizers(self) -> Any:
+        return torch.optim.SGD([self.anchor], lr=0)
+
+    def on_train_start(self) -> None:
+        require(self._inpainter, "Fitting DSS needs `inpainter`, a checkpoint of InpainterModule.")
+
+    def training_step(self, batch: AttackedBatch, batch_idx: int) -> None:
+        with torch.no_grad():
+            versions = (batch.images, *batch.noisy.unbind(1), *batch.variants.unbind(1))
+            features = torch.stack([self.network.features(self.classifier, x) for x in versions], 1)
+        counts = torch.ones_like(features[..., 0], dtype=torch.bool)
+        attacks = batch.fooled.shape[1]
+        counts[:, -attacks:] = batch.fooled
+        if not self.attacked_data.train_suite.keep_misclassified:
+            counts &= batch.correct[:, None]
+        adversarial = torch.zeros_like(counts)
+        adversarial[:, -attacks:] = True
+        rows = {"features": features, "counts": counts, "adversarial": adversarial}
+        self._rows[batch.group].add(batch.ids, rows)
+        self._collecting = True
+        self.log("train/attack_success", batch.fooled.float().mean(), batch_size=len(batch))
+        self.optimizers().step()  # type: ignore[union-attr]  # changes nothing, but counts the step
+
+    def on_validation_start(self) -> None:
+        self._fit_head()  # validation comes before `on_train_epoch_end`
+
+    def on_train_epoch_end(self) -> None:
+        self._fit_head()
+        self._rows.clear()
+
+    def _fit_head(self) -> None:
+        if self._collecting:
+            groups = self._rows.join().values()
+            features, adversarial = (
+                torch.cat([rows[name][rows["counts"]] for rows in groups]).to(self.device)
+                for name in ("features", "adversarial")
+            )
+            self.network.fit(features, adversarial)
+            self._collecting = False
+
+    def detector_log_odds(self, images: Tensor) -> dict[str, Tensor]:
+        if self.trainer.sanity_checking:
+            return {}
+        return {"dss": self.network.log_odds(self.network.features(self.classifier, images))}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        inpainter = self.network.inpainter
+        checkpoint["advjury"]["inpainter"] = [inpainter.channels, inpainter.width, inpainter.levels]
+        checkpoint["advjury"]["rows"] = self._rows.join() if self._collecting else {}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        for group, rows in checkpoint["advjury"]["rows"].items():
+            self._rows[group].add(rows["ids"], rows)

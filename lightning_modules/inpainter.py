@@ -1,0 +1,89 @@
+"""Training DSS's inpainter."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from advjury.callbacks.dashboards import log_images
+from advjury.errors import require
+from advjury.lightning_modules.base import Module, Optimizer, Schedule
+from advjury.networks import Inpainter
+from advjury.randomness import Draws
+from advjury.records import ImageBatch
+from advjury.runtime import per_row
+
+
+class InpainterModule(Module):
+    """Partial convolutions that fill scattered holes.
+
+    The loss is the mean absolute error on the known elements plus `hole_weight` times that on the
+    holes. Liu et al.'s VGG terms are left out, and each region is averaged over its own size.
+
+    Args:
+        width: Channels of the U-Net's first level.
+        levels: Its number of resolutions.
+        min_holes: The smallest share of an image's elements that is masked.
+        max_holes: The largest.
+        hole_weight: Of the error on the holes.
+    """
+
+    def __init__(
+        self,
+        width: int = 16,
+        levels: int = 3,
+        min_holes: float = 0.01,
+        max_holes: float = 0.16,
+        hole_weight: float = 1.0,
+        optimizer: Optimizer = "adam",
+        lr: float = 3e-3,
+        momentum: float = 0.9,
+        weight_decay: float = 0.0,
+        schedule: Schedule = "cosine",
+    ) -> None:
+        super().__init__()
+        require(0 < min_holes <= max_holes < 1, "Holes need 0 < min_holes <= max_holes < 1.")
+        require(min(width, levels) >= 1, "The inpainter's width and levels must be at least 1.")
+        self.save_hyperparameters(logger=False)
+
+    def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
+        return Inpainter(shape[0], self.hparams["width"], self.hparams["levels"])
+
+    def training_step(self, batch: ImageBatch, batch_idx: int) -> Tensor:
+        mask = self._mask(batch.images, self.current_epoch)
+        errors = self._errors(batch.images, mask, self.network(batch.images, mask))
+        return self.log_loss(errors["loss"].mean(), batch)
+
+    def measure(self, batch: ImageBatch) -> dict[str, Tensor]:
+        mask = self._mask(batch.images)
+        return self._errors(batch.images, mask, self.network(batch.images, mask))
+
+    def validation_step(self, batch: ImageBatch, batch_idx: int) -> None:
+        super().validation_step(batch, batch_idx)
+        if batch_idx == 0 and self.trainer.is_global_zero and not self.trainer.sanity_checking:
+            x = batch.images[:8]
+            mask = self._mask(x)
+            restored = torch.where(mask, x, self.network(x, mask).float())
+            rows = torch.stack([x, torch.where(mask, x, 0.5), restored])
+            log_images(self.loggers, "restorations", rows, self.global_step)
+
+    def predict_step(self, batch: ImageBatch, batch_idx: int) -> dict[str, Tensor]:
+        return self.measure(batch)
+
+    def _mask(self, x: Tensor, epoch: int | None = None) -> Tensor:
+        """True where known [N, C, H, W]. Each image has its own share of holes."""
+        draws = Draws.for_images(x, "holes", self.data.seed, epoch)
+        low, high = self.hparams["min_holes"], self.hparams["max_holes"]
+        share = per_row(low + (high - low) * draws.fork("share").uniform(), x)
+        noise = draws.uniform(*x.shape[1:])
+        # DSS's holes often take several channels of a pixel, so half of the images lose whole ones.
+        whole = per_row(draws.fork("whole").uniform() < 0.5, x)
+        return torch.where(whole, noise[:, :1], noise) >= share
+
+    def _errors(self, x: Tensor, mask: Tensor, generated: Tensor) -> dict[str, Tensor]:
+        error = (generated.float() - x).abs().flatten(1)
+        known, holes = (
+            (error * region).sum(1) / region.sum(1).clamp(min=1)
+            for region in (mask.flatten(1), ~mask.flatten(1))
+        )
+        return {"loss": known + self.hparams["hole_weight"] * holes, "hole_error": holes}

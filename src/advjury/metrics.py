@@ -1,0 +1,108 @@
+"""MEAD's metrics, from an exact and tie-aware ROC. Higher scores are more suspicious."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advjury.errors import InputError, require
+from advjury.runtime import as_tensor
+
+
+@dataclass(frozen=True)
+class Detection:
+    """Rates as fractions, NaN without positives or negatives, and the counts behind them."""
+
+    auroc: float
+    fpr95: float
+    """The smallest false-positive rate at which at least 95% of the positives are flagged."""
+    positives: int
+    negatives: int
+
+
+def mead(natural: Any, attacked: Any, fooled: Any) -> Detection:
+    """Judge one detector under simultaneous attacks (AGREE, section 4.1).
+
+    Every natural is a negative. An image is a positive if any attack fooled the classifier, and its
+    score is the lowest among those attacks, so all of them must be caught. Aggregate first.
+
+    Args:
+        natural: [N] scores of the clean images, on any scale.
+        attacked: [N, A] scores of their variants. Those of failed attacks are ignored.
+        fooled: [N, A] bool.
+    """
+    natural, attacked, fooled = as_tensor(natural), as_tensor(attacked), as_tensor(fooled)
+    if attacked.ndim != 2 or natural.shape != attacked.shape[:1] or fooled.shape != attacked.shape:
+        shapes = ", ".join(str(list(t.shape)) for t in (natural, attacked, fooled))
+        raise InputError(f"mead needs natural [N], attacked [N, A], fooled [N, A], not {shapes}.")
+    require(((fooled == 0) | (fooled == 1)).all(), "fooled must hold only True and False.")
+    fooled = fooled.bool().to(attacked.device)
+    return detection(natural.to(attacked.device), hardest(attacked, fooled)[fooled.any(1)])
+
+
+def hardest(attacked: Tensor, fooled: Tensor) -> Tensor:
+    """Each image's lowest score [N] among its successful attacks [N, A]; infinity if none."""
+    masked = torch.where(fooled, attacked.detach().double(), math.inf)
+    return torch.nn.functional.pad(masked, (0, 1), value=math.inf).amin(1)
+
+
+def detection(negatives: Tensor, positives: Tensor) -> Detection:
+    """AUROC and FPR95 of two sets of scores."""
+    negatives, positives = negatives.detach().double(), positives.detach().double()
+    if negatives.isnan().any() or positives.isnan().any():
+        raise InputError("Some scores are NaN, and cannot be ranked. Check the detector.")
+    if len(negatives) == 0 or len(positives) == 0:
+        return Detection(math.nan, math.nan, len(positives), len(negatives))
+    below, not_above = _places(negatives.sort().values, positives)
+    auroc = int((below + not_above).sum()) / (2 * len(negatives) * len(positives))
+    threshold = positives.sort().values[len(positives) // 20]  # at most 5% lie below it
+    fpr95 = int((negatives >= threshold).sum()) / len(negatives)
+    return Detection(auroc, fpr95, len(positives), len(negatives))
+
+
+def roc(negatives: Tensor, positives: Tensor) -> tuple[Tensor, Tensor]:
+    """False- and true-positive rates at every distinct threshold, from (0, 0) to (1, 1)."""
+    thresholds = torch.cat([negatives, positives]).unique().flip(0)
+
+    def rate(scores: Tensor) -> Tensor:
+        flagged = len(scores) - torch.searchsorted(scores.sort().values, thresholds)
+        return torch.cat([flagged.new_zeros(1), flagged]).double() / len(scores)
+
+    return rate(negatives), rate(positives)
+
+
+def auroc_interval(
+    negatives: Tensor, positives: Tensor, is_positive: Tensor, resamples: int = 1000
+) -> tuple[float, float]:
+    """A 95% percentile interval from a seeded bootstrap over source images.
+
+    Args:
+        negatives: [N, M] scores: each source image's clean and noisy versions.
+        positives: [N] scores, which count where `is_positive` [N].
+    """
+    count, copies = negatives.shape
+    if not is_positive.any():
+        return math.nan, math.nan
+    ordered, order = negatives.flatten().cpu().sort()
+    is_positive = is_positive.cpu()
+    below, not_above = _places(ordered, positives.cpu()[is_positive])
+    generator = torch.Generator().manual_seed(0)
+    aurocs = []
+    for start in range(0, resamples, 100):
+        shape = (min(100, resamples - start), count)
+        picks = torch.randint(count, shape, generator=generator, device="cpu")
+        times = torch.zeros_like(picks).scatter_add_(1, picks, torch.ones_like(picks))
+        passed = torch.nn.functional.pad(times[:, order // copies].cumsum(1), (1, 0))
+        weights = times[:, is_positive]
+        wins = ((passed[:, below] + passed[:, not_above]) * weights).sum(1)
+        aurocs.append(wins.double() / (2 * count * copies * weights.sum(1)))
+    spread = torch.cat(aurocs)
+    return float(spread.nanquantile(0.025)), float(spread.nanquantile(0.975))
+
+
+def _places(ordered: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """How many of `ordered` lie below each score, and how many do not lie above it."""
+    scores = scores.contiguous()
+    return torch.searchsorted(ordered, scores), torch.searchsorted(ordered, scores, right=True)

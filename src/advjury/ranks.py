@@ -1,0 +1,86 @@
+"""Working with however many processes there are. With one, everything here is a no-op."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from advjury.errors import InputError, StorageError
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    """How many processes take part."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    """This process's number. Only number zero writes."""
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, on every rank. Tensors in it must be on the CPU."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    with torch.inference_mode(False):
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_root(work: Callable[[], T]) -> T:
+    """Do `work` on rank zero and give all ranks its result, or its error, so that none waits."""
+    if world_size() == 1:
+        return work()
+    result: Any = None
+    if rank() == 0:
+        try:
+            result = work()
+        except (InputError, StorageError) as error:
+            result = error
+    result = gather(result)[0]
+    if isinstance(result, InputError | StorageError):
+        raise result
+    return result
+
+
+class Rows:
+    """Per-image tensors, collected batch by batch on each rank."""
+
+    def __init__(self) -> None:
+        self._parts: list[dict[str, Tensor]] = []
+
+    def add(self, ids: Tensor, columns: dict[str, Tensor]) -> None:
+        """Keep `columns` [N, ...] for the images `ids` [N]."""
+        part = {**columns, "ids": ids}
+        self._parts.append({name: column.detach().cpu() for name, column in part.items()})
+
+    def join(self) -> dict[str, Tensor]:
+        """All ranks' rows, once for each id and in the order of ids. Every rank must call this.
+
+        The result is empty if no rank has any.
+        """
+        parts = [part for parts in gather(self._parts) for part in parts]
+        if not parts:
+            return {}
+        ids, order = torch.cat([part["ids"] for part in parts]).sort(stable=True)
+        first = torch.ones_like(ids, dtype=torch.bool)
+        first[1:] = ids[1:] != ids[:-1]
+        return {name: torch.cat([part[name] for part in parts])[order[first]] for name in parts[0]}
+
+
+class GroupedRows(dict[str, Rows]):
+    """`Rows` for each attack group. A rank need not have seen every group."""
+
+    def __missing__(self, group: str) -> Rows:
+        self[group] = Rows()
+        return self[group]
+
+    def join(self) -> dict[str, dict[str, Tensor]]:
+        """Each group's joined rows. Every rank must call this."""
+        groups = sorted({group for groups in gather(list(self)) for group in groups})
+        return {group: self[group].join() for group in groups}

@@ -1,0 +1,25 @@
+"""Images as pictures to look at."""
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    """Images in [0, 1] as uint8, on the CPU."""
+    return (images.detach().float().clamp(0, 1) * 255).round().to("cpu", torch.uint8)
+
+
+def image_grid(rows: Tensor) -> Image.Image:
+    """Images [rows, columns, C, H, W], uint8 or in [0, 1], side by side. Small ones are enlarged.
+
+    Anything but three channels is shown as the first channel, in grey.
+    """
+    pixels = rows.cpu() if rows.dtype == torch.uint8 else to_bytes(rows)
+    if pixels.shape[2] != 3:
+        pixels = pixels[:, :, :1].expand(-1, -1, 3, -1, -1)
+    zoom = max(1, 64 // max(pixels.shape[3:]))
+    pixels = pixels.repeat_interleave(zoom, 3).repeat_interleave(zoom, 4)
+    tiles = F.pad(pixels, (1, 1, 1, 1), value=255).permute(0, 3, 1, 4, 2)
+    return Image.fromarray(tiles.flatten(2, 3).flatten(0, 1).numpy())
