@@ -2,7 +2,26 @@
 
 from advjury.detectors.base import Detector
 from advjury.detectors.dss import DSS
+from advjury.detectors.jtla import JTLA
+from advjury.detectors.kdbu import KDBU
+from advjury.detectors.lid import LID
+from advjury.detectors.mahalanobis import Mahalanobis
+from advjury.detectors.margin import Margin
+from advjury.detectors.nss import NSS
 from advjury.detectors.observation import Observation
 from advjury.detectors.shallow import Shallow
+from advjury.detectors.squeezing import FeatureSqueezing
 
-__all__ = ["DSS", "Detector", "Observation", "Shallow"]
+__all__ = [
+    "DSS",
+    "JTLA",
+    "KDBU",
+    "LID",
+    "NSS",
+    "Detector",
+    "FeatureSqueezing",
+    "Mahalanobis",
+    "Margin",
+    "Observation",
+    "Shallow",
+]

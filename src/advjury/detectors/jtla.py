@@ -1,0 +1,162 @@
+"""Joint statistical testing across layers (Raghuram et al., 2021)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from advjury.detectors.layered import LayeredDetector
+from advjury.detectors.observation import Observation
+from advjury.detectors.state import Fitted
+from advjury.errors import require
+
+_INPUT_GRID = 8
+_TIE = 1e-9
+_CHUNK = 64
+
+
+class JTLA(LayeredDetector):
+    """Are the labels of an image's neighbours typical of its predicted class, or of another?
+
+    In each layer, the label counts n of the k cosine-nearest references give the statistic
+    T_c = Σⱼ nⱼ·log(nⱼ / kπ_cj). Each layer and each pair of layers gives a p-value, and they are
+    fused into q. The score is max over c ≠ ŷ of log q_true(c), minus log q_predicted(ŷ).
+
+    The features [N, 3 + 2·L] are the score and its two terms, then the same two terms for each of
+    L layers: the input, the hidden layers and the logits. They have no gradient. Pooling and PCA
+    replace the paper's neighbourhood-preserving projection, and a p-value is (count + 1) /
+    (size + 1) where the paper floors it at 1e-16.
+
+    Args:
+        layers: Names of the classifier's submodules; five are found by default.
+        neighbours: k; by default ⌈N^0.4⌉ for N references.
+        dimensions: The most principal components that a layer keeps.
+        combine: Fuse p-values by their `harmonic` mean, or by their product (`fisher`).
+    """
+
+    reference_split = "reference"
+
+    centre: Tensor
+    projection: Tensor
+    """[all widths, dimensions]: each layer's principal axes, padded with zeros."""
+    bank: Tensor
+    """[L, references, dimensions], of unit length."""
+    bank_labels: Tensor
+
+    def __init__(
+        self,
+        layers: Sequence[str] | None = None,
+        neighbours: int | None = None,
+        dimensions: int = 50,
+        combine: Literal["harmonic", "fisher"] = "harmonic",
+    ) -> None:
+        super().__init__(None, layers)
+        require(
+            neighbours is None or neighbours >= 1, f"neighbours must be above 0, not {neighbours}."
+        )
+        require(dimensions >= 2, f"dimensions must be at least 2, not {dimensions}.")
+        require(combine in ("harmonic", "fisher"), "combine must be harmonic or fisher.")
+        self.neighbours, self.dimensions, self.combine = neighbours, dimensions, combine
+        self.by_label, self.by_prediction = _MultinomialTest(), _MultinomialTest()
+        self.declare("centre", "projection", "bank", "bank_labels")
+
+    def prepare(self, rows: Mapping[str, Tensor], labels: Tensor) -> None:
+        vectors = self._references(rows, least=(self.neighbours or 2) + 1)
+        classes = vectors[-1].shape[1]
+        require(
+            labels.min() >= 0 and labels.max() < classes,
+            f"The labels must lie between 0 and {classes - 1}, as the classifier has {classes} "
+            "classes. Check that the data belong to it.",
+        )
+        axes = [
+            torch.linalg.svd(z - z.mean(0), full_matrices=False).Vh[: self.dimensions].T
+            for z in vectors
+        ]
+        self.centre = torch.cat(vectors, 1).mean(0)
+        self.projection = torch.cat([F.pad(a, (0, self.dimensions - a.shape[1])) for a in axes])
+        self.bank, self.bank_labels = self._embedded(vectors), labels.long().clone()
+        similarities = self.bank @ self.bank.mT
+        similarities.diagonal(dim1=1, dim2=2).fill_(-torch.inf)  # no image is its own neighbour
+        counts = self._counts(similarities, classes)
+        self.by_label.fit(counts, self.bank_labels)
+        self.by_prediction.fit(counts, vectors[-1].argmax(1))
+
+    def extract(self, seen: Observation) -> Tensor:
+        with torch.no_grad():
+            points = self._embedded(self._queries(seen)).split(_CHUNK, 1)
+            logits = seen.logits.split(_CHUNK)
+            return torch.cat([self._test(*part) for part in zip(points, logits, strict=True)])
+
+    def _test(self, points: Tensor, logits: Tensor) -> Tensor:
+        counts = self._counts(points @ self.bank.mT, logits.shape[1])
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        predicted = (logits.argmax(1, keepdim=True) == classes)[..., None]
+        own = (self._fused(self.by_prediction(counts)) * predicted).sum(1)
+        rivals = self._fused(self.by_label(counts))
+        # A class without references has p-values of 1 and must not win by them.
+        barred = predicted | ~torch.isin(classes, self.bank_labels)[:, None]
+        rival = rivals.where(~barred, rivals.amin(1, keepdim=True)).amax(1)
+        terms = torch.stack([rival, -own], 2)
+        return torch.cat([terms[:, 0].sum(1, keepdim=True), terms.flatten(1)], 1).float()
+
+    def _fused(self, p: Tensor) -> Tensor:
+        """log q, then each single layer's log p, from p-values [N, classes, tests]."""
+        harmonic = self.combine == "harmonic"
+        fused = -p.reciprocal().mean(2).log() if harmonic else p.log().sum(2)
+        return torch.cat([fused[..., None], p[..., : len(self.bank)].log()], 2)
+
+    def _vectors(self, seen: Observation) -> list[Tensor]:
+        hidden = super()._vectors(seen) if self.hidden_layers(seen.classifier, seen.images) else []
+        return [F.adaptive_avg_pool2d(seen.images, _INPUT_GRID).flatten(1), *hidden, seen.logits]
+
+    def _embedded(self, vectors: list[Tensor]) -> Tensor:
+        """[L, N, dimensions], of unit length."""
+        widths = self.widths.tolist()
+        parts = zip(vectors, self.centre.split(widths), self.projection.split(widths), strict=True)
+        return F.normalize(torch.stack([(z - centre) @ axes for z, centre, axes in parts]), dim=2)
+
+    def _counts(self, similarities: Tensor, classes: int) -> Tensor:
+        """The neighbours' label counts [N, L, classes] from similarities [L, N, references]."""
+        k = self.neighbours or math.ceil(len(self.bank_labels) ** 0.4)
+        labels = self.bank_labels[similarities.topk(k).indices].transpose(0, 1)
+        counts = similarities.new_zeros(*labels.shape[:2], classes)
+        return counts.scatter_add(2, labels, similarities.new_ones(labels.shape))
+
+
+class _MultinomialTest(Fitted):
+    """How typical label counts are of each group of references."""
+
+    groups: Tensor
+    """[references] int64."""
+    log_rates: Tensor
+    """log π [L, groups, classes]."""
+    statistics: Tensor
+    """[references, L]: each reference's T within its own group."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("groups", "log_rates", "statistics")
+
+    def fit(self, counts: Tensor, groups: Tensor) -> None:
+        """From the references' counts [references, L, classes] and groups [references]."""
+        own = torch.eye(counts.shape[2], dtype=counts.dtype, device=counts.device)
+        totals = torch.einsum("rg,rlc->lgc", own[groups], counts) + 0.1 / len(own) + 0.9 * own
+        self.groups, self.log_rates = groups.clone(), (totals / totals.sum(2, keepdim=True)).log()
+        self.statistics = self.statistic(counts).take_along_dim(groups[:, None, None], 1)[:, 0]
+
+    def statistic(self, counts: Tensor) -> Tensor:
+        """T [N, groups, L]."""
+        observed = torch.xlogy(counts, counts / counts.sum(2, keepdim=True)).sum(2)
+        return observed[:, None] - torch.einsum("nlc,lgc->ngl", counts, self.log_rates)
+
+    def forward(self, counts: Tensor) -> Tensor:
+        """P-values [N, groups, tests]: first the single layers, then their pairs."""
+        _, layers, classes = counts.shape
+        beyond = self.statistics >= self.statistic(counts)[:, self.groups] - _TIE
+        first, second = torch.triu_indices(layers, layers, 1, device=counts.device)
+        beyond = torch.cat([beyond, beyond[..., first] & beyond[..., second]], 2)
+        members = (torch.arange(classes, device=counts.device)[:, None] == self.groups).float()
+        return ((members @ beyond.float()).double() + 1) / (members.sum(1, keepdim=True) + 1)

@@ -1,0 +1,81 @@
+"""What the detectors that read hidden layers share."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from advjury.detectors.base import Detector
+from advjury.detectors.heads import Head
+from advjury.detectors.observation import Observation
+from advjury.errors import InputError, require
+from advjury.networks import Classifier
+from advjury.networks.layers import check_layers, find_layers, pooled
+
+REFERENCE_FIRST = "Call `fit_reference(classifier, x, y)` first, or load a fitted state."
+
+
+class LayeredDetector(Detector):
+    """Compares an image's pooled hidden layers with those of clean images.
+
+    Args:
+        layers: Names of the classifier's submodules; found automatically by default. Where there
+            are none to find, as in a plain function, the logits stand in.
+    """
+
+    automatic_layers: ClassVar[int] = 5
+
+    widths: Tensor
+    """[L] int64: the size of each layer's vector when it was fitted."""
+
+    def __init__(self, head: Head | None, layers: Sequence[str] | None) -> None:
+        super().__init__(head)
+        require(
+            layers is None or (len(layers) > 0 and not isinstance(layers, str)),
+            f"layers must be a list of names, not {layers!r}. Leave it out to have them found.",
+        )
+        self.layers = None if layers is None else tuple(layers)
+        self.declare("widths")
+
+    def hidden_layers(self, classifier: Classifier, images: Tensor) -> Sequence[str]:
+        if self.layers is None:
+            return find_layers(classifier, images, self.automatic_layers)
+        check_layers(classifier, images, self.layers)
+        return self.layers
+
+    def reference(self, seen: Observation, labels: Tensor) -> dict[str, Tensor]:
+        return {f"layer{index}": vector for index, vector in enumerate(self._vectors(seen))}
+
+    def _vectors(self, seen: Observation) -> list[Tensor]:
+        """One [N, width] for each layer."""
+        names = self.hidden_layers(seen.classifier, seen.images)
+        return [pooled(output) for output in seen.hidden(names)] or [seen.logits]
+
+    def _references(self, rows: Mapping[str, Tensor], least: int) -> list[Tensor]:
+        """The float64 vectors among `rows`, whose widths are noted."""
+        layers = sum(key.startswith("layer") for key in rows)
+        vectors = [rows[f"layer{index}"].double() for index in range(layers)]
+        require(
+            len(vectors[0]) >= least,
+            f"{type(self).__name__} needs at least {least} clean images, but got "
+            f"{len(vectors[0])}. Give it more.",
+        )
+        require(
+            all(vector.isfinite().all() for vector in vectors),
+            "Some hidden layers are NaN or infinite on clean images. Check the classifier.",
+        )
+        self.widths = torch.tensor([v.shape[1] for v in vectors], device=vectors[0].device)
+        return vectors
+
+    def _queries(self, seen: Observation) -> list[Tensor]:
+        """The float64 vectors of `seen`, which must match the fitted ones."""
+        self.require_fitted(self.widths, REFERENCE_FIRST)
+        vectors = self._vectors(seen)
+        widths = [vector.shape[1] for vector in vectors]
+        if widths != self.widths.tolist():
+            raise InputError(
+                f"{type(self).__name__} was fitted on layers of widths {self.widths.tolist()}, but "
+                f"now meets {widths}. Use the same classifier and `layers`, or fit it again."
+            )
+        return [vector.double() for vector in vectors]

@@ -1,0 +1,98 @@
+"""The filters of Feature Squeezing. Each maps images [N, C, H, W] in [0, 1] to the same."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+# Linear RGB to CIE XYZ, with each row divided by the D65 white point.
+_TO_XYZ = (
+    (0.433953, 0.376219, 0.189828),
+    (0.212671, 0.715160, 0.072169),
+    (0.017758, 0.109477, 0.872765),
+)
+# Compressed XYZ to CIELAB on the 8-bit scale, without the offsets, which no difference sees.
+_TO_LAB = ((0.0, 116 * 2.55, 0.0), (500.0, -500.0, 0.0), (0.0, 200.0, -200.0))
+_KNEE = 6 / 29
+_CACHED_PIXELS = 2**16  # what one pass over all shifts can keep in a CPU's cache
+
+
+def reduce_depth(x: Tensor, bits: int) -> Tensor:
+    """Round to 2**bits levels, ties to even."""
+    levels = 2**bits - 1
+    return (x * levels).round() / levels
+
+
+def median_filter(x: Tensor, size: int) -> Tensor:
+    """SciPy's median filter: mirrored edges, and the upper median of an even window."""
+    x = _mirrored(x, (2, 3), size // 2, (size - 1) // 2)
+    if size == 2:  # the second largest of four, without sorting
+        high, low = x[:, :, 1:].maximum(x[:, :, :-1]), x[:, :, 1:].minimum(x[:, :, :-1])
+        return high[..., 1:].minimum(high[..., :-1]).maximum(low[..., 1:].maximum(low[..., :-1]))
+    return x.unfold(2, size, 1).unfold(3, size, 1).flatten(4).kthvalue(size**2 // 2 + 1).values
+
+
+def non_local_means(x: Tensor, window: int, patch: int, strength: float) -> Tensor:
+    """Average each pixel's `window`, weighted by exp(−mean squared patch difference / strength²).
+
+    `strength` is in 8-bit levels. Colour is filtered in CIELAB, lightness apart from the other two.
+    """
+    count = max(1, _CACHED_PIXELS // x.shape[2:].numel()) if x.is_cpu else max(1, len(x))
+    filtered = []
+    for images in x.split(count):
+        planes = images.float().permute(1, 2, 3, 0)  # with the batch last, shifts stay contiguous
+        if len(planes) == 3:
+            groups = (_to_lab(planes) / strength).split([1, 2])
+            planes = _from_lab(torch.cat([_average(g, window, patch) for g in groups]) * strength)
+        else:
+            planes = _average(planes * (255 / strength), window, patch) * (strength / 255)
+        filtered.append(planes.permute(3, 0, 1, 2))
+    return torch.cat(filtered).clamp(0, 1).to(x.dtype).contiguous()
+
+
+def _average(planes: Tensor, window: int, patch: int) -> Tensor:
+    """Non-local means of strength 1 on [C, H, W, N]."""
+    channels, height, width, _ = planes.shape
+    reach, rim = window // 2, patch // 2
+    padded = _mirrored(planes, (1, 2), reach + rim, reach + rim).contiguous()
+
+    def shifted(row: int, column: int) -> Tensor:
+        return padded[:, row : row + height + 2 * rim, column : column + width + 2 * rim]
+
+    total, mass = padded.new_zeros(planes.shape), padded.new_zeros(planes.shape[1:])
+    for row, column in itertools.product(range(window), repeat=2):
+        other = shifted(row, column)
+        distance = _added((other - shifted(reach, reach)).square().unbind())
+        distance = _added(tuple(distance[k : k + height] for k in range(patch)))
+        distance = _added(tuple(distance[:, k : k + width] for k in range(patch)))
+        # The floor keeps the weights clear of subnormal numbers, which are slow.
+        weight = (distance / -(channels * patch**2)).clamp_(min=-30).exp_()
+        total.addcmul_(weight, other[:, rim : rim + height, rim : rim + width])
+        mass += weight
+    return total / mass
+
+
+def _added(terms: tuple[Tensor, ...]) -> Tensor:
+    return sum(terms[1:], terms[0])
+
+
+def _mirrored(x: Tensor, dims: tuple[int, int], before: int, after: int) -> Tensor:
+    """Pad by mirroring with the edge repeated, also beyond the image's own size."""
+    for dim in dims:
+        side = x.shape[dim]
+        places = torch.arange(-before, side + after, device=x.device) % (2 * side)
+        x = x.index_select(dim, places.minimum(2 * side - 1 - places))
+    return x
+
+
+def _to_lab(rgb: Tensor) -> Tensor:
+    xyz = torch.tensordot(rgb.new_tensor(_TO_XYZ), rgb, 1)
+    root = xyz.clamp(min=_KNEE**3) ** (1 / 3)
+    compressed = torch.where(xyz > _KNEE**3, root, xyz / (3 * _KNEE**2) + 4 / 29)
+    return torch.tensordot(rgb.new_tensor(_TO_LAB), compressed, 1)
+
+
+def _from_lab(lab: Tensor) -> Tensor:
+    compressed = torch.tensordot(lab.new_tensor(_TO_LAB).inverse(), lab, 1)
+    xyz = torch.where(compressed > _KNEE, compressed**3, 3 * _KNEE**2 * (compressed - 4 / 29))
+    return torch.tensordot(lab.new_tensor(_TO_XYZ).inverse(), xyz, 1)
