@@ -1,17 +1,38 @@
 """Attacks: frozen settings that are called as `attack(classifier, x, y)`."""
 
-from advjury.attacks.base import Attack, Problem, StalledAttackWarning
+from advjury.attacks.apgd import APGD
+from advjury.attacks.autoattack import AutoAttack
+from advjury.attacks.base import Attack, StalledAttackWarning
+from advjury.attacks.carlini_wagner import CarliniWagner
+from advjury.attacks.deepfool import DeepFool
+from advjury.attacks.external import Custom
+from advjury.attacks.fab import FAB
 from advjury.attacks.gradient import BIM, FGSM, PGD
 from advjury.attacks.groups import Group
+from advjury.attacks.hop_skip_jump import HopSkipJump
+from advjury.attacks.problem import Problem
+from advjury.attacks.spatial import Spatial
+from advjury.attacks.square import Square
+from advjury.attacks.stored import FromFile
 from advjury.attacks.suites import Suite, load_suite
 
 __all__ = [
+    "APGD",
     "BIM",
+    "FAB",
     "FGSM",
     "PGD",
     "Attack",
+    "AutoAttack",
+    "CarliniWagner",
+    "Custom",
+    "DeepFool",
+    "FromFile",
     "Group",
+    "HopSkipJump",
     "Problem",
+    "Spatial",
+    "Square",
     "StalledAttackWarning",
     "Suite",
     "load_suite",

@@ -4,56 +4,27 @@ import dataclasses
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from advjury.attacks import norms
+from advjury.attacks.chunks import Chunks, pass_size
+from advjury.attacks.problem import Problem
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.randomness import Draws
 from advjury.runtime import check_images, input_gradients, per_row
 from advjury.settings import parse_number
 
-Objective = Callable[[Tensor, Tensor], Tensor]
-"""(images [N, C, H, W], their logits [N, classes]) -> the value [N] to maximise."""
+_PASSES_PER_BLOCK = 16  # a search holds its state for so many chunks at a time
 
 
 class StalledAttackWarning(UserWarning):
     """An attack failed after zero or non-finite gradients, which is no evidence of robustness."""
-
-
-@dataclass
-class Problem:
-    """The images to attack, with what a search needs to know about them."""
-
-    classifier: Classifier
-    x: Tensor
-    """[N, C, H, W], float32 or better."""
-    y: Tensor
-    """[N]."""
-    logits: Tensor
-    """[N, classes] at `x`."""
-    draws: Draws
-    stalled: Tensor
-    """[N] bool, set by `gradient`."""
-
-    def gradient(self, point: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
-        """The objective [N], its finite gradient and the logits at `point`, all detached."""
-        with torch.enable_grad():
-            point = point.detach().requires_grad_()
-            logits = self.classifier(point)
-            value = objective(point, logits)
-            if value.requires_grad:
-                (gradient,) = torch.autograd.grad(value.sum(), point, materialize_grads=True)
-            else:
-                gradient = torch.zeros_like(point)
-        largest = norms.size(gradient, "inf")
-        self.stalled |= (largest == 0) | ~largest.isfinite()
-        return value.detach(), gradient.nan_to_num(0, 0, 0), logits.detach()
 
 
 class Outcome(NamedTuple):
@@ -80,6 +51,17 @@ class Attack(ABC):
         """Candidates shaped like `problem.x`. Autograd is off outside `problem.gradient`."""
 
     @property
+    def stack_key(self) -> Hashable:
+        """Attacks with the same key, unless it is None, can go to `search_stacked` together."""
+        return None
+
+    @classmethod
+    def search_stacked(cls, arms: Sequence[Self], problem: Problem) -> Tensor:
+        """As `search`, where `problem` holds the same images once for each of `arms`, in turn."""
+        (arm,) = arms
+        return arm.search(problem)
+
+    @property
     def ball(self) -> tuple[str | None, float | None]:
         """The norm that measures this attack, and its budget; None where it has none."""
         return getattr(self, "norm", None), getattr(self, "eps", None)
@@ -91,7 +73,10 @@ class Attack(ABC):
 
     @property
     def passes(self) -> float:
-        """Roughly what one image costs, in forward passes. A gradient counts as two."""
+        """Roughly what one image costs, in forward passes. A gradient counts as two.
+
+        For attacks that stop at success it is a guess for an undefended classifier.
+        """
         return 1
 
     def describe(self) -> dict[str, Any]:
@@ -104,8 +89,8 @@ class Attack(ABC):
         classifier = Classifier.of(classifier)
         images, stalled = self.run(classifier, x, y)
         if stalled.any():
-            with torch.no_grad():
-                count = int((classifier(images[stalled]).argmax(1) == y[stalled]).sum())
+            predicted = predict(classifier, images).argmax(1)
+            count = int((stalled & (predicted == torch.as_tensor(y, device=x.device))).sum())
             if count:
                 message = (
                     f"{type(self).__name__} failed on {count} of {len(x)} images after zero or "
@@ -115,21 +100,18 @@ class Attack(ABC):
         return images
 
     def run(
-        self, classifier: Classifier, x: Tensor, y: Tensor, logits: Tensor | None = None
+        self,
+        classifier: Classifier,
+        x: Tensor,
+        y: Tensor,
+        logits: Tensor | None = None,
+        ids: Tensor | None = None,
     ) -> Outcome:
-        """As a call, but reuses the clean `logits` and returns stalls instead of warning."""
-        check_images(x)
-        if len(x) == 0:
-            return Outcome(x.detach().clone(), torch.zeros(0, dtype=torch.bool, device=x.device))
-        with input_gradients(x.device), torch.no_grad():
-            precision = torch.promote_types(x.dtype, torch.float32)
-            clean = x.detach().to(precision, copy=True).clamp_(0, 1)
-            logits = classifier(clean) if logits is None else logits.clone()
-            draws = Draws.for_images(clean, sorted(self.describe().items()))
-            stalled = torch.zeros(len(x), dtype=torch.bool, device=x.device)
-            problem = Problem(classifier, clean, _labels(y, logits), logits, draws, stalled)
-            images = self._enforce(self.search(problem), clean)
-            return Outcome(_round_inwards(images, clean, x.dtype), problem.stalled)
+        """As a call, but reuses the clean `logits` and returns stalls instead of warning.
+
+        `ids` [N] are the images' places in their data set, 0 to N − 1 by default.
+        """
+        return run_stacked([self], classifier, x, y, logits, ids)[0]
 
     def _enforce(self, candidates: Tensor, x: Tensor) -> Tensor:
         finite = candidates.flatten(1).isfinite().all(1)
@@ -138,6 +120,10 @@ class Attack(ABC):
         if norm is None or eps is None:
             return candidates.clamp(0, 1)
         return norms.confine(candidates, x, norm, eps)
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            require(getattr(self, name) > 0, f"{name} must be above 0. Raise it or leave it out.")
 
     def __post_init__(self) -> None:
         """Accept `8/255` for any float and `Linf` for a norm; refuse negative numbers."""
@@ -150,13 +136,63 @@ class Attack(ABC):
             elif re.search(r"\bfloat\b", str(field.type)):
                 value = parse_number(value, name)
                 require(value >= 0, f"{name} must not be negative, but is {value:g}.")
-            elif field.type is int:
+            elif field.type in (int, int | None):
                 whole = isinstance(value, int) and not isinstance(value, bool) and value >= 0
                 require(whole, f"{name} must be a whole number, 0 or more, not {value!r}.")
             object.__setattr__(self, name, value)
         norm, eps = self.ball
         if norm == "inf" and eps is not None and eps > 1:
             raise InputError(f"eps={eps:g} exceeds the pixel range [0, 1]. Write {eps:g}/255.")
+
+
+@torch.no_grad()
+def predict(classifier: Classifier, x: Tensor) -> Tensor:
+    """The logits [N, classes] of any number of images."""
+    return Chunks(pass_size(x)).map(lambda rows: (classifier(x[rows]),), len(x))[0]
+
+
+def run_stacked(
+    arms: Sequence[Attack],
+    classifier: Classifier,
+    x: Tensor,
+    y: Tensor,
+    logits: Tensor | None = None,
+    ids: Tensor | None = None,
+) -> list[Outcome]:
+    """`Attack.run` for one attack, or for several with the same `stack_key` in one search."""
+    check_images(x)
+    if len(x) == 0:
+        return [Outcome(x.detach().clone(), x.new_zeros(0, dtype=torch.bool)) for _ in arms]
+    with input_gradients(x.device), torch.no_grad():
+        precision = torch.promote_types(x.dtype, torch.float32)
+        clean = x.detach().to(precision, copy=True).contiguous().clamp_(0, 1)
+        clean_logits = predict(classifier, clean) if logits is None else logits
+        labels = _labels(y, clean_logits)
+        sources = torch.arange(len(x), device=x.device) if ids is None else ids.to(x.device)
+        draws = [Draws.for_images(clean, sorted(arm.describe().items())) for arm in arms]
+
+        def work(rows: slice) -> tuple[Tensor, ...]:
+            block = clean[rows]
+            places = torch.arange(len(arms) * len(block), device=x.device)
+            problem = Problem(
+                classifier=classifier,
+                x=torch.cat([block] * len(arms)),
+                y=labels[rows].repeat(len(arms)),
+                logits=clean_logits[rows].repeat(len(arms), 1),
+                ids=sources[rows].repeat(len(arms)),
+                draws=Draws(torch.cat([stream.keys[rows] for stream in draws])),
+                chunks=Chunks(pass_size(x)),
+                stalls=torch.zeros_like(places),
+                places=places,
+            )
+            found = arms[0].search_stacked(arms, problem).split(len(block))
+            images = [arm._enforce(part, block) for arm, part in zip(arms, found, strict=True)]
+            rounded = [_round_inwards(part, block, x.dtype) for part in images]
+            return *rounded, *(problem.stalls > 0).split(len(block))
+
+        blocks = Chunks(max(1, _PASSES_PER_BLOCK * pass_size(x) // len(arms)))
+        results = blocks.map(work, len(x))
+    return list(map(Outcome, results[: len(arms)], results[len(arms) :]))
 
 
 def _labels(y: Tensor, logits: Tensor) -> Tensor:

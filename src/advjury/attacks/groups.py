@@ -1,7 +1,7 @@
 """A group of attacks that hit the same images: one cell of MEAD's table."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,19 +9,29 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import norms
-from advjury.attacks.base import Attack, Outcome
+from advjury.attacks.base import Attack, Outcome, predict, run_stacked
+from advjury.attacks.external import as_attack
 from advjury.networks import Classifier
 from advjury.randomness import Draws, derive_seed
 from advjury.records import AttackedBatch, ImageBatch
-from advjury.runtime import per_row
+from advjury.runtime import check_images, per_row
 
 
 @dataclass(frozen=True)
 class Group:
-    """Named attacks, the arms, that are all run on each image."""
+    """Named attacks, the arms, that are all run on each image.
+
+    Args:
+        arms: A callable `(model, x, y) -> x_adv` is wrapped in `Custom`.
+        quantize: Round the images to 8 bits, within budget, before success is judged.
+    """
 
     name: str
     arms: Mapping[str, Attack]
+    quantize: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "arms", {name: as_attack(arm) for name, arm in self.arms.items()})
 
     @property
     def budget(self) -> str:
@@ -34,11 +44,12 @@ class Group:
         )
         efforts = (f"{arm.family} {arm.effort}".strip() for arm in self.arms.values())
         parts = (", ".join(dict.fromkeys(texts)) for texts in (radii, efforts))
-        return "; ".join(filter(None, parts))
+        return "; ".join(filter(None, (*parts, "8-bit" if self.quantize else "")))
 
     def describe(self) -> dict[str, Any]:
         """Everything that decides this group's images, as plain values."""
-        return {"arms": {name: arm.describe() for name, arm in self.arms.items()}}
+        arms = {name: arm.describe() for name, arm in self.arms.items()}
+        return {"arms": arms, "quantize": self.quantize}
 
     def seeded(self, *labels: object) -> "Group":
         """The same attacks with other random draws."""
@@ -63,17 +74,23 @@ class Group:
             known: Outcomes of arms that need not run again, by name.
         """
         x, y = batch.images, batch.labels
-        logits = classifier(x)
-        outcomes = [
-            known[name] if known and name in known else arm.run(classifier, x, y, logits)
-            for name, arm in self.arms.items()
-        ]
-        variants = torch.stack([outcome.images for outcome in outcomes], 1)
-        variant_logits = torch.stack([classifier(images) for images in variants.unbind(1)], 1)
+        check_images(x)
+        logits = predict(classifier, x)
+        outcomes = self._outcomes(classifier, batch, logits, known or {})
+        arms = self.arms.values()
+        images = [outcome.images for outcome in outcomes]
+        if self.quantize:
+            images = [norms.to_8_bits(v, x, *arm.ball) for arm, v in zip(arms, images, strict=True)]
+        variants = torch.stack(images, 1)
+        variant_logits = predict(classifier, variants.flatten(0, 1)).unflatten(
+            0, variants.shape[:2]
+        )
         noisy = variants[:, :0]
         if noise:
-            pairs = zip(self.arms.values(), variants.unbind(1), strict=True)
-            noisy = torch.stack([noisy_copy(arm, x, attacked) for arm, attacked in pairs], 1)
+            copies = [noisy_copy(arm, x, v) for arm, v in zip(arms, images, strict=True)]
+            noisy = torch.stack(copies, 1)
+            if self.quantize:
+                noisy = norms.to_8_bits(noisy, noisy, None, None)
         return AttackedBatch(
             ids=batch.ids,
             labels=y,
@@ -87,6 +104,25 @@ class Group:
             variants=variants,
             noisy=noisy,
         )
+
+    def _outcomes(
+        self,
+        classifier: Classifier,
+        batch: ImageBatch,
+        logits: Tensor,
+        known: Mapping[str, Outcome],
+    ) -> list[Outcome]:
+        stacks: dict[Hashable, list[str]] = {}
+        for name, arm in self.arms.items():
+            if name not in known:
+                key = name if arm.stack_key is None else (arm.stack_key,)
+                stacks.setdefault(key, []).append(name)
+        outcomes = dict(known)
+        for names in stacks.values():
+            arms = [self.arms[name] for name in names]
+            found = run_stacked(arms, classifier, batch.images, batch.labels, logits, batch.ids)
+            outcomes.update(zip(names, found, strict=True))
+        return [outcomes[name] for name in self.arms]
 
 
 def noisy_copy(attack: Attack, x: Tensor, attacked: Tensor) -> Tensor:

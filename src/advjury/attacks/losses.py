@@ -50,6 +50,31 @@ def gini(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
 LOSSES: dict[str, Loss] = {"ace": ace, "kl": kl, "fr": fisher_rao, "gini": gini}
 
 
+def lead(logits: Tensor, labels: Tensor) -> Tensor:
+    """max z_k − z_y over k ≠ y: above 0 where the prediction is wrong."""
+    index = labels[:, None]
+    return logits.scatter(1, index, -torch.inf).amax(1) - logits.gather(1, index)[:, 0]
+
+
+def dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
+    """Difference of logits ratio (Croce and Hein, 2020, equations 6 and 7), towards `targets` [N].
+
+    With too few classes for the denominator (3, or 4 with targets) it is the numerator alone.
+    """
+    logits = logits.double()
+    if targets is None:
+        gap, ranks = lead(logits, labels), 3
+    else:
+        gap, ranks = (
+            (logits.gather(1, targets[:, None]) - logits.gather(1, labels[:, None]))[:, 0],
+            4,
+        )
+    if logits.shape[1] < ranks:
+        return gap
+    top = logits.topk(ranks).values
+    return gap / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
+
+
 def _off_the_plateau(log_t: Tensor, log_q: Tensor, log_p: Tensor) -> Tensor:
     """Steer KL and Fisher-Rao to the side on which the prediction can change.
 

@@ -1,6 +1,5 @@
 """Suites: groups of attacks and the protocol that judges them, read from YAML."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Mapping
@@ -9,13 +8,26 @@ from pathlib import Path
 from typing import Any, Literal
 
 from advjury import configs
+from advjury.attacks.apgd import APGD
+from advjury.attacks.autoattack import AutoAttack
 from advjury.attacks.base import Attack
+from advjury.attacks.carlini_wagner import CarliniWagner
+from advjury.attacks.deepfool import DeepFool
+from advjury.attacks.external import Custom, as_attack
+from advjury.attacks.fab import FAB
 from advjury.attacks.gradient import BIM, FGSM, PGD
 from advjury.attacks.groups import Group
+from advjury.attacks.hop_skip_jump import HopSkipJump
+from advjury.attacks.spatial import Spatial
+from advjury.attacks.square import Square
+from advjury.attacks.stored import FromFile
 from advjury.errors import InputError, require, unknown
 from advjury.settings import build, merge, read_yaml
 
-ATTACKS: dict[str, type[Attack]] = {attack.family: attack for attack in (FGSM, BIM, PGD)}
+# A suite's `eps` reaches the first kind only.
+_BOUNDED: tuple[type[Attack], ...] = (FGSM, BIM, PGD, APGD, FAB, Square, AutoAttack)
+_OTHERS: tuple[type[Attack], ...] = (DeepFool, CarliniWagner, HopSkipJump, Spatial, FromFile)
+ATTACKS = {attack.family: attack for attack in _BOUNDED + _OTHERS}
 
 
 @dataclass(frozen=True)
@@ -39,15 +51,36 @@ def load_suite(source: str | Path | Mapping[str, Any] | Suite, where: str = "sui
     return build(_suite, _resolve(source, where), where)
 
 
-def _resolve(source: Any, where: str, depth: int = 0) -> dict[str, Any]:
+def _resolve(source: Any, where: str, depth: int = 0, beside: Path | None = None) -> dict[str, Any]:
     require(depth < 10, f"In {where}: the suite is its own `base`. Name another one.")
     if isinstance(source, str | Path):
-        path = configs.locate(source, "suites")
-        return {"name": path.stem} | _resolve(read_yaml(path), where, depth + 1)
+        path = configs.locate(source, "suites", beside=beside)
+        return {"name": path.stem} | _resolve(read_yaml(path), where, depth + 1, path.parent)
     if not isinstance(source, Mapping):
         raise InputError(f"{where} must be a suite's name, file or settings, not {source!r}.")
     own = {key: value for key, value in source.items() if key != "base"}
-    return merge(_resolve(source["base"], where, depth + 1), own) if "base" in source else own
+    if beside and isinstance(own.get("groups"), Mapping):
+        own["groups"] = {name: _anchored(arms, beside) for name, arms in own["groups"].items()}
+    if "base" not in source:
+        return own
+    base = _resolve(source["base"], where, depth + 1, beside)
+    if isinstance(own.get("groups"), Mapping) and isinstance(base.get("groups"), Mapping):
+        for name, arms in own["groups"].items():
+            if isinstance(arms, Mapping) and "attack" in arms and name in base["groups"]:
+                base["groups"] = {**base["groups"], name: None}  # a new attack inherits no settings
+    return merge(base, own)
+
+
+def _anchored(entry: Any, folder: Path) -> Any:
+    """`entry`, with the paths of its image files taken from the suite's own folder."""
+    if isinstance(entry, list):
+        return [_anchored(item, folder) for item in entry]
+    if not isinstance(entry, Mapping) or not isinstance(entry.get("path"), str | list):
+        return entry
+    given = entry["path"]
+    names = given if isinstance(given, list) else [given]
+    paths = [folder / Path(str(name)).expanduser() for name in names]
+    return {**entry, "path": paths if isinstance(given, list) else paths[0]}
 
 
 def _suite(
@@ -58,13 +91,14 @@ def _suite(
     eps: float | None = None,
     only: list[str] | None = None,
     images: int | None = None,
+    quantize: bool = False,
 ) -> Suite:
-    """The keys of a suite file; docs/configuration.md explains them."""
+    """The keys of a suite file; docs/attacks.md explains them."""
     for wanted in only or ():
         if wanted not in groups:
             raise unknown("group", wanted, groups)
     chosen = tuple(
-        Group(group, _arms(arms, eps, f"groups.{group}"))
+        Group(group, _arms(arms, eps, f"groups.{group}"), quantize)
         for group, arms in groups.items()
         if only is None or group in only
     )
@@ -84,8 +118,9 @@ def _arms(entries: Any, eps: float | None, where: str) -> dict[str, Attack]:
     """A group's attacks by name. A list in place of a value makes one arm for each item."""
     named: list[tuple[str, Attack]] = []
     for entry in entries if isinstance(entries, list | tuple) else [entries]:
-        if isinstance(entry, Attack):
-            named.append((entry.family, entry))
+        if callable(entry):
+            attack = as_attack(entry)
+            named.append((attack.family, attack))
             continue
         settings = {"attack": entry} if isinstance(entry, str) else entry
         if not isinstance(settings, Mapping) or "attack" not in settings:
@@ -93,14 +128,10 @@ def _arms(entries: Any, eps: float | None, where: str) -> dict[str, Attack]:
         varied = {key: value for key, value in settings.items() if isinstance(value, list)}
         for values in itertools.product(*varied.values()):
             chosen = {**settings, **dict(zip(varied, values, strict=True))}
-            family = str(chosen.pop("attack")).lower()
-            if family not in ATTACKS:
-                raise InputError(f"In {where}: {unknown('attack', family, ATTACKS)}")
-            stem = str(chosen.pop("name", family))
-            suffixes = [str(chosen[key]) for key in varied if key in chosen]
-            if eps is not None and _is_bounded(ATTACKS[family]):
-                chosen.setdefault("eps", eps)
-            named.append(("-".join([stem, *suffixes]), build(ATTACKS[family], chosen, where)))
+            stem = chosen.pop("name", None)
+            suffixes = [_label(chosen[key]) for key in varied if key in chosen and key != "attack"]
+            attack = _arm(chosen, eps, where)
+            named.append(("-".join([str(stem or attack.family), *suffixes]), attack))
     require(named, f"{where} has no attacks. Add one, as in `{{attack: pgd}}`.")
 
     seen: Counter[str] = Counter()
@@ -111,5 +142,17 @@ def _arms(entries: Any, eps: float | None, where: str) -> dict[str, Attack]:
     return arms
 
 
-def _is_bounded(attack: type[Attack]) -> bool:
-    return any(f.name == "eps" and f.default is not None for f in dataclasses.fields(attack))
+def _arm(settings: dict[str, Any], eps: float | None, where: str) -> Attack:
+    kind = settings.pop("attack")
+    if callable(kind) or "." in str(kind):
+        return build(Custom, settings, where, function=kind)
+    attack = ATTACKS.get(str(kind).strip().lower())
+    if attack is None:
+        raise InputError(f"In {where}: {unknown('attack', kind, ATTACKS)}")
+    if eps is not None and attack in _BOUNDED:
+        settings.setdefault("eps", eps)
+    return build(attack, settings, where)
+
+
+def _label(value: Any) -> str:
+    return value.stem if isinstance(value, Path) else str(value)

@@ -1,0 +1,198 @@
+"""Other people's attacks as arms of a suite."""
+
+import functools
+import inspect
+import pkgutil
+import random
+import re
+import types
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advjury.attacks.base import Attack
+from advjury.attacks.problem import Problem
+from advjury.errors import InputError, require
+from advjury.networks import Classifier
+from advjury.randomness import derive_seed
+from advjury.settings import parse_number
+from advjury.storage import fingerprint
+
+
+@dataclass(frozen=True, kw_only=True)
+class Custom(Attack):
+    """Any callable as an attack. It gets copies of the classifier and the images.
+
+    Torch's, NumPy's and Python's generators are seeded from `seed` and the batch, and restored
+    afterwards. So, unlike the built-in attacks, its draws depend on the rest of the batch.
+
+    Args:
+        function: One of these, or its import path:
+            a callable `(model, x, y) -> x_adv`, or a class whose instances are one;
+            a class that is built from the model and called with `(x, y)`, as in torchattacks;
+            an instance of such a class, which attacks the model that it already holds.
+        init_args: Keyword arguments for the class, or for each call of anything else.
+        norm, eps: If given, the budget that results are confined to.
+    """
+
+    family: ClassVar[str] = "custom"
+
+    function: Any
+    init_args: dict[str, Any] | None = None
+    norm: str | None = None
+    eps: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.eps is None or self.norm, "eps needs a norm. Add `norm: inf`, 2 or 1.")
+        target = self._target()
+        require(
+            callable(target),
+            f"An attack must be callable as (model, x, y), but {self.function!r:.60} is not.",
+        )
+        if inspect.isclass(target) or inspect.isfunction(target):
+            try:
+                inspect.signature(target).bind_partial(**self._arguments())
+            except TypeError as error:
+                raise InputError(f"{_name(target)} {error}. Check init_args.") from None
+        # Taken now, since an attack object may keep notes on itself as it runs.
+        object.__setattr__(self, "_contents", fingerprint(_contents([target, self.init_args])))
+
+    @property
+    def effort(self) -> str:
+        return _name(self._target())
+
+    @property
+    def passes(self) -> float:
+        return 100
+
+    def describe(self) -> dict[str, Any]:
+        own = {"function": self.effort, "init_args": _contents(self.init_args)}
+        return super().describe() | own | {"contents": vars(self)["_contents"]}
+
+    def search(self, problem: Problem) -> Tensor:
+        x, normalize = problem.x, problem.classifier.normalize
+        statistics = (normalize.mean, normalize.std) if normalize.active else ()
+        model = Classifier(problem.classifier.model, *statistics)
+        with _seeded(derive_seed(problem.draws.keys.tolist()), x.device), torch.enable_grad():
+            found = self._bound(model)(x.clone(), problem.y.clone())
+        if isinstance(found, np.ndarray):
+            found = torch.from_numpy(found.copy())
+        if not isinstance(found, Tensor) or found.shape != x.shape or not found.is_floating_point():
+            got = f"{found.dtype} {list(found.shape)}" if isinstance(found, Tensor) else type(found)
+            raise InputError(
+                f"{self.effort} must return float images of shape {list(x.shape)}, not {got}. "
+                "Wrap it in a function that does."
+            )
+        found = found.detach().to(x)
+        # They are replaced by the clean image, which must not pass for robustness.
+        problem.stalls += ~found.flatten(1).isfinite().all(1)
+        return found
+
+    def _target(self) -> Any:
+        if not isinstance(self.function, str):
+            return self.function
+        try:
+            return pkgutil.resolve_name(self.function)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise InputError(
+                f"Cannot import the attack '{self.function}': {error}. Install its package, or "
+                "put its folder on PYTHONPATH."
+            ) from None
+
+    def _arguments(self) -> dict[str, Any]:
+        def number(name: str, value: Any) -> Any:
+            fraction = isinstance(value, str) and re.fullmatch(r"[\d.]+ ?/ ?[\d.]+", value)
+            return parse_number(value, name) if fraction else value
+
+        return {name: number(name, value) for name, value in (self.init_args or {}).items()}
+
+    def _bound(self, model: nn.Module) -> Callable[[Tensor, Tensor], Any]:
+        target, arguments = self._target(), self._arguments()
+        if inspect.isclass(target):
+            method = target.forward if issubclass(target, nn.Module) else target.__call__
+            if _positional(method) == 3:  # self, x and y
+                return target(model, **arguments)
+            target, arguments = target(**arguments), {}
+        holds_a_model = (
+            _positional(target.forward if isinstance(target, nn.Module) else target) == 2
+        )
+        return functools.partial(target, *([] if holds_a_model else [model]), **arguments)
+
+
+def as_attack(arm: Any) -> Attack:
+    """`arm` itself if it is an `Attack`; otherwise wrapped in `Custom`."""
+    return arm if isinstance(arm, Attack) else Custom(function=arm)
+
+
+def _positional(function: Callable[..., Any]) -> int:
+    kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+    return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        try:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            for accelerator in accelerators:
+                state = torch.Generator(accelerator).manual_seed(seed).get_state()
+                torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def _name(value: Any) -> str:
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}"
+
+
+def _contents(value: Any, depth: int = 0) -> Any:
+    """Plain values that change with a callable's code and settings, but not between processes."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor):
+        return fingerprint(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return fingerprint(repr(value.tolist()))
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    if depth > 8:
+        return _name(value)
+    inner = functools.partial(_contents, depth=depth + 1)
+    if isinstance(value, Mapping):
+        return {str(key): inner(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [inner(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(repr(inner(item)) for item in value)
+    if isinstance(value, types.CodeType):
+        return [value.co_code.hex(), inner(value.co_consts), list(value.co_names)]
+    if isinstance(value, types.FunctionType):
+        used = inspect.getclosurevars(value)
+        constants = {k: v for k, v in used.globals.items() if isinstance(v, int | float | str)}
+        return inner(
+            [value.__code__, value.__defaults__, value.__kwdefaults__, used.nonlocals, constants]
+        )
+    if isinstance(value, types.MethodType):
+        return inner([value.__func__, value.__self__])
+    if isinstance(value, functools.partial):
+        return inner([value.func, value.args, value.keywords])
+    if inspect.isclass(value):
+        methods = {k: v.__code__ for k, v in vars(value).items() if inspect.isfunction(v)}
+        return [_name(value), inner(methods)]
+    if isinstance(value, nn.Module):
+        settings = {k: v for k, v in vars(value).items() if not k.startswith("_")}
+        return inner([type(value), settings, value.state_dict()])
+    return inner([type(value), getattr(value, "__dict__", None)])

@@ -1,0 +1,172 @@
+"""Square attack: random search that reads logits and needs no gradient."""
+
+import bisect
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from advjury.attacks import norms
+from advjury.attacks.base import Attack
+from advjury.attacks.norms import select
+from advjury.attacks.problem import Objective, Problem, Unfinished
+from advjury.randomness import Draws
+
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the area, in 10,000 queries
+_DRAWN_AHEAD = 64  # queries; drawing for one alone costs as much as a small model's pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Square(Attack):
+    """Square (Andriushchenko et al., 2020, algorithms 1 to 3; for L1, Croce and Hein, 2021).
+
+    A change to one window is kept if it raises the best wrong class's lead. An image stops at its
+    first success; one that is never fooled returns its best try. Unlike in the authors' code, each
+    image draws its own windows, and they reach every row and column.
+
+    Args:
+        norm: `inf`, `2` or `1`.
+        eps: The budget.
+        queries: At most, for each image.
+        area: The first windows' share of the image.
+        rescale: Fit the schedule of shrinking windows to `queries`, instead of to 10,000.
+    """
+
+    family: ClassVar[str] = "square"
+
+    norm: str = "inf"
+    eps: float = 8 / 255
+    queries: int = 5000
+    area: float = 0.8
+    rescale: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_positive("queries", "area")
+
+    @property
+    def effort(self) -> str:
+        return f"{self.queries} queries"
+
+    @property
+    def passes(self) -> float:
+        return min(self.queries, 8 * math.sqrt(self.queries))
+
+    def objective(self, problem: Problem) -> Objective:
+        """What the search raises. An image is finished once that is above 0."""
+        return problem.lead
+
+    def search(self, problem: Problem) -> Tensor:
+        left = Unfinished(problem)
+        point, done = problem.x, ~problem.correct
+        value = torch.full_like(problem.logits[:, 0], -torch.inf)
+        chance = point.new_empty(len(point), 0)
+        for query in range(self.queries):
+            done, point, value, chance = left.drop(query, done, point, value, chance)
+            if not left:
+                break
+            part = left.problem
+            if query % _DRAWN_AHEAD == 0:
+                chance = part.draws.fork(query).uniform(_DRAWN_AHEAD, 5 + point.shape[1])
+            if query == 0:
+                proposal = self._start(part.x, part.draws)
+            else:
+                propose = self._recolour if self.norm == "inf" else self._move_mass
+                proposal = propose(point, part.x, query, chance[:, query % _DRAWN_AHEAD])
+            tried, logits = part.evaluate(proposal, self.objective(part))
+            better = (tried > value) & ~done
+            point, value = select(better, proposal, point), torch.where(better, tried, value)
+            done = done | (better & (tried > part.clearance(logits)))
+        return left.finish(point)
+
+    def _side(self, query: int, x: Tensor) -> int:
+        progress = (query - 1) * 10_000 // self.queries if self.rescale else query - 1
+        area = self.area / 2 ** bisect.bisect_left(_HALVINGS, progress)
+        side = max(round(math.sqrt(area * x.shape[2] * x.shape[3])), 1)
+        return min(side if self.norm == "inf" else max(side, 3) | 1, *x.shape[2:])
+
+    def _start(self, x: Tensor, draws: Draws) -> Tensor:
+        """Vertical stripes for L∞; otherwise a centred grid of randomly signed bumps."""
+        _, channels, height, width = x.shape
+        if self.norm == "inf":
+            return (x + self.eps * draws.signs(channels, 1, width).to(x.dtype)).clamp(0, 1)
+        side = max(min(height, width) // 5, 1)
+        down, across = height // side, width // side
+        bump = _bump(side, self.norm, x)[:, None]
+        turned = draws.fork("turn").uniform(1, down, 1, across, 1) < 0.5
+        tiles = torch.where(turned, bump.transpose(0, 2), bump)
+        tiles = tiles * draws.signs(channels, down, 1, across, 1)
+        delta = torch.zeros_like(x)
+        top, left = height % side // 2, width % side // 2
+        grid = tiles.reshape(len(x), channels, down * side, across * side)
+        delta[:, :, top : top + down * side, left : left + across * side] = grid
+        if self.norm == "1":  # each bump has mass 1, unless that leaves budget unused
+            delta = delta * max(1, self.eps / (channels * down * across))
+        return self._spend(delta, x)
+
+    def _recolour(self, point: Tensor, x: Tensor, query: int, chance: Tensor) -> Tensor:
+        """Set one window to ±ε in each channel."""
+        window = _window(x, self._side(query, x), chance[:, :2])
+        clean, current = x.flatten(2).gather(2, window), point.flatten(2).gather(2, window)
+        shift = _signs(chance, x) * self.eps
+        patch = (clean + shift).clamp(0, 1)
+        # A proposal that changes nothing would waste its query.
+        same = (patch == current).flatten(1).all(1)
+        patch = select(same, (clean - shift).clamp(0, 1), patch)
+        return point.flatten(2).scatter(2, window, patch).reshape(x.shape)
+
+    def _move_mass(self, point: Tensor, x: Tensor, query: int, chance: Tensor) -> Tensor:
+        """Empty one window, and spend what that frees on a bump in another."""
+        side, power, channels = self._side(query, x), int(self.norm), x.shape[1]
+        receiver, donor = _window(x, side, chance[:, :2]), _window(x, side, chance[:, 2:4])
+        delta = (point - x).flatten(2)
+        emptied = delta.scatter(2, donor, 0.0).scatter_(2, receiver, 0.0)
+        mass, kept = (part.abs().pow(power).sum(2, keepdim=True) for part in (delta, emptied))
+        unused = (self.eps**power - mass.sum(1, keepdim=True)).clamp(min=0)
+        freed = ((mass - kept).clamp(min=0) + unused / channels) ** (1 / power)
+
+        def unit(windows: Tensor) -> Tensor:
+            return norms.unit(windows.flatten(0, 1), self.norm).reshape(windows.shape)
+
+        bump = _bump(side, self.norm, x)
+        bumps = torch.where(chance[:, 4, None, None] < 0.5, bump.T.flatten(), bump.flatten())
+        patch = unit(bumps * _signs(chance, x) + unit(delta.gather(2, receiver))) * freed
+        if self.norm == "1":  # too much on purpose: the projection then makes the rest sparser
+            patch = patch * channels
+        return self._spend(emptied.scatter_(2, receiver, patch).reshape(x.shape), x)
+
+    def _spend(self, delta: Tensor, x: Tensor) -> Tensor:
+        if self.norm == "1":
+            return norms.project_l1(x + delta, x, self.eps * (1 - 1e-6))
+        return (x + self.eps * norms.unit(delta, "2")).clamp(0, 1)
+
+
+def _signs(chance: Tensor, x: Tensor) -> Tensor:
+    """[N, C, 1]: −1 or 1 for each channel."""
+    return (chance[:, 5:, None] < 0.5).to(x.dtype) * 2 - 1
+
+
+def _window(x: Tensor, side: int, chance: Tensor) -> Tensor:
+    """[N, C, side²]: a square's places in each flattened channel, from uniform `chance` [N, 2]."""
+    _, channels, height, width = x.shape
+    top = (chance[:, 0] * (height - side + 1)).long().clamp_(max=height - side)
+    left = (chance[:, 1] * (width - side + 1)).long().clamp_(max=width - side)
+    offsets = torch.arange(side, device=x.device)
+    square = (offsets[:, None] * width + offsets).flatten()
+    return ((top * width + left)[:, None, None] + square).expand(-1, channels, -1)
+
+
+def _bump(side: int, norm: str, like: Tensor) -> Tensor:
+    """[side, side] of norm 1: a peak above a trough, each a sum of nested rectangles."""
+
+    def peak(height: int) -> Tensor:
+        rows, columns = (torch.arange(n, device=like.device) - n // 2 for n in (height, side))
+        ring = torch.maximum(rows.abs()[:, None], columns.abs())
+        rings = torch.arange(side // 2 + 1, 0, -1, device=like.device, dtype=like.dtype)
+        heights = rings.pow(-2 if norm == "2" else -4).cumsum(0).flip(0)
+        return norms.unit(heights[ring][None], norm)[0]
+
+    upper = [peak(side // 2)] if side > 1 else []
+    return norms.unit(torch.cat([*upper, -peak(side - side // 2)])[None], norm)[0]
