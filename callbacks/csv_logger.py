@@ -65,6 +65,8 @@ class CsvLogger(Logger):
         try:
             with (self.folder / "metrics.csv").open(newline="", encoding="utf-8") as file:
                 rows = [row for row in csv.DictReader(file) if int(row["step"]) < step]
-            return [{k: (int if k == "step" else float)(v) for k, v in r.items() if v} for r in rows]
+            return [
+                {k: (int if k == "step" else float)(v) for k, v in r.items() if v} for r in rows
+            ]
         except (OSError, ValueError, KeyError, TypeError, csv.Error):
             return []

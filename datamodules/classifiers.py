@@ -33,10 +33,14 @@ class SavedClassifier:
     def load(self, data: Data) -> Classifier:
         """The frozen classifier for these images."""
         require(self.checkpoint, "The classifier needs a `checkpoint`. Train one, or name yours.")
+        folder = Path(data.data_dir).expanduser()
         try:
-            path = find_file(str(self.checkpoint), Path(data.data_dir).expanduser())
-        except InputError as error:
-            raise InputError(f"{error} It is the classifier's checkpoint: train it first.") from None
+            path = find_file(str(self.checkpoint), folder)
+        except InputError:
+            raise InputError(
+                f"The classifier's checkpoint '{self.checkpoint}' is not in '{folder}' or in the "
+                "working folder. Train the classifier first, or check the name and --data-dir."
+            ) from None
         checkpoint = read_checkpoint(path)
         ours = isinstance(checkpoint, dict) and "advjury" in checkpoint
         saved = checkpoint.get("hyper_parameters", {}) if ours else {}
@@ -46,4 +50,4 @@ class SavedClassifier:
         require(architecture, f"'{path}' does not name its network. Set the `architecture`.")
         network = build_network(str(architecture), data.shape, data.classes)
         load_weights(network, checkpoint, path)
-        return Classifier(network, mean, std, compile=self.compile)
+        return Classifier(network, mean, std)  # COMPILE

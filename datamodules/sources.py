@@ -118,7 +118,9 @@ def _arrays(path: Path) -> Images:
     try:
         with np.load(path, allow_pickle=False) as file:
             keys = {key.lower(): key for key in file.files}
-            found = [next((keys[k] for k in ks if k in keys), None) for ks in (_IMAGE_KEYS, _LABEL_KEYS)]
+            found = [
+                next((keys[k] for k in ks if k in keys), None) for ks in (_IMAGE_KEYS, _LABEL_KEYS)
+            ]
             arrays = [file[key] for key in found if key]
     except (ValueError, OSError, EOFError, TypeError, zipfile.BadZipFile):
         raise InputError(

@@ -71,7 +71,9 @@ class Data:
             train = other if official is None else official
         if train is None:
             count = _count("held_out", self.held_out, len(unseen))
-            require(count <= len(unseen), f"held_out is {count}, but there are {len(unseen)} images.")
+            require(
+                count <= len(unseen), f"held_out is {count}, but there are {len(unseen)} images."
+            )
             train, unseen = unseen[count:], unseen[:count]
         else:
             train = self._ordered(train)
@@ -99,7 +101,9 @@ class Data:
     def _ordered(self, images: Images) -> Images:
         if not self.shuffle:
             return images
-        return images[torch.randperm(len(images), generator=torch.Generator().manual_seed(self.seed))]
+        return images[
+            torch.randperm(len(images), generator=torch.Generator().manual_seed(self.seed))
+        ]
 
 
 def _count(name: str, size: float, total: int) -> int:

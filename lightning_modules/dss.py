@@ -13,6 +13,7 @@ from advjury.lightning_modules.detecting import DetectingModule
 from advjury.lightning_modules.inpainter import InpainterModule
 from advjury.networks import Inpainter
 from advjury.records import AttackedBatch
+from advjury.storage import fingerprint
 
 
 class DSSModule(DetectingModule):
@@ -45,7 +46,7 @@ class DSSModule(DetectingModule):
         super().__init__()
         self.save_hyperparameters(logger=False, ignore="inpainter")
         self.automatic_optimization = False
-        self._inpainter = None
+        self._inpainter: tuple[Any] | None = None  # in a tuple, so that it is no child
         if inpainter is not None:
             self._inpainter = (InpainterModule.load_from_checkpoint(inpainter).network,)
         self._rows = ranks.GroupedRows()
@@ -55,6 +56,10 @@ class DSSModule(DetectingModule):
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
         return DSS(self._inpainter[0] if self._inpainter else Inpainter(shape[0]), **self.hparams)
+
+    def inputs(self) -> dict[str, str]:
+        """A hash of the inpainter, so that a new one makes a new fit."""
+        return {"inpainter": fingerprint([own.state_dict() for own in self._inpainter or ()])}
 
     def adopt(self, about: dict[str, Any]) -> None:
         self.build(about["shape"], about["classes"])

@@ -50,7 +50,9 @@ class ShallowModule(DetectingModule):
 
     def detectors(self) -> dict[str, Shallow]:
         """Frozen copies of the four, by name."""
-        return {f"shallow-{loss}": Shallow(copy.deepcopy(net)) for loss, net in self.network.items()}
+        return {
+            f"shallow-{loss}": Shallow(copy.deepcopy(net)) for loss, net in self.network.items()
+        }
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -66,7 +68,9 @@ class ShallowModule(DetectingModule):
 
     def training_step(self, batch: LogitBatch, batch_idx: int) -> Tensor:
         losses = self._losses(batch)
-        self.log_dict({f"train/{name}/loss": v for name, v in losses.items()}, batch_size=len(batch))
+        self.log_dict(
+            {f"train/{name}/loss": v for name, v in losses.items()}, batch_size=len(batch)
+        )
         self.log("train/attack_success", batch.fooled.float().mean(), batch_size=len(batch))
         return self.log_loss(torch.stack(list(losses.values())).sum(), batch)
 

@@ -37,10 +37,10 @@ class FeatureTable:
     values: dict[str, Tensor]
     """By detector, the features [N, 1 + A + M, F]."""
 
-    def versions(self, detector: str) -> tuple[Tensor, Tensor, Tensor]:
-        """A detector's values for the clean [N, 1, ...], attacked [N, A, ...] and noisy images."""
+    def versions(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Split `values` into the clean [N, 1, ...], attacked [N, A, ...] and noisy images'."""
         sizes = [1, self.fooled.shape[1], self.harmless.shape[1]]
-        clean, attacked, noisy = self.values[detector].split(sizes, 1)
+        clean, attacked, noisy = values.split(sizes, 1)
         return clean, attacked, noisy
 
     def rows(self, keep: Tensor) -> Self:

@@ -1,0 +1,126 @@
+"""The command line. Nothing heavy is imported before the arguments are understood."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from advjury import configs
+from advjury.errors import InputError, StorageError, unknown
+from advjury.interrupts import Interrupted
+
+MODULE_COMMANDS = {
+    "fit": "train one LightningModule",
+    "validate": "validate one LightningModule",
+    "test": "test one LightningModule",
+    "predict": "write one LightningModule's predictions",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. An error that the user can mend is one message and a non-zero exit."""
+    try:
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except InputError as error:
+        _exit(f"error: {error}", 2)
+    except StorageError as error:
+        _exit(f"error: {error}", 1)
+    except Interrupted as stop:
+        _exit(str(stop), stop.exit_code)
+    except KeyboardInterrupt:
+        _exit("Stopped. Run the same command again to continue.", 130)
+    except RuntimeError as error:
+        if not any(text in str(error) for text in ("closed by peer", "reset by peer")):
+            raise
+        _exit("error: another process of this run has ended. Run the same command to continue.", 1)
+
+
+def _parser() -> tuple[_Parser, dict[str, _Parser]]:
+    parser = _Parser(
+        prog="advjury", description="Train, combine and evaluate detectors of adversarial images."
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    run = commands.add_parser(
+        "run",
+        help="run or resume an experiment",
+        description="Run an experiment's stages. Running the same command again resumes it.",
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "experiment",
+        nargs="?",
+        default="demo",
+        metavar="EXPERIMENT",
+        help=f"a YAML file, or one of: {', '.join(configs.bundled('experiments'))} (default: demo)",
+    )
+    run.add_argument("--out", type=Path, metavar="DIR", help="default: runs/EXPERIMENT")
+    run.add_argument("--data-dir", metavar="DIR", help="where data sets are (default: data)")
+    run.add_argument("--devices", type=int, metavar="N", help="devices on each node")
+    run.add_argument(
+        "--logger", choices=("csv", "wandb", "tensorboard"), default="csv", help="beside CSV logs"
+    )
+    run.add_argument(
+        "--overlay",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help=f"settings to lay on top: a YAML file, or {', '.join(configs.bundled('overlays'))}",
+    )
+    run.add_argument(
+        "--set",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change one setting, as in classifier.epochs=3",
+    )
+    for name, purpose in MODULE_COMMANDS.items():
+        commands.add_parser(name, help=purpose)
+    return parser, commands.choices
+
+
+def _dispatch(arguments: list[str]) -> None:
+    parser, commands = _parser()
+    if not arguments:
+        parser.print_help()
+        return
+    if not arguments[0].startswith("-") and arguments[0] not in commands:
+        raise unknown("command", arguments[0], commands)
+    if arguments[0] in MODULE_COMMANDS:
+        from advjury.cli.modules import read_command
+
+        read_command(arguments[0], arguments[1:]).run(arguments[0])
+        return
+    options, strays = parser.parse_known_args(arguments)
+    if strays:
+        flags = commands[options.command]._option_string_actions
+        raise unknown("option", strays[0].partition("=")[0], flags)
+    _run(options)
+
+
+def _run(options: argparse.Namespace) -> None:
+    name = configs.locate(options.experiment, "experiments").stem
+    from advjury.experiment.config import read_experiment
+    from advjury.experiment.pipeline import Pipeline
+    from advjury.settings import merge
+
+    settings = read_experiment(options.experiment, options.overlay, options.set)
+    if options.data_dir is not None:
+        settings = merge(settings, {"data": {"data_dir": options.data_dir}})
+    if options.devices is not None:
+        settings = merge(settings, {"trainer": {"devices": options.devices}})
+    Pipeline(name, settings).run(options.out or Path("runs", name), options.logger)
+
+
+def _exit(message: str, code: int) -> NoReturn:
+    # The processes that rank zero started have the same to say.
+    if os.environ.get("ADVJURY_PARENT_PID", str(os.getpid())) == str(os.getpid()):
+        print(message, file=sys.stderr)
+    sys.exit(code)

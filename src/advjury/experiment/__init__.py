@@ -1,0 +1,1 @@
+"""Running stages in one folder: whole experiments, and single modules."""

@@ -1,0 +1,2 @@
+# For training only: attacks and scores stay in float32 or better.
+trainer: {precision: bf16-mixed}

@@ -1,0 +1,1 @@
+trainer: {accelerator: gpu, devices: 1}

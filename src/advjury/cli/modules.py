@@ -1,0 +1,174 @@
+"""The arguments of `fit`, `validate`, `test` and `predict`, in LightningCLI's form."""
+
+import inspect
+import json
+import os
+import re
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+import jsonargparse
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser
+
+from advjury import configs
+from advjury.datamodules import Data
+from advjury.errors import InputError, require, unknown
+from advjury.experiment.hardware import Hardware
+from advjury.experiment.single import SingleRun
+from advjury.settings import build, merge, read_yaml
+from advjury.storage import safe_name
+
+# Trainer arguments that change how a run is shown or placed, but not what it learns.
+_INCIDENTAL = (
+    "logger",
+    "log_every_n_steps",
+    "profiler",
+    "default_root_dir",
+    "enable_model_summary",
+)
+_HARDWARE = tuple(inspect.signature(Hardware).parameters)
+
+
+def read_command(command: str, arguments: list[str]) -> SingleRun:
+    """Parse the arguments, and make the module and datamodule that they describe."""
+    files, rest = _config_files(arguments)
+    parser = _parser(command)
+    given: dict[str, Any] = {}
+    for file in files:
+        given = merge(given, read_yaml(file))
+    if not {"-h", "--help"} & {*rest} and not any(flag.endswith(".help") for flag in rest):
+        require(
+            files or any(flag.startswith("--model") for flag in rest),
+            f"{command} needs --config: a YAML file, or one of {', '.join(configs.bundled('modules'))}.",
+        )
+    try:
+        options = parser.parse_args(["--config", json.dumps(given), *rest] if given else rest)
+        if options.data_dir is not None:
+            options["data.init_args.images.data_dir"] = options.data_dir
+        plain = json.loads(parser.dump(options, format="json"))
+        made = parser.instantiate(options)
+    except (jsonargparse.ArgumentError, ValueError) as error:
+        raise _short(error, parser) from None
+
+    defaults = parser.get_defaults().trainer
+    changed = {k: made.trainer[k] for k in vars(defaults) if options.trainer[k] != defaults[k]}
+    chosen = {key: changed.pop(key) for key in _HARDWARE if key in changed}
+    hardware = build(Hardware, chosen, "trainer").resolved()
+    require(
+        changed.pop("strategy", "ddp") == "ddp",
+        "Only DDP is supported. Leave trainer.strategy out.",
+    )
+    changed.pop("enable_checkpointing", None)
+    changed.pop("enable_progress_bar", None)
+    for key in ("callbacks", "logger", "plugins"):
+        value = changed.get(key)
+        changed[key] = (
+            value if isinstance(value, list) else [value] * (value not in (None, True, False))
+        )
+
+    root = changed.pop("default_root_dir", None)
+    out = Path(options.out or root or Path("runs", files[0].stem if files else "module"))
+    if "WANDB_SWEEP_ID" in os.environ:  # each trial of a sweep needs a folder of its own
+        out /= safe_name(os.environ.get("WANDB_RUN_ID", "trial"))
+    trainer = {k: plain["trainer"][k] for k in changed if k not in _INCIDENTAL and changed[k] != []}
+    settings = {section: _settings(plain[section]) for section in ("model", "data")}
+    settings["trainer"] = trainer | {"precision": hardware.precision}
+    checkpoint = Path(options.ckpt_path) if options.ckpt_path else None
+    return SingleRun(
+        made.model,
+        made.data,
+        hardware,
+        changed,
+        settings,
+        out,
+        options.logger,
+        checkpoint,
+        options.checkpoint_seconds,
+    )
+
+
+def _parser(command: str) -> LightningArgumentParser:
+    parser = LightningArgumentParser(
+        prog=f"advjury {command}",
+        description=f"{command.title()} one LightningModule. `--model.help CLASS` lists its settings.",
+        exit_on_error=False,
+        allow_abbrev=False,
+        parser_mode="yaml",
+    )
+    names = ", ".join(configs.bundled("modules", "overlays"))
+    parser.add_argument("-c", "--config", action="config", help=f"YAML files, or any of: {names}.")
+    parser.add_argument("--out", type=str | None, help="The run's folder; runs/CONFIG by default.")
+    parser.add_argument("--data-dir", type=str | None, help="Where data sets are.")
+    parser.add_argument("--logger", type=Literal["csv", "wandb", "tensorboard"], default="csv")
+    parser.add_argument(
+        "--ckpt_path", type=str | None, help="Start from this; by default the folder's latest."
+    )
+    parser.add_argument("--checkpoint_seconds", type=float, default=120, help="Within an epoch.")
+    parser.add_class_arguments(Trainer, "trainer", instantiate=False, sub_configs=True)
+    parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True)
+    parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
+    return parser
+
+
+def _config_files(arguments: list[str]) -> tuple[list[Path], list[str]]:
+    """Take `--config` out: those files get the same care as an experiment's."""
+    files, rest, words = [], [], iter(arguments)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag in ("-c", "--config"):
+            value = value if equals else next(words, "")
+            require(value, "--config needs a file or a bundled name after it.")
+            files.append(configs.locate(value, "modules", "overlays"))
+        else:
+            rest.append(word)
+    return files, rest
+
+
+def _settings(section: dict[str, Any]) -> dict[str, Any]:
+    own = dict(section.get("init_args", {}))
+    if isinstance(own.get("images"), dict):  # the images count, wherever they are kept
+        own["images"] = {key: value for key, value in own["images"].items() if key != "data_dir"}
+    own.pop("cache_dir", None)
+    return {"class": section["class_path"]} | own
+
+
+def _short(error: BaseException, parser: LightningArgumentParser) -> InputError:
+    """jsonargparse's many lines as one, with a suggestion for a mistyped key."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, InputError):
+            return cause
+        cause = cause.__cause__
+    text = str(error)
+    keys = re.findall(r'Parser key "([^"]+)"', text)
+    stray = re.search(r"(?:[Oo]ption|[Kk]ey) '([^']+)'|unrecognized arguments: -*([^\s=]+)", text)
+    if stray:
+        name = (stray[1] or stray[2]).rpartition(".")[2]
+        named = re.search(r"class_path '([\w.]+)'", text)
+        if named:
+            module, _, attribute = named[1].rpartition(".")
+            owners = [*getattr(import_module(module), attribute).__mro__, Data]
+            known = [
+                key for owner in owners for key in inspect.signature(owner.__init__).parameters
+            ]
+        else:
+            known = [action.dest.rpartition(".")[2] for action in parser._actions]
+        known = [key for key in dict.fromkeys(known) if key not in ("self", "args", "kwargs")]
+        return InputError(f"{f'In {keys[0]}: ' if keys else ''}{unknown('key', name, known)}")
+    noise = (
+        "Parser key",
+        "Does not validate",
+        "Subtypes:",
+        "Errors:",
+        "Given value",
+        "Problem with",
+    )
+    lines = (line.strip(" -") for line in text.splitlines())
+    causes = [
+        line for line in lines if line and not line.startswith(noise) and "NoneType" not in line
+    ]
+    plain = re.sub(r"<class '([\w.]+)'>|typing\.Literal", r"\1", causes[-1] if causes else text)
+    place = f"In {'.'.join(keys)}: " if keys else ""
+    return InputError(f"{place}{plain.rstrip('.')}. See `{parser.prog} --help`.")

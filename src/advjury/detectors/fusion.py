@@ -1,0 +1,144 @@
+"""One head on the features of several detectors."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from advjury.detectors.base import Detector
+from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples, standardisation
+from advjury.detectors.observation import Observation
+from advjury.errors import require
+from advjury.networks import Classifier
+
+
+class Fusion(Detector):
+    """The members' features side by side, from one shared classifier pass.
+
+    With `head="logistic"` and two members this is the feature combination of DSS's Table 1.
+    Members' own heads are not used, but those that compare with clean images must have seen them.
+
+    Args:
+        members: Detectors by name.
+        head: A small `network`, or `logistic` regression.
+        width: Of the network's two hidden layers.
+        steps: Of its training.
+    """
+
+    def __init__(
+        self,
+        members: Mapping[str, Detector],
+        head: Literal["network", "logistic"] = "network",
+        width: int = 64,
+        steps: int = 1500,
+    ) -> None:
+        require(members, "A fusion needs at least one member. Name some under `members`.")
+        require(head in ("network", "logistic"), "head must be network or logistic.")
+        super().__init__(Network(width, steps) if head == "network" else Logistic())
+        self.names = list(members)
+        self.members = nn.ModuleList(members.values())
+
+    def hidden_layers(self, classifier: Classifier, images: Tensor) -> Sequence[str]:
+        return [
+            name for member in self._each() for name in member.hidden_layers(classifier, images)
+        ]
+
+    def extract(self, seen: Observation) -> Tensor:
+        return torch.cat([member.extract(seen).double() for member in self._each()], 1)
+
+    def _each(self) -> list[Detector]:
+        return [member for member in self.members if isinstance(member, Detector)]
+
+
+class Network(Head):
+    """The mean log-odds of a few small networks, trained side by side on balanced batches.
+
+    Features that are never negative, such as distances, enter as logarithms.
+    """
+
+    _ENSEMBLE, _BATCH, _LR, _DECAY, _DROPOUT = 4, 128, 3e-3, 0.1, 0.1
+
+    floor: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, width: int = 64, steps: int = 1500) -> None:
+        super().__init__()
+        require(min(width, steps) >= 1, "width and steps must be at least 1.")
+        self.width, self.steps = width, steps
+        self._layers = [f"{kind}{layer}" for layer in range(3) for kind in ("weight", "bias")]
+        self.declare("floor", "mean", "std", *self._layers)
+
+    def fit(self, features: Tensor, adversarial: Tensor) -> None:
+        check_examples(features, adversarial)
+        x, adversarial = features.detach().cpu().double(), adversarial.cpu()
+        self.floor = torch.where((x >= 0).all(0), 1e-2 * x.median(0).values, 0)
+        self.mean, self.std = standardisation(self._logarithms(x))
+        with _one_thread(), torch.enable_grad(), torch.device("cpu"):
+            weights = self._train(self._inputs(x).float(), adversarial)
+        for name, weight in zip(self._layers, weights, strict=True):
+            setattr(self, name, weight.detach().double())
+        self.to(features.device)
+
+    def forward(self, features: Tensor) -> Tensor:
+        self.require_fitted(self.mean, FIT_FIRST)
+        weights = [getattr(self, name) for name in self._layers]
+        return _log_odds(self._inputs(features.double()), weights).mean(0)
+
+    def _logarithms(self, x: Tensor) -> Tensor:
+        logged = self.floor > 0
+        return torch.where(logged, (x.clamp(min=0) + torch.where(logged, self.floor, 1)).log(), x)
+
+    def _inputs(self, x: Tensor) -> Tensor:
+        standard = (self._logarithms(x) - self.mean) / self.std
+        return 3 * torch.asinh(standard / 3)  # outliers must not swamp the rest
+
+    def _train(self, x: Tensor, adversarial: Tensor) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        weights = []
+        for inputs, outputs in (
+            (x.shape[1], self.width),
+            (self.width, self.width),
+            (self.width, 1),
+        ):
+            weight = torch.randn(self._ENSEMBLE, inputs, outputs, generator=generator)
+            weights += [weight / math.sqrt(inputs), torch.zeros(self._ENSEMBLE, 1, outputs)]
+        weights = [weight.requires_grad_() for weight in weights]
+        optimizer = torch.optim.AdamW(weights, self._LR, weight_decay=self._DECAY, fused=True)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        classes, half = (x[~adversarial], x[adversarial]), (self._ENSEMBLE, self._BATCH // 2)
+        targets = torch.cat([torch.zeros(half), torch.ones(half)], 1)
+        for _ in range(self.steps):
+            batch = torch.cat(
+                [c[torch.randint(len(c), half, generator=generator)] for c in classes], 1
+            )
+            # Dropping inputs stops the head from leaning on whichever member suits the mixture.
+            kept = torch.rand(batch.shape, generator=generator) >= self._DROPOUT
+            log_odds = _log_odds(batch * kept / (1 - self._DROPOUT), weights)
+            optimizer.zero_grad()
+            F.binary_cross_entropy_with_logits(log_odds, targets).backward()
+            optimizer.step()
+            schedule.step()
+        return weights
+
+
+def _log_odds(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """[ensemble, N] from inputs [N, F], or [ensemble, N, F]."""
+    for layer in range(0, len(weights), 2):
+        x = (F.relu(x) if layer else x) @ weights[layer] + weights[layer + 1]
+    return x[..., 0]
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Sums depend on the number of threads, which depends on the number of processes."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,0 +1,140 @@
+"""An experiment's settings: read, layered and checked before anything runs."""
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from advjury import configs
+from advjury.attacks import Suite, load_suite
+from advjury.datamodules import Data
+from advjury.errors import InputError, require, unknown
+from advjury.experiment.hardware import Hardware
+from advjury.settings import build, merge, parse_yaml, read_yaml
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The top-level keys of an experiment file; docs/configuration.md explains them."""
+
+    detectors: Any
+    suites: Any
+    seed: int = 0
+    data: Data = field(default_factory=Data)
+    classifier: dict[str, Any] | None = None
+    shallow: dict[str, Any] | None = None
+    inpainter: dict[str, Any] | None = None
+    libre: dict[str, Any] | None = None
+    score_network: dict[str, Any] | None = None
+    fitting: Any = "mixture"
+    reference_images: int = 10_000
+    batch_size: int = 100
+    cache_attacks: bool | str = False
+    checkpoint_seconds: float = 120
+    trainer: Hardware = field(default_factory=Hardware)
+
+    def __post_init__(self) -> None:
+        sizes = (self.batch_size, self.reference_images)
+        require(min(sizes) >= 1, "batch_size and reference_images must be at least 1.")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """An entry under `suites`: a suite, and what the experiment does with it."""
+
+    suite: Suite
+    detectors: list[str] | None = None
+    split: Literal["test", "calibration"] = "test"
+    transfer_from: str | None = None
+    leave_families_out: bool = False
+
+    def __post_init__(self) -> None:
+        dss = self.suite.protocol == "dss"
+        require(dss or not self.transfer_from, "transfer_from needs a suite with `protocol: dss`.")
+        require(not (dss and self.leave_families_out), "leave_families_out needs `protocol: mead`.")
+        groups = [group.name for group in self.suite.groups]
+        if self.transfer_from and self.transfer_from not in groups:
+            raise unknown("group", self.transfer_from, groups)
+
+
+def read_experiment(
+    source: str, overlays: Iterable[str] = (), assignments: Iterable[str] = ()
+) -> dict[str, Any]:
+    """An experiment's mapping, under its overlays and then its `KEY=VALUE` assignments."""
+    settings = _layered(configs.locate(source, "experiments"))
+    for overlay in overlays:
+        settings = merge(settings, _layered(configs.locate(overlay, "overlays")))
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        require(equals and key, f"--set needs KEY=VALUE, as in classifier.epochs=3, not '{key}'.")
+        settings = _assigned(settings, key.strip(), parse_yaml(text, f"The value of {key}"))
+    return settings
+
+
+def evaluations(section: Any) -> list[Evaluation]:
+    """The `suites` section. A name alone, or one without `base` or `groups`, is a bundled suite."""
+    own = [f.name for f in dataclasses.fields(Evaluation) if f.name != "suite"]
+    found = []
+    for name, entry in named_entries(section, "suites").items():
+        where = f"suites.{name}"
+        entry = {"base": entry} if isinstance(entry, str) else dict(entry)
+        options = {key: entry.pop(key) for key in own if key in entry}
+        if "base" in entry or "groups" in entry:
+            entry.setdefault("name", name)
+        else:
+            entry["base"] = name
+        for key in entry:
+            close = difflib.get_close_matches(key, own, n=1, cutoff=0.8)
+            require(not close, f"In {where}: {unknown('key', key, own)}")
+        found.append(build(Evaluation, options, where, suite=load_suite(entry, where)))
+    names = [evaluation.suite.name for evaluation in found]
+    require(
+        len(set(names)) == len(names), f"Two suites share a name ({names}). Give each a `name`."
+    )
+    return found
+
+
+def named_entries(section: Any, where: str) -> dict[str, Any]:
+    """A mapping, or a list of names, as names and their settings. `false` removes an entry."""
+    entries = _as_mapping(section)
+    if not isinstance(entries, Mapping):
+        raise InputError(f"{where} must list names, or map names to settings, not {section!r}.")
+    kept: dict[str, Any] = {
+        str(k): {} if v in (None, True) else v for k, v in entries.items() if v is not False
+    }
+    require(kept, f"{where} is empty. Name at least one.")
+    for name, entry in kept.items():
+        require(
+            isinstance(entry, Mapping | str),
+            f"{where}.{name} must hold `key: value` settings, not {entry!r}.",
+        )
+    return kept
+
+
+def _as_mapping(section: Any) -> Any:
+    section = [section] if isinstance(section, str) else section
+    if not isinstance(section, list) or not all(isinstance(i, str | Mapping) for i in section):
+        return section
+    items = ({item: None} if isinstance(item, str) else item for item in section)
+    return {name: entry for item in items for name, entry in item.items()}
+
+
+def _layered(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    require(path.resolve() not in children, f"{path} is its own `base`. Name another one.")
+    settings = read_yaml(path)
+    if "base" not in settings:
+        return settings
+    base = configs.locate(str(settings.pop("base")), "experiments", beside=path.parent)
+    return merge(_layered(base, (*children, path.resolve())), settings)
+
+
+def _assigned(settings: Any, key: str, value: Any) -> dict[str, Any]:
+    """`settings` with `value` at the dotted `key`. Existing keys may hold dots themselves."""
+    settings = {"base": settings} if isinstance(settings, str) else _as_mapping(settings)
+    settings = dict(settings) if isinstance(settings, Mapping) else {}
+    known = [name for name in map(str, settings) if f"{key}.".startswith(f"{name}.")]
+    head = max(known, key=len, default=key.partition(".")[0])
+    rest = key[len(head) + 1 :]
+    return settings | {head: _assigned(settings.get(head), rest, value) if rest else value}

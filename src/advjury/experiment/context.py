@@ -1,0 +1,105 @@
+"""What every stage of a run works with."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from rich.console import Console
+
+from advjury import ranks
+from advjury.callbacks.checkpointing import Checkpointing, Stopping
+from advjury.callbacks.progress import StageProgress, Vitals
+from advjury.experiment.folder import RunFolder, Stage
+from advjury.experiment.hardware import Hardware
+from advjury.experiment.loggers import Dashboards
+from advjury.interrupts import deferred_signals
+
+
+@dataclass
+class Context:
+    """A locked folder, running processes and dashboards."""
+
+    folder: RunFolder
+    hardware: Hardware
+    dashboards: Dashboards
+    checkpoint_seconds: float
+
+    @property
+    def console(self) -> Console:
+        """Prints on rank zero only."""
+        return self.folder.console
+
+    def trainer(self, stage: Stage, callbacks: Sequence[Callback] = (), **settings: Any) -> Trainer:
+        """A Trainer that works in the stage's folder and stops cleanly on a signal."""
+        callbacks = [*callbacks, StageProgress(stage.name, self.console)]
+        checkpoints = any(isinstance(callback, Checkpointing) for callback in callbacks)
+        defaults: dict[str, Any] = {
+            "logger": False,
+            "default_root_dir": stage.folder,
+            "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+            "num_sanity_val_steps": 0,
+            "log_every_n_steps": 10,
+            "callbacks": callbacks if checkpoints else [*callbacks, Stopping()],
+        }
+        placement = self.hardware.trainer_arguments()
+        placement["plugins"] += settings.pop("plugins", [])
+        return Trainer(**(defaults | placement | settings))
+
+    def fit(
+        self,
+        stage: Stage,
+        module: LightningModule,
+        data: LightningDataModule,
+        callbacks: Sequence[Callback] = (),
+        **settings: Any,
+    ) -> None:
+        """Train `module`, going on from the stage's latest checkpoint."""
+        checkpointing = Checkpointing(stage.folder, self.checkpoint_seconds)
+        latest = ranks.on_root(checkpointing.latest)
+        with self.dashboards.open(stage) as loggers:
+            own = settings.pop("logger", [])
+            callbacks = [*callbacks, Vitals(), checkpointing]
+            trainer = self.trainer(stage, callbacks, logger=[*loggers, *own], **settings)
+            trainer.fit(module, datamodule=data, ckpt_path=latest)
+
+
+@contextmanager
+def running(
+    out: Path, hardware: Hardware, logger: str, config: Mapping[str, Any], checkpoint_seconds: float
+) -> Iterator[Context]:
+    """Start the processes and lock the folder. Check all settings before this."""
+    with deferred_signals(), _quiet_lightning():
+        hardware.launch()
+        console = Console(quiet=ranks.rank() != 0, markup=False, highlight=False, emoji=False)
+        if not console.is_terminal:
+            console.width = 140
+        console.soft_wrap = True
+        folder = RunFolder(out, console)
+        with folder.locked():
+            yield Context(folder, hardware, Dashboards(logger, folder, config), checkpoint_seconds)
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Each of a run's many Trainers would repeat its banner, and advice that does not apply."""
+    names = ("lightning.pytorch", "lightning.fabric")
+    levels = {name: logging.getLogger(name).level for name in names}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.filterwarnings("ignore", ".*LeafSpec.*")
+        for name in names:
+            logging.getLogger(name).setLevel(logging.WARNING)
+        try:
+            yield
+        finally:
+            for name, level in levels.items():
+                logging.getLogger(name).setLevel(level)

@@ -1,0 +1,73 @@
+"""Measuring what detectors cost, and estimating how long an evaluation will take."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from advjury.attacks import FGSM
+from advjury.detectors.jury import Jury, shared_features
+from advjury.experiment.features import FeatureJob
+from advjury.networks import Classifier
+from advjury.records import ImageBatch
+from advjury.reports.results import counted
+
+
+def seconds_per_image(work: Callable[[], object], x: Tensor) -> float:
+    """The faster of two runs; the first also warms up."""
+    times = []
+    for _ in range(2):
+        start = time.perf_counter()
+        with torch.no_grad():
+            work()
+        if x.is_cuda:
+            torch.cuda.synchronize(x.device)
+        times.append(time.perf_counter() - start)
+    return min(times) / len(x)
+
+
+def detector_costs(juries: Sequence[Jury], classifier: Classifier, x: Tensor) -> dict[str, float]:
+    """Seconds an image for each detector's features, with the classifier pass if it needs one."""
+    classifier.to(x.device)
+    costs: dict[str, float] = {}
+    measured: dict[frozenset[str], float] = {}
+    for jury in juries:
+        for name in (*jury.detectors, *jury.aggregates):
+            parts = frozenset(jury.members_of(name) or [name])
+            if parts not in measured:
+                members = {part: jury.detectors[part].to(x.device) for part in parts}
+                measured[parts] = seconds_per_image(
+                    partial(shared_features, members, classifier, x), x
+                )
+            costs.setdefault(name, measured[parts])
+        for detector in jury.members.values():
+            detector.cpu()
+    return costs
+
+
+def forecast(jobs: Sequence[FeatureJob], jury: Jury, batch: ImageBatch, devices: int) -> str:
+    """The size of these groups, and their time if no attack stops early."""
+    classifier, x = jobs[0].data.classifier.to(batch.images.device), batch.images
+    members = {name: detector.to(x.device) for name, detector in jury.members.items()}
+    features = seconds_per_image(partial(shared_features, members, classifier, x), x)
+    gradient = seconds_per_image(partial(FGSM().run, classifier, x, batch.labels), x)
+    for detector in members.values():
+        detector.cpu()
+
+    arms = [arm for job in jobs for arm in job.group.arms.values()]
+    images = len(jobs[0].data.selection("test"))
+    versions = len(arms) + len(jobs) * (1 + jobs[0].data.noise)
+    # FGSM's run takes the clean logits and one gradient: three passes.
+    seconds = (
+        images * (sum(arm.passes for arm in arms) * gradient / 3 + versions * features) / devices
+    )
+    duration = f"{math.ceil(seconds)} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+    if seconds > 3 * 3600:
+        duration = f"{seconds / 3600:.0f} h"
+    return (
+        f"{counted(len(arms), 'attack')} in {counted(len(jobs), 'group')} on {images:,} images: "
+        f"{images * len(arms):,} attacked images, up to about {duration}"
+    )

@@ -1,0 +1,130 @@
+"""The stages that fit detectors' heads and calibrate them."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from advjury import ranks
+from advjury.attacks import Suite
+from advjury.callbacks.writers import describe_arms
+from advjury.detectors import Detector
+from advjury.detectors.jury import Jury
+from advjury.detectors.protocols import Arm, examples
+from advjury.errors import InputError
+from advjury.experiment.features import STATE, FeatureJob, Features
+from advjury.experiment.roster import Roster
+from advjury.metrics import detection
+from advjury.storage import fingerprint, read_tensors, write_tensors
+from advjury.tables import FeatureTable
+
+
+@dataclass
+class Fitting:
+    """Heads learn from the fitting suite on the fit split, and are calibrated on the same suite on
+    the calibration split."""
+
+    features: Features
+    roster: Roster
+    jury: Jury
+    suite: Suite
+    results: dict[str, str] = field(default_factory=dict)
+    """By detector: a hash of its fitted and calibrated state."""
+    _jobs: dict[str, list[FeatureJob]] = field(default_factory=dict)
+
+    def run(self) -> None:
+        """Fit and calibrate every detector of the jury, or load what was fitted."""
+        learners = [name for name, d in self.jury.detectors.items() if d.head.learns]
+        if learners:
+            self._collect("fit", self.jury.subset(learners))
+        for name in learners:
+            self._stage("detectors", name, "fit", self._fit)
+        self._collect("calibration", self.jury)
+        for name in self.jury.detectors:
+            self._stage("calibration", name, "calibration", self._calibrate)
+
+    def without(self, names: Sequence[str], excluded: Callable[[Arm], bool]) -> Jury:
+        """A copy of these detectors, fitted and calibrated without the `excluded` attacks."""
+        jury = copy.deepcopy(self.jury.subset(names))
+        for name, detector in jury.detectors.items():
+            if detector.head.learns:
+                self._fit(name, detector, lambda arm: not excluded(arm))
+            self._calibrate(name, detector, lambda arm: not excluded(arm), warn=False)
+        return jury
+
+    def arms(self, name: str) -> list[Arm]:
+        """The attacks that a detector's head was fitted on."""
+        if not self.jury.detectors[name].head.learns:
+            return []
+        return [arm for job in self._chosen(name, "fit") for arm in describe_arms(job.group)]
+
+    def _collect(self, split: str, jury: Jury) -> None:
+        """Each group takes the next `images` of the split, so that the mixture covers all of it."""
+        data, images = self.features.experiment.data, self.suite.images
+        if images is not None and split == "calibration":
+            images = math.ceil(images * len(data[split]) / len(data["fit"]))
+        self._jobs[split] = []
+        for index, group in enumerate(self.suite.groups):
+            offset = index * (images or 0)
+            job = self.features.open((split,), jury.members, group, split, images, offset, True)
+            job.run()
+            self._jobs[split].append(job)
+
+    def _stage(
+        self, kind: str, name: str, split: str, work: Callable[[str, Detector], None]
+    ) -> None:
+        context, entry = self.features.context, self.roster.entries[name]
+        detector = self.jury.detectors[name]
+        settings = entry.described | {"keep_misclassified": self.suite.keep_misclassified}
+        inputs = {
+            f"{split} features": fingerprint(
+                [job.stage.result for job in self._chosen(name, split)]
+            ),
+            "head": self.results.get(name),
+        }
+        stage = context.folder.open((kind, name), settings, inputs)
+        if not stage.finished:
+
+            def fit() -> None:
+                try:
+                    work(name, detector)
+                except InputError as error:
+                    raise InputError(f"In {stage.name}, on the `fitting` suite: {error}") from None
+                write_tensors(stage.folder / STATE, _own_state(detector), {})
+
+            ranks.on_root(fit)
+            context.folder.finish(stage, STATE)
+        detector.load_state_dict(detector.state_dict() | read_tensors(stage.folder / STATE)[0])
+        self.results[name] = stage.result
+
+    def _chosen(self, name: str, split: str) -> list[FeatureJob]:
+        groups = self.roster.entries[name].fit_on
+        return [job for job in self._jobs[split] if groups is None or job.group.name in groups]
+
+    def _tables(self, name: str, split: str) -> list[FeatureTable]:
+        tables = (job.table() for job in self._chosen(name, split))
+        return [table.rows(table.correct | self.suite.keep_misclassified) for table in tables]
+
+    def _fit(self, name: str, detector: Detector, use: Callable[[Arm], bool] = bool) -> None:
+        detector.fit(*examples(self.jury, name, self._tables(name, "fit"), use))
+
+    def _calibrate(
+        self, name: str, detector: Detector, use: Callable[[Arm], bool] = bool, warn: bool = True
+    ) -> None:
+        features, adversarial = examples(self.jury, name, self._tables(name, "calibration"), use)
+        detector.calibrate(features, adversarial)
+        scores = detector.score(features)
+        auroc = detection(scores[~adversarial], scores[adversarial]).auroc
+        if warn and auroc < 0.5:
+            self.features.context.console.print(
+                f"Warning: {name} is below chance on the calibration split (AUROC {100 * auroc:.1f}). "
+                "It is not flipped. If it is your own, check its `direction`."
+            )
+
+
+def _own_state(detector: Detector) -> dict[str, Tensor]:
+    """What fitting and calibration change."""
+    state = detector.state_dict()
+    return {key: state[key] for key in state if key.split(".")[0] in ("head", "calibration")}

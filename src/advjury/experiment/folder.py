@@ -1,0 +1,243 @@
+"""A run's folder, and the stages in it.
+
+A stage is keyed by its settings and its inputs' hashes. Finished means skipped, unfinished means
+resumed, and changed means moved to `superseded/` and redone.
+"""
+
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+from rich.console import Console
+
+from advjury import ranks
+from advjury.callbacks.checkpointing import stop_if_signalled
+from advjury.errors import DamagedFileError, InputError, require
+from advjury.storage import (
+    PARTIAL_SUFFIX,
+    file_hash,
+    fingerprint,
+    read_json,
+    safe_name,
+    write_bytes,
+    write_json,
+    writing,
+)
+
+RESULT_FILES = ("results.csv", "report.html", "timings.csv")
+_RECORD = "stage.json"
+
+
+@dataclass
+class Stage:
+    """One step of a run. `stage.json` in its folder holds the same fields."""
+
+    name: str
+    folder: Path
+    settings: dict[str, Any]
+    inputs: dict[str, Any]
+    outputs: dict[str, str] | None = None
+    """Once finished: the hash of each file that later stages read."""
+    seconds: float = 0.0
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def key(self) -> str:
+        return fingerprint(self.settings, self.inputs)
+
+    @property
+    def finished(self) -> bool:
+        return self.outputs is not None
+
+    @property
+    def result(self) -> str:
+        """What later stages list among their inputs."""
+        assert self.outputs is not None
+        return fingerprint(self.outputs)
+
+    def restart_clock(self) -> None:
+        """For a stage that was opened long before its work starts."""
+        self.started = time.monotonic()
+
+    def save(self) -> None:
+        names = ("name", "key", "settings", "inputs", "outputs", "seconds")
+        write_json(self.folder / _RECORD, {name: getattr(self, name) for name in names})
+
+
+class RunFolder:
+    """Rank zero decides and writes; every rank must make the same calls, and learns the outcome."""
+
+    def __init__(self, path: Path, console: Console) -> None:
+        self.path, self.console = path, console
+        self.uid = ""
+        self.stages: list[Stage] = []
+        self._skipped: set[str] = set()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out. The system drops the lock when the process ends, however it does."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.uid = ranks.on_root(lambda: self._claim(lock))
+            yield
+        finally:
+            lock.release()
+
+    def open(
+        self, name: str | tuple[str, ...], settings: Mapping[str, Any], inputs: Mapping[str, Any]
+    ) -> Stage:
+        """The stage `name`, with a folder that holds work for these settings and inputs only."""
+        stop_if_signalled()
+        parts = (name,) if isinstance(name, str) else name
+        folder = self.path.joinpath(*map(safe_name, parts))
+        stage = Stage("/".join(parts), folder, *json.loads(json.dumps([settings, inputs])))
+        stage.outputs, stage.seconds = ranks.on_root(lambda: self._prepare(stage))
+        self.stages.append(stage)
+        return stage
+
+    def finish(self, stage: Stage, *files: str) -> None:
+        """Record that `stage` is done, and that it made these files."""
+
+        def record() -> dict[str, str]:
+            stage.outputs = {name: file_hash(stage.folder / name) for name in files}
+            stage.seconds = round(time.monotonic() - stage.started, 2)
+            stage.save()
+            return stage.outputs
+
+        stage.outputs = ranks.on_root(record)
+
+    def publish(
+        self,
+        tables: Sequence[Path],
+        about: Mapping[str, Any],
+        files: Mapping[str, Callable[[], str]],
+    ) -> None:
+        """Write the result `files`, unless they already stand for these score tables. Rank zero only."""
+        listed = [path.relative_to(self.path).as_posix() for path in tables]
+        if (_record(self.path / "run.json") or {}).get("tables", listed) != listed:
+            with writing(self.path):
+                self._retire_results()
+        write_json(self.path / "run.json", {"id": self.uid, "tables": listed, **about})
+        for name, render in files.items():
+            if not (self.path / name).exists():
+                write_bytes(self.path / name, render().encode())
+
+    def _claim(self, lock: filelock.BaseFileLock) -> str:
+        manifest = self.path / "run.json"
+        foreign = [name for name in RESULT_FILES if (self.path / name).exists()]
+        require(
+            manifest.exists() or not foreign,
+            f"'{self.path}' holds {', '.join(foreign)} but is no advjury run. Choose another --out.",
+        )
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise InputError(
+                    f"Another run is using '{self.path}'. Wait for it, or choose another --out."
+                ) from None
+            for partial in self.path.rglob(f".*{PARTIAL_SUFFIX}"):  # left by a kill
+                partial.unlink()
+        uid = (_record(manifest) or {}).get("id")
+        if uid is None:
+            uid = uuid.uuid4().hex[:8]
+            write_json(manifest, {"id": uid})
+        return uid
+
+    def _prepare(self, stage: Stage) -> tuple[dict[str, str] | None, float]:
+        record = _record(stage.folder / _RECORD)
+        unfinished = record is None or record["key"] != stage.key or record["outputs"] is None
+        with writing(stage.folder):
+            if record is None or record["key"] != stage.key:
+                self._retire_results()
+                record = self._replace(stage, record)
+            if record is None:
+                stage.save()
+                return None, 0.0
+            if record["outputs"] is None:
+                self._retire_results()
+                if any(stage.folder.glob("*.ckpt")):
+                    self.console.print(f"{stage.name}: resuming from its checkpoint")
+                return None, 0.0
+            for name, expected in record["outputs"].items():
+                path = stage.folder / name
+                if not path.is_file() or file_hash(path) != expected:
+                    self.console.print(f"Warning: '{path}' is missing or damaged. Making it again.")
+                    self._retire_results()
+                    stage.save()
+                    return None, 0.0
+        kind = stage.name.split("/")[0]
+        if kind not in self._skipped and not unfinished:
+            self._skipped.add(kind)
+            self.console.print(f"{kind}: skipping what is finished", style="dim")
+        return record["outputs"], record["seconds"]
+
+    def _replace(self, stage: Stage, old: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Move other work out of the stage's folder, and bring back its own if that was kept."""
+        shelf = self.path / "superseded" / stage.folder.relative_to(self.path)
+        if stage.folder.is_dir() and any(stage.folder.iterdir()):
+            kept = _move(stage.folder, f"{shelf}-{old['key'] if old else 'unknown'}")
+            cause = _changes(old, stage) if old else f"its {_RECORD} is missing or damaged"
+            self.console.print(f"{stage.name}: redoing, because {cause}. The old work is in {kept}")
+        earlier = Path(f"{shelf}-{stage.key}")
+        record = _record(earlier / _RECORD)
+        if record is not None:
+            stage.folder.parent.mkdir(parents=True, exist_ok=True)
+            earlier.replace(stage.folder)
+            self.console.print(f"{stage.name}: taking back earlier work with these settings")
+        return record
+
+    def _retire_results(self) -> None:
+        """Results must not outlive the stages that they came from."""
+        present = [self.path / name for name in RESULT_FILES if (self.path / name).exists()]
+        if present:
+            shelf = self.path / "superseded" / f"results-{file_hash(present[0])}"
+            for path in present:
+                _move(path, shelf / path.name)
+            write_json(self.path / "run.json", {"id": self.uid})
+            self.console.print(f"The earlier results are now in {shelf}")
+
+
+def _record(path: Path) -> dict[str, Any] | None:
+    try:
+        return read_json(path)
+    except (FileNotFoundError, NotADirectoryError, DamagedFileError):
+        return None
+
+
+def _move(source: Path, wanted: Path | str) -> Path:
+    """Rename without ever overwriting."""
+    target = Path(wanted)
+    while target.exists():
+        target = target.with_name(f"{target.stem}+{target.suffix}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return source.rename(target)
+
+
+def _changes(old: Mapping[str, Any], stage: Stage) -> str:
+    before, after = _flat(old["settings"]), _flat(stage.settings)
+    changes = [
+        f"{key} changed from {before.get(key, 'nothing')} to {after.get(key, 'nothing')}"
+        for key in before | after
+        if before.get(key, ...) != after.get(key, ...)
+    ]
+    inputs = [
+        k for k in old["inputs"] | stage.inputs if old["inputs"].get(k) != stage.inputs.get(k)
+    ]
+    changes += [f"the {key} changed" for key in inputs]
+    return "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if changes[3:] else "")
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        nested = isinstance(value, Mapping) and value
+        flat |= _flat(value, f"{prefix}{key}.") if nested else {prefix + key: value}
+    return flat

@@ -1,0 +1,142 @@
+"""Starting the processes of a run, and telling each stage's Trainer about them."""
+
+import os
+import platform
+import threading
+import time
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from typing import Any, Literal
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from advjury import ranks
+from advjury.callbacks import AtomicCheckpointIO
+from advjury.errors import require
+
+_PARENT = "ADVJURY_PARENT_PID"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The `trainer` section.
+
+    Args:
+        accelerator: `auto` takes CUDA if there is any, else the CPU.
+        devices: On each node; -1 is all GPUs. By default one, or as many as torchrun or SLURM started.
+        num_nodes: By default one, or as many as torchrun or SLURM started.
+        precision: Of training. Attacks and scores are always in float32 or better.
+    """
+
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
+    devices: int | None = None
+    num_nodes: int | None = None
+    precision: Literal["32-true", "32", "bf16-mixed", "16-mixed"] = "32-true"
+
+    def resolved(self) -> "Hardware":
+        """With every setting decided, and checked against what is there."""
+        gpus = torch.cuda.device_count()
+        cuda = self.accelerator in ("gpu", "cuda") or (self.accelerator == "auto" and gpus > 0)
+        require(gpus or not cuda, "No CUDA GPU was found. Set trainer.accelerator to cpu.")
+        started = _started()
+        devices, nodes = started or (1, 1)
+        asked = self.devices
+        if asked == -1:
+            asked = devices if started or not cuda else gpus
+        asked = devices if asked is None else asked
+        require(asked >= 1, f"devices must be at least 1, or -1 for all GPUs, not {asked}.")
+        require(
+            not started or (asked, self.num_nodes or nodes) == started,
+            f"The launcher started {devices} processes on each of {nodes} nodes, but the settings ask "
+            f"for {asked} on {self.num_nodes or nodes}. Make them agree, or leave the settings out.",
+        )
+        require(
+            (self.num_nodes or 1) == 1 or started or "NODE_RANK" in os.environ,
+            "Several nodes need a launcher. Start the command with torchrun or srun.",
+        )
+        require(
+            not cuda or asked <= gpus, f"{asked} devices were asked for, but {gpus} GPUs found."
+        )
+        precision = "32-true" if self.precision == "32" else self.precision
+        accelerator: Any = "cuda" if cuda else "cpu"
+        nodes = self.num_nodes or nodes
+        return replace(
+            self, accelerator=accelerator, devices=asked, num_nodes=nodes, precision=precision
+        )
+
+    def launch(self) -> None:
+        """Join the other processes, and start them first if no launcher has."""
+        if self.accelerator == "cuda":
+            torch.backends.cudnn.allow_tf32 = False  # its 10 bits are not float32
+        if self._distributed:
+            _follow_parent()
+            Fabric(**self._placement(), plugins=[_cluster()]).launch()
+            assert ranks.world_size() == (self.devices or 1) * (self.num_nodes or 1)
+
+    def trainer_arguments(self) -> dict[str, Any]:
+        """What every Trainer of the run is given."""
+        plugins = [_cluster(), AtomicCheckpointIO()]
+        return self._placement() | {"precision": self.precision, "plugins": plugins}
+
+    @property
+    def device(self) -> torch.device:
+        """Rank zero's."""
+        return torch.device("cuda:0" if self.accelerator == "cuda" else "cpu")
+
+    def describe(self) -> dict[str, str]:
+        """Versions and hardware, for the report."""
+        cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+        name = torch.cuda.get_device_name(0) if self.accelerator == "cuda" else cpu
+        versions = {package: version(package) for package in ("advjury", "torch", "lightning")}
+        return {
+            "devices": f"{ranks.world_size()} × {name}",
+            "python": platform.python_version(),
+        } | versions
+
+    @property
+    def _distributed(self) -> bool:
+        return (self.devices or 1) * (self.num_nodes or 1) > 1
+
+    def _placement(self) -> dict[str, Any]:
+        strategy = "ddp" if self._distributed else "auto"
+        names = ("accelerator", "devices", "num_nodes")
+        return {name: getattr(self, name) for name in names} | {"strategy": strategy}
+
+
+def _started() -> tuple[int, int] | None:
+    """The processes on each node, and the nodes, that torchrun or srun has started."""
+    if TorchElasticEnvironment.detect():
+        devices = int(os.environ["LOCAL_WORLD_SIZE"])
+        return devices, int(os.environ["WORLD_SIZE"]) // devices
+    # A job with a single task starts its own processes, as it would outside SLURM.
+    if SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1:
+        nodes = int(os.environ.get("SLURM_NNODES", 1))
+        return int(os.environ["SLURM_NTASKS"]) // nodes, nodes
+    return None
+
+
+def _cluster() -> ClusterEnvironment:
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    return SLURMEnvironment(auto_requeue=False) if _started() else LightningEnvironment()
+
+
+def _follow_parent() -> None:
+    """End the processes that rank zero starts if it is killed. NCCL would leave them waiting."""
+    parent = os.environ.setdefault(_PARENT, str(os.getpid()))
+    if parent == str(os.getpid()):
+        return
+
+    def watch() -> None:
+        while str(os.getppid()) == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

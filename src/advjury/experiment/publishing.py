@@ -1,0 +1,78 @@
+"""Writing a run's results, and showing them on its dashboards."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+
+from advjury.callbacks.dashboards import log_images, log_picture, log_table
+from advjury.experiment.folder import RunFolder
+from advjury.reports import figures
+from advjury.reports.page import render_page
+from advjury.reports.results import Row, attack_rows, by_suite, result_rows, summarise
+from advjury.reports.sheets import csv_text
+from advjury.reports.terminal import print_results
+from advjury.tables import ScoreTable
+
+
+class Publisher:
+    """Takes score tables as they are finished. Use it on rank zero only."""
+
+    def __init__(self, folder: RunFolder, loggers: Sequence[Logger]) -> None:
+        self.folder, self.loggers = folder, loggers
+        self.paths: list[Path] = []
+        self.tables: list[ScoreTable] = []
+        self.rows: list[Row] = []
+
+    def add(self, path: Path) -> None:
+        """Judge one group, and log it."""
+        table = ScoreTable.load(path)
+        rows, step = result_rows(table), len(self.tables)
+        self.paths.append(path)
+        self.tables.append(table)
+        self.rows += rows
+
+        prefix = f"{table.suite}/{table.group}"
+        metrics = {f"{prefix}/{r['detector']}/{m}": r[m] for r in rows for m in ("auroc", "fpr95")}
+        for arm in attack_rows(table):
+            metrics[f"{prefix}/success/{arm['attack']}"] = arm["success"]
+            if arm["stalled"]:
+                self.folder.console.print(
+                    f"Warning: in {prefix}, {arm['attack']} failed on {arm['stalled']} images after "
+                    "zero or non-finite gradients. That is not robustness."
+                )
+        for logger in self.loggers:
+            logger.log_metrics(metrics, step)
+        if dashboards := self.loggers[1:]:  # for CSV alone, the report has the pictures
+            log_picture(dashboards, f"{prefix}/roc", figures.roc_curves(table), step)
+            log_picture(dashboards, f"{prefix}/scores", figures.histograms(table), step)
+            log_images(dashboards, f"{prefix}/examples", table.examples, step)
+
+    def finish(self, about: Mapping[str, Any]) -> None:
+        """Write `results.csv`, `timings.csv` and `report.html`, and print the results."""
+        means = {
+            f"{suite}/{line.detector}/{metric}": getattr(line, metric)
+            for suite, tables in by_suite(self.tables).items()
+            for line in summarise(tables, self.rows)
+            for metric in ("auroc", "fpr95")
+        }
+        for logger in self.loggers:
+            logger.log_metrics(means, len(self.tables))
+        log_table(self.loggers, "results", self.rows)
+
+        timings = [
+            {"what": "stage", "name": s.name, "seconds": s.seconds} for s in self.folder.stages
+        ]
+        for name, cost in about["costs"].items():
+            timings.append({"what": "detector, per image", "name": name, "seconds": round(cost, 8)})
+        files = {
+            "timings.csv": lambda: csv_text(timings),
+            "report.html": lambda: render_page(self.tables, self.rows, about),
+            "results.csv": lambda: csv_text(self.rows),
+        }
+        self.folder.publish(self.paths, about, files)
+        console = self.folder.console
+        print_results(console, self.tables, self.rows, about["costs"])
+        path = self.folder.path
+        console.print(f"\nResults: {path / 'results.csv'}\nReport:  {path / 'report.html'}")

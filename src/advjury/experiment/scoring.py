@@ -1,0 +1,165 @@
+"""The stages that turn a suite's features into score tables."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from advjury import ranks
+from advjury.callbacks.writers import describe_arms
+from advjury.detectors import Shallow, protocols
+from advjury.detectors.jury import Jury
+from advjury.detectors.protocols import Arm, family
+from advjury.experiment.config import Evaluation
+from advjury.experiment.features import FeatureJob
+from advjury.experiment.fitting import Fitting
+from advjury.tables import FeatureTable, ScoreTable
+
+_SCORES = "scores.safetensors"
+
+Scored = tuple[Jury, FeatureTable, Mapping[str, Tensor]]
+
+
+@dataclass
+class Scoring:
+    """One suite of an experiment, with the studies that reuse its features."""
+
+    evaluation: Evaluation
+    jury: Jury
+    fitting: Fitting
+    shallow_arms: Sequence[Arm]
+
+    def jobs(self) -> list[FeatureJob]:
+        """A feature stage for each group."""
+        suite, split = self.evaluation.suite, self.evaluation.split
+        open_stage = partial(self.fitting.features.open, ("suites", suite.name), self.jury.members)
+        noise = suite.protocol == "dss"
+        return [open_stage(group, split, suite.images, noise=noise) for group in suite.groups]
+
+    def run(self, jobs: Sequence[FeatureJob]) -> Iterator[Path]:
+        """Finish each group in turn, and yield its score table's file."""
+        evaluation, name = self.evaluation, self.evaluation.suite.name
+        for job in jobs:
+            job.run()
+            if evaluation.suite.protocol == "dss":
+                yield self._stage(name, job, partial(self._folds, job, job), source=job)
+            else:
+                yield self._stage(name, job, partial(self._fixed, job, lambda: self.jury))
+
+        for source in (job for job in jobs if job.group.name == evaluation.transfer_from):
+            for job in (job for job in jobs if job is not source):
+                work = partial(self._folds, job, source)
+                yield self._stage(f"{name}-from-{source.group.name}", job, work, source=source)
+
+        @cache
+        def without(families: frozenset[str]) -> Jury:
+            names = [*self.jury.detectors, *self.jury.aggregates]
+            return self.fitting.without(names, lambda arm: family(arm) in families)
+
+        for job in jobs if evaluation.leave_families_out else ():
+            families = frozenset(map(family, describe_arms(job.group)))
+            work = partial(self._fixed, job, partial(without, families))
+            yield self._stage(f"{name}-unseen", job, work, left_out=families)
+
+    def _fixed(self, job: FeatureJob, fitted: Callable[[], Jury]) -> Scored:
+        jury, table = fitted(), job.table()
+        return jury, table, protocols.score(jury, table)
+
+    def _folds(self, job: FeatureJob, source: FeatureJob) -> Scored:
+        keep = self.evaluation.suite.keep_misclassified
+        table, fitting = (t.rows(t.correct | keep) for t in (job.table(), source.table()))
+        return self.jury, table, protocols.cross_validate(self.jury, table, fitting)
+
+    def _stage(
+        self,
+        suite: str,
+        job: FeatureJob,
+        work: Callable[[], Scored],
+        source: FeatureJob | None = None,
+        left_out: frozenset[str] = frozenset(),
+    ) -> Path:
+        context, rules = self.fitting.features.context, self.evaluation.suite
+        entries = self.fitting.roster.entries
+        settings = {
+            "protocol": rules.protocol,
+            "keep_misclassified": rules.keep_misclassified,
+            "detectors": {name: entries[name].described for name in self.jury.detectors},
+            "aggregates": {name: asdict(rule) for name, rule in self.jury.aggregates.items()},
+        }
+        inputs = {"features": job.stage.result}
+        if source is not None:
+            inputs["fitting features"] = source.stage.result
+        else:
+            inputs |= {
+                f"detector {name}": self.fitting.results[name] for name in self.jury.detectors
+            }
+        stage = context.folder.open(("scores", suite, job.group.name), settings, inputs)
+
+        def write() -> None:
+            jury, features, scores = work()
+            about = {name: self._about(jury, name, features, source, left_out) for name in scores}
+            table = ScoreTable(
+                **vars(replace(features, values=dict(scores))),
+                suite=suite,
+                protocol=rules.protocol,
+                keep_misclassified=rules.keep_misclassified,
+                detectors=about,
+            )
+            table.save(stage.folder / _SCORES)
+
+        if not stage.finished:
+            ranks.on_root(write)
+            context.folder.finish(stage, _SCORES)
+        return stage.folder / _SCORES
+
+    def _about(
+        self,
+        jury: Jury,
+        name: str,
+        table: FeatureTable,
+        source: FeatureJob | None,
+        left_out: frozenset[str],
+    ) -> dict[str, Any]:
+        def learnt(name: str) -> list[Arm]:
+            if isinstance(jury.detectors.get(name), Shallow):
+                return list(self.shallow_arms)
+            members = jury.members_of(name)
+            inherited = [arm for member in members for arm in learnt(member)]
+            if name in jury.aggregates:
+                return inherited
+            if source is not None:
+                return describe_arms(source.group)
+            own = [arm for arm in self.fitting.arms(name) if family(arm) not in left_out]
+            return own + [arm for arm in inherited if arm in self.shallow_arms]
+
+        about: dict[str, Any] = {"fitted_on": _relation(table.arms, learnt(name))}
+        if members := jury.members_of(name):
+            about["members"] = members
+        if name in jury.detectors:
+            folded = source is not None  # each fold's head already gives log-odds
+            about["calibration"] = (
+                [1.0, 0.0] if folded else jury.detectors[name].calibration.tolist()
+            )
+        return about
+
+
+def _relation(tested: Sequence[Arm], fitted: Sequence[Arm]) -> str:
+    """The `fitted_on` column: how the attacks that a detector learnt from relate to a group's."""
+    if not fitted:
+        return "no attack"
+    group, known = (
+        {(arm["attack"], arm["norm"], arm["eps"]) for arm in arms} for arms in (tested, fitted)
+    )
+    if group & known:
+        relation = "this attack" if group <= known else "part of this group"
+    else:
+        related = set(map(family, tested)) & set(map(family, fitted))
+        relation = "related attacks" if related else "other attacks"
+    if len(known) > 1:
+        return f"{relation} (a mixture of {len(known)})"
+    attack, norm, eps = known.pop()
+    parts = (attack, norm and f"L{norm}", eps and f"{eps:.4g}")
+    return f"{relation} ({' '.join(filter(None, parts))})"

@@ -1,0 +1,98 @@
+"""`fit`, `validate`, `test` and `predict` for one LightningModule."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningDataModule, LightningModule
+
+from advjury import ranks
+from advjury.callbacks.checkpointing import LAST, PREVIOUS, Checkpointing
+from advjury.callbacks.writers import PredictionWriter
+from advjury.datamodules import ImageDataModule
+from advjury.errors import InputError
+from advjury.experiment.context import Context, running
+from advjury.experiment.hardware import Hardware
+from advjury.storage import file_hash, read_checkpoint, write_bytes
+
+_PREDICTIONS = "predictions.csv"
+
+
+@dataclass
+class SingleRun:
+    """A module with its data. Each command is a stage of the folder `out`, named after it."""
+
+    module: LightningModule
+    data: LightningDataModule
+    hardware: Hardware
+    trainer: dict[str, Any]
+    """The other Trainer arguments that the user set."""
+    settings: Mapping[str, Any]
+    """All that decides the outcome, as plain values."""
+    out: Path
+    logger: str
+    checkpoint: Path | None
+    checkpoint_seconds: float
+
+    def run(self, command: str) -> None:
+        """Check the inputs, start the processes and do `command`."""
+        uses = {"fit": ("train", "val"), "validate": ("val",)}.get(command, ("test",))
+        inputs = self.data.inputs(*uses) if isinstance(self.data, ImageDataModule) else {}
+        if hasattr(self.module, "inputs"):
+            inputs |= self.module.inputs()  # type: ignore[operator]
+        if self.checkpoint is not None:
+            read_checkpoint(self.checkpoint)
+        elif command != "fit" and not any(
+            (self.out / "fit" / n).exists() for n in (LAST, PREVIOUS)
+        ):
+            raise InputError(
+                f"There is no checkpoint in '{self.out / 'fit'}'. Run `fit` first, or give --ckpt_path."
+            )
+        seconds = self.checkpoint_seconds
+        with running(self.out, self.hardware, self.logger, self.settings, seconds) as context:
+            if command == "fit":
+                self._fit(context, inputs)
+            else:
+                self._evaluate(context, command, inputs)
+
+    def _fit(self, context: Context, inputs: dict[str, Any]) -> None:
+        last = self.out / "fit" / LAST
+        # Read first: changed settings move the folder that may hold this very file.
+        start = ranks.on_root(lambda: self.checkpoint.read_bytes() if self.checkpoint else None)
+        if self.checkpoint is not None and self.checkpoint.resolve() != last.resolve():
+            inputs["starting checkpoint"] = file_hash(self.checkpoint)
+        stage = context.folder.open("fit", self.settings, inputs)
+        if not stage.finished:
+
+            def place_start() -> None:
+                if start is not None and not any(stage.folder.glob("*.ckpt")):
+                    write_bytes(last, start)
+
+            ranks.on_root(place_start)
+            context.fit(stage, self.module, self.data, **self.trainer)
+            context.folder.finish(stage, *([LAST] if last.exists() else []))
+        context.console.print(f"Checkpoint: {last}")
+
+    def _evaluate(self, context: Context, command: str, inputs: dict[str, Any]) -> None:
+        checkpoint = self.checkpoint or ranks.on_root(Checkpointing(self.out / "fit").latest)
+        if checkpoint is None:
+            raise InputError(f"No checkpoint in '{self.out / 'fit'}' is whole. Run `fit` again.")
+        inputs["checkpoint"] = file_hash(checkpoint)
+        stage = context.folder.open(command, self.settings, inputs)
+        settings = dict(self.trainer)
+        callbacks = [*settings.pop("callbacks", [])]
+        if command == "predict":
+            callbacks.append(PredictionWriter(stage.folder / _PREDICTIONS))
+        with context.dashboards.open(stage) as loggers:
+            settings["logger"] = [*loggers, *settings.get("logger", [])]
+            trainer = context.trainer(stage, callbacks, **settings)
+            quiet = {"return_predictions": False} if command == "predict" else {"verbose": False}
+            getattr(trainer, command)(
+                self.module, datamodule=self.data, ckpt_path=checkpoint, **quiet
+            )
+        context.folder.finish(stage)
+        for name, value in trainer.callback_metrics.items():
+            context.console.print(f"{name:<56} {float(value):.4f}")
+        written = _PREDICTIONS if command == "predict" else "metrics.csv"
+        context.console.print(f"Written to {stage.folder / written}")

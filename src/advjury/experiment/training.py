@@ -1,0 +1,132 @@
+"""The stages that train a network."""
+
+import dataclasses
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from advjury import lightning_modules, ranks
+from advjury.attacks import Suite, load_suite
+from advjury.datamodules import AttackedDataModule, ImageDataModule, SavedClassifier
+from advjury.errors import InputError, require, unknown
+from advjury.experiment.config import Experiment
+from advjury.experiment.context import Context
+from advjury.lightning_modules.base import Module
+from advjury.networks import Classifier
+from advjury.settings import arguments, build, parse_number
+from advjury.storage import read_tensors, write_tensors
+
+_WEIGHTS = "weights.safetensors"
+MODULES: dict[str, type[Module]] = {
+    "classifier": lightning_modules.ClassifierModule,
+    "shallow": lightning_modules.ShallowModule,
+    "inpainter": lightning_modules.InpainterModule,
+}
+# The authors' attack for training: 5 steps of ε/8, from the clean image.
+_SHALLOW_ATTACK = {"attack": "bim", "eps": 0.125, "steps": 5, "loss": ["ace", "kl", "fr", "gini"]}
+
+
+@dataclass(frozen=True)
+class Length:
+    """The keys that every training section has beside its module's arguments."""
+
+    epochs: int = 10
+    batch_size: int = 128
+    images: int | None = None
+    validations: int = 10
+
+    def __post_init__(self) -> None:
+        sizes = (
+            self.epochs,
+            self.batch_size,
+            self.validations,
+            1 if self.images is None else self.images,
+        )
+        require(min(sizes) >= 1, "epochs, batch_size, images and validations must be at least 1.")
+
+
+class Training:
+    """One section, checked when it is read and trained by `run`."""
+
+    def __init__(self, name: str, experiment: Experiment) -> None:
+        self.name, self.experiment = name, experiment
+        section = dict(getattr(experiment, name) or {})
+        extra = {"classifier": ["checkpoint", "compile"], "shallow": ["attack"]}.get(name, [])
+        lengths = [field.name for field in dataclasses.fields(Length)]
+        known = [*lengths, *extra, *inspect.signature(MODULES[name]).parameters]
+        for key in section:
+            if key not in known:
+                raise InputError(f"In {name}: {unknown('key', key, known)}")
+
+        saved = {
+            k: section[k] for k in inspect.signature(SavedClassifier).parameters if k in section
+        }
+        self.saved = build(SavedClassifier, saved if name == "classifier" else {}, name)
+        self.attacks = _shallow_attacks(section.get("attack")) if name == "shallow" else None
+        self.length = build(Length, {k: v for k, v in section.items() if k in lengths}, name)
+        own = {key: value for key, value in section.items() if key not in (*lengths, *extra)}
+        self.arguments = arguments(MODULES[name], own, name)
+        self.module = build(MODULES[name], own, name)
+
+    def settings(self) -> dict[str, Any]:
+        """All in this section that decides the weights."""
+        if self.saved.checkpoint:
+            return dataclasses.asdict(self.saved)
+        settings = self.arguments | dataclasses.asdict(self.length)
+        del settings["validations"]
+        return settings | (self.attacks.groups[0].describe() if self.attacks else {})
+
+    def untrained(self, classifier: Classifier | None) -> nn.Module:
+        """The network as it starts, so that settings can be tried before any training."""
+        module = build(MODULES[self.name], self.arguments, self.name)
+        return self._built(module, classifier).network
+
+    def run(self, context: Context, classifier: Classifier | None = None) -> str:
+        """Train `self.module` or load what was trained, and return the stage's result."""
+        data = self._data(classifier)
+        settings = self.settings() | {"seed": data.seed, "precision": context.hardware.precision}
+        stage = context.folder.open(self.name, settings, data.inputs("train"))
+        self._built(self.module, classifier)
+        if not stage.finished:
+            epochs = self.length.epochs
+            # The last epoch is always among those that are validated.
+            least = epochs / self.length.validations
+            every = next(n for n in range(1, epochs + 1) if n >= least and epochs % n == 0)
+            context.fit(stage, self.module, data, max_epochs=epochs, check_val_every_n_epoch=every)
+            ranks.on_root(
+                lambda: write_tensors(stage.folder / _WEIGHTS, self.module.state_dict(), {})
+            )
+            context.folder.finish(stage, _WEIGHTS)
+        # Also after training: batch norm's statistics differ between ranks, and rank zero's count.
+        self.module.load_state_dict(read_tensors(stage.folder / _WEIGHTS)[0])
+        return stage.result
+
+    def _built(self, module: Module, classifier: Classifier | None) -> Module:
+        data = self.experiment.data
+        return module.build(data.shape, data.classes, self.experiment.seed)
+
+    def _data(self, classifier: Classifier | None) -> ImageDataModule:
+        experiment = self.experiment
+        shared: dict[str, Any] = {
+            "images": experiment.data,
+            "batch_size": self.length.batch_size,
+            "eval_batch_size": experiment.batch_size,
+            "train_images": self.length.images,
+            "seed": experiment.seed,
+        }
+        if self.name == "shallow":
+            shared |= {"remember_logits": True, "val_images": 2 * experiment.batch_size}
+            return AttackedDataModule(classifier, self.attacks, **shared)
+        return ImageDataModule(**shared)
+
+
+def _shallow_attacks(given: Any) -> Suite:
+    require(isinstance(given, dict | None), "shallow.attack must hold an attack's settings.")
+    attack = _SHALLOW_ATTACK | (given or {})
+    if attack["attack"] == "fgsm":
+        del attack["steps"]
+    elif "step_size" not in attack:
+        attack["step_size"] = parse_number(attack["eps"], "shallow.attack.eps") / 8
+    return load_suite({"groups": {"training": attack}}, "shallow.attack")

@@ -1,0 +1,116 @@
+"""The rows of `results.csv`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from advjury.metrics import auroc_interval, detection, hardest
+from advjury.tables import ScoreTable
+
+Row = dict[str, Any]
+
+
+class Classes(NamedTuple):
+    """One detector's scores under the table's protocol, for the N images that take part."""
+
+    negatives: Tensor
+    """[N, 1 + M]: clean and noisy."""
+    lowest: Tensor
+    """[N]: the lowest among the successful attacks."""
+    is_positive: Tensor
+    """[N]."""
+
+    @property
+    def flat(self) -> tuple[Tensor, Tensor]:
+        """All negatives' scores and all positives'."""
+        return self.negatives.flatten(), self.lowest[self.is_positive]
+
+
+def classes(table: ScoreTable, detector: str) -> Classes:
+    """The scores that the metrics compare."""
+    keep = table.correct | table.keep_misclassified
+    clean, attacked, noisy = table.versions(table.values[detector][keep])
+    fooled = table.fooled[keep]
+    return Classes(torch.cat([clean, noisy], 1), hardest(attacked, fooled), fooled.any(1))
+
+
+def result_rows(table: ScoreTable) -> list[Row]:
+    """One row for each detector. Rates are fractions."""
+    rows = []
+    for detector, about in table.detectors.items():
+        scores = classes(table, detector)
+        found = detection(*scores.flat)
+        low, high = auroc_interval(*scores)
+        rates = {"auroc": found.auroc, "auroc_low": low, "auroc_high": high, "fpr95": found.fpr95}
+        rows.append(
+            {"suite": table.suite, "cell": table.group, "detector": detector}
+            | {name: round(rate, 6) for name, rate in rates.items()}
+            | {"positives": found.positives, "negatives": found.negatives}
+            | {"budget": table.budget, "fitted_on": about["fitted_on"]}
+        )
+    return rows
+
+
+def attack_rows(table: ScoreTable) -> list[Row]:
+    """Each attack's success on correctly classified images, and its failures that prove nothing."""
+    fooled, stalled = table.fooled[table.correct], table.stalled[table.correct]
+    return [
+        {
+            "attack": arm["name"],
+            "success": float(fooled[:, index].double().mean()),
+            "stalled": int((stalled & ~fooled)[:, index].sum()),
+        }
+        for index, arm in enumerate(table.arms)
+    ]
+
+
+class Summary(NamedTuple):
+    """One detector over a suite's groups. Groups without positives are left out of the means."""
+
+    detector: str
+    cells: list[Row]
+    auroc: float
+    worst: float
+    fpr95: float
+    best_member: str
+    """Of an aggregate or fusion: its name and mean AUROC, as text."""
+
+
+def summarise(tables: Sequence[ScoreTable], rows: Iterable[Row]) -> list[Summary]:
+    """A line for each detector of one suite's `tables`."""
+    own = [row for row in rows if row["suite"] == tables[0].suite]
+    cells = {name: [row for row in own if row["detector"] == name] for name in tables[0].detectors}
+
+    def known(name: str, metric: str) -> list[float]:
+        return [row[metric] for row in cells[name] if not math.isnan(row[metric])] or [math.nan]
+
+    means = {name: fmean(known(name, "auroc")) for name in cells}
+    lines = []
+    for name, about in tables[0].detectors.items():
+        best = max(about.get("members", ()), key=means.__getitem__, default=None)
+        member = "" if best is None else f"{best} {percent(means[best])}"
+        worst, fpr95 = min(known(name, "auroc")), fmean(known(name, "fpr95"))
+        lines.append(Summary(name, cells[name], means[name], worst, fpr95, member))
+    return lines
+
+
+def by_suite(tables: Iterable[ScoreTable]) -> dict[str, list[ScoreTable]]:
+    """The tables of each suite, in their order."""
+    suites: dict[str, list[ScoreTable]] = {}
+    for table in tables:
+        suites.setdefault(table.suite, []).append(table)
+    return suites
+
+
+def percent(rate: float) -> str:
+    """A fraction in percent, or a dash where there is none."""
+    return "–" if math.isnan(rate) else f"{100 * rate:.1f}"
+
+
+def counted(number: int, noun: str) -> str:
+    """`1 group`, `24 groups`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,46 @@
+"""The results as the command line prints them."""
+
+from collections.abc import Mapping, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from advjury.reports.results import Row, by_suite, counted, percent, summarise
+from advjury.tables import ScoreTable
+
+_MOST_COLUMNS = 6
+
+
+def print_results(
+    console: Console, tables: Sequence[ScoreTable], rows: Sequence[Row], costs: Mapping[str, float]
+) -> None:
+    """A table for each suite, with its groups' counts and budgets under it."""
+    for suite, groups in by_suite(tables).items():
+        lines = summarise(groups, rows)
+        shown = groups if len(groups) <= _MOST_COLUMNS else []
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+        table.add_column("detector", no_wrap=True)
+        for header in (*(group.group for group in shown), "mean", "worst", "FPR95", "ms/image"):
+            table.add_column(Text(header), justify="right", overflow="fold")
+        table.add_column("best member", overflow="fold")
+        for line in lines:
+            cells = [percent(row["auroc"]) + _mark(row) for row in line.cells[: len(shown)]]
+            means = map(percent, (line.auroc, line.worst, line.fpr95))
+            cost = f"{1000 * costs[line.detector]:.2f}" if line.detector in costs else ""
+            table.add_row(*map(Text, (line.detector, *cells, *means, cost, line.best_member)))
+        console.print(
+            f"\n{suite}: AUROC in percent, over {counted(len(groups), 'group')}", style="bold"
+        )
+        console.print(table)
+        for row in lines[0].cells[: len(shown)]:
+            counts = f"{row['positives']} positives, {row['negatives']} negatives"
+            console.print(f"{row['cell']}: {counts}; {row['budget']}", style="dim")
+        legend = "* fitted on this group's attacks, or on some of them"
+        details = "results.csv has each group's figures, counts and budget, and what was fitted on."
+        console.print(legend if shown else details, style="dim")
+
+
+def _mark(row: Row) -> str:
+    return "*" if row["fitted_on"].startswith(("this attack", "part of this group")) else " "
