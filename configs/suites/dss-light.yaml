@@ -3,6 +3,6 @@
 base: dss
 name: dss
 groups:
-  cw: {steps: 75, rounds: 2, learning_rate: 0.1}
+  cw: {steps: 50, rounds: 3, c: null, learning_rate: null}  # null: set for each image
   square: {queries: 500}
   autoattack: {queries: 500}

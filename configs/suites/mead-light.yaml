@@ -46,7 +46,7 @@ groups:
     - {attack: fgsm, eps: 0.5, random_start: true, loss: *losses}
     - {attack: bim, eps: 0.5, steps: 20, step_size: 0.0625, random_start: true, loss: *losses}
 
-  cw2: {attack: cw, confidence: 10, steps: 75, rounds: 2, c: 1, learning_rate: 0.1}
+  cw2: {attack: cw, confidence: 10, steps: 50, rounds: 3}
   hop: {attack: hop, steps: 30, probes: 10, max_probes: 100, queries: 1000}
   deepfool: {attack: deepfool, steps: 100, overshoot: 1e-6}
   spatial: {attack: spatial, rows: 0, columns: 3, degrees: 30, shifts: 1, angles: 1}

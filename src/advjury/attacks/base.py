@@ -123,7 +123,7 @@ class Attack(ABC):
 
     def _require_positive(self, *names: str) -> None:
         for name in names:
-            require(getattr(self, name) > 0, f"{name} must be above 0. Raise it or leave it out.")
+            require(getattr(self, name) != 0, f"{name} must be above 0. Raise it or leave it out.")
 
     def __post_init__(self) -> None:
         """Accept `8/255` for any float and `Linf` for a norm; refuse negative numbers."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
+from advjury.attacks.losses import lead
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, Unfinished
 from advjury.errors import require
@@ -17,6 +18,7 @@ from advjury.runtime import per_row
 # The box ends where tanh reaches this, not at 1, where a saturated pixel could never move again.
 _EDGE = 0.9
 _LIMIT = math.atanh(_EDGE)
+_FASTEST = 0.3  # of the automatic learning rates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +36,10 @@ class CarliniWagner(Attack):
         eps: For L∞, the fixed box. For L2, successes beyond it do not count.
         steps: Of each round.
         rounds: How many values of c or τ are tried.
-        c: Its first value.
+        c: Its first value. By default four times what a linear model would need.
         confidence: κ, the lead that a wrong class needs.
-        learning_rate: Adam's. While τ is searched it is at least 6 / `steps`, to cross the box.
+        learning_rate: Adam's. By default it suits `steps` and, for L2, the image's linearised
+            distance, so that short runs work on any data; in a fixed box it is 0.01.
     """
 
     family: ClassVar[str] = "cw"
@@ -45,9 +48,9 @@ class CarliniWagner(Attack):
     eps: float | None = None
     steps: int = 100
     rounds: int = 10
-    c: float = 0.1
+    c: float | None = None
     confidence: float = 0.0
-    learning_rate: float = 0.01
+    learning_rate: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,24 +82,43 @@ class CarliniWagner(Attack):
     def _l2(self, problem: Problem) -> Tensor:
         x = best = problem.x
         distance = x.new_full((len(x),), torch.inf)
-        c, too_small, enough = torch.full_like(distance, self.c), x.new_zeros(len(x)), distance
+        too_small, enough = x.new_zeros(len(x)), distance
+        _, first_gradient, _ = problem.gradient(x, problem.lead)
+        c, rate = self._first_guess(problem, first_gradient)
         for _ in range(self.rounds):
             adam = _Adam(torch.zeros_like(x), torch.ones_like(x), x)
             succeeded = torch.zeros_like(c, dtype=torch.bool)
             for step in range(self.steps):
                 point = adam.point()
-                _, gradient, logits = problem.gradient(point, problem.lead)
+                gradient, logits = first_gradient, problem.logits
+                if step:
+                    _, gradient, logits = problem.gradient(point, problem.lead)
                 fooled, delta = problem.fooled(logits, self.confidence), point - x
                 length = norms.size(delta, "2")
                 closer = fooled & (length < distance)
                 best, distance = select(closer, point, best), torch.where(closer, length, distance)
                 succeeded |= fooled
                 ascent = per_row(c * ~fooled, x) * gradient - 2 * delta
-                adam.step(ascent, self.learning_rate * _cosine(step / self.steps))
+                adam.step(ascent, per_row(rate, x) * _cosine(step / self.steps))
             enough = torch.where(succeeded, c, enough)
             too_small = torch.where(succeeded, too_small, c)
             c = torch.where(enough.isfinite(), (too_small + enough) / 2, (c * 10).clamp(max=1e10))
+            if self.learning_rate is None:
+                rate = torch.where(enough.isfinite(), rate, (2 * rate).clamp(max=_FASTEST))
         return best if self.eps is None else select(distance <= self.eps, best, x)
+
+    def _first_guess(self, problem: Problem, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """c [N] and the learning rate [N]. A linear model's δ is (m + κ)·g / ‖g‖², at c = 2‖δ‖ / ‖g‖."""
+        missing = (
+            self.confidence - lead(problem.logits, problem.y) + problem.clearance(problem.logits)
+        )
+        reach = (missing.to(gradient.dtype) / norms.size(gradient, "2") ** 2).nan_to_num(1, 1, 1)
+        c = 8 * reach
+        rate = (25 / self.steps * reach * norms.size(gradient, "inf")).clamp(1e-5, _FASTEST)
+        return (
+            c if self.c is None else torch.full_like(c, self.c),
+            rate if self.learning_rate is None else torch.full_like(c, self.learning_rate),
+        )
 
     def _linf(self, problem: Problem) -> Tensor:
         x = best = problem.x
@@ -127,10 +149,11 @@ class CarliniWagner(Attack):
             _, gradient, logits = left.problem.gradient(point, left.problem.lead)
             fooled = left.problem.fooled(logits, self.confidence) & ~done
             found, done = select(fooled, point, found), done | fooled
-            rate = self.learning_rate
-            if not self._fixed_box:
-                rate = max(rate, 6 / self.steps) * _cosine(step / self.steps)
-            adam.step(gradient, rate)
+            if self._fixed_box:
+                adam.step(gradient, self.learning_rate or 0.01)
+            else:
+                rate = self.learning_rate or 6 / self.steps
+                adam.step(gradient, rate * _cosine(step / self.steps))
         return left.finish(found)
 
 
@@ -148,14 +171,14 @@ class _Adam:
         centre, scale, w, _, _ = self.state.unbind(1)
         return torch.addcmul(centre, scale, w.tanh()).clamp_(0, 1)
 
-    def step(self, gradient: Tensor, rate: float) -> None:
+    def step(self, gradient: Tensor, rate: float | Tensor) -> None:
         _, scale, w, mean, square = self.state.unbind(1)
         gradient = gradient * scale * (1 - w.tanh().square())
         self._steps += 1
         mean.lerp_(gradient, 0.1)
         square.lerp_(gradient.square(), 0.001)
         spread = (square / (1 - 0.999**self._steps)).sqrt_().add_(1e-12)
-        w.addcdiv_(mean, spread, value=rate / (1 - 0.9**self._steps)).clamp_(-_LIMIT, _LIMIT)
+        w.addcdiv_(mean * (rate / (1 - 0.9**self._steps)), spread).clamp_(-_LIMIT, _LIMIT)
 
 
 def _cosine(progress: float) -> float:

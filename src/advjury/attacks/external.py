@@ -115,10 +115,12 @@ class Custom(Attack):
     def _bound(self, model: nn.Module) -> Callable[[Tensor, Tensor], Any]:
         target, arguments = self._target(), self._arguments()
         if inspect.isclass(target):
-            method = target.forward if issubclass(target, nn.Module) else target.__call__
+            kind: Any = target
+            method = kind.forward if issubclass(kind, nn.Module) else kind.__call__
+            factory: Callable[..., Any] = target
             if _positional(method) == 3:  # self, x and y
-                return target(model, **arguments)
-            target, arguments = target(**arguments), {}
+                return factory(model, **arguments)
+            target, arguments = factory(**arguments), {}
         holds_a_model = (
             _positional(target.forward if isinstance(target, nn.Module) else target) == 2
         )

@@ -1,7 +1,7 @@
 """A batch under attack: the only way in which a search reaches the classifier."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -110,7 +110,7 @@ class Problem:
         @torch.enable_grad()
         def work(rows: slice) -> tuple[Tensor, ...]:
             images = point[rows].detach().requires_grad_()
-            logits = self.classifier(images)
+            logits = self.classifier(images, eager=True)
             gaps = logits.gather(1, classes[rows]) - logits.gather(1, self.y[rows, None])
             slopes = [_differentiate(gap, images, again=True) for gap in gaps.unbind(1)]
             return (gaps - 2 * self.clearance(logits)[:, None]).detach(), torch.stack(slopes, 1)
@@ -162,7 +162,7 @@ class Unfinished:
         return self._result
 
 
-def in_turn(problem: Problem, searches: list[Callable[[Problem], Tensor]]) -> Tensor:
+def in_turn(problem: Problem, searches: Sequence[Callable[[Problem], Tensor]]) -> Tensor:
     """Give each search the images that are still classified correctly. The rest stay clean."""
     result = problem.x.clone()
     rows = problem.correct.nonzero()[:, 0]

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advjury.errors import InputError, require, unknown
+from advjury.networks.speedups import Speedups, Variant, recording
 from advjury.runtime import full_precision
 from advjury.storage import fingerprint
 
@@ -49,15 +49,21 @@ class Classifier(nn.Module):
     """A frozen classifier in evaluation mode: pixels in [0, 1] in, logits out.
 
     It works on its own copy of `model`, so the original keeps its mode, weights and gradients,
-    and later changes to the original are not seen.
+    and later changes to the original are not seen. Passes run on a second copy, with batch norm
+    folded and in channels-last memory, wherever a check shows that its outputs are the same.
 
     Args:
         model: Maps images [N, C, H, W] to logits [N, classes], in any float precision.
         mean, std: The normalisation that `model` expects, if any.
+        compile: Run under `torch.compile`, with CUDA graphs on a GPU. The first passes are slow.
     """
 
     def __init__(
-        self, model: Callable[[Tensor], Tensor], mean: Statistics = None, std: Statistics = None
+        self,
+        model: Callable[[Tensor], Tensor],
+        mean: Statistics = None,
+        std: Statistics = None,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         require(callable(model), f"The model must be an nn.Module, not {type(model).__name__}.")
@@ -66,6 +72,7 @@ class Classifier(nn.Module):
             self.model = _private_copy(model)
             weight = self._weight()
             self.normalize = Normalize(mean, std, None if weight is None else weight.device)
+        self._speedups = Speedups(compile)
         self.train(False)
 
     @classmethod
@@ -78,36 +85,44 @@ class Classifier(nn.Module):
         return super().train(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._speedups.clear()
         with torch.inference_mode(False):  # a move inside an evaluation hook must keep gradients
             return super()._apply(fn, recurse)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Logits [N, classes], in float32 or better, for images [N, C, H, W]."""
-        return self._logits(self.model, x)
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._speedups.clear()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def forward(self, x: Tensor, *, eager: bool = False) -> Tensor:
+        """Logits [N, classes], in float32 or better, for images [N, C, H, W].
+
+        A compiled graph allows one backward pass; ask for `eager` to take more.
+        """
+        x = self._prepared(x)
+        variant = self._variant(x)
+        if variant is None:
+            return _logits(self.model, x)
+        return _logits(variant.run if eager else variant.compiled, x)
 
     def with_hidden(self, x: Tensor, layers: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits and, from the same pass, the outputs of the named submodules of the model."""
         modules = dict(self.model.named_modules())
-        hidden: dict[str, Tensor] = {}
-        thread = threading.get_ident()
-
-        def recorder(name: str) -> Callable[[nn.Module, Any, Tensor], None]:
-            def record(module: nn.Module, inputs: Any, output: Tensor) -> None:
-                if threading.get_ident() == thread:
-                    # A copy, because the next operation may work in place.
-                    hidden[name] = output.to(_at_least_float32(output.dtype), copy=True)
-
-            return record
-
         for name in layers:
             if name not in modules:
                 raise unknown("layer", name, filter(None, modules))
-        hooks = [modules[name].register_forward_hook(recorder(name)) for name in layers]
-        try:
-            return self._logits(self.model, x), hidden
-        finally:
-            for hook in hooks:
-                hook.remove()
+        hidden: dict[str, Tensor] = {}
+
+        def record(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
+            # A copy, because the next operation may work in place.
+            dtype = _at_least_float32(output.dtype)
+            hidden[name] = output.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+        x = self._prepared(x)
+        variant = self._variant(x)
+        fast = variant is not None and variant.faithful.issuperset(layers)
+        module, run = (variant.module, variant.run) if variant and fast else (self.model,) * 2
+        with recording(module, layers, record):
+            return _logits(run, x), hidden
 
     def fingerprint(self) -> str:
         """A hash of the weights and the normalisation."""
@@ -117,17 +132,27 @@ class Classifier(nn.Module):
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
         return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
 
-    def _logits(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _prepared(self, x: Tensor) -> Tensor:
         weight = self._weight()
-        with full_precision(x.device):
-            logits = network(self.normalize(x).to(x.dtype if weight is None else weight.dtype))
-        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-            raise InputError(
-                f"The model must return logits [N, classes] for two or more classes, not {found}. "
-                "Wrap it in a module that does."
-            )
-        return logits.to(_at_least_float32(logits.dtype))
+        return self.normalize(x).to(x.dtype if weight is None else weight.dtype)
+
+    def _variant(self, x: Tensor) -> Variant | None:
+        # What is borrowed can change unseen, so a copy of it could go stale.
+        if isinstance(self.model, _Borrowed) and not self._speedups.compile:
+            return None
+        return self._speedups.variant(self.model, x)
+
+
+def _logits(network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    with full_precision(x.device):
+        logits = network(x)
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+        found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise InputError(
+            f"The model must return logits [N, classes] for two or more classes, not {found}. "
+            "Wrap it in a module that does."
+        )
+    return logits.to(_at_least_float32(logits.dtype))
 
 
 def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
