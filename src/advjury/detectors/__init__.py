@@ -1,9 +1,12 @@
 """Detectors of adversarial images, behind one interface."""
 
 from advjury.detectors.base import Detector
+from advjury.detectors.custom import Custom
 from advjury.detectors.dss import DSS
+from advjury.detectors.eps import EPS
 from advjury.detectors.jtla import JTLA
 from advjury.detectors.kdbu import KDBU
+from advjury.detectors.libre import LiBRe
 from advjury.detectors.lid import LID
 from advjury.detectors.mahalanobis import Mahalanobis
 from advjury.detectors.margin import Margin
@@ -14,12 +17,15 @@ from advjury.detectors.squeezing import FeatureSqueezing
 
 __all__ = [
     "DSS",
+    "EPS",
     "JTLA",
     "KDBU",
     "LID",
     "NSS",
+    "Custom",
     "Detector",
     "FeatureSqueezing",
+    "LiBRe",
     "Mahalanobis",
     "Margin",
     "Observation",

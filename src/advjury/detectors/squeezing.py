@@ -14,6 +14,8 @@ from advjury.errors import require, unknown
 
 Squeezer = Literal["depth", "median", "nlm"]
 
+_LEAST_SHIFT = 1e-40
+
 
 class FeatureSqueezing(Detector):
     """maxⱼ ‖p(x) − p(Sⱼx)‖₁ over the squeezers Sⱼ. It needs no fitting.
@@ -64,11 +66,16 @@ class FeatureSqueezing(Detector):
         predicted = before.argmax(2, keepdim=True).expand(-1, after.shape[1], 1)
         # The predicted class's change is minus the others' sum, which survives saturation.
         others = (after.softmax(2) - before.softmax(2)).scatter(2, predicted, 0.0)
-        shift = finite_log(others.abs().sum(2) + others.sum(2).abs(), 1e-40)
-        drift = finite_log(torch.linalg.vector_norm(after - before, dim=2), 1e-4)
+        shift = others.abs().sum(2) + others.sum(2).abs()
+        score = finite_log(shift.amax(1, keepdim=True), _LEAST_SHIFT)
+        # A squeezer that changes nothing leaves rounding noise, which a logarithm would magnify.
+        floor = 1e-2 * before.softmax(2).scatter(2, predicted[:, :1], 0.0).sum(2)
+        drift = finite_log(torch.linalg.vector_norm(after - before, dim=2), 1e-2)
         lead = after.gather(2, predicted)[..., 0] - after.scatter(2, predicted, -torch.inf).amax(2)
-        each = torch.stack([shift, drift, lead.asinh().float()], 2)
-        return torch.cat([shift.amax(1, keepdim=True), each.flatten(1)], 1)
+        each = torch.stack(
+            [finite_log(shift + floor, _LEAST_SHIFT), drift, lead.asinh().float()], 2
+        )
+        return torch.cat([score, each.flatten(1)], 1)
 
     def _squeezed(self, x: Tensor) -> Iterator[Tensor]:
         grey = x.shape[1] == 1

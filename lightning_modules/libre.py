@@ -1,0 +1,153 @@
+"""LiBRe's fine-tuning."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from advjury.detectors import LiBRe
+from advjury.errors import require
+from advjury.lightning_modules.base import Module, Optimizer, Schedule
+from advjury.networks import Classifier
+from advjury.networks.candidates import CandidateNetwork
+from advjury.networks.layers import find_block
+from advjury.networks.weights import check_weights
+from advjury.randomness import Draws
+from advjury.records import ImageBatch
+from advjury.runtime import input_gradients
+from advjury.settings import build
+from advjury.storage import read_checkpoint
+
+
+class LiBReModule(Module):
+    """Tunes a copy of the classifier whose candidates agree on clean images and not on noisy ones.
+
+    The loss is the cross-entropy of a random candidate for each image, plus max(0, margin − u) on
+    noisy copies of half the batch; u is the mean squared difference of two candidates' outputs.
+    The classifier is the datamodule's, unless `starting_from` gave one. No attack is used.
+
+    Args:
+        candidates: How many copies of the block.
+        block: The submodule to copy; by default the last residual block or hidden layer.
+        margin: The disagreement wanted on noisy images.
+        eps: The uniform noise's radius is drawn from [eps / 2, 2·eps].
+        shared_lr: The learning rate outside the block. 0 freezes those layers, which is faster.
+        lr: The candidates' learning rate.
+    """
+
+    network: CandidateNetwork
+
+    def __init__(
+        self,
+        candidates: int = 20,
+        block: str | None = None,
+        margin: float = 0.5,
+        eps: float = 16 / 255,
+        shared_lr: float = 1e-4,
+        optimizer: Optimizer = "adam",
+        lr: float = 1e-3,
+        momentum: float = 0.9,
+        weight_decay: float = 1e-4,
+        schedule: Schedule = "cosine",
+    ) -> None:
+        super().__init__()
+        require(candidates >= 2, f"candidates must be at least 2, not {candidates}.")
+        require(margin > 0 and eps > 0, f"margin and eps must be above 0, not {margin} and {eps}.")
+        require(shared_lr >= 0, f"shared_lr must be at least 0, not {shared_lr}.")
+        self.save_hyperparameters(logger=False)
+        self._given: list[Classifier] = []  # in a list, so that it is no submodule
+
+    def starting_from(self, classifier: Classifier) -> Self:
+        """Tune a copy of `classifier`. A datamodule of clean images then suffices."""
+        self._given = [Classifier.of(classifier)]
+        return self
+
+    @property
+    def classifier(self) -> Classifier:
+        return self._given[0] if self._given else super().classifier
+
+    def make_network(self, shape: Sequence[int], classes: int) -> CandidateNetwork:
+        classifier = self.classifier
+        blank = classifier.normalize.mean.new_full((2, *shape), 0.5)
+        block = self.hparams["block"] or find_block(classifier, blank)
+        network = CandidateNetwork(classifier, block, self.hparams["candidates"])
+        # DDP refuses weights that take no part, such as those of an auxiliary head.
+        with input_gradients(blank.device):
+            weights = list(network.parameters())
+            logits, _ = network(blank, blank.new_zeros(1, len(blank), dtype=torch.long))
+            gradients = torch.autograd.grad(logits.sum(), weights, allow_unused=True)
+        own = set(network.candidates.parameters())
+        for weight, gradient in zip(weights, gradients, strict=True):
+            wanted = weight in own or self.hparams["shared_lr"] > 0
+            weight.requires_grad_(wanted and gradient is not None)
+        return network
+
+    def detector(self) -> LiBRe:
+        """A detector around a frozen copy of the network."""
+        state = self.network.state_dict()
+        return LiBRe(CandidateNetwork.from_state(self.classifier, state).to(self.device))
+
+    def scheduled(self, optimizer: torch.optim.Optimizer) -> Any:
+        own, group = set(self.network.candidates.parameters()), optimizer.param_groups[0]
+        shared = [weight for weight in group["params"] if weight not in own]
+        group["params"] = [weight for weight in group["params"] if weight in own]
+        if shared:
+            optimizer.add_param_group({"params": shared, "lr": self.hparams["shared_lr"]})
+        return super().scheduled(optimizer)
+
+    def training_step(self, batch: ImageBatch, batch_idx: int) -> Tensor:
+        x, epoch = batch.images, self.current_epoch
+        errors = F.cross_entropy(self._logits(x, epoch), batch.labels)
+        shortfall = self._shortfall(x[: (len(x) + 1) // 2], epoch).mean()
+        return self.log_loss(errors + shortfall, batch)
+
+    def measure(self, batch: ImageBatch) -> dict[str, Tensor]:
+        logits, shortfall = self._logits(batch.images), self._shortfall(batch.images)
+        return {
+            "loss": F.cross_entropy(logits, batch.labels, reduction="none") + shortfall,
+            "accuracy": (logits.argmax(1) == batch.labels).float(),
+            "shortfall": shortfall,
+        }
+
+    def predict_step(self, batch: ImageBatch, batch_idx: int) -> dict[str, Tensor]:
+        return self.measure(batch)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path,
+        map_location: Any = None,
+        classifier: Classifier | None = None,
+        **changes: Any,
+    ) -> Self:
+        """As for the other modules, but `classifier` must lend its architecture."""
+        require(
+            classifier is not None, "LiBRe needs `classifier=`, the one that it was tuned from."
+        )
+        assert classifier is not None
+        checkpoint = read_checkpoint(Path(checkpoint_path))
+        module = build(cls, checkpoint.get("hyper_parameters", {}) | changes, str(checkpoint_path))
+        module.starting_from(classifier).adopt(cls._about(checkpoint, checkpoint_path))
+        check_weights(module.state_dict(), checkpoint["state_dict"], checkpoint_path)
+        module.load_state_dict(checkpoint["state_dict"])
+        return module.to(map_location or "cpu")
+
+    def _classifier_hash(self) -> str:
+        return self.classifier.fingerprint()
+
+    def _logits(self, x: Tensor, epoch: int | None = None) -> Tensor:
+        draws = Draws.for_images(x, "candidate", self.data.seed, epoch)
+        return self.network(x, draws.integers(self.network.count)[None])[0].float()
+
+    def _shortfall(self, x: Tensor, epoch: int | None = None) -> Tensor:
+        """max(0, margin − u) [N] on a noisy copy of each image."""
+        draws, count = Draws.for_images(x, "noise", self.data.seed, epoch), self.network.count
+        radius = self.hparams["eps"] * (0.5 + 1.5 * draws.fork("radius").uniform(1, 1, 1))
+        noisy = (x + radius * (2 * draws.uniform(*x.shape[1:]) - 1)).clamp(0, 1)
+        first = draws.fork("first").integers(count)
+        second = (first + 1 + draws.fork("second").integers(count - 1)) % count
+        outputs = self.network(noisy, torch.stack([first, second]))[1].float().flatten(2)
+        return F.relu(self.hparams["margin"] - (outputs[0] - outputs[1]).square().mean(1))

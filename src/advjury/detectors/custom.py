@@ -1,0 +1,199 @@
+"""Other people's detectors: a function, an `nn.Module` or a scikit-learn estimator."""
+
+import copy
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advjury.detectors.base import Detector
+from advjury.detectors.foreign import identify, import_object
+from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples
+from advjury.detectors.observation import Observation
+from advjury.errors import InputError, require
+from advjury.networks.weights import load_weights
+from advjury.runtime import input_gradients
+from advjury.storage import fingerprint, read_checkpoint
+
+_SCORERS = ("decision_function", "predict_proba", "score_samples", "predict")
+
+
+class Custom(Detector):
+    """Wraps anything that gives each image one number.
+
+    The only feature [N, 1] is that number, negated if lower is more suspicious. An unfitted
+    estimator's features are its flattened input instead, and `fit` fits a clone: on both classes
+    if it is a classifier or regressor, and otherwise on the natural images. An estimator's number
+    is its `decision_function`, `predict_proba` for the second class, `score_samples` or `predict`,
+    whichever comes first.
+
+    Args:
+        detector: The object, its class, or the import path of either: `package.module.name` or
+            `folder/file.py:name`. A module is copied and frozen.
+        direction: Whether a `higher` or a `lower` number is more suspicious.
+        input: It is called with the `images` [N, C, H, W] in [0, 1], with their `logits`
+            [N, classes], or, for `both`, as `detector(classifier, images)` with gradients allowed.
+        init_args: Keyword arguments to make it with. With these, even if they are empty, a
+            function is taken as a factory.
+        weights: A checkpoint to load into a module.
+    """
+
+    def __init__(
+        self,
+        detector: Any,
+        direction: Literal["higher", "lower"],
+        input: Literal["images", "logits", "both"] = "images",
+        init_args: dict[str, Any] | None = None,
+        weights: str | None = None,
+    ) -> None:
+        require(direction in ("higher", "lower"), "direction must be higher or lower.")
+        require(input in ("images", "logits", "both"), "input must be images, logits or both.")
+        made = _make(detector, init_args, weights)
+        is_estimator = not isinstance(made, nn.Module) and hasattr(made, "fit")
+        require(
+            any(hasattr(made, name) for name in _SCORERS) if is_estimator else callable(made),
+            f"The detector must be a function, an nn.Module or an estimator with one of "
+            f"{', '.join(_SCORERS)}, not {type(made).__name__}. (LocalOutlierFactor needs "
+            "`novelty: true`.)",
+        )
+        require(not is_estimator or input != "both", "An estimator's input is images or logits.")
+        sign = 1 if direction == "higher" else -1
+        super().__init__(_Refitted(made, sign) if is_estimator and not _is_fitted(made) else None)
+        self.detector, self.input, self._sign, self._is_estimator = made, input, sign, is_estimator
+        self._code = identify(made, ignored=self._weights().values())
+
+    def fingerprint(self) -> str:
+        """A hash of the code, the settings and the weights, but not of what `fit` learns."""
+        return fingerprint(self._code, self._sign, self.input, self._weights())
+
+    def extract(self, seen: Observation) -> Tensor:
+        given = seen.logits if self.input == "logits" else seen.images
+        if self.head.learns:
+            return given.flatten(1).float()
+        if self._is_estimator:
+            output = _estimate(self.detector, given.flatten(1))
+        elif self.input == "both":
+            with input_gradients(given.device):
+                output = self.detector(seen.classifier, given.clone())
+        else:
+            output = self.detector(given.clone())  # other detectors share the original
+        return self._sign * _checked(output, given)[:, None]
+
+    def _weights(self) -> dict[str, Any]:
+        is_module = isinstance(self.detector, nn.Module)
+        return self.detector.state_dict(keep_vars=True) if is_module else {}
+
+
+class _Refitted(Head):
+    """Stores an estimator's examples instead of a pickle, and fits it again after loading."""
+
+    examples: Tensor
+    adversarial: Tensor
+    to_log_odds: Tensor
+    """Slope and intercept. The slope is positive, so the declared direction stands."""
+
+    def __init__(self, estimator: Any, sign: int) -> None:
+        super().__init__()
+        self._template, self._sign, self._fitted = copy.deepcopy(estimator), sign, None
+        self.declare("examples", "adversarial", "to_log_odds")
+
+    def fit(self, features: Tensor, adversarial: Tensor) -> None:
+        check_examples(features, adversarial)
+        self.examples, self.adversarial, self._fitted = features.detach(), adversarial, None
+        scores, platt = self._scores(features), Logistic()
+        platt.fit(scores[:, None], adversarial)
+        slope = platt.weight[0].clamp(min=1e-3 / scores.std().clamp(min=1e-12))
+        self.to_log_odds = torch.stack(
+            [slope, platt.bias[0] + (platt.weight[0] - slope) * scores.mean()]
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        self.require_fitted(self.to_log_odds, FIT_FIRST)
+        return self._scores(features) * self.to_log_odds[0] + self.to_log_odds[1]
+
+    def _scores(self, features: Tensor) -> Tensor:
+        if self._fitted is None:
+            self._fitted = self._refit()
+        return self._sign * _checked(_estimate(self._fitted, features), features)
+
+    def _refit(self) -> Any:
+        from sklearn.base import clone, is_classifier, is_regressor
+
+        estimator = clone(self._template)
+        unseeded = [
+            k for k, v in estimator.get_params().items() if "random_state" in k and v is None
+        ]
+        estimator.set_params(**dict.fromkeys(unseeded, 0))
+        x, y = self.examples.cpu().double().numpy(), self.adversarial.cpu().long().numpy()
+        if is_classifier(estimator) or is_regressor(estimator):
+            return estimator.fit(x, y)
+        return estimator.fit(x[y == 0])
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._fitted = None
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+def _make(detector: Any, init_args: dict[str, Any] | None, weights: str | None) -> Any:
+    made = import_object(detector) if isinstance(detector, str) else detector
+    with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        if isinstance(made, type) or init_args is not None:
+            torch.default_generator.manual_seed(0)  # the same weights in every process
+            try:
+                made = made(**(init_args or {}))
+            except TypeError as error:
+                raise InputError(f"Cannot make {detector}: {error}. Check init_args.") from None
+        if not isinstance(made, nn.Module):
+            require(weights is None, "Only an nn.Module takes `weights`. Leave them out.")
+            return made
+        made = copy.deepcopy(made).eval().requires_grad_(False)
+        if weights is not None:
+            load_weights(made, read_checkpoint(Path(weights)), Path(weights))
+        return made
+
+
+def _is_fitted(estimator: Any) -> bool:
+    from sklearn.exceptions import NotFittedError
+    from sklearn.utils.validation import check_is_fitted
+
+    try:
+        check_is_fitted(estimator)
+    except NotFittedError:
+        return False
+    except AttributeError:
+        raise InputError(
+            f"{type(estimator).__name__} has `fit`, but is no scikit-learn estimator. Derive it "
+            "from BaseEstimator, or pass the function that scores."
+        ) from None
+    return True
+
+
+def _estimate(estimator: Any, features: Tensor) -> np.ndarray:
+    if len(features) == 0:
+        return np.empty(0)
+    method = next(name for name in _SCORERS if hasattr(estimator, name))
+    output = getattr(estimator, method)(features.detach().cpu().double().numpy())
+    return output[:, 1] if method == "predict_proba" and output.shape[1] == 2 else output
+
+
+def _checked(output: Any, given: Tensor) -> Tensor:
+    """`output` as float64 scores [N] beside the input `given` [N, ...]."""
+    try:
+        copied = output if isinstance(output, Tensor) else np.array(output, dtype=np.float64)
+        scores = torch.as_tensor(copied, dtype=torch.float64, device=given.device)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"The detector must return a tensor or an array, not {type(output).__name__}."
+        ) from None
+    require(
+        scores.shape in ((len(given),), (len(given), 1)),
+        f"The detector must return one score for each of {len(given)} images, not shape "
+        f"{list(scores.shape)}. Reduce its output to [N].",
+    )
+    require(
+        scores.isfinite().all(),
+        "The detector returned NaN or infinity. Clamp its logarithms and divisions.",
+    )
+    return (scores if given.requires_grad else scores.detach()).flatten()

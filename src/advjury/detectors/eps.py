@@ -1,0 +1,105 @@
+"""The expected perturbation score (Zhang et al., 2023)."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from advjury.attacks import FGSM
+from advjury.detectors.base import Detector
+from advjury.detectors.kernel import DeepKernel
+from advjury.detectors.layered import REFERENCE_FIRST
+from advjury.detectors.numerics import evenly_spaced, finite_log
+from advjury.detectors.observation import Observation
+from advjury.detectors.redrawing import Redrawable
+from advjury.errors import InputError, require
+from advjury.networks.denoiser import TIME_LABELS, diffuse, noise_scale
+
+_LARGEST_SIDE = 64  # bounds the memory that the references take
+
+
+class EPS(Redrawable, Detector):
+    """The distance of S(x) = meanₜ −noise(x_t, t) / σ(t) from that of clean images.
+
+    The paper's score is mean κ(Rᵢ, Rⱼ) + 1 − 2·mean κ(Rᵢ, S(x)) over references Rᵢ. The features
+    [N, 2] are −log mean κ(Rᵢ, S(x)), which ranks alike, and the logarithm of S's mean square.
+    The kernel is trained on the reference images and their L∞ FGSM versions. S is cropped to its
+    central 64×64 pixels. The classifier is called only to make those attacks.
+
+    Args:
+        network: Maps x_t [N, C, H, W] in [−1, 1] and time labels 999·t [N] to the predicted noise:
+            the one that `EPSModule` trained, or a pretrained variance-preserving diffusion model.
+        steps: t runs over 0.001, 0.002, ..., steps / 1000.
+        references: The most images that are kept to compare with.
+        kernel_steps: Of the kernel's training.
+        kernel_eps: The budget of the attack that the kernel is trained on.
+        seed: Of the noise, which is the same for every image.
+    """
+
+    reference_split = "reference"
+
+    bank: Tensor
+    """[references, C, H, W]: S of clean images."""
+    embedded_bank: Tensor
+
+    def __init__(
+        self,
+        network: nn.Module,
+        steps: int = 20,
+        references: int = 500,
+        kernel_steps: int = 200,
+        kernel_eps: float = 1 / 255,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        require(1 <= steps <= 1000, f"steps must lie between 1 and 1000, not {steps}.")
+        require(references >= 1, f"references must be at least 1, not {references}.")
+        require(kernel_steps >= 0, f"kernel_steps must be at least 0, not {kernel_steps}.")
+        require(0 < kernel_eps <= 1, f"kernel_eps must lie between 0 and 1, not {kernel_eps}.")
+        self.network = network.eval().requires_grad_(False)
+        self.steps, self.references, self.seed = steps, references, seed
+        self.kernel_steps, self.kernel_eps = kernel_steps, kernel_eps
+        self.kernel = DeepKernel()
+        self.declare("bank", "embedded_bank")
+
+    def reference(self, seen: Observation, labels: Tensor) -> dict[str, Tensor]:
+        attacked = FGSM(eps=self.kernel_eps)(seen.classifier, seen.images, labels)
+        return {"natural": self._expected(seen.images), "attacked": self._expected(attacked)}
+
+    def prepare(self, rows: Mapping[str, Tensor], labels: Tensor) -> None:
+        natural = rows["natural"]
+        require(len(natural) >= 2, "EPS needs at least 2 clean images. Give it more.")
+        require(natural.isfinite().all(), "EPS's network returns NaN or infinity. Train it again.")
+        self.kernel.fit(natural, rows["attacked"], self.kernel_steps, self._draws(natural.device))
+        self.bank = evenly_spaced(natural, self.references)
+        self.embedded_bank = self.kernel.embed(self.bank)
+
+    def extract(self, seen: Observation) -> Tensor:
+        self.require_fitted(self.bank, REFERENCE_FIRST)
+        s = self._expected(seen.images)
+        require(
+            s.shape[1:] == self.bank.shape[1:],
+            f"EPS was fitted on maps of shape {list(self.bank.shape[1:])}, but these images give "
+            f"{list(s.shape[1:])}. Use images of the same size, or fit it again.",
+        )
+        log_kernel = self.kernel(s.double(), self.kernel.embed(s), self.bank, self.embedded_bank)
+        score = math.log(len(self.bank)) - log_kernel.logsumexp(1)
+        return torch.stack([score.float(), finite_log(s.square().mean((1, 2, 3)))], 1)
+
+    def _expected(self, x: Tensor) -> Tensor:
+        """S [N, C, H, W], cropped."""
+        x, draws = x.float(), self._draws(x.device)
+        total = torch.zeros_like(x)
+        for step in range(1, self.steps + 1):
+            t = x.new_full((len(x),), step / 1000)
+            noisy = diffuse(x, t, draws.fork("noise", step).normal(*x.shape[1:]))
+            noise = self.network(noisy, TIME_LABELS * t)
+            if not isinstance(noise, Tensor) or noise.shape != x.shape:
+                raise InputError(
+                    f"EPS's network must return the noise as one tensor {list(x.shape)}. "
+                    "Wrap it in a module that does."
+                )
+            total = total - noise / noise_scale(t)[:, None, None, None]
+        top, left = (max(0, side - _LARGEST_SIDE) // 2 for side in x.shape[2:])
+        return total[:, :, top : top + _LARGEST_SIDE, left : left + _LARGEST_SIDE] / self.steps

@@ -1,0 +1,119 @@
+"""Importing and identifying other people's code."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import sys
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from advjury.errors import InputError, require
+from advjury.storage import fingerprint
+
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def import_object(path: str) -> Any:
+    """What `package.module.name`, `package.module:name` or `folder/file.py:name` names."""
+    home, _, name = path.rpartition(":" if ":" in path else ".")
+    require(home and name, f"'{path}' is no import path. Write module.name or file.py:name.")
+    try:
+        module = _run_file(Path(home)) if home.endswith(".py") else importlib.import_module(home)
+    except ImportError as error:
+        raise InputError(
+            f"Cannot import '{path}': {error}. Install it, or name its file as file.py:{name}."
+        ) from None
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise InputError(f"'{home}' has no '{name}'. Check the spelling.") from None
+
+
+def identify(thing: Any, ignored: Iterable[Any] = ()) -> str:
+    """A hash of an object's data and code, and of the code and constants that this code names.
+
+    Installed packages count by name and version. The objects in `ignored` do not count.
+    """
+    digest = hashlib.sha256()
+    seen = {id(item): item for item in ignored}  # holding each object keeps its id unique
+    pending = [thing]
+    while pending:
+        item = pending.pop()
+        if item is None or isinstance(item, str | bytes | int | float | complex):
+            digest.update(repr(item).encode() + b",")
+        elif id(item) not in seen or isinstance(item, tuple):
+            seen[id(item)] = item
+            parts = list(_parts(item))
+            pending += [*parts, len(parts)]
+    return digest.hexdigest()[:16]
+
+
+def _run_file(file: Path) -> types.ModuleType:
+    require(file.is_file(), f"There is no file '{file}'. Check the path.")
+    spec = importlib.util.spec_from_file_location(f"advjury_custom_{file.stem}", file)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # Compiled here, because cached bytecode misses an edit made within the same second.
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
+
+
+def _parts(item: Any) -> Iterator[Any]:
+    if isinstance(item, Tensor):
+        yield fingerprint(item)
+    elif isinstance(item, np.ndarray):
+        yield item.shape
+        if item.dtype.names:  # the padding between fields is arbitrary
+            yield from (item[name] for name in item.dtype.names)
+        else:
+            yield item.tolist() if item.dtype.hasobject else hashlib.sha256(item.tobytes()).digest()
+    elif isinstance(item, Mapping):
+        yield from item.items()
+    elif isinstance(item, list | tuple | set | frozenset):
+        yield from item if isinstance(item, list | tuple) else sorted(item, key=repr)
+    elif isinstance(item, types.CodeType):
+        yield from (item.co_code, item.co_consts, item.co_names)
+    elif isinstance(item, types.ModuleType | type | types.FunctionType):
+        yield from _code_parts(item)
+    elif isinstance(item, staticmethod | classmethod | property):
+        yield item.fget if isinstance(item, property) else item.__func__
+    else:
+        yield type(item)
+        try:
+            recipe = item.__reduce_ex__(4)
+        except (TypeError, RuntimeError):  # it has no state that can be read, like a lock
+            return
+        yield recipe if isinstance(recipe, str) else recipe[1:3]
+
+
+def _code_parts(item: Any) -> Iterator[Any]:
+    is_module = isinstance(item, types.ModuleType)
+    home = (item.__name__ if is_module else item.__module__) or ""
+    package = home.partition(".")[0]
+    file = Path(getattr(sys.modules.get(home), "__file__", None) or "")
+    yield getattr(item, "__qualname__", home)
+    if package in (*sys.stdlib_module_names, "advjury") or _INSTALLED & set(file.parts):
+        yield str(getattr(sys.modules.get(package), "__version__", ""))
+        yield getattr(item, "__wrapped__", None) if isinstance(item, types.FunctionType) else None
+    elif is_module:
+        yield file.read_bytes() if file.is_file() else None
+    elif isinstance(item, type):
+        yield item.__bases__
+        yield {k: v for k, v in vars(item).items() if callable(v) or not k.startswith("__")}
+    else:
+        yield from (item.__code__, item.__defaults__, item.__kwdefaults__)
+        yield [cell.cell_contents for cell in item.__closure__ or ()]
+        yield [item.__globals__.get(name) for name in _names(item.__code__)]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)

@@ -1,0 +1,33 @@
+"""Lightweight Bayesian refinement (Deng et al., 2021)."""
+
+import torch
+from torch import Tensor
+
+from advjury.detectors.base import Detector
+from advjury.detectors.numerics import finite_log
+from advjury.detectors.observation import Observation
+from advjury.networks.candidates import CandidateNetwork
+
+
+class LiBRe(Detector):
+    """How much the candidates of a fine-tuned copy's last block disagree.
+
+    The score is the unbiased variance of the block's output across candidates, averaged over its
+    elements. The features [N, 2] are its logarithm, and the same relative to the output's mean
+    square. The paper replaces the classifier by the tuned network; here the classifier stays, and
+    the copy only detects.
+
+    Args:
+        network: The copy that `LiBReModule` tuned.
+    """
+
+    def __init__(self, network: CandidateNetwork) -> None:
+        super().__init__()
+        self.network = network.requires_grad_(False)
+
+    def extract(self, seen: Observation) -> Tensor:
+        outputs = self.network(seen.images)[1].flatten(2)
+        mean = outputs.mean(0)
+        variance = (outputs - mean).square().sum(0).mean(1) / (len(outputs) - 1)
+        score = finite_log(variance)
+        return torch.stack([score, score - finite_log(mean.square().mean(1))], 1)
