@@ -149,7 +149,7 @@ class Unfinished:
 
     def drop(self, step: int, done: Tensor, point: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
         """Put the `done` rows of `point` aside; return the rest of `done`, `point` and `state`."""
-        if (done.device.type != "cpu" and step % _STEPS_BETWEEN_SYNCS) or not done.any():
+        if not _may_wait(done.device, step) or not done.any():
             return done, point, *state
         self._result[self._rows] = point
         keep = (~done).nonzero()[:, 0]
@@ -160,6 +160,10 @@ class Unfinished:
         """Every row's result, given the last `point` of those that are left."""
         self._result[self._rows] = point
         return self._result
+
+
+def _may_wait(device: torch.device, step: int) -> bool:
+    return device.type == "cpu" or step % _STEPS_BETWEEN_SYNCS == 0
 
 
 def in_turn(problem: Problem, searches: Sequence[Callable[[Problem], Tensor]]) -> Tensor:

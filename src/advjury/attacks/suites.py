@@ -126,6 +126,8 @@ def _arms(entries: Any, eps: float | None, where: str) -> dict[str, Attack]:
         if not isinstance(settings, Mapping) or "attack" not in settings:
             raise InputError(f"In {where}: each attack needs a name, as in `{{attack: pgd}}`.")
         varied = {key: value for key, value in settings.items() if isinstance(value, list)}
+        for key, items in varied.items():
+            require(items, f"In {where}: `{key}` is an empty list. Give it a value.")
         for values in itertools.product(*varied.values()):
             chosen = {**settings, **dict(zip(varied, values, strict=True))}
             stem = chosen.pop("name", None)

@@ -1,0 +1,129 @@
+"""Strength and speed of advjury's attacks beside torchattacks, foolbox, ART and pyautoattack.
+
+    pip install --no-deps --target /tmp/peers -r benchmarks/attacks-requirements.txt
+    PYTHONPATH=/tmp/peers python benchmarks/attacks.py speed --data-dir DIR
+
+DIR holds CIFAR-10's `test.npz` and Idelbayev's `resnet20-12fca82f.th`. docs/attacks.md has the method.
+"""
+
+import argparse
+import copy
+import csv
+import fnmatch
+import platform
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from attacks_rows import ROWS, Row, Runner
+from torch import Tensor, nn
+
+from advjury.attacks import norms
+from advjury.networks import build_network
+from advjury.networks.classifier import Normalize
+from advjury.networks.weights import load_weights
+from advjury.storage import read_checkpoint
+
+
+def load(folder: Path, device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:
+    """The plain model, and those of the first 256 test images that it classifies correctly."""
+    network, weights = build_network("resnet20", (3, 32, 32), 10), folder / "resnet20-12fca82f.th"
+    load_weights(network, read_checkpoint(weights), weights)
+    normalize = Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    model = nn.Sequential(normalize, network).to(device).eval()
+    with np.load(folder / "test.npz") as data:
+        x = torch.from_numpy(data["images"][:256]).to(device).permute(0, 3, 1, 2).contiguous() / 255
+        y = torch.from_numpy(data["labels"][:256]).to(device).long()
+    with torch.no_grad():
+        correct = model(x).argmax(1) == y
+    return model, x[correct], y[correct]
+
+
+def measure(
+    run: Runner, row: Row, model: nn.Module, x: Tensor, y: Tensor, clock: Callable[[], float]
+) -> dict[str, Any]:
+    """One run from a fresh copy of the plain model, which also judges the result."""
+    torch.manual_seed(0)
+    np.random.seed(0)
+    fresh, images = copy.deepcopy(model), x.clone()
+    start = clock()
+    found = run(fresh, images, y).detach()
+    if x.is_cuda:
+        torch.cuda.synchronize()
+    seconds = clock() - start
+    with torch.no_grad():
+        fooled = model(found).argmax(1) != y
+    distance = norms.size(found - x, row.norm)
+    if row.eps is not None:
+        fooled &= distance <= row.eps * 1.001
+    median = distance.where(fooled, torch.inf).median()
+    return {
+        "success": round(100 * fooled.float().mean().item(), 1),
+        "median_distance": f"{median:.4g}" if row.eps is None else "",
+        "seconds": round(seconds, 2),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("table", choices=["strength", "speed"])
+    parser.add_argument("--data-dir", type=Path, required=True)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--rows", nargs="+", default=["*"], help=f"patterns for {', '.join(ROWS)}")
+    parser.add_argument("--images", type=int, help="instead of each row's own number")
+    parser.add_argument("--repeats", type=int, default=1, help="the fastest run counts")
+    parser.add_argument("--cpu-time", action="store_true", help="instead of the wall clock")
+    parser.add_argument("--out", type=Path, help="default: attacks-TABLE.csv beside this script")
+    options = parser.parse_args()
+    speed = options.table == "speed"
+    counts = {
+        name: row.timed if speed else row.images
+        for name, row in ROWS.items()
+        if any(fnmatch.fnmatch(name, pattern) for pattern in options.rows)
+    }
+    counts = {name: options.images or count for name, count in counts.items() if count}
+    if not counts:
+        parser.error(f"no row of the {options.table} table matches {options.rows}")
+
+    out = options.out or Path(__file__).with_name(f"attacks-{options.table}.csv")
+    table = list(csv.DictReader(out.read_text().splitlines())) if out.exists() else []
+    model, x, y = load(options.data_dir, options.device)
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    device = torch.cuda.get_device_name(x.device) if x.is_cuda else platform.machine()
+    timing = "CPU time" if options.cpu_time else "wall clock"
+    machine = f"{device}; {torch.get_num_threads()} threads; {timing}; torch {torch.__version__}"
+    warm_up = ROWS["pgd-linf"]
+    for run in (warm_up.ours, *warm_up.peers.values()):  # imports and kernels load on first use
+        measure(run, warm_up, model, x[:4], y[:4], clock)
+
+    for name, count in counts.items():
+        row, lines = ROWS[name], []
+        for library, run in {"advjury": row.ours, **row.peers}.items():
+            runs = [
+                measure(run, row, model, x[:count], y[:count], clock)
+                for _ in range(options.repeats)
+            ]
+            line = {"row": name, "eps": f"{row.eps:.4g}" if row.eps else "", "library": library}
+            line |= {"images": len(x[:count]), **min(runs, key=lambda one: one["seconds"])}
+            lines.append(line)
+            print(*line.values(), sep="\t", flush=True)
+        ours = lines[0]["seconds"]
+        for line in lines:
+            if speed:
+                line |= {"times_ours": round(line["seconds"] / ours, 2), "machine": machine}
+            else:
+                del line["seconds"]
+        # Rows that were not selected keep their earlier lines.
+        table = [line for line in table if line["row"] != name] + lines
+        table.sort(key=lambda line: list(ROWS).index(line["row"]))
+        with out.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(lines[0]), lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(table)
+
+
+if __name__ == "__main__":
+    main()
