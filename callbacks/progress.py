@@ -38,7 +38,7 @@ class StageProgress(Callback):
             self._show(trainer, batch_idx + 1)
 
     on_validation_start = on_predict_start = on_test_start
-    on_validation_batch_end = on_predict_batch_end = on_test_batch_end
+    on_validation_batch_end = on_predict_batch_end = on_test_batch_end  # type: ignore[assignment]
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._bar is not None:

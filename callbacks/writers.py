@@ -29,7 +29,7 @@ class RowCollector(Callback):
     ) -> None:
         self.rows[getattr(batch, "group", "")].add(batch.ids, outputs)
 
-    on_predict_batch_end = on_test_batch_end
+    on_predict_batch_end = on_test_batch_end  # type: ignore[assignment]
 
 
 class TableWriter(RowCollector):

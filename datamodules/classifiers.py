@@ -50,4 +50,4 @@ class SavedClassifier:
         require(architecture, f"'{path}' does not name its network. Set the `architecture`.")
         network = build_network(str(architecture), data.shape, data.classes)
         load_weights(network, checkpoint, path)
-        return Classifier(network, mean, std)  # COMPILE
+        return Classifier(network, mean, std, compile=self.compile)

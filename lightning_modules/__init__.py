@@ -2,7 +2,16 @@
 
 from advjury.lightning_modules.classifier import ClassifierModule
 from advjury.lightning_modules.dss import DSSModule
+from advjury.lightning_modules.eps import EPSModule
 from advjury.lightning_modules.inpainter import InpainterModule
+from advjury.lightning_modules.libre import LiBReModule
 from advjury.lightning_modules.shallow import ShallowModule
 
-__all__ = ["ClassifierModule", "DSSModule", "InpainterModule", "ShallowModule"]
+__all__ = [
+    "ClassifierModule",
+    "DSSModule",
+    "EPSModule",
+    "InpainterModule",
+    "LiBReModule",
+    "ShallowModule",
+]

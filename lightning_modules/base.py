@@ -54,6 +54,7 @@ class Module(LightningModule):
 
     def build(self, shape: Sequence[int], classes: int, seed: int = 0) -> Self:
         """Make `self.network`, unless it exists."""
+        self._check_recipe()
         wanted = (list(shape), classes)
         if self._built_for is None:
             with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
@@ -66,6 +67,15 @@ class Module(LightningModule):
             f"has {wanted}. Use the data that it was trained on.",
         )
         return self
+
+    def _check_recipe(self) -> None:
+        recipe = self.hparams
+        if "lr" in recipe:
+            valid = recipe["lr"] > 0 and recipe["weight_decay"] >= 0 and 0 <= recipe["momentum"] < 1
+            require(valid, "lr must be above 0, weight_decay 0 or more, and momentum in [0, 1).")
+            for key, known in (("optimizer", ("adam", "sgd")), ("schedule", _SCHEDULES)):
+                if recipe[key] not in known:
+                    raise unknown(key, recipe[key], known)
 
     def adopt(self, about: dict[str, Any]) -> None:
         """Take the form that a checkpoint's weights need, from its `advjury` entry."""
@@ -102,16 +112,12 @@ class Module(LightningModule):
         optimizer: torch.optim.Optimizer
         if recipe["optimizer"] == "sgd":
             optimizer = torch.optim.SGD(parameters, momentum=recipe["momentum"], **shared)
-        elif recipe["optimizer"] == "adam":
-            optimizer = torch.optim.AdamW(parameters, betas=(recipe["momentum"], 0.999), **shared)
         else:
-            raise unknown("optimizer", recipe["optimizer"], ("adam", "sgd"))
+            optimizer = torch.optim.AdamW(parameters, betas=(recipe["momentum"], 0.999), **shared)
         return self.scheduled(optimizer)
 
     def scheduled(self, optimizer: torch.optim.Optimizer) -> Any:
         """`optimizer` with the recipe's schedule, as `configure_optimizers` returns them."""
-        if self.hparams["schedule"] not in _SCHEDULES:
-            raise unknown("schedule", self.hparams["schedule"], _SCHEDULES)
         factor = _SCHEDULES[self.hparams["schedule"]]
         steps = max(1, self.trainer.estimated_stepping_batches)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor(step / steps))

@@ -49,7 +49,7 @@ class ClassifierModule(Module):
 
     def frozen(self, compile: bool = False) -> Classifier:
         """A frozen copy, for attacks and detectors."""
-        return Classifier(self.network, self.hparams["mean"], self.hparams["std"])  # COMPILE
+        return Classifier(self.network, self.hparams["mean"], self.hparams["std"], compile=compile)
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits [N, classes] of images [N, C, H, W] in [0, 1]."""

@@ -7,7 +7,6 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -24,9 +23,7 @@ def parse_number(value: Any, name: str) -> float:
     try:
         if isinstance(value, str):
             top, slash, bottom = value.partition("/")
-            number = (
-                float(Fraction(top.strip()) / Fraction(bottom.strip())) if slash else float(top)
-            )
+            number = float(top) / float(bottom) if slash else float(top)
         else:
             number = float(value)
     except (TypeError, ValueError, ZeroDivisionError, OverflowError):

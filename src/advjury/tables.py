@@ -66,7 +66,7 @@ class FeatureTable:
         tensors, about = read_tensors(path)
         try:
             about["values"] = {name: tensors.pop(f"values/{name}") for name in about["values"]}
-            return cls(**tensors, **about)
+            return cls(**(about | tensors))
         except (KeyError, TypeError):
             raise DamagedFileError(f"'{path}' is no {cls.__name__}. Check the path.") from None
 

@@ -26,7 +26,7 @@ class Fusion(Detector):
         members: Detectors by name.
         head: A small `network`, or `logistic` regression.
         width: Of the network's two hidden layers.
-        steps: Of its training.
+        epochs: Of its training.
     """
 
     def __init__(
@@ -34,11 +34,11 @@ class Fusion(Detector):
         members: Mapping[str, Detector],
         head: Literal["network", "logistic"] = "network",
         width: int = 64,
-        steps: int = 1500,
+        epochs: int = 50,
     ) -> None:
         require(members, "A fusion needs at least one member. Name some under `members`.")
         require(head in ("network", "logistic"), "head must be network or logistic.")
-        super().__init__(Network(width, steps) if head == "network" else Logistic())
+        super().__init__(Network(width, epochs) if head == "network" else Logistic())
         self.names = list(members)
         self.members = nn.ModuleList(members.values())
 
@@ -66,10 +66,10 @@ class Network(Head):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, width: int = 64, steps: int = 1500) -> None:
+    def __init__(self, width: int = 64, epochs: int = 50) -> None:
         super().__init__()
-        require(min(width, steps) >= 1, "width and steps must be at least 1.")
-        self.width, self.steps = width, steps
+        require(min(width, epochs) >= 1, "width and epochs must be at least 1.")
+        self.width, self.epochs = width, epochs
         self._layers = [f"{kind}{layer}" for layer in range(3) for kind in ("weight", "bias")]
         self.declare("floor", "mean", "std", *self._layers)
 
@@ -109,10 +109,11 @@ class Network(Head):
             weights += [weight / math.sqrt(inputs), torch.zeros(self._ENSEMBLE, 1, outputs)]
         weights = [weight.requires_grad_() for weight in weights]
         optimizer = torch.optim.AdamW(weights, self._LR, weight_decay=self._DECAY, fused=True)
-        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.steps)
+        steps = math.ceil(self.epochs * len(x) / self._BATCH)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
         classes, half = (x[~adversarial], x[adversarial]), (self._ENSEMBLE, self._BATCH // 2)
         targets = torch.cat([torch.zeros(half), torch.ones(half)], 1)
-        for _ in range(self.steps):
+        for _ in range(steps):
             batch = torch.cat(
                 [c[torch.randint(len(c), half, generator=generator)] for c in classes], 1
             )

@@ -65,7 +65,7 @@ def read_experiment(
     """An experiment's mapping, under its overlays and then its `KEY=VALUE` assignments."""
     settings = _layered(configs.locate(source, "experiments"))
     for overlay in overlays:
-        settings = merge(settings, _layered(configs.locate(overlay, "overlays")))
+        settings = _overlaid(settings, _layered(configs.locate(overlay, "overlays")))
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         require(equals and key, f"--set needs KEY=VALUE, as in classifier.epochs=3, not '{key}'.")
@@ -124,10 +124,19 @@ def _as_mapping(section: Any) -> Any:
 def _layered(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     require(path.resolve() not in children, f"{path} is its own `base`. Name another one.")
     settings = read_yaml(path)
+    for section in ("detectors", "suites"):
+        if isinstance(settings.get(section), str):
+            settings[section] = [settings[section]]
     if "base" not in settings:
         return settings
     base = configs.locate(str(settings.pop("base")), "experiments", beside=path.parent)
-    return merge(_layered(base, (*children, path.resolve())), settings)
+    return _overlaid(_layered(base, (*children, path.resolve())), settings)
+
+
+def _overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Under `detectors` and `suites`, a mapping adds to the base's entries and a list replaces them."""
+    named = {key: _as_mapping(base[key]) for key in ("detectors", "suites") if key in base}
+    return merge(base | named, changes)
 
 
 def _assigned(settings: Any, key: str, value: Any) -> dict[str, Any]:

@@ -65,6 +65,8 @@ class Context:
         """Train `module`, going on from the stage's latest checkpoint."""
         checkpointing = Checkpointing(stage.folder, self.checkpoint_seconds)
         latest = ranks.on_root(checkpointing.latest)
+        if latest is not None:
+            self.console.print(f"{stage.name}: resuming from {latest}")
         with self.dashboards.open(stage) as loggers:
             own = settings.pop("logger", [])
             callbacks = [*callbacks, Vitals(), checkpointing]

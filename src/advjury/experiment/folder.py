@@ -163,8 +163,6 @@ class RunFolder:
                 return None, 0.0
             if record["outputs"] is None:
                 self._retire_results()
-                if any(stage.folder.glob("*.ckpt")):
-                    self.console.print(f"{stage.name}: resuming from its checkpoint")
                 return None, 0.0
             for name, expected in record["outputs"].items():
                 path = stage.folder / name
@@ -236,7 +234,7 @@ def _changes(old: Mapping[str, Any], stage: Stage) -> str:
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         nested = isinstance(value, Mapping) and value
         flat |= _flat(value, f"{prefix}{key}.") if nested else {prefix + key: value}

@@ -1,5 +1,6 @@
 """Starting the processes of a run, and telling each stage's Trainer about them."""
 
+import ctypes
 import os
 import platform
 import threading
@@ -75,6 +76,8 @@ class Hardware:
         """Join the other processes, and start them first if no launcher has."""
         if self.accelerator == "cuda":
             torch.backends.cudnn.allow_tf32 = False  # its 10 bits are not float32
+        else:
+            _keep_freed_memory()
         if self._distributed:
             _follow_parent()
             Fabric(**self._placement(), plugins=[_cluster()]).launch()
@@ -126,6 +129,14 @@ def _cluster() -> ClusterEnvironment:
     if TorchElasticEnvironment.detect():
         return TorchElasticEnvironment()
     return SLURMEnvironment(auto_requeue=False) if _started() else LightningEnvironment()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the system, and the next one faults its pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def _follow_parent() -> None:

@@ -25,7 +25,10 @@ _CLASSES: dict[str, type[Detector]] = {
     "lid": bundled.LID,
     "mahalanobis": bundled.Mahalanobis,
     "jtla": bundled.JTLA,
+    "libre": bundled.LiBRe,
+    "eps": bundled.EPS,
     "margin": bundled.Margin,
+    "custom": bundled.Custom,
     **dict.fromkeys(SHALLOW, bundled.Shallow),
 }
 # The stage that trains a detector's network, and the argument that takes it.

@@ -9,6 +9,7 @@ from torch import nn
 
 from advjury import lightning_modules, ranks
 from advjury.attacks import Suite, load_suite
+from advjury.attacks.losses import LOSSES
 from advjury.datamodules import AttackedDataModule, ImageDataModule, SavedClassifier
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import Experiment
@@ -23,6 +24,8 @@ MODULES: dict[str, type[Module]] = {
     "classifier": lightning_modules.ClassifierModule,
     "shallow": lightning_modules.ShallowModule,
     "inpainter": lightning_modules.InpainterModule,
+    "libre": lightning_modules.LiBReModule,
+    "score_network": lightning_modules.EPSModule,
 }
 # The authors' attack for training: 5 steps of ε/8, from the clean image.
 _SHALLOW_ATTACK = {"attack": "bim", "eps": 0.125, "steps": 5, "loss": ["ace", "kl", "fr", "gini"]}
@@ -87,7 +90,10 @@ class Training:
         """Train `self.module` or load what was trained, and return the stage's result."""
         data = self._data(classifier)
         settings = self.settings() | {"seed": data.seed, "precision": context.hardware.precision}
-        stage = context.folder.open(self.name, settings, data.inputs("train"))
+        inputs = data.inputs("train")
+        if classifier is not None and self.name == "libre":
+            inputs["classifier"] = classifier.fingerprint()
+        stage = context.folder.open(self.name, settings, inputs)
         self._built(self.module, classifier)
         if not stage.finished:
             epochs = self.length.epochs
@@ -105,6 +111,8 @@ class Training:
 
     def _built(self, module: Module, classifier: Classifier | None) -> Module:
         data = self.experiment.data
+        if classifier is not None and isinstance(module, lightning_modules.LiBReModule):
+            module.starting_from(classifier)
         return module.build(data.shape, data.classes, self.experiment.seed)
 
     def _data(self, classifier: Classifier | None) -> ImageDataModule:
@@ -129,4 +137,7 @@ def _shallow_attacks(given: Any) -> Suite:
         del attack["steps"]
     elif "step_size" not in attack:
         attack["step_size"] = parse_number(attack["eps"], "shallow.attack.eps") / 8
-    return load_suite({"groups": {"training": attack}}, "shallow.attack")
+    suite = load_suite({"groups": {"training": attack}}, "shallow.attack")
+    losses = {getattr(arm, "loss", None) for arm in suite.groups[0].arms.values()}
+    require(losses >= LOSSES.keys(), "shallow.attack needs all four losses. Leave `loss` out.")
+    return suite

@@ -30,7 +30,8 @@ class PartialConv2d(nn.Conv2d):
         mask = (count > 0).to(x.dtype)
         scale = mask * self.weight[0].numel() / count.clamp(min=1)
         summed = F.conv2d(x, self.weight, None, self.stride, self.padding)
-        return torch.addcmul(self.bias[:, None, None] * mask, summed, scale), mask
+        summed = summed.contiguous(memory_format=torch.channels_last)  # far faster on a CPU
+        return (summed * scale).addcmul_(mask, self.bias[:, None, None]), mask
 
 
 class Inpainter(nn.Module):

@@ -2,6 +2,7 @@
 
 import io
 import math
+from typing import Any
 
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
@@ -25,7 +26,7 @@ def roc_curves(table: ScoreTable) -> Image.Image:
     lines = []
     for index, (name, about) in enumerate(table.detectors.items()):
         colour = colormaps["tab10"](index % 10)
-        style = {
+        style: dict[str, Any] = {
             "linewidth": 2 if "members" in about else 1,
             "linestyle": ("-", "--")[index // 10 % 2],
         }

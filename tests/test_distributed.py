@@ -1,0 +1,139 @@
+"""Real processes over gloo."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from advjury import configs, storage
+from advjury.datamodules import Data
+from advjury.experiment.config import read_experiment
+from advjury.lightning_modules.base import Module
+from advjury.lightning_modules.evaluation import EvaluationModule
+from advjury.tables import ScoreTable
+from tests.helpers import (
+    ADVJURY,
+    Signal,
+    assert_same_run,
+    command,
+    forked,
+    free_port,
+    read_csv,
+    smoke,
+)
+
+
+def only_weights(run):
+    for path in run.iterdir():
+        if path.is_dir() and path.name not in ("classifier", "shallow", "inpainter"):
+            shutil.rmtree(path)
+    (run / "results.csv").unlink()
+    return run
+
+
+def read_only_ranks(rank):
+    if rank:
+        os.fsync = os.replace = os.rename = None
+
+
+def test_two_devices_give_the_same_results(smoke_run, smoke_copy):
+    # 50 test images make three batches, of 20, 20 and 10.
+    arguments = [*ADVJURY, *map(str, smoke(only_weights(smoke_copy))), "--devices", "2"]
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Results:") == 1
+    assert storage.read_json(smoke_copy / "run.json")["environment"]["devices"].startswith("2 ×")
+    assert_same_run(smoke_copy, smoke_run)
+
+
+def test_two_torchrun_nodes_train_and_evaluate(tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    work = ["-m", "advjury", *map(str, smoke(tmp_path / "two"))]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    nodes = [subprocess.Popen([*launcher, f"--node-rank={n}", *work], **pipes) for n in range(2)]
+    try:
+        for node in nodes:
+            output, _ = node.communicate(timeout=240)
+            assert node.returncode == 0, output
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert storage.read_json(tmp_path / "two/run.json")["environment"]["devices"].startswith("2 ×")
+    one = only_weights(shutil.copytree(tmp_path / "two", tmp_path / "one"))
+    assert command(*smoke(one)) == 0
+    assert_same_run(one, tmp_path / "two")
+
+
+def test_idle_ranks_and_failed_attacks(smoke_copy, tmp_path):
+    """One suite is a single batch. In the other, no attack succeeds on the second rank's."""
+    changes = [
+        "suites.dss.images=7",
+        "suites.mead={images: 21, groups: {none: {attack: fgsm, eps: 0}}, keep_misclassified: true}",
+        "detectors=[agree,dss,mahalanobis,fusion,agree-all]",
+        "detectors.dss.loops=1",
+        "cache_attacks=true",
+    ]
+    two = shutil.copytree(only_weights(smoke_copy), tmp_path / "two")
+    assert command(*smoke(smoke_copy, *changes)) == 0
+    for ended in forked(smoke(two, *changes), tmp_path, 2, read_only_ranks):
+        assert ended.code == 0, ended.output
+    assert_same_run(two, smoke_copy)
+    table = ScoreTable.load(two / "scores/mead/none/scores.safetensors")
+    last = table.ids == Data(**read_experiment("smoke")["data"])["test"].ids[20]
+    assert table.fooled.any() and last.any() and not table.fooled[last].any()
+    cached = ({path.name for path in run.glob("attacks/*/*")} for run in (two, smoke_copy))
+    assert next(cached) == next(cached) != set()
+
+
+def test_a_signal_to_one_rank_stops_both_and_loses_nothing(tmp_path):
+    for ended in forked(smoke(tmp_path / "whole"), tmp_path, 2, read_only_ranks):
+        assert ended.code == 0, ended.output
+    stops = [
+        Signal(Module, "on_train_batch_start", 27, signal.SIGTERM, rank=1),
+        Signal(Module, "on_train_batch_start", 17, signal.SIGINT, rank=0),
+        Signal(EvaluationModule, "test_step", 6, signal.SIGUSR1, rank=1),
+    ]
+    for stop in stops:
+        ends = forked(smoke(tmp_path / "cut"), tmp_path, 2, stop)
+        assert [ended.code for ended in ends] == [128 + stop.number] * 2, ends
+        assert "run the same command again" in ends[0].output
+    assert [ended.code for ended in forked(smoke(tmp_path / "cut"), tmp_path, 2, nodes=2)] == [0, 0]
+    assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_a_killed_rank_does_not_leave_the_other_waiting(tmp_path):
+    kill = Signal(Module, "on_train_batch_start", 3, signal.SIGKILL, rank=1)
+    root, _ = forked(smoke(tmp_path / "run"), tmp_path, 2, kill)
+    assert root.code == 1 and "another process of this run has ended" in root.output
+
+
+def test_settings_that_contradict_the_launcher_are_refused(tmp_path):
+    for ended in forked([*smoke(tmp_path / "run"), "--devices", 3], tmp_path, 2):
+        assert ended.code == 2 and "The launcher started 2 processes" in ended.output
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(138, True), (0, False), (2, False)])
+def test_the_sbatch_example_requeues_only_at_the_time_limit(tmp_path, status, requeued):
+    for name, body in {"srun": f"exit {status}", "scontrol": 'echo "scontrol $*"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    script = configs.bundled("cluster")["sweep"].with_name("slurm.sbatch")
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    done = subprocess.run(["bash", script, "demo"], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (status, "scontrol requeue 7\n" * requeued)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("overlays", [["gpu"], ["gpu", "bf16"], ["multi-gpu"]])
+def test_on_cuda(tmp_path, overlays):
+    flags = [f"--overlay={name}" for name in overlays]
+    subprocess.run([*ADVJURY, "run", "smoke", "--out", tmp_path, *flags], check=True, timeout=600)
+    devices = storage.read_json(tmp_path / "run.json")["environment"]["devices"]
+    assert torch.cuda.get_device_name(0) in devices
+    rows = [row for row in read_csv(tmp_path / "results.csv") if row["detector"] == "dss"]
+    assert min(float(row["auroc"]) for row in rows) > 0.8
