@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from advjury import ranks
-from advjury.datamodules.sources import Images
+from advjury.datamodules.stores import Images
 from advjury.randomness import derive_seed
 from advjury.records import ImageBatch
 

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import LightningDataModule
 
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
-from advjury.datamodules.sources import Images
 from advjury.datamodules.splits import Data
+from advjury.datamodules.stores import Images
 from advjury.errors import require
 from advjury.settings import build
 

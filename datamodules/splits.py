@@ -1,15 +1,25 @@
 """Splitting a data set by source image, before any attack."""
 
-from dataclasses import dataclass
+import os
+import statistics
+from collections import Counter
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from advjury.datamodules.sources import Images, read_source
+from advjury.datamodules.folders import label_folders
+from advjury.datamodules.sources import find_file, read_source
+from advjury.datamodules.stores import Images, Predictions, Store
 from advjury.errors import require, unknown
+from advjury.image_files import Interpolation, Preprocessing, Resize
+from advjury.networks import Classifier
 
 SPLITS = ("train", "fit", "calibration", "reference", "test")
+_USUAL_SIDE = 224
+_LARGEST_UNASKED_SIDE = 1024
 
 
 @dataclass(frozen=True)
@@ -20,8 +30,9 @@ class Data:
     seen. Their sizes are counts or, below 1, shares of those unseen images.
 
     Args:
-        source: `sample`, `mnist`, `cifar10`, `cifar100`, `svhn` or an `.npz` file.
-        train_source: An `.npz` file of training images. `source` then holds only unseen ones.
+        source: `sample`, `mnist`, `cifar10`, `cifar100`, `svhn`, a folder, an `.npz` or `.npy`
+            file, a torch Dataset or its import path, or arrays (images, labels).
+        train_source: Training images, of any of those kinds. `source` then holds only unseen ones.
         data_dir: Where data sets and files are looked for, and downloaded to.
         held_out: How much of a source with no training images of its own is kept unseen.
         fit: For fitting detectors' heads.
@@ -30,10 +41,17 @@ class Data:
         test: For results only; by default all that is left.
         shuffle: Turn off only if the file's order is already random.
         seed: Of that shuffle.
+        class_names: The class folders in the classifier's order: a list, a mapping to indices, or
+            a text file with one on each line. By default they are sorted, as by ImageFolder.
+        size: A side, or [height, width]. By default the classifier's or the images' own.
+        channels: 1 for grey, 3 for colour. Likewise.
+        resize: `crop` keeps the proportions and takes the centre; `stretch` keeps everything.
+        crop: The share of the resized side that `crop` keeps. By default the classifier's, or 1.
+        interpolation: By default the classifier's, or bilinear.
     """
 
-    source: str = "sample"
-    train_source: str | None = None
+    source: Any = "sample"
+    train_source: Any = None
     data_dir: str = "data"
     held_out: float = 0.4
     fit: float = 0.3
@@ -42,6 +60,12 @@ class Data:
     test: float | None = None
     shuffle: bool = True
     seed: int = 0
+    class_names: list[str] | dict[str, int] | str | None = None
+    size: int | list[int] | None = None
+    channels: int | None = None
+    resize: Resize = "crop"
+    crop: float | None = None
+    interpolation: Interpolation | None = None
 
     def __getitem__(self, split: str) -> Images:
         if split not in SPLITS:
@@ -53,35 +77,100 @@ class Data:
     @property
     def shape(self) -> tuple[int, ...]:
         """(C, H, W)."""
-        return tuple(self._splits["test"].pixels.shape[1:])
+        return self.preprocessing.shape
 
     @cached_property
     def classes(self) -> int:
-        """One more than the largest label."""
+        """The classifier's, once one is loaded. Until then, one more than the largest label."""
         return int(torch.cat([images.labels for images in self._splits.values()]).max()) + 1
 
     @cached_property
-    def _splits(self) -> dict[str, Images]:
+    def preprocessing(self) -> Preprocessing:
+        """What the images go through, and what any other image must to be like them."""
+        wishes: dict[str, Any] = vars(self).get("_wishes", {})
+        stores = [store for store in self._stores if store is not None]
+        shapes = [shape for store in stores for shape in store.shapes]
+        size, channels = self.size, self.channels
+        if not any(store.prepared for store in stores):
+            size = wishes.get("size") if size is None else size
+            channels = wishes.get("channels") if channels is None else channels
+        elif size is None and all(len(set(store.shapes)) == 1 for store in stores):
+            require(
+                len({shape[bool(channels) :] for shape in shapes}) == 1,
+                f"The training images are {list(shapes[0])} and the others {list(shapes[-1])}. "
+                "Make them alike, or set `size` and `channels`.",
+            )
+        if size is None:
+            size = _own_size([shape[1:] for shape in shapes], stores[-1].prepared)
+        sides = [size] * 2 if isinstance(size, int) else size
+        require(len(sides) == 2, f"size must be one side or [height, width], not {size}.")
+        return Preprocessing(
+            max(shape[0] for shape in shapes) if channels is None else channels,
+            sides[0],
+            sides[1],
+            self.resize,
+            wishes.get("crop", 1.0) if self.crop is None else self.crop,
+            self.interpolation or wishes.get("interpolation", "bilinear"),
+        )
+
+    def describe(self) -> dict[str, Any]:
+        """The settings as plain values. Objects appear as their kind and size."""
+        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+
+    def prepare_for(self, wishes: dict[str, Any]) -> None:
+        """Take a classifier's `size`, `channels`, `crop` and `interpolation` as the defaults."""
+        self._update(_wishes=wishes, _predictions={})
+
+    def label_by(self, classifier: Classifier, classes: int) -> None:
+        """Take the number of classes, and any missing labels, from a trained classifier."""
+        predictions = {}
+        for store in filter(None, self._stores):
+            if store.known_labels is None:
+                predictions[store] = Predictions(classifier, store.count)
+                continue
+            largest = int(store.known_labels.max())
+            require(
+                largest < classes,
+                f"The labels go up to {largest}, but the classifier has {classes} classes. "
+                "Number them from 0, in the classifier's order.",
+            )
+        self._update(_predictions=predictions)
+        vars(self)["classes"] = classes
+
+    def _update(self, **learned: Any) -> None:
+        for name in ("preprocessing", "classes", "_splits"):
+            vars(self).pop(name, None)
+        vars(self).update(learned)
+
+    @cached_property
+    def _stores(self) -> tuple[Store | None, Store]:
         folder = Path(self.data_dir).expanduser()
         train, unseen = read_source(self.source, folder)
-        unseen = self._ordered(unseen)
         if self.train_source is not None:
-            require(self.train_source != self.source, "train_source must differ from source.")
+            named = isinstance(self.source, str) and isinstance(self.train_source, str)
+            same = self.train_source == self.source if named else self.train_source is self.source
+            require(not same, "train_source must differ from source.")
             official, other = read_source(self.train_source, folder)
             train = other if official is None else official
-        if train is None:
+        order = self.class_names
+        if isinstance(order, str):
+            text = find_file(order, folder).read_text(encoding="utf-8-sig", errors="replace")
+            order = [line.strip() for line in text.splitlines() if line.strip()]
+        label_folders([unseen] if train is None else [train, unseen], order)
+        return train, unseen
+
+    @cached_property
+    def _splits(self) -> dict[str, Images]:
+        official, other = self._stores
+        unseen = self._ordered(other)
+        if official is None:
             count = _count("held_out", self.held_out, len(unseen))
             require(
                 count <= len(unseen), f"held_out is {count}, but there are {len(unseen)} images."
             )
             train, unseen = unseen[count:], unseen[:count]
         else:
-            train = self._ordered(train)
-        shapes = [list(images.pixels.shape[1:]) for images in (train, unseen)]
-        require(
-            shapes[0] == shapes[1],
-            f"The training images are {shapes[0]} and the others {shapes[1]}. Make them alike.",
-        )
+            train = self._ordered(official)
 
         sizes = {name: _count(name, getattr(self, name), len(unseen)) for name in SPLITS[1:-1]}
         left = len(unseen) - sum(sizes.values())
@@ -98,12 +187,37 @@ class Data:
             splits[name], unseen = unseen[:size], unseen[size:]
         return splits
 
-    def _ordered(self, images: Images) -> Images:
-        if not self.shuffle:
-            return images
-        return images[
-            torch.randperm(len(images), generator=torch.Generator().manual_seed(self.seed))
-        ]
+    def _ordered(self, store: Store) -> Images:
+        ids = torch.arange(store.count, device="cpu")
+        if self.shuffle:
+            generator = torch.Generator().manual_seed(self.seed)
+            ids = torch.randperm(store.count, generator=generator, device="cpu")
+        return Images(store, ids, self.preprocessing, vars(self).get("_predictions", {}).get(store))
+
+
+def _own_size(sizes: list[tuple[int, ...]], prepared: bool) -> list[int]:
+    """The size of most of the images or, if there is none, a square that enlarges few of them."""
+    size, count = Counter(sizes).most_common(1)[0]
+    if 2 * count <= len(sizes):
+        return [min(statistics.median_low(map(min, sizes)), _USUAL_SIDE)] * 2
+    require(
+        prepared or max(size) <= _LARGEST_UNASKED_SIDE,
+        f"The images are {size[0]}×{size[1]}. Set `data.size` to what the classifier takes.",
+    )
+    return list(size)
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and (len(value) == 2 or all(type(v) is str for v in value)):
+        return [_plain(item) for item in value]
+    size = getattr(value, "shape", [len(value)] if hasattr(value, "__len__") else [])
+    return f"{type(value).__name__}{list(size)}"
 
 
 def _count(name: str, size: float, total: int) -> int:

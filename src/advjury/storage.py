@@ -1,9 +1,9 @@
 """Files that are written whole or not at all, carry a format version, and never run code."""
 
+import argparse
 import hashlib
 import json
 import os
-import pickle
 import re
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -89,28 +90,46 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, about
 
 
-def read_checkpoint(path: Path) -> Any:
-    """A `torch.save` file on the CPU. Only tensors and plain values are ever built."""
+def read_checkpoint(path: Path, allow_pickle: bool = False) -> Any:
+    """A `torch.save` or safetensors file, on the CPU.
+
+    Only tensors and plain values are built, unless `allow_pickle` lets the file run its own code.
+    """
     if not path.is_file():
         raise InputError(f"There is no checkpoint at '{path}'. Check the path, or train it first.")
     try:
+        with path.open("rb") as file:
+            if file.read(9)[8:] == b"{":  # a safetensors header, after its length
+                return safetensors.torch.load_file(path)
         if zipfile.is_zipfile(path):
             # torch.load does not compare checksums, and would return flipped bits as weights.
             with zipfile.ZipFile(path) as archive:
                 if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
                     raise _damaged(path)
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        if "GLOBAL" not in str(error):
-            raise _damaged(path, "or is no checkpoint") from None
-        raise InputError(
-            f"'{path}' holds Python objects, which could run code when loaded. "
-            "Save `model.state_dict()` instead."
-        ) from None
+        with torch.serialization.safe_globals(_plain_types()):
+            return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
     except PermissionError:
         raise InputError(f"Cannot read '{path}'. Check its permissions.") from None
-    except Exception:  # a corrupt pickle or archive can raise nearly anything
-        raise _damaged(path, "or is no checkpoint") from None
+    except Exception as error:  # a corrupt pickle or archive can raise nearly anything
+        if allow_pickle and isinstance(error, ImportError | AttributeError):
+            raise InputError(
+                f"'{path}' needs code that is missing: {error}. Make that importable."
+            ) from None
+        if allow_pickle or not re.search("GLOBAL|TorchScript", str(error)):
+            raise _damaged(path, "or is no checkpoint") from None
+        raise InputError(
+            f"'{path}' holds Python objects, which could run code when loaded. Save "
+            "`model.state_dict()` instead or, for a classifier you trust, set `allow_pickle: true`."
+        ) from None
+
+
+def _plain_types() -> list[Any]:
+    """What training scripts save beside the weights: their arguments, and NumPy's numbers."""
+    scalar = np.float64().__reduce__()[0]
+    types = [argparse.Namespace, np.dtype, *(type(np.dtype(code)) for code in "?ilqefd")]
+    types += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    allowed = torch.serialization.get_safe_globals()  # leaving the block would remove these
+    return [entry for entry in types if entry not in allowed]
 
 
 def without_version(content: Any, path: object) -> dict[str, Any]:

@@ -1,0 +1,117 @@
+"""Folders of image files, read one batch at a time."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import ExifTags, Image
+from torch import Tensor
+
+from advjury.datamodules.arrays import stacked
+from advjury.datamodules.stores import Shape, Store, spread
+from advjury.errors import InputError, require
+from advjury.image_files import Preprocessing, find_images, open_image
+
+_UNSEEN = ("test", "val", "valid", "validation")
+_CHECKED_FILES = 1000
+_DECODED_BYTES = 20_000_000
+
+
+class FolderStore(Store):
+    """`ROOT/CLASS/**/FILE`, or unlabelled files. Making one opens only a sample of them."""
+
+    prepared = False
+
+    def __init__(self, root: Path, files: list[Path]) -> None:
+        depth = len(root.parts)
+        nested = [file for file in files if len(file.parts) > depth + 1]
+        # A few pictures beside class folders are strays; so is a small folder among many pictures.
+        in_classes = 2 * len(nested) >= len(files)
+        self.files = nested if in_classes else files
+        self.names = [file.parts[depth] for file in nested] if in_classes else []
+        self.count, self.known_labels = len(self.files), None
+        self._stamps = [("/".join(file.parts[depth:]), *_stamp(file)) for file in self.files]
+        decode = sum(size for _, size, _ in self._stamps) <= _DECODED_BYTES
+        self.shapes = [
+            _shape(self.files[row], decode) for row in spread(self.count, _CHECKED_FILES)
+        ]
+
+    def pixels(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # decoders release the GIL
+            images = pool.map(preprocessing.read, (self.files[row] for row in rows.tolist()))
+            return stacked(list(images), preprocessing)
+
+    def identity(self, rows: Tensor) -> Any:
+        return [self._stamps[row] for row in rows.tolist()]
+
+
+def read_folder(root: Path) -> tuple[Store | None, Store]:
+    """The images of `train/`, if there is also a `test/` or `val/`, and the others."""
+    parts: dict[str, list[Path]] = {}
+    files, depth = find_images([root]), len(root.parts)
+    require(files, f"'{root}' holds no images (JPEG, PNG, BMP, GIF, TIFF, WebP or PPM).")
+    for file in files:
+        if len(file.parts) > depth + 1:
+            parts.setdefault(file.parts[depth], []).append(file)
+    splits = {name.lower(): name for name in parts}
+    unseen = [name for name in _UNSEEN if name in splits]
+    # `train` may also be a class, beside `car` and `ship`.
+    if not (parts and splits.keys() <= {"train", *_UNSEEN}) and not (unseen and "train" in splits):
+        return None, FolderStore(root, files)
+
+    def store(name: str) -> FolderStore:
+        return FolderStore(root / splits[name], parts[splits[name]])
+
+    if not unseen:
+        return None, store("train")
+    other = max(map(store, unseen), key=lambda found: len(set(found.names)) > 1)  # labelled first
+    return store("train") if "train" in splits else None, other
+
+
+def label_folders(stores: list[Store], order: Sequence[str] | Mapping[str, int] | None) -> None:
+    """Number the class folders of all these stores alike: by `order`, or else as ImageFolder does."""
+    folders = [store for store in stores if isinstance(store, FolderStore) and store.names]
+    require(folders or order is None, "class_names needs class folders. Leave it out.")
+    names = sorted({name for store in folders for name in store.names})
+    if order is None:
+        if len(names) < 2:  # one folder is a wrapper, and says nothing about classes
+            return
+        order = names
+    if not isinstance(order, Mapping):
+        require(len(set(order)) == len(order), "class_names lists a name twice. Remove one.")
+        order = {name: index for index, name in enumerate(order)}
+    indices = {str(name): index for name, index in order.items()}
+    valid = all(isinstance(index, int) and index >= 0 for index in indices.values())
+    require(valid, "class_names must map each folder's name to a class index from 0.")
+    missing = [name for name in names if name not in indices]
+    require(not missing, f"class_names lacks the folders {', '.join(missing[:5])}. Add them.")
+    for store in folders:
+        store.known_labels = torch.tensor([indices[name] for name in store.names], device="cpu")
+
+
+def picture_shape(image: Image.Image) -> Shape:
+    """(C, H, W), with 1 channel for grey and 3 for anything else."""
+    grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
+    return 1 if grey else 3, image.height, image.width
+
+
+def _shape(file: Path, decode: bool) -> Shape:
+    with open_image(file) as image:
+        if decode:
+            image.load()
+        channels, height, width = picture_shape(image)
+        # PNG's own `getexif` would decode the whole file.
+        turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+        upright = not turned or image.format == "TIFF"  # its reader has turned the size already
+    return (channels, height, width) if upright else (channels, width, height)
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    try:
+        status = file.stat()
+    except OSError as error:
+        raise InputError(f"Cannot read '{file}': {error.strerror}. Replace or remove it.") from None
+    require(status.st_size, f"Cannot read '{file}': it is empty. Replace or remove it.")
+    return status.st_size, status.st_mtime_ns

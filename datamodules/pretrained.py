@@ -1,0 +1,84 @@
+"""What torchvision and timm know about their models, and their published weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from advjury.errors import InputError
+from advjury.networks.models import import_timm, timm_config, torchvision_weights
+
+_INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos")
+
+
+@dataclass(frozen=True)
+class Published:
+    """A registry's entry.
+
+    Args:
+        architecture: As `ModelSpec` takes it.
+        wishes: The preprocessing that the published weights were evaluated with.
+    """
+
+    architecture: str
+    mean: list[float]
+    std: list[float]
+    wishes: dict[str, Any]
+
+    def download(self) -> nn.Module:
+        """The network with its published weights, which the library keeps for the next time."""
+        library, _, name = self.architecture.partition(":")
+        with _downloading(self.architecture):
+            if library == "timm":
+                return import_timm().create_model(name, pretrained=True)
+            from torchvision.models import get_model  # slow to import
+
+            weights = torchvision_weights(name)
+            return get_model(name.partition(".")[0], weights=weights, progress=False)
+
+
+def is_published(architecture: str | None) -> bool:
+    """Whether this names a model of torchvision or timm."""
+    return (architecture or "").startswith(("torchvision:", "timm:", "timm/"))
+
+
+def look_up(architecture: str, pretrained: bool) -> Published:
+    """The entry for `torchvision:NAME`, `timm:NAME` or `timm/NAME`."""
+    if architecture.startswith("torchvision:"):
+        name = architecture.removeprefix("torchvision:")
+        weights = torchvision_weights(name)
+        if pretrained:  # by name, since the default weights can change
+            name = f"{name.partition('.')[0]}.{weights.name}"
+        preset = weights.transforms()
+        side, resized = preset.crop_size[0], preset.resize_size[0]
+        wishes = _wishes((3, side, side), side / resized, preset.interpolation.value)
+        return Published(f"torchvision:{name}", list(preset.mean), list(preset.std), wishes)
+    name = architecture[len("timm:") :].removeprefix("hf-hub:").removeprefix("timm/")
+    config = timm_config(name)
+    if pretrained and config.tag:
+        name = f"{name.partition('.')[0]}.{config.tag}"
+    wishes = _wishes(config.input_size, config.crop_pct, config.interpolation)
+    return Published(f"timm:{name}", list(config.mean), list(config.std), wishes)
+
+
+def _wishes(shape: tuple[int, ...], crop: float, interpolation: str) -> dict[str, Any]:
+    return {
+        "channels": shape[0],
+        "size": list(shape[1:]),
+        "crop": min(crop, 1.0),
+        "interpolation": interpolation if interpolation in _INTERPOLATIONS else "bilinear",
+    }
+
+
+@contextmanager
+def _downloading(architecture: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each library's HTTP client has errors of its own
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:120]
+        raise InputError(
+            f"The weights of {architecture} could not be downloaded ({cause}). "
+            "Check the network, or name a `checkpoint`."
+        ) from None

@@ -1,0 +1,132 @@
+"""Where images are kept, and selections of them that are read only when asked for."""
+
+from abc import ABC, abstractmethod
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advjury.errors import InputError
+from advjury.image_files import Preprocessing
+from advjury.networks import Classifier
+from advjury.records import ImageBatch
+from advjury.storage import fingerprint
+
+Shape = tuple[int, ...]
+UNKNOWN = -1
+_CHUNK = 32  # images at a time, where many are read for their labels alone
+
+
+def spread(total: int, count: int) -> list[int]:
+    """Up to `count` evenly spaced rows of `total`."""
+    count = min(total, count)
+    return [step * total // count for step in range(count)]
+
+
+class Store(ABC):
+    """A source's images, by row."""
+
+    count: int
+    known_labels: Tensor | None
+    """[count], `UNKNOWN` where a label is not read yet. None for unlabelled images."""
+    shapes: list[Shape]
+    """(C, H, W) of a sample of the images as they are kept."""
+    prepared = True
+    """False for pictures as they were taken, whose size is not yet the classifier's."""
+
+    @abstractmethod
+    def pixels(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
+        """[N, C, H, W] as uint8, or as floats in [0, 1]."""
+
+    @abstractmethod
+    def identity(self, rows: Tensor) -> Any:
+        """Tensors or plain values that change when these images do, without a full read."""
+
+    def labels(self, rows: Tensor) -> Tensor:
+        """[N], of a store that has labels."""
+        assert self.known_labels is not None
+        return self.known_labels[rows]
+
+    def given_labels(self, rows: Tensor) -> Tensor | None:
+        """The labels that `identity` does not already stand for."""
+        return self.labels(rows)
+
+
+class Predictions:
+    """A classifier's predictions as the labels of one store, each made when it is first needed."""
+
+    def __init__(self, classifier: Classifier, count: int) -> None:
+        self.classifier, self.version = classifier, classifier.fingerprint()
+        self._labels = torch.full((count,), UNKNOWN, device="cpu")
+
+    def of(self, images: "Images", floats: Tensor | None) -> Tensor:
+        """Labels [N]. `floats` [N, C, H, W] are the images' pixels, if they are at hand."""
+        missing = (self._labels[images.ids] == UNKNOWN).nonzero()[:, 0]
+        for rows in missing.split(_CHUNK) if len(missing) else ():
+            x = _floats(images[rows].pixels) if floats is None else floats[rows]
+            self._labels[images.ids[rows]] = predict(self.classifier, x)
+        return self._labels[images.ids]
+
+
+@torch.no_grad()
+def predict(classifier: Classifier, x: Tensor) -> Tensor:
+    """The classes [N] of images [N, C, H, W], on the CPU wherever the classifier is."""
+    return classifier(x.to(classifier.normalize.mean.device), eager=True).argmax(1).cpu()
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    """The rows `ids` [N] of a store."""
+
+    store: Store
+    ids: Tensor
+    preprocessing: Preprocessing
+    predictions: Predictions | None = None
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Images":
+        return replace(self, ids=self.ids[rows])
+
+    @property
+    def pixels(self) -> Tensor:
+        """[N, C, H, W] as uint8 or floats in [0, 1]. This reads all of them."""
+        return self.store.pixels(self.ids, self.preprocessing)
+
+    @property
+    def labels(self) -> Tensor:
+        """[N]."""
+        return self._labels(None)
+
+    def batch(self, rows: Tensor | slice) -> ImageBatch:
+        """These rows as float images."""
+        chosen = self[rows]
+        floats = _floats(chosen.pixels)
+        return ImageBatch(chosen.ids, chosen._labels(floats), floats)
+
+    def fingerprint(self) -> str:
+        """A hash of the content or, where that would need a full read, of what identifies it."""
+        unlabelled = self.store.known_labels is None
+        labels = self._predictions().version if unlabelled else self.store.given_labels(self.ids)
+        as_kept = self.store.prepared and set(self.store.shapes) == {self.preprocessing.shape}
+        changes = [] if as_kept else [astuple(self.preprocessing)]
+        return fingerprint(self.store.identity(self.ids), labels, self.ids, *changes)
+
+    def _labels(self, floats: Tensor | None) -> Tensor:
+        if self.store.known_labels is None:
+            return self._predictions().of(self, floats)
+        return self.store.labels(self.ids)
+
+    def _predictions(self) -> Predictions:
+        if self.predictions is None:
+            raise InputError(
+                "The images have no labels, and no trained classifier is given to predict them. "
+                "Add labels, or set the classifier's `checkpoint` or `model`."
+            )
+        return self.predictions
+
+
+def _floats(pixels: Tensor) -> Tensor:
+    return pixels / 255 if pixels.dtype == torch.uint8 else pixels
