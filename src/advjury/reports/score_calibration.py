@@ -1,0 +1,77 @@
+"""Platt scaling of a score file's raw columns, never fitted on the row that it is applied to."""
+
+import numpy as np
+import torch
+
+from advjury.detectors import Margin
+from advjury.errors import InputError
+from advjury.reports.score_files import Marks, ScoreFile, choose
+
+FOLDS = 5
+_ENOUGH = 20_000  # examples of each class, for two parameters
+
+
+def from_file(
+    table: ScoreFile, examples: ScoreFile, signs: dict[str, int]
+) -> dict[str, np.ndarray]:
+    """Log-odds [N] for the columns in `signs`, which is −1 for a flipped one."""
+    path, marks = examples.sheet.path, _marks(examples)
+    rows = _fitting_rows(marks, np.ones_like(marks.natural), f"'{path}'")
+    log_odds = {}
+    for name, sign in signs.items():
+        (own,) = choose([name], examples.scores, f"score column of '{path}':")
+        if np.array_equal(examples.scores[own], table.scores[name]):
+            raise InputError(
+                f"'{path}' holds the rows being judged. Give other images, or leave out "
+                "--calibration-file to cross-validate."
+            )
+        fitted = _fit(sign * examples.scores[own][rows], marks.successful[rows])
+        log_odds[name] = fitted[0] * sign * table.scores[name] + fitted[1]
+    return log_odds
+
+
+def cross_validated(table: ScoreFile, signs: dict[str, int]) -> dict[str, np.ndarray]:
+    """As `from_file`, but each source image's rows get a scaling fitted on the other folds."""
+    if table.marks is None or "id" not in table.texts:
+        raise InputError(
+            "Cross-validating a calibration needs 'id' and 'attack' columns. Add them, or give "
+            "--calibration-file."
+        )
+    marks = table.marks
+    # Dealt by name, so that row order is of no account; fooled images are spread evenly.
+    ids = [table.texts["id"][row] for row in np.unique(marks.sources, return_index=True)[1]]
+    order = np.array(sorted(range(len(ids)), key=ids.__getitem__))
+    fooled = np.bincount(marks.sources, marks.successful) > 0
+    order = order[np.argsort(fooled[order], kind="stable")]
+    folds = (np.argsort(order) % FOLDS)[marks.sources]
+    log_odds = {name: np.empty(len(folds)) for name in signs}
+    for fold in range(FOLDS):
+        held = folds == fold
+        rows = _fitting_rows(marks, ~held, f"a fold of '{table.sheet.path}'")
+        for name, sign in signs.items():
+            slope, intercept = _fit(sign * table.scores[name][rows], marks.successful[rows])
+            log_odds[name][held] = slope * sign * table.scores[name][held] + intercept
+    return log_odds
+
+
+def _marks(examples: ScoreFile) -> Marks:
+    if examples.marks is None:
+        raise InputError(f"'{examples.sheet.path}' cannot calibrate: add an 'attack' column.")
+    return examples.marks
+
+
+def _fitting_rows(marks: Marks, allowed: np.ndarray, where: str) -> np.ndarray:
+    random, chosen = np.random.default_rng(0), []
+    for kind, mask in (("natural image", marks.natural), ("successful attack", marks.successful)):
+        rows = np.flatnonzero(mask & allowed)
+        if len(rows) == 0:
+            raise InputError(f"Cannot calibrate: {where} has no {kind} to fit on. Add more images.")
+        chosen.append(rows if len(rows) <= _ENOUGH else random.choice(rows, _ENOUGH, replace=False))
+    return np.concatenate(chosen)
+
+
+def _fit(scores: np.ndarray, adversarial: np.ndarray) -> list[float]:
+    """Slope and intercept."""
+    # Margin's one feature is its score, so this is the scaling that every detector gets.
+    detector = Margin().calibrate(torch.from_numpy(scores)[:, None], torch.from_numpy(adversarial))
+    return detector.calibration.tolist()

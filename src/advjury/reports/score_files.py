@@ -1,0 +1,283 @@
+"""A user's table of detector scores: what its columns mean, checked value by value."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from advjury.errors import InputError, require, unknown
+from advjury.reports.numerals import Numbers, is_number, read_numbers
+from advjury.reports.sheets import csv_text
+from advjury.reports.spreadsheets import Sheet, quoted, read_sheet
+
+AGGREGATE = "agree"
+MAX_CELLS = 1_000
+
+_ROLES = ("id", "attack", "cell", "fooled")
+_NATURAL = {"", "clean", "natural"}
+_MISSING = {"", "-", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
+_PERHAPS_NATURAL = _MISSING | {
+    "benign",
+    "original",
+    "normal",
+    "no attack",
+    "no",
+    "false",
+    "0",
+    "0.0",
+}
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai"), "True")
+_TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux"), "False")
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+_INDEX = re.compile(r"|index|unnamed: \d+(\.\d+)?")
+_PERCENT_NAME = re.compile(r"(.+?) ?(?:\(%\)|\[%\]|%)")
+_BROKEN_NUMBER = re.compile(r"[-+−]?(?:nan|inf|infinity|∞|\d[\d.,' \xa0\u202f]*%?)|#\S+[!?]", re.I)
+_GROUPED = re.compile(r"[-+−]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What MEAD needs to know of each row [N]."""
+
+    natural: np.ndarray
+    successful: np.ndarray
+    sources: np.ndarray
+    """Equal for the versions of one image."""
+    cells: np.ndarray
+    """A place in `cell_names`, or −1 for a natural that serves every cell."""
+    cell_names: list[str]
+
+
+@dataclass
+class ScoreFile:
+    sheet: Sheet
+    places: dict[str, int]
+    """Where each named column is in the sheet."""
+    texts: dict[str, list[str]] = field(default_factory=dict)
+    """The columns to print again."""
+    scores: dict[str, np.ndarray] = field(default_factory=dict)
+    numeric: set[str] = field(default_factory=set)
+    marks: Marks | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def csv_blocks(self, aggregate: np.ndarray) -> Iterator[bytes]:
+        """The table as plain CSV, with `aggregate` [N] as its last column."""
+        columns = [c if name in self.numeric else _escaped(c) for name, c in self.texts.items()]
+        yield (",".join(_escaped([*self.texts, AGGREGATE])) + "\n").encode()
+        for start in range(0, len(aggregate), 10_000):
+            part = slice(start, start + 10_000)
+            rows = zip(
+                *(c[part] for c in columns), map(repr, aggregate[part].tolist()), strict=True
+            )
+            yield ("\n".join(map(",".join, rows)) + "\n").encode()
+
+
+def read_scores(
+    path: Path, ignore: Sequence[str] = (), only: Collection[str] | None = None
+) -> ScoreFile:
+    """Read a table whose numeric columns are detectors, except `ignore` and any not in `only`."""
+    sheet = read_sheet(path, _ROLES)
+    _refuse_summary_row(sheet)
+    table = ScoreFile(sheet, _places(sheet))
+    if sheet.header_row > 1:
+        table.notes.append(f"The header is row {sheet.header_row}; what is above it is left out.")
+    ignored = choose(ignore, table.places)
+    if only is not None:
+        wanted = {_key(name) for name in only} | set(_ROLES)
+        table.places = {n: place for n, place in table.places.items() if _key(n) in wanted}
+    for name, column in table.places.items():
+        cells = sheet.columns[column]
+        if name == AGGREGATE:
+            table.notes.append(f"The file's own '{AGGREGATE}' column is replaced.")
+            continue
+        numbers = None if name in _ROLES else _numbers(sheet, column, name in ignored)
+        table.texts[name] = numbers.texts if numbers else cells
+        if numbers:
+            table.numeric.add(name)
+            if name not in ignored:
+                table.scores[name] = numbers.values
+    if not table.scores:
+        raise InputError(f"'{path}' has no column of scores. Give each detector a numeric column.")
+    _refuse_grouped_digits(sheet, [table.places[name] for name in table.scores])
+    roles = {name: table.places[name] for name in _ROLES if name in table.texts.keys() - ignored}
+    if "fooled" in roles:
+        table.texts["fooled"] = _truths(sheet, roles["fooled"])
+    if "attack" in roles:
+        table.marks = _marks(table, roles)
+    return table
+
+
+def choose(asked: Iterable[str], names: Iterable[str], kind: str = "column") -> set[str]:
+    """The `names` that a user asked for, in any letter case."""
+    by_key = {_key(name): name for name in names}
+    chosen = set()
+    for name in asked:
+        if (key := _key(name)) not in by_key:
+            raise unknown(kind, name, by_key)
+        chosen.add(by_key[key])
+    return chosen
+
+
+def _key(name: str) -> str:
+    """Equal for names that differ only in letter case or in how Unicode spells them."""
+    return unicodedata.normalize("NFKC", name.strip()).casefold()
+
+
+def _places(sheet: Sheet) -> dict[str, int]:
+    """The columns worth keeping, by name. Empty ones without a name and row numbers are not."""
+    places: dict[str, int] = {}
+    seen: dict[str, int] = {}
+    for column, (name, cells) in enumerate(zip(sheet.names, sheet.columns, strict=True)):
+        if _INDEX.fullmatch(name.lower()):
+            if not any(cells) or (not places and "".join(cells).isdecimal() and all(cells)):
+                continue
+            if not name and any(map(is_number, cells)):
+                raise sheet.error(_first(cells, is_number), column, "{} has no header. Name it.")
+            name = name or f"column {column + 1}"
+        if percent := _PERCENT_NAME.fullmatch(name):
+            name = percent[1]
+        if name.lower() in (*_ROLES, AGGREGATE):
+            name = name.lower()
+        if seen.setdefault(_key(name), column) != column:
+            raise InputError(
+                f"'{sheet.path}', row {sheet.header_row}: columns {seen[_key(name)] + 1} and "
+                f"{column + 1} are both called {quoted(name)}. Rename one."
+            )
+        places[name] = column
+    return places
+
+
+def _numbers(sheet: Sheet, column: int, ignored: bool) -> Numbers | None:
+    """A column's numbers, or None for text. A blend of the two is refused."""
+    cells = sheet.columns[column]
+    if _PERCENT_NAME.fullmatch(sheet.names[column]):
+        cells = [cell if cell.endswith("%") else f"{cell}%" for cell in cells]
+    numbers = read_numbers(cells)
+    if ignored:
+        if numbers and all(cell.removeprefix("-").isdecimal() for cell in set(cells)):
+            return Numbers(numbers.values, cells)  # a float would round a long seed or hash
+        return numbers if numbers and np.isfinite(numbers.values).all() else None
+    if numbers:
+        if len(huge := np.flatnonzero(np.abs(numbers.values) > 1e150)):
+            raise sheet.error(huge[0], column, "{} is too large. Rescale the column.")
+        return numbers
+    cells, balance, numeric = sheet.columns[column], 0, False
+    for cell, count in Counter(cells).items():
+        if is_number(cell) or _BROKEN_NUMBER.fullmatch(cell):
+            balance, numeric = balance + count, True
+        elif cell.lower() not in _MISSING:
+            balance -= count
+    if not numeric or balance < 0:
+        return None
+    row = _first(cells, lambda cell: not is_number(cell))
+    problem = "{} is not a plain number. Correct it" if cells[row] else "no score. Fill it in"
+    raise sheet.error(row, column, f"{problem}, or --ignore the column.")
+
+
+def _refuse_grouped_digits(sheet: Sheet, columns: list[int]) -> None:
+    """1.234 is a thousand and more in some countries, so the other numbers must settle it."""
+    texts = ("".join(sheet.columns[column]) for column in columns)
+    marks = list({mark for text in texts for mark in ".," if mark in text})
+    if not marks or (marks == ["."] and sheet.delimiter == ","):
+        return
+    cells = (cell for column in columns for cell in sheet.columns[column])
+    if len(marks) == 1 and any(marks[0] in c and not _GROUPED.fullmatch(c) for c in cells):
+        return
+    for column in columns:
+        if any(map(_GROUPED.fullmatch, sheet.columns[column])):
+            raise sheet.error(
+                _first(sheet.columns[column], _GROUPED.fullmatch),
+                column,
+                "{} may be thousands or a fraction. Save with commas between values, decimal "
+                "points and no thousands separators.",
+            )
+
+
+def _refuse_summary_row(sheet: Sheet) -> None:
+    """A spreadsheet's last row of averages would pass for one more natural image."""
+    column = next(place for place, cells in enumerate(sheet.columns) if cells[-1])
+    cells = sheet.columns[column]
+    if cells[-1].lower().rstrip(":") in _SUMMARIES and cells.count(cells[-1]) == 1:
+        raise sheet.error(-1, column, "{} looks like a summary, not an image. Delete the row.")
+
+
+def _truths(sheet: Sheet, column: int) -> list[str]:
+    cells = sheet.columns[column]
+    meanings = {c: "" if c.lower() in _MISSING else _TRUTH.get(c.lower(), "?") for c in set(cells)}
+    truths = list(map(meanings.__getitem__, cells))
+    if "?" in meanings.values():
+        raise sheet.error(truths.index("?"), column, "{} is unclear. Write true or false.")
+    return truths
+
+
+def _marks(table: ScoreFile, roles: dict[str, int]) -> Marks:
+    sheet, count = table.sheet, len(table.sheet.rows)
+
+    def refuse(rows: np.ndarray, role: str, problem: str) -> None:
+        if rows.any():
+            raise sheet.error(int(rows.argmax()), roles[role], problem)
+
+    codes, attacks = _codes(table.texts["attack"])
+    natural = np.array([name.lower() in _NATURAL for name in attacks])[codes]
+    unclear = np.array([name.lower() in _PERHAPS_NATURAL for name in attacks])[codes]
+    refuse(unclear & ~natural, "attack", "{} is unclear. Write 'clean', or the attack's name.")
+
+    successful = ~natural
+    if "fooled" in roles:
+        truth = np.array(table.texts["fooled"], object)
+        refuse(~natural & (truth == ""), "fooled", "an attack needs a value. Write true or false.")
+        successful &= truth == "True"
+    elif successful.any():
+        table.notes.append("Without a 'fooled' column, every attack counts as successful.")
+
+    sources = np.arange(count)
+    if "id" in roles:
+        sources, ids = _codes(table.texts["id"])
+        if not "".join(ids).isascii():
+            places, ids = _codes([unicodedata.normalize("NFC", name) for name in ids])
+            sources = places[sources]
+        if "" in ids:
+            refuse(sources == ids.index(""), "id", "no id. Name the row's source image.")
+    elif successful.any():
+        table.notes.append("Without an 'id' column, every attacked row is an image of its own.")
+
+    cells, names = np.where(natural, -1, 0), ["all"]
+    if "cell" in roles and any(table.texts["cell"]):
+        codes, spellings = _codes(table.texts["cell"])
+        places, keys = _codes(list(map(_key, spellings)))
+        first = np.unique(places, return_index=True)[1]
+        cells, names = places[codes], [spellings[place] for place in first]
+        if "" in keys:
+            blank = keys.index("")
+            refuse(~natural & (cells == blank), "cell", "an attack needs a cell. Fill it in.")
+            cells = np.where(cells == blank, -1, cells - (cells > blank))
+            del names[blank]
+        require(
+            len(names) <= MAX_CELLS,
+            f"'{sheet.path}' has over {MAX_CELLS:,} cells. A cell names a group of attacks.",
+        )
+    return Marks(natural, successful, sources, cells, names)
+
+
+def _codes(cells: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Each cell's place among the distinct values, and those values in order of appearance."""
+    places = {cell: place for place, cell in enumerate(dict.fromkeys(cells))}
+    return np.fromiter(map(places.__getitem__, cells), np.int64, len(cells)), list(places)
+
+
+def _first(cells: list[str], test: Callable[[str], object]) -> int:
+    return next(row for row, cell in enumerate(cells) if test(cell))
+
+
+def _escaped(cells: list[str]) -> list[str]:
+    """Text as `csv_text` writes it. Nearly all needs no change, and is not passed through it."""
+    joined = "".join(cells)
+    if not any(character in joined for character in '=+-@,"\n'):
+        return cells
+    special = re.compile(r'^[=+\-@]|[,"\n]').search
+    changes = {cell: csv_text([{"x": cell}])[2:-1] for cell in filter(special, set(cells))}
+    return list(map(changes.get, cells, cells)) if changes else cells

@@ -1,0 +1,234 @@
+"""Delimited text as spreadsheets save it: its encoding, its delimiter and where its header is."""
+
+import codecs
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from advjury.errors import InputError, require
+from advjury.reports.numerals import is_number
+
+MAX_BYTES = 1_000_000_000
+MAX_LINES = 20_000_000
+MAX_LINE_LENGTH = 1_000_000
+MAX_COLUMNS = 5_000
+MAX_VALUES = 100_000_000
+
+_SAMPLE = 200
+_BLOCK = 500
+_BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"%PDF", b"PAR1", b"\x93NUMPY")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A header and the columns under it, stripped of spaces and empty rows."""
+
+    path: Path
+    delimiter: str
+    header_row: int
+    names: list[str]
+    columns: list[list[str]]
+    rows: list[int]
+    """Each row's number as a spreadsheet shows it."""
+
+    def error(self, row: int, column: int, problem: str) -> InputError:
+        """A refusal that says where, and quotes the value in place of `{}`."""
+        name = quoted(self.names[column]) if self.names[column] else column + 1
+        problem = problem.replace("{}", quoted(self.columns[column][row]), 1)
+        return InputError(f"'{self.path}', row {self.rows[row]}, column {name}: {problem}")
+
+
+def quoted(text: str) -> str:
+    """A user's text, short and on one line, for a message."""
+    return repr(text if len(text) <= 40 else f"{text[:39]}…")
+
+
+def read_sheet(path: Path, known: Collection[str]) -> Sheet:
+    """Read a table. A row with one of the lower-case names `known` may be its header."""
+    lines = _lines(path)
+    declared = re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[0], re.IGNORECASE)
+    if declared and declared[1] != '"':
+        lines[0], delimiter = "", declared[1]
+    else:
+        delimiter = _delimiter(lines, known)
+    sample = _sample(lines, delimiter)
+    require(sample, f"'{path}' is empty. Save the table with a header and its rows.")
+    header = _header(sample, known)
+    if header is None:
+        raise InputError(f"'{path}' has no header. Name each column, with words, in the first row.")
+    names = sample[header]
+    width = len(names)
+    if width > MAX_COLUMNS:
+        raise InputError(f"'{path}' has over {MAX_COLUMNS:,} columns. Put each image in a row.")
+    if width * (len(lines) - header) > MAX_VALUES:
+        raise InputError(f"'{path}' has over {MAX_VALUES:,} values. Split it.")
+    blocks, rows = [], []
+    for numbers, values in _blocks(path, lines, delimiter, header, width):
+        rows += numbers
+        blocks.append(["\0".join(map(str.strip, values[c::width])) for c in range(width)])
+    require(rows, f"'{path}' has a header but no rows. Add a row for each image.")
+    del lines
+    # Joined and split again, a column lies together in memory, which speeds up every later pass.
+    columns: list[list[str]] = [[] for _ in names]
+    for column in reversed(columns):
+        for block in blocks:
+            column += block.pop().split("\0")
+    return Sheet(path, delimiter, header, [" ".join(n.split()) for n in names], columns, rows)
+
+
+def _blocks(
+    path: Path, lines: list[str], delimiter: str, header: int, width: int
+) -> Iterator[tuple[list[int], list[str]]]:
+    """The rows under the header, some at a time: their numbers, and `width` values for each."""
+    values: list[str] = []
+    rows: list[int] = []
+    records, row = _records(lines, delimiter, strict=True), header
+    try:
+        for row, record in enumerate(islice(records, header, None), header + 1):
+            if not (record and record[0].strip()) and not "".join(record).strip():
+                continue
+            if len(record) != width:
+                if len(record := _trimmed(record)) > width:
+                    raise InputError(
+                        f"'{path}', row {row}, column {len(record)}: {quoted(record[-1])} has no "
+                        f"header. Name the column, or quote values that hold {delimiter!r}."
+                    )
+                record += [""] * (width - len(record))
+            values += record
+            rows.append(row)
+            if len(rows) == _BLOCK:
+                yield rows, values
+                rows, values = [], []
+    except csv.Error:
+        raise InputError(
+            f"'{path}', row {row + 1}: a quotation mark is misplaced, or a value has over "
+            f"{csv.field_size_limit():,} characters. Mend the row."
+        ) from None
+    if rows:
+        yield rows, values
+
+
+def _lines(path: Path) -> list[str]:
+    too_large = f"'{path}' is larger than {MAX_BYTES:,} bytes. Split it."
+    try:
+        require(path.stat().st_size <= MAX_BYTES, too_large)
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)  # a pipe has no size to ask for
+    except OSError as error:
+        raise InputError(f"Cannot read '{path}': {error.strerror}. Check the path.") from None
+    require(len(content) <= MAX_BYTES, too_large)
+    text = _decoded(content).lstrip("\ufeff").rstrip("\x1a")
+    if content.startswith(_NOT_TEXT) or "\0" in text:
+        raise InputError(f"'{path}' is not a text file, or is damaged. Save it as CSV (UTF-8).")
+    if "\r" in text:
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    require(text.count("\n") <= MAX_LINES, f"'{path}' has over {MAX_LINES:,} lines. Split it.")
+    lines = text.split("\n")
+    if len(longest := max(lines, key=len)) > MAX_LINE_LENGTH:
+        raise InputError(
+            f"'{path}', line {lines.index(longest) + 1}: over {MAX_LINE_LENGTH:,} characters. "
+            "Put each image in a row of its own."
+        )
+    return lines
+
+
+def _decoded(content: bytes) -> str:
+    """The text, or a NUL where no encoding fits."""
+    encodings = [name for mark, name in _BOMS.items() if content.startswith(mark)][:1]
+    if not encodings and b"\0" in content[:2]:
+        encodings = ["utf-16-le" if content[0] else "utf-16-be"]
+    for encoding in encodings or ["utf-8", "cp1252"]:
+        with suppress(UnicodeDecodeError):
+            return content.decode(encoding)
+    return "\0"
+
+
+def _records(lines: list[str], delimiter: str, strict: bool) -> Iterator[list[str]]:
+    # Spaces after a closing quote are all that the strict reader should forgive.
+    padded = re.compile(rf'(?<!")" +(?={re.escape(delimiter)}|$)')
+    rest = iter(lines)
+
+    def continued(first: str) -> Iterator[str]:
+        line: str | None = first
+        while line is not None:
+            yield (padded.sub('"', line) if '" ' in line else line) + "\n"
+            line = next(rest, None)
+
+    for line in rest:
+        if '"' in line:
+            yield from csv.reader(
+                continued(line), delimiter=delimiter, skipinitialspace=True, strict=strict
+            )
+        else:
+            yield line.split(delimiter)  # several times as fast as the csv module
+
+
+def _trimmed(record: list[str]) -> list[str]:
+    cells = [cell.strip() for cell in record]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _sample(lines: list[str], delimiter: str) -> dict[int, list[str]]:
+    """The first rows that are not empty, by their numbers."""
+    sample: dict[int, list[str]] = {}
+    size = 0
+    with suppress(csv.Error):
+        for row, record in enumerate(_records(lines, delimiter, strict=False), 1):
+            if cells := _trimmed(record):
+                sample[row] = cells[: MAX_COLUMNS + 1]
+                size += len(cells)
+            if len(sample) == _SAMPLE or size > _SAMPLE * MAX_COLUMNS // 10:
+                break
+    return sample
+
+
+def _delimiter(lines: list[str], known: Collection[str]) -> str:
+    # The comma comes last, because decimal commas also split a row into numbers.
+    for delimiter in "\t;|,":
+        sample = _sample(lines, delimiter)
+        header = _header(sample, known)
+        if header is None or len(sample[header]) == 1:
+            continue
+        below = [cells for row, cells in sample.items() if row > header]
+        split = sum(any(map(is_number, cells)) for cells in below)
+        if delimiter == "," or 2 * split >= len(below) > 0:
+            return delimiter
+    # One column, whose commas are decimal, or no header at all.
+    return ";" if header is not None else ","
+
+
+def _header(sample: dict[int, list[str]], known: Collection[str]) -> int | None:
+    """The row above the data that spans most of it. Titles and remarks are narrower."""
+    named = {row for row, cells in sample.items() if any(c.lower() in known for c in cells)}
+    data = {
+        row: len(cells)
+        for row, cells in sample.items()
+        if row not in named and any(map(is_number, cells))
+    }
+    if not data:
+        return max(sample, key=lambda row: len(sample[row]), default=None)
+    usual = max(Counter(data.values()).items(), key=lambda pair: pair[::-1])[0]
+    first = next(row for row, width in data.items() if width >= usual)
+    above = [row for row in sample if row < first and row not in data]
+    return max(
+        above,
+        key=lambda row: (
+            row in named and len(sample[row]) >= usual,
+            min(sum(map(bool, sample[row])), usual),
+        ),
+        default=None,
+    )
