@@ -124,7 +124,7 @@ def autoattack_rows() -> dict[str, Row]:
         if first:
             peers["torchattacks"] = from_torchattacks("Square", eps=wide, n_queries=200)
         ours = attacks.Square(norm=norm, eps=wide, queries=200)
-        rows[f"square-l{norm}"] = Row(norm, wide, 100, ours, peers, 64 * first)
+        rows[f"square-l{norm}"] = Row(norm, wide, 224 if first else 100, ours, peers, 100 * first)
 
     eps = 0.75 / 255
     targeted = from_authors(APGDAttack_targeted, eps=eps, n_iter=10, n_target_classes=3)
@@ -154,15 +154,24 @@ def minimum_norm_rows() -> dict[str, Row]:
             "L2CarliniWagnerAttack", binary_search_steps=1, steps=100, initial_const=1.0
         ),
     }
+    # Both peers above stop the whole batch once its loss stalls. Only foolbox can be told not to.
+    searching = from_foolbox(
+        "L2CarliniWagnerAttack",
+        binary_search_steps=3,
+        steps=25,
+        initial_const=0.01,
+        stepsize=0.004,
+        abort_early=False,
+    )
+    search = attacks.CarliniWagner(steps=25, rounds=3, c=0.01, learning_rate=0.004)
     hop = {
         "foolbox": from_foolbox("HopSkipJumpAttack", steps=10, initial_gradient_eval_steps=20),
         "ART": from_art("HopSkipJump", max_iter=10, init_eval=20),
     }
-    cw_inf = {"ART": from_art("CarliniLInfMethod")}
     return {
         "deepfool": Row("2", None, 32, attacks.DeepFool(), deepfool, 32),
         "cw-l2": Row("2", None, 32, attacks.CarliniWagner(steps=100, rounds=1, c=1), cw, 32),
-        "cw-linf": Row("inf", None, 4, attacks.CarliniWagner(norm="inf", steps=10), cw_inf),
+        "cw-l2-all-steps": Row("2", None, 32, search, {"foolbox": searching}, 32),
         "hop": Row("2", None, 24, attacks.HopSkipJump(steps=10, probes=20), hop, 16),
     }
 
