@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 
 from advjury.errors import InputError
-from advjury.reports import numerals, score_files, spreadsheets
+from advjury.reports import packed, score_files, spreadsheets
 from advjury.reports.score_files import read_scores
 
 NOTES = ["café", "a, b", "x;y", 'say "hi"', "two\nlines", "tab\there", "", "5 €", "a|b"]
 
 
 @pytest.fixture
-def read(tmp_path):
+def read(tmp_path, monkeypatch):
+    for module in (packed, score_files, spreadsheets):
+        monkeypatch.setattr(module, "ROWS", 4)  # so that small tables span several blocks
+
     def read(content):
         path = tmp_path / "s.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
@@ -26,7 +29,7 @@ def read(tmp_path):
 
 
 def printed(table):
-    return b"".join(table.csv_blocks(np.zeros(len(table.sheet.rows)))).decode()
+    return b"".join(table.csv_blocks(np.arange(len(table.sheet.rows), dtype=float))).decode()
 
 
 def random_table(draw):
@@ -79,15 +82,13 @@ def saved(draw, names, rows):
     )
 
 
-def test_every_dialect_gives_the_same_table(read, monkeypatch):
-    monkeypatch.setattr(spreadsheets, "_BLOCK", 4)
-    monkeypatch.setattr(numerals, "_BLOCK", 5)
+def test_every_dialect_gives_the_same_table(read):
     for seed in range(600):
         draw = random.Random(seed)
         names, rows = random_table(draw)
         content = saved(draw, names, rows)
         table = read(content)
-        expected = [[*names, "agree"]] + [[*map(str, row), "0.0"] for row in rows]
+        expected = [[*names, "agree"]] + [[*map(str, r), f"{n}.0"] for n, r in enumerate(rows)]
         assert list(csv.reader(io.StringIO(printed(table)))) == expected, content
         assert table.scores["nss"].tolist() == [row[names.index("nss")] for row in rows]
 
@@ -200,4 +201,4 @@ def test_an_accent_is_the_same_however_unicode_spells_it(read):
 
 def test_text_stays_text(read):
     table = read("id,=a,note\n007,-1,=1+1\n1e3,0.50,@x\n")
-    assert printed(table) == "id,'=a,note,agree\n007,-1.0,'=1+1,0.0\n1e3,0.5,'@x,0.0\n"
+    assert printed(table) == "id,'=a,note,agree\n007,-1.0,'=1+1,0.0\n1e3,0.5,'@x,1.0\n"

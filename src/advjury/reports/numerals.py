@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_BLOCK = 4_000  # cells, few enough to stay in the processor's cache
+from advjury.reports.packed import Packed
+
 _NUMBER = re.compile(
     r"([-+−]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+))(?:[eE]([-+−]?[0-9]{1,4}))?\s*(%?)"
 )
@@ -14,7 +15,7 @@ _NUMBER = re.compile(
 @dataclass(frozen=True)
 class Numbers:
     values: np.ndarray
-    texts: list[str]
+    texts: Packed
     """The values with decimal points, spelled alike whatever the file's dialect."""
 
 
@@ -23,18 +24,18 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
-def read_numbers(cells: list[str]) -> Numbers | None:
+def read_numbers(cells: Packed) -> Numbers | None:
     """A column's numbers, or None unless every cell is one."""
-    values, texts = np.empty(len(cells)), []
-    for start in range(0, len(cells), _BLOCK):
-        if (block := _read_block(cells[start : start + _BLOCK])) is None:
+    values, texts = [], Packed()
+    for block in cells.unpacked():
+        if (read := _read_block(block)) is None:
             return None
-        values[start : start + _BLOCK] = block.values
-        texts += block.texts
-    return Numbers(values, texts)
+        values.append(read[0])
+        texts.add(read[1])
+    return Numbers(np.concatenate(values), texts)
 
 
-def _read_block(cells: list[str]) -> Numbers | None:
+def _read_block(cells: list[str]) -> tuple[np.ndarray, list[str]] | None:
     try:
         return _plain(cells)
     except ValueError:
@@ -48,7 +49,7 @@ def _spelled(match: re.Match[str]) -> str:
     return f"{digits}e{int(exponent) - 2 * len(percent)}"
 
 
-def _plain(cells: list[str]) -> Numbers:
+def _plain(cells: list[str]) -> tuple[np.ndarray, list[str]]:
     """Read the common spellings without a step in Python for each cell."""
     joined = "\n".join(cells)
     # An exponent, unlike a division by 100, gives 12.3% exactly the value of 0.123.
@@ -73,4 +74,4 @@ def _plain(cells: list[str]) -> Numbers:
     spellings = list(map(repr, distinct.tolist()))
     for row, place in zip(others.tolist(), places.tolist(), strict=True):
         texts[row] = spellings[place]
-    return Numbers(values, texts)
+    return values, texts

@@ -39,7 +39,8 @@ def cross_validated(table: ScoreFile, signs: dict[str, int]) -> dict[str, np.nda
         )
     marks = table.marks
     # Dealt by name, so that row order is of no account; fooled images are spread evenly.
-    ids = [table.texts["id"][row] for row in np.unique(marks.sources, return_index=True)[1]]
+    column = list(table.texts["id"])
+    ids = [column[row] for row in np.unique(marks.sources, return_index=True)[1]]
     order = np.array(sorted(range(len(ids)), key=ids.__getitem__))
     fooled = np.bincount(marks.sources, marks.successful) > 0
     order = order[np.argsort(fooled[order], kind="stable")]

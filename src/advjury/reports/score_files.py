@@ -11,6 +11,7 @@ import numpy as np
 
 from advjury.errors import InputError, require, unknown
 from advjury.reports.numerals import Numbers, is_number, read_numbers
+from advjury.reports.packed import ROWS, Packed
 from advjury.reports.sheets import csv_text
 from advjury.reports.spreadsheets import Sheet, quoted, read_sheet
 
@@ -36,6 +37,7 @@ _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 _INDEX = re.compile(r"|index|unnamed: \d+(\.\d+)?")
 _PERCENT_NAME = re.compile(r"(.+?) ?(?:\(%\)|\[%\]|%)")
 _BROKEN_NUMBER = re.compile(r"[-+−]?(?:nan|inf|infinity|∞|\d[\d.,' \xa0\u202f]*%?)|#\S+[!?]", re.I)
+_SPECIAL = re.compile(r'^[=+\-@]|[,"\n]')
 _GROUPED = re.compile(r"[-+−]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
@@ -57,7 +59,7 @@ class ScoreFile:
     sheet: Sheet
     places: dict[str, int]
     """Where each named column is in the sheet."""
-    texts: dict[str, list[str]] = field(default_factory=dict)
+    texts: dict[str, Packed] = field(default_factory=dict)
     """The columns to print again."""
     scores: dict[str, np.ndarray] = field(default_factory=dict)
     numeric: set[str] = field(default_factory=set)
@@ -67,13 +69,10 @@ class ScoreFile:
     def csv_blocks(self, aggregate: np.ndarray) -> Iterator[bytes]:
         """The table as plain CSV, with `aggregate` [N] as its last column."""
         columns = [c if name in self.numeric else _escaped(c) for name, c in self.texts.items()]
-        yield (",".join(_escaped([*self.texts, AGGREGATE])) + "\n").encode()
-        for start in range(0, len(aggregate), 10_000):
-            part = slice(start, start + 10_000)
-            rows = zip(
-                *(c[part] for c in columns), map(repr, aggregate[part].tolist()), strict=True
-            )
-            yield ("\n".join(map(",".join, rows)) + "\n").encode()
+        yield (",".join(map(_as_text, [*self.texts, AGGREGATE])) + "\n").encode()
+        for place, block in enumerate(zip(*(c.unpacked() for c in columns), strict=True)):
+            last = map(repr, aggregate[place * ROWS : (place + 1) * ROWS].tolist())
+            yield ("\n".join(map(",".join, zip(*block, last, strict=True))) + "\n").encode()
 
 
 def read_scores(
@@ -133,7 +132,7 @@ def _places(sheet: Sheet) -> dict[str, int]:
     seen: dict[str, int] = {}
     for column, (name, cells) in enumerate(zip(sheet.names, sheet.columns, strict=True)):
         if _INDEX.fullmatch(name.lower()):
-            if not any(cells) or (not places and "".join(cells).isdecimal() and all(cells)):
+            if not any(cells) or (not places and all(map(str.isdecimal, cells))):
                 continue
             if not name and any(map(is_number, cells)):
                 raise sheet.error(_first(cells, is_number), column, "{} has no header. Name it.")
@@ -155,7 +154,7 @@ def _numbers(sheet: Sheet, column: int, ignored: bool) -> Numbers | None:
     """A column's numbers, or None for text. A blend of the two is refused."""
     cells = sheet.columns[column]
     if _PERCENT_NAME.fullmatch(sheet.names[column]):
-        cells = [cell if cell.endswith("%") else f"{cell}%" for cell in cells]
+        cells = cells.mapped(lambda cell: cell.removesuffix("%") + "%")
     numbers = read_numbers(cells)
     if ignored:
         if numbers and all(cell.removeprefix("-").isdecimal() for cell in set(cells)):
@@ -166,7 +165,7 @@ def _numbers(sheet: Sheet, column: int, ignored: bool) -> Numbers | None:
             raise sheet.error(huge[0], column, "{} is too large. Rescale the column.")
         return numbers
     cells, balance, numeric = sheet.columns[column], 0, False
-    for cell, count in Counter(cells).items():
+    for cell, count in Counter(iter(cells)).items():
         if is_number(cell) or _BROKEN_NUMBER.fullmatch(cell):
             balance, numeric = balance + count, True
         elif cell.lower() not in _MISSING:
@@ -180,8 +179,7 @@ def _numbers(sheet: Sheet, column: int, ignored: bool) -> Numbers | None:
 
 def _refuse_grouped_digits(sheet: Sheet, columns: list[int]) -> None:
     """1.234 is a thousand and more in some countries, so the other numbers must settle it."""
-    texts = ("".join(sheet.columns[column]) for column in columns)
-    marks = list({mark for text in texts for mark in ".," if mark in text})
+    marks = [mark for mark in ".," if any(sheet.columns[c].holds(mark) for c in columns)]
     if not marks or (marks == ["."] and sheet.delimiter == ","):
         return
     cells = (cell for column in columns for cell in sheet.columns[column])
@@ -199,18 +197,19 @@ def _refuse_grouped_digits(sheet: Sheet, columns: list[int]) -> None:
 
 def _refuse_summary_row(sheet: Sheet) -> None:
     """A spreadsheet's last row of averages would pass for one more natural image."""
-    column = next(place for place, cells in enumerate(sheet.columns) if cells[-1])
+    row = len(sheet.rows) - 1
+    column = next(place for place, cells in enumerate(sheet.columns) if cells[row])
     cells = sheet.columns[column]
-    if cells[-1].lower().rstrip(":") in _SUMMARIES and cells.count(cells[-1]) == 1:
-        raise sheet.error(-1, column, "{} looks like a summary, not an image. Delete the row.")
+    if cells[row].lower().rstrip(":") in _SUMMARIES and _first(cells, cells[row].__eq__) == row:
+        raise sheet.error(row, column, "{} looks like a summary, not an image. Delete the row.")
 
 
-def _truths(sheet: Sheet, column: int) -> list[str]:
+def _truths(sheet: Sheet, column: int) -> Packed:
     cells = sheet.columns[column]
     meanings = {c: "" if c.lower() in _MISSING else _TRUTH.get(c.lower(), "?") for c in set(cells)}
-    truths = list(map(meanings.__getitem__, cells))
+    truths = cells.mapped(meanings.__getitem__)
     if "?" in meanings.values():
-        raise sheet.error(truths.index("?"), column, "{} is unclear. Write true or false.")
+        raise sheet.error(_first(truths, "?".__eq__), column, "{} is unclear. Write true or false.")
     return truths
 
 
@@ -228,7 +227,8 @@ def _marks(table: ScoreFile, roles: dict[str, int]) -> Marks:
 
     successful = ~natural
     if "fooled" in roles:
-        truth = np.array(table.texts["fooled"], object)
+        codes, truths = _codes(table.texts["fooled"])
+        truth = np.array(truths)[codes]
         refuse(~natural & (truth == ""), "fooled", "an attack needs a value. Write true or false.")
         successful &= truth == "True"
     elif successful.any():
@@ -263,21 +263,22 @@ def _marks(table: ScoreFile, roles: dict[str, int]) -> Marks:
     return Marks(natural, successful, sources, cells, names)
 
 
-def _codes(cells: list[str]) -> tuple[np.ndarray, list[str]]:
+def _codes(cells: Iterable[str]) -> tuple[np.ndarray, list[str]]:
     """Each cell's place among the distinct values, and those values in order of appearance."""
     places = {cell: place for place, cell in enumerate(dict.fromkeys(cells))}
-    return np.fromiter(map(places.__getitem__, cells), np.int64, len(cells)), list(places)
+    return np.fromiter(map(places.__getitem__, cells), np.int64), list(places)
 
 
-def _first(cells: list[str], test: Callable[[str], object]) -> int:
+def _first(cells: Packed, test: Callable[[str], object]) -> int:
     return next(row for row, cell in enumerate(cells) if test(cell))
 
 
-def _escaped(cells: list[str]) -> list[str]:
-    """Text as `csv_text` writes it. Nearly all needs no change, and is not passed through it."""
-    joined = "".join(cells)
-    if not any(character in joined for character in '=+-@,"\n'):
+def _escaped(cells: Packed) -> Packed:
+    if not any(map(cells.holds, '=+-@,"\n')):
         return cells
-    special = re.compile(r'^[=+\-@]|[,"\n]').search
-    changes = {cell: csv_text([{"x": cell}])[2:-1] for cell in filter(special, set(cells))}
-    return list(map(changes.get, cells, cells)) if changes else cells
+    return cells.mapped({cell: _as_text(cell) for cell in set(cells)}.__getitem__)
+
+
+def _as_text(cell: str) -> str:
+    """Text as `csv_text` writes it. Nearly all needs no change, and is not passed through it."""
+    return csv_text([{"x": cell}])[2:-1] if _SPECIAL.search(cell) else cell

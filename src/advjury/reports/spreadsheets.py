@@ -3,8 +3,9 @@
 import codecs
 import csv
 import re
+from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from advjury.errors import InputError, require
 from advjury.reports.numerals import is_number
+from advjury.reports.packed import ROWS, Packed
 
 MAX_BYTES = 1_000_000_000
 MAX_LINES = 20_000_000
@@ -20,7 +22,6 @@ MAX_COLUMNS = 5_000
 MAX_VALUES = 100_000_000
 
 _SAMPLE = 200
-_BLOCK = 500
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -39,8 +40,8 @@ class Sheet:
     delimiter: str
     header_row: int
     names: list[str]
-    columns: list[list[str]]
-    rows: list[int]
+    columns: list[Packed]
+    rows: Sequence[int]
     """Each row's number as a spreadsheet shows it."""
 
     def error(self, row: int, column: int, problem: str) -> InputError:
@@ -74,17 +75,12 @@ def read_sheet(path: Path, known: Collection[str]) -> Sheet:
         raise InputError(f"'{path}' has over {MAX_COLUMNS:,} columns. Put each image in a row.")
     if width * (len(lines) - header) > MAX_VALUES:
         raise InputError(f"'{path}' has over {MAX_VALUES:,} values. Split it.")
-    blocks, rows = [], []
+    columns, rows = [Packed() for _ in names], array("q")
     for numbers, values in _blocks(path, lines, delimiter, header, width):
-        rows += numbers
-        blocks.append(["\0".join(map(str.strip, values[c::width])) for c in range(width)])
+        rows.extend(numbers)
+        for place, column in enumerate(columns):
+            column.add(map(str.strip, values[place::width]))
     require(rows, f"'{path}' has a header but no rows. Add a row for each image.")
-    del lines
-    # Joined and split again, a column lies together in memory, which speeds up every later pass.
-    columns: list[list[str]] = [[] for _ in names]
-    for column in reversed(columns):
-        for block in blocks:
-            column += block.pop().split("\0")
     return Sheet(path, delimiter, header, [" ".join(n.split()) for n in names], columns, rows)
 
 
@@ -108,7 +104,7 @@ def _blocks(
                 record += [""] * (width - len(record))
             values += record
             rows.append(row)
-            if len(rows) == _BLOCK:
+            if len(rows) == ROWS:
                 yield rows, values
                 rows, values = [], []
     except csv.Error:
