@@ -106,7 +106,7 @@ def _rearranged(model: nn.Module, probe: Tensor, fold: bool, channels_last: bool
             setattr(module.get_submodule(parent), child, replacement)
     run: Network = module.requires_grad_(False).eval()
     if channels_last:
-        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        module.to(memory_format=torch.channels_last)
         run = partial(_channels_last, module)
     found, _ = _watch(module, run, probe)
     faithful = {name for name in expected.keys() & found if _agree(found[name], expected[name])}
