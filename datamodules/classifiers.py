@@ -155,7 +155,7 @@ class SavedClassifier:
         if self.model is None and str(self.checkpoint).lower().endswith(".pt2"):
             return replace(self, model=self.checkpoint, checkpoint=None)._network(data)
         path = self._path(data) if self.checkpoint else None
-        checkpoint = read_checkpoint(path, self.allow_pickle) if path else None
+        checkpoint: Any = read_checkpoint(path, self.allow_pickle) if path else None
         if self.model is not None:
             return self._own(self.model, checkpoint, path, data)
         whole = checkpoint.get("model") if isinstance(checkpoint, dict) else checkpoint
@@ -163,13 +163,13 @@ class SavedClassifier:
             return self._own(whole, None, None, data)
 
         ours = isinstance(checkpoint, dict) and "advjury" in checkpoint
-        saved = checkpoint.get("hyper_parameters", {}) if ours else {}
+        saved: Any = checkpoint.get("hyper_parameters", {}) if ours else {}
         architecture, mean, std = (
             getattr(self, name) or saved.get(name) for name in ("architecture", "mean", "std")
         )
         require(architecture, f"'{path}' does not name its network. Set `architecture` or `model`.")
         wishes = _shape_wishes(checkpoint["advjury"].get("shape") if ours else None)
-        entry = look_up(architecture, path is None) if is_published(architecture) else None
+        entry = look_up(str(architecture), path is None) if is_published(architecture) else None
         if entry is not None:
             architecture = entry.architecture
             # Own weights may be for any size. Only torchvision's models insist on three channels.

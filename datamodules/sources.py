@@ -17,13 +17,11 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from advjury.datamodules.arrays import ArrayStore, read_named, read_npy, read_npz
 from advjury.datamodules.folders import read_folder
-from advjury.datamodules.stores import Images, Store
+from advjury.datamodules.stores import Store
 from advjury.datamodules.torch_datasets import DatasetStore
 from advjury.errors import InputError, require, unknown
 from advjury.networks.models import make_imported
 from advjury.storage import writing
-
-__all__ = ["Images", "find_file", "read_source"]
 
 _TORCHVISION = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100", "svhn": "SVHN"}
 _KINDS = "a folder, an .npz or .npy file, a torch Dataset, or arrays (images, labels)"
@@ -38,7 +36,8 @@ def read_source(source: Any, data_dir: Path) -> tuple[Store | None, Store]:
     if isinstance(source, DataLoader):
         source = source.dataset
     if type(source) is TensorDataset:
-        return None, ArrayStore(*source.tensors[:2])
+        pixels, labels, *_ = (*source.tensors, None)
+        return None, ArrayStore(pixels, labels)
     if isinstance(source, np.ndarray | Tensor):
         return None, ArrayStore(source)
     if isinstance(source, tuple | list) and len(source) == 2:

@@ -1,5 +1,6 @@
 """Making a classifier from a registry's name, from a user's own code or from an exported file."""
 
+import copy
 import importlib
 import importlib.util
 import inspect
@@ -92,12 +93,20 @@ class _OwnClassifier(Classifier):
 
 
 def unwrapped(network: nn.Module) -> nn.Module:
-    """The network inside `torch.compile` and the data-parallel wrappers."""
+    """The network inside `torch.compile` and the parallel wrappers, ready for any batch size."""
     if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(network.module)
-    return (
-        unwrapped(network.get_submodule("_orig_mod")) if hasattr(network, "_orig_mod") else network
-    )
+    if hasattr(network, "_orig_mod"):
+        return unwrapped(network.get_submodule("_orig_mod"))
+    # `ExportedProgram.module()` replaces `train` by a refusal.
+    if isinstance(network, torch.fx.GraphModule) and "train" in vars(network):
+        return _FixedBatches(network)
+    if isinstance(network, torch.jit.ScriptModule):
+        with torch.no_grad():  # or its copy's weights would stay tied to it by autograd
+            network = copy.deepcopy(network)
+        for weight in network.parameters():
+            weight.requires_grad_(False)
+    return network
 
 
 def import_timm() -> Any:
@@ -224,35 +233,22 @@ def _exported(path: Path) -> nn.Module:
         program = move_to_device_pass(torch.export.load(path), "cpu")
     except Exception:  # the reader raises errors of many kinds
         raise InputError(unreadable) from None
-    names = program.graph_signature.user_inputs
-    examples = [node.meta["val"] for node in program.graph.nodes if node.name in names]
-    require(
-        len(names) == 1 and getattr(examples[0], "ndim", 0) == 4,
-        f"'{path}' must take one input, images [N, C, H, W]. Export it again.",
-    )
-    require(
-        not any(map(_trains, program.graph.nodes)),
-        f"'{path}' was exported in training mode. Call `model.eval()`, and export it again.",
-    )
-    example = examples[0]
-    # A dynamic side was exported with some value, which its range is sure to allow.
-    count, *shape = (n if isinstance(n, int) else n.node.hint or 2 for n in example.shape)
-    whole = _FixedBatches(program.module(), count)
+    whole = _FixedBatches(program.module())
     generator = torch.Generator().manual_seed(0)
-    probe = torch.rand(count + 1, *shape, generator=generator, device="cpu").to(example.dtype)
-    network: Any
+    probe = torch.rand(whole.size + 1, *whole.example_shape, generator=generator, device="cpu")
     try:
         # This form has the original's layers, and most graphs work on any batch size.
-        network = torch.export.unflatten(program)
+        network: Any = torch.export.unflatten(program)
         network.check_input_constraints = False
         with torch.no_grad():
             for x in (probe, probe[:1]):
                 torch.testing.assert_close(network(x), whole(x), rtol=1e-3, atol=1e-4)
     except Exception:
-        network = whole
-    network.exported_shape = (
-        tuple(shape) if all(type(n) is int for n in example.shape[1:]) else None
-    )
+        return whole
+    for module in network.modules():  # a deep copy warns of the fake tensors in there
+        for node in module.graph.nodes if hasattr(module, "graph") else ():
+            node.meta.pop("val", None)
+    network.exported_shape = whole.exported_shape
     return network
 
 
@@ -268,9 +264,21 @@ def _trains(node: torch.fx.Node) -> bool:
 class _FixedBatches(nn.Module):
     """Runs an exported graph on batches of the one size that it takes."""
 
-    def __init__(self, graph: nn.Module, size: int) -> None:
+    def __init__(self, graph: torch.fx.GraphModule) -> None:
         super().__init__()
-        self.graph, self.size = graph, size
+        inputs = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        require(
+            [getattr(example, "ndim", 0) for example in inputs] == [4],
+            "The exported model must take one input, images [N, C, H, W]. Export it again.",
+        )
+        require(
+            not any(map(_trains, graph.graph.nodes)),
+            "The model was exported in training mode. Call `model.eval()`, and export it again.",
+        )
+        self.graph, sides = graph, inputs[0].shape
+        # A dynamic side was exported with some value, which its range is sure to allow.
+        self.size, *self.example_shape = (n if type(n) is int else n.node.hint or 2 for n in sides)
+        self.exported_shape = self.example_shape if all(type(n) is int for n in sides[1:]) else None
 
     def train(self, mode: bool = True) -> Self:
         return self  # the graph refuses to change its mode
