@@ -26,6 +26,8 @@ class InpainterModule(Module):
         min_holes: The smallest share of an image's elements that is masked.
         max_holes: The largest.
         hole_weight: Of the error on the holes.
+        noise: Training inputs get uniform noise of up to this size, and the targets stay clean.
+            The generated image is then also denoised, which DSS's distances pick up.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class InpainterModule(Module):
         min_holes: float = 0.01,
         max_holes: float = 0.16,
         hole_weight: float = 1.0,
+        noise: float = 0.0,
         optimizer: Optimizer = "adam",
         lr: float = 3e-3,
         momentum: float = 0.9,
@@ -44,14 +47,18 @@ class InpainterModule(Module):
         super().__init__()
         require(0 < min_holes <= max_holes < 1, "Holes need 0 < min_holes <= max_holes < 1.")
         require(min(width, levels) >= 1, "The inpainter's width and levels must be at least 1.")
+        require(0 <= noise <= 1, f"noise must lie between 0 and 1, as 8/255 does, not {noise}.")
         self.save_hyperparameters(logger=False)
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
         return Inpainter(shape[0], self.hparams["width"], self.hparams["levels"])
 
     def training_step(self, batch: ImageBatch, batch_idx: int) -> Tensor:
-        mask = self._mask(batch.images, self.current_epoch)
-        errors = self._errors(batch.images, mask, self.network(batch.images, mask))
+        x = batch.images
+        mask = self._mask(x, self.current_epoch)
+        radius = self.hparams["noise"] * per_row(torch.rand(len(x), device=x.device), x)
+        noisy = (x + radius * (2 * torch.rand_like(x) - 1)).clamp(0, 1)
+        errors = self._errors(x, mask, self.network(noisy, mask))
         return self.log_loss(errors["loss"].mean(), batch)
 
     def measure(self, batch: ImageBatch) -> dict[str, Tensor]:

@@ -71,9 +71,13 @@ def test_two_torchrun_nodes_train_and_evaluate(tmp_path):
 
 def test_idle_ranks_and_failed_attacks(smoke_copy, tmp_path):
     """One suite is a single batch. In the other, no attack succeeds on the second rank's."""
+    known = ScoreTable.load(smoke_copy / "scores/mead/l2-2/scores.safetensors")
+    ids = Data(**read_experiment("smoke")["data"])["test"].ids
+    size = next(place for place in range(20, 50) if known.correct[known.ids == ids[place]])
     changes = [
+        f"batch_size={size}",
         "suites.dss.images=7",
-        "suites.mead={images: 21, groups: {none: {attack: fgsm, eps: 0}}, keep_misclassified: true}",
+        f"suites.mead={{images: {size + 1}, groups: {{none: {{attack: fgsm, eps: 0}}}}}}",
         "detectors=[agree,dss,mahalanobis,fusion,agree-all]",
         "detectors.dss.loops=1",
         "cache_attacks=true",
@@ -84,7 +88,7 @@ def test_idle_ranks_and_failed_attacks(smoke_copy, tmp_path):
         assert ended.code == 0, ended.output
     assert_same_run(two, smoke_copy)
     table = ScoreTable.load(two / "scores/mead/none/scores.safetensors")
-    last = table.ids == Data(**read_experiment("smoke")["data"])["test"].ids[20]
+    last = table.ids == ids[size]
     assert table.fooled.any() and last.any() and not table.fooled[last].any()
     cached = ({path.name for path in run.glob("attacks/*/*")} for run in (two, smoke_copy))
     assert next(cached) == next(cached) != set()

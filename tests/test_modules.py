@@ -48,7 +48,7 @@ def home(tmp_path_factory):
             "Shallow",
             {"optimizer": "adam", "width": 32},
             attacked | {"attacks": ATTACKS, "remember_logits": True, "train_images": 48},
-            5,
+            15,
         ),
         "dss": (
             "DSS",

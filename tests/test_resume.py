@@ -113,7 +113,9 @@ def test_a_change_redoes_what_depends_on_it_and_keeps_the_old(smoke_run, smoke_c
     assert (smoke_copy / "results.csv").read_text() == old
 
     changed = redone(smoke_copy, "detectors.dss.c=0.01")
-    assert "detectors/dss" in changed and not any(name.startswith("features") for name in changed)
+    assert {"detectors/dss", "guard"} <= changed and not any(
+        name.startswith("features") for name in changed
+    )
 
 
 @pytest.mark.parametrize(

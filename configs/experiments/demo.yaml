@@ -2,7 +2,7 @@
 data: {source: sample, held_out: 1800, fit: 800, calibration: 400, reference: 0, test: 600}
 
 classifier: {architecture: lenet, epochs: 20, batch_size: 64, shift: 2, lr: 3e-3}
-inpainter: {width: 8, epochs: 3, batch_size: 32, validations: 1}
+inpainter: {width: 8, noise: 0.4, epochs: 3, batch_size: 16, validations: 1}
 shallow:
   images: 2000
   epochs: 30
@@ -14,6 +14,8 @@ shallow:
   attack: {eps: 0.25, steps: 5, step_size: 0.0625}
 
 detectors: [agree, dss, fusion, agree-all]
+
+guard: {images: 200}
 
 # What the heads learn from: each group takes the next 130 images of the fit split.
 fitting:

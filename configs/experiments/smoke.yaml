@@ -10,6 +10,7 @@ detectors:
   agree:
   dss: {loops: 2}
 
+guard: {images: 20}
 fitting:
   groups:
     linf: {attack: pgd, eps: 0.2, steps: 3}

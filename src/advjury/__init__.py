@@ -5,14 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from advjury.aggregation import agree, agree_log_odds, agree_weights
+    from advjury.experiment.api import run
+    from advjury.guard import Guard
     from advjury.metrics import mead
     from advjury.networks import Classifier
 
-__all__ = ["Classifier", "agree", "agree_log_odds", "agree_weights", "mead"]
+__all__ = ["Classifier", "Guard", "agree", "agree_log_odds", "agree_weights", "mead", "run"]
 
 # Resolved on first use, so that `advjury --help` does not wait for torch.
 _HOMES = {
     "Classifier": "advjury.networks",
+    "Guard": "advjury.guard",
+    "run": "advjury.experiment.api",
     "agree": "advjury.aggregation",
     "agree_log_odds": "advjury.aggregation",
     "agree_weights": "advjury.aggregation",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import math
 import re
 import types
@@ -91,6 +92,19 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
     return merged
 
 
+def plain(value: Any) -> Any:
+    """`value` as JSON would give it back, with any other object as the name of its kind."""
+
+    def name(thing: Any) -> str:
+        return (
+            str(thing)
+            if isinstance(thing, Path)
+            else getattr(thing, "__qualname__", type(thing).__qualname__)
+        )
+
+    return json.loads(json.dumps(value, default=name))
+
+
 def arguments(
     factory: Callable[..., Any], given: Any, where: str, supplied: tuple[str, ...] = ()
 ) -> dict[str, Any]:
@@ -114,7 +128,7 @@ def arguments(
             error = unknown("key", key, parameters)
             raise InputError(f"In {where}: {error}") if where else error
     plain = inspect.isclass(factory) and not dataclasses.is_dataclass(factory)
-    hints = typing.get_type_hints(factory.__init__ if plain else factory)  # type: ignore[misc]
+    hints = typing.get_type_hints(factory.__init__ if plain else factory)
     values = {}
     for name, parameter in parameters.items():
         if name in given:

@@ -66,7 +66,8 @@ class FeatureTable:
         tensors, about = read_tensors(path)
         try:
             about["values"] = {name: tensors.pop(f"values/{name}") for name in about["values"]}
-            return cls(**(about | tensors))
+            about.update(tensors)
+            return cls(**about)
         except (KeyError, TypeError):
             raise DamagedFileError(f"'{path}' is no {cls.__name__}. Check the path.") from None
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from advjury import configs
+from advjury.cli import aggregate, detect
 from advjury.errors import InputError, StorageError, unknown
 from advjury.interrupts import Interrupted
 
@@ -36,6 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _exit(str(stop), stop.exit_code)
     except KeyboardInterrupt:
         _exit("Stopped. Run the same command again to continue.", 130)
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except RuntimeError as error:
         if not any(text in str(error) for text in ("closed by peer", "reset by peer")):
             raise
@@ -81,6 +85,14 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
         metavar="KEY=VALUE",
         help="change one setting, as in classifier.epochs=3",
     )
+    run.set_defaults(work=_run)
+    for name, module, purpose in (
+        ("detect", detect, "judge image files with a saved guard"),
+        ("aggregate", aggregate, "add AGREE to a table of detectors' scores"),
+    ):
+        own = commands.add_parser(name, help=purpose, allow_abbrev=False)
+        module.add_arguments(own)
+        own.set_defaults(work=module.run)
     for name, purpose in MODULE_COMMANDS.items():
         commands.add_parser(name, help=purpose)
     return parser, commands.choices
@@ -102,7 +114,7 @@ def _dispatch(arguments: list[str]) -> None:
     if strays:
         flags = commands[options.command]._option_string_actions
         raise unknown("option", strays[0].partition("=")[0], flags)
-    _run(options)
+    options.work(options)
 
 
 def _run(options: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ from advjury.detectors.base import Detector
 from advjury.detectors.custom import Custom
 from advjury.detectors.dss import DSS
 from advjury.detectors.eps import EPS
+from advjury.detectors.fusion import Fusion
 from advjury.detectors.jtla import JTLA
 from advjury.detectors.kdbu import KDBU
 from advjury.detectors.libre import LiBRe
@@ -25,6 +26,7 @@ __all__ = [
     "Custom",
     "Detector",
     "FeatureSqueezing",
+    "Fusion",
     "LiBRe",
     "Mahalanobis",
     "Margin",

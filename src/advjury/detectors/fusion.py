@@ -14,6 +14,7 @@ from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples, s
 from advjury.detectors.observation import Observation
 from advjury.errors import require
 from advjury.networks import Classifier
+from advjury.runtime import input_gradients
 
 
 class Fusion(Detector):
@@ -78,7 +79,7 @@ class Network(Head):
         x, adversarial = features.detach().cpu().double(), adversarial.cpu()
         self.floor = torch.where((x >= 0).all(0), 1e-2 * x.median(0).values, 0)
         self.mean, self.std = standardisation(self._logarithms(x))
-        with _one_thread(), torch.enable_grad(), torch.device("cpu"):
+        with _one_thread(), input_gradients(x.device), torch.device("cpu"):
             weights = self._train(self._inputs(x).float(), adversarial)
         for name, weight in zip(self._layers, weights, strict=True):
             setattr(self, name, weight.detach().double())

@@ -61,6 +61,16 @@ class Jury:
             torch.cat([features[part].double() for part in parts], -1) if parts else features[name]
         )
 
+    def score(self, features: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Every score [...] from the members' features [..., F], once fitted and calibrated."""
+        scores, log_odds = {}, {}
+        for name, detector in self.detectors.items():
+            inputs = self.inputs(name, features)
+            scores[name] = detector.score(inputs.flatten(0, -2)).reshape(inputs.shape[:-1])
+            slope, intercept = detector.calibration
+            log_odds[name] = slope * scores[name] + intercept
+        return scores | self.aggregate(scores, log_odds)
+
     def aggregate(
         self, scores: Mapping[str, Tensor], log_odds: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:

@@ -11,7 +11,6 @@ from advjury.detectors.base import Detector
 from advjury.detectors.heads import Logistic
 from advjury.detectors.jury import Jury
 from advjury.detectors.shallow import Shallow
-from advjury.errors import InputError
 from advjury.tables import FeatureTable
 
 FOLDS = 5
@@ -52,18 +51,6 @@ def examples(
 
 
 @torch.no_grad()
-def score(jury: Jury, table: FeatureTable) -> dict[str, Tensor]:
-    """Scores [N, versions] of fitted and calibrated detectors, and of their aggregates."""
-    scores, log_odds = {}, {}
-    for name, detector in jury.detectors.items():
-        features = jury.inputs(name, table.values)
-        scores[name] = _each_version(detector.score, features)
-        slope, intercept = detector.calibration
-        log_odds[name] = slope * scores[name] + intercept
-    return scores | jury.aggregate(scores, log_odds)
-
-
-@torch.no_grad()
 def cross_validate(jury: Jury, table: FeatureTable, fitting: FeatureTable) -> dict[str, Tensor]:
     """DSS's protocol: log-odds [N, versions] for `table`, from heads fitted on `fitting`.
 
@@ -80,7 +67,7 @@ def cross_validate(jury: Jury, table: FeatureTable, fitting: FeatureTable) -> di
         for fold in folds.unique():
             held = folds == fold
             scorer = _refitted(detector, *examples(jury, name, [fitting.rows(~held)]))
-            log_odds[name][held] = _each_version(scorer, features[held])
+            log_odds[name][held] = scorer(features[held].flatten(0, 1)).view(-1, features.shape[1])
     return log_odds | jury.aggregate(log_odds, log_odds)
 
 
@@ -94,10 +81,3 @@ def _refitted(detector: Detector, features: Tensor, labels: Tensor) -> Callable[
     head = Logistic()
     head.fit(detector.score(features)[:, None], labels)
     return lambda rows: head(detector.score(rows)[:, None])
-
-
-def _each_version(scorer: Callable[[Tensor], Tensor], features: Tensor) -> Tensor:
-    scores = scorer(features.flatten(0, 1)).reshape(features.shape[:2])
-    if scores.isnan().any():
-        raise InputError("A detector's scores are NaN. Check it and the classifier.")
-    return scores

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from advjury import configs
 from advjury.attacks import Suite, load_suite
 from advjury.datamodules import Data
+from advjury.detectors import Detector
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.hardware import Hardware
 from advjury.settings import build, merge, parse_yaml, read_yaml
@@ -29,6 +30,7 @@ class Experiment:
     libre: dict[str, Any] | None = None
     score_network: dict[str, Any] | None = None
     fitting: Any = "mixture"
+    guard: dict[str, Any] | None = None
     reference_images: int = 10_000
     batch_size: int = 100
     cache_attacks: bool | str = False
@@ -65,7 +67,7 @@ def read_experiment(
     """An experiment's mapping, under its overlays and then its `KEY=VALUE` assignments."""
     settings = _layered(configs.locate(source, "experiments"))
     for overlay in overlays:
-        settings = _overlaid(settings, _layered(configs.locate(overlay, "overlays")))
+        settings = overlaid(settings, _layered(configs.locate(overlay, "overlays")))
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         require(equals and key, f"--set needs KEY=VALUE, as in classifier.epochs=3, not '{key}'.")
@@ -107,7 +109,7 @@ def named_entries(section: Any, where: str) -> dict[str, Any]:
     require(kept, f"{where} is empty. Name at least one.")
     for name, entry in kept.items():
         require(
-            isinstance(entry, Mapping | str),
+            isinstance(entry, Mapping | str | Detector),
             f"{where}.{name} must hold `key: value` settings, not {entry!r}.",
         )
     return kept
@@ -130,10 +132,10 @@ def _layered(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if "base" not in settings:
         return settings
     base = configs.locate(str(settings.pop("base")), "experiments", beside=path.parent)
-    return _overlaid(_layered(base, (*children, path.resolve())), settings)
+    return overlaid(_layered(base, (*children, path.resolve())), settings)
 
 
-def _overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Under `detectors` and `suites`, a mapping adds to the base's entries and a list replaces them."""
     named = {key: _as_mapping(base[key]) for key in ("detectors", "suites") if key in base}
     return merge(base | named, changes)

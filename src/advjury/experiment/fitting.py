@@ -60,6 +60,10 @@ class Fitting:
             return []
         return [arm for job in self._chosen(name, "fit") for arm in describe_arms(job.group)]
 
+    def calibration_tables(self) -> list[FeatureTable]:
+        """Each group's features on the calibration split."""
+        return self._read(self._jobs["calibration"])
+
     def _collect(self, split: str, jury: Jury) -> None:
         """Each group takes the next `images` of the split, so that the mixture covers all of it."""
         data, images = self.features.experiment.data, self.suite.images
@@ -104,7 +108,10 @@ class Fitting:
         return [job for job in self._jobs[split] if groups is None or job.group.name in groups]
 
     def _tables(self, name: str, split: str) -> list[FeatureTable]:
-        tables = (job.table() for job in self._chosen(name, split))
+        return self._read(self._chosen(name, split))
+
+    def _read(self, jobs: Sequence[FeatureJob]) -> list[FeatureTable]:
+        tables = (job.table() for job in jobs)
         return [table.rows(table.correct | self.suite.keep_misclassified) for table in tables]
 
     def _fit(self, name: str, detector: Detector, use: Callable[[Arm], bool] = bool) -> None:

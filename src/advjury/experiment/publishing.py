@@ -12,7 +12,7 @@ from advjury.reports import figures
 from advjury.reports.page import render_page
 from advjury.reports.results import Row, attack_rows, by_suite, result_rows, summarise
 from advjury.reports.sheets import csv_text
-from advjury.reports.terminal import print_results
+from advjury.reports.terminal import print_guard, print_results
 from advjury.tables import ScoreTable
 
 
@@ -74,5 +74,7 @@ class Publisher:
         self.folder.publish(self.paths, about, files)
         console = self.folder.console
         print_results(console, self.tables, self.rows, about["costs"])
+        print_guard(console, about["guard"])
         path = self.folder.path
         console.print(f"\nResults: {path / 'results.csv'}\nReport:  {path / 'report.html'}")
+        console.print(f"Guard:   {path / 'guard'}")

@@ -1,43 +1,25 @@
 """The `detectors` section: which detectors an experiment has, and how they are made."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
-from advjury import detectors as bundled
-from advjury.attacks.losses import LOSSES
-from advjury.detectors import Detector
-from advjury.detectors.fusion import Fusion
+from advjury.detectors import Custom, Detector, Fusion
+from advjury.detectors.foreign import identify
 from advjury.detectors.jury import Aggregate, Jury
+from advjury.detectors.registry import CLASSES, NETWORK_ARGUMENTS, SHALLOW
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import named_entries
-from advjury.settings import arguments, build
+from advjury.networks.models import own_network
+from advjury.settings import arguments, build, plain
+from advjury.storage import fingerprint
 
-SHALLOW = tuple(f"shallow-{loss}" for loss in LOSSES)
-
-_CLASSES: dict[str, type[Detector]] = {
-    "dss": bundled.DSS,
-    "nss": bundled.NSS,
-    "fs": bundled.FeatureSqueezing,
-    "kdbu": bundled.KDBU,
-    "lid": bundled.LID,
-    "mahalanobis": bundled.Mahalanobis,
-    "jtla": bundled.JTLA,
-    "libre": bundled.LiBRe,
-    "eps": bundled.EPS,
-    "margin": bundled.Margin,
-    "custom": bundled.Custom,
-    **dict.fromkeys(SHALLOW, bundled.Shallow),
-}
-# The stage that trains a detector's network, and the argument that takes it.
-_NETWORKS = {
-    "dss": ("inpainter", "inpainter"),
-    "libre": ("libre", "network"),
-    "eps": ("score_network", "network"),
-    **dict.fromkeys(SHALLOW, ("shallow", "network")),
-}
+# The stage that trains a detector's network.
+_STAGES = {"dss": "inpainter", "libre": "libre", "eps": "score_network"}
+_STAGES |= dict.fromkeys(SHALLOW, "shallow")
 _AGGREGATES = {
     "agree": Aggregate("agree", SHALLOW, calibrated=False),
     "agree-all": Aggregate("agree"),
@@ -47,34 +29,40 @@ _AGGREGATES = {
 }
 _PRESETS = {"cheap": ["margin", "nss", "mahalanobis", "fs"]}
 _PRESETS["full"] = [*_PRESETS["cheap"], "dss"]
-_KINDS = [*_CLASSES, *_AGGREGATES, "fusion"]
+# For members that the experiment does not list itself. Non-local means doubles the cheap preset's cost.
+_PRESET_SETTINGS = {"fs": {"squeezers": ["depth", "median"]}}
+_KINDS = [*CLASSES, *_AGGREGATES]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A member or a fusion, with its checked settings."""
+    """A member or a fusion, with its checked settings. Kind `own` is a ready `Detector` object."""
 
     kind: str
     settings: dict[str, Any]
-    fit_on: list[str] | None
+    fit_on: list[str] | None = None
     """The groups of the fitting suite that its head learns from; None is all."""
 
     @property
     def trained_by(self) -> str | None:
-        """The stage that trains its network."""
-        return _NETWORKS[self.kind][0] if self.kind in _NETWORKS else None
+        """The stage that trains its network, unless it brings one."""
+        return None if "network" in self.settings else _STAGES.get(self.kind)
 
     @property
     def described(self) -> dict[str, Any]:
-        """Its settings, for a stage's key."""
-        return {"kind": self.kind, **self.settings, "fit_on": self.fit_on}
+        """Its settings as plain values, for a stage's key."""
+        return plain({"kind": self.kind, **self.settings, "fit_on": self.fit_on})
 
-    @property
-    def feature_settings(self) -> dict[str, Any]:
-        """Those that its features depend on, which the head's do not."""
-        return {
+    def version(self, detector: Detector) -> str:
+        """A hash of the settings and outside code that its features depend on."""
+        settings = {
             k: v for k, v in self.described.items() if k not in ("head", "c", "gamma", "fit_on")
         }
+        if isinstance(detector, Custom):
+            return fingerprint(settings, detector.fingerprint())
+        if self.kind == "own" or "network" in self.settings:
+            return fingerprint(settings, identify(getattr(detector, "network", detector)))
+        return fingerprint(settings)
 
 
 class Roster:
@@ -102,21 +90,31 @@ class Roster:
         made: dict[str, Detector] = {}
         for name, entry in self.entries.items():
             settings, supplied = dict(entry.settings), dict[str, Any]()
+            if entry.kind == "own":
+                made[name] = copy.deepcopy(settings["detector"])
+                continue
             if entry.kind == "fusion":
                 supplied["members"] = {member: made[member] for member in settings.pop("members")}
+            elif "network" in settings:
+                given = settings.pop("network")
+                made_here = isinstance(given, str)
+                supplied["network"] = own_network(given) if made_here else copy.deepcopy(given)
             elif entry.trained_by:
                 network = networks[entry.trained_by]
                 if isinstance(network, nn.ModuleDict):
                     network = network[entry.kind.removeprefix("shallow-")]
-                supplied[_NETWORKS[entry.kind][1]] = network
-            factory = _CLASSES.get(entry.kind, Fusion)
-            made[name] = build(factory, settings, f"detectors.{name}", **supplied)
+                supplied[NETWORK_ARGUMENTS[entry.kind]] = network
+            made[name] = build(CLASSES[entry.kind], settings, f"detectors.{name}", **supplied)
         return Jury(made, dict(self.aggregates))
 
-    def _add(self, name: str) -> None:
+    def _add(self, name: str, default: Mapping[str, Any] | None = None) -> None:
         if name in self.entries or name in self.aggregates:
             return
-        where, given = f"detectors.{name}", self._given.get(name, {})
+        where, given = f"detectors.{name}", self._given.get(name, default or {})
+        require("/" not in name, f"A detector's name may not hold a slash. Rename '{name}'.")
+        if isinstance(given, Detector):
+            self.entries[name] = Entry("own", {"detector": given})
+            return
         settings = {"kind": given} if isinstance(given, str) else dict(given)
         kind = str(settings.pop("kind", self._kind(name, settings))).lower()
         if kind not in _KINDS:
@@ -130,8 +128,10 @@ class Roster:
             settings = arguments(Fusion, settings, where, ("members",))
             settings["members"] = self._members(members, where)
         else:
-            supplied = _NETWORKS[kind][1:] if kind in _NETWORKS else ()
-            settings = arguments(_CLASSES[kind], settings, where, supplied)
+            network = settings.pop("network", None) if kind == "eps" else None
+            supplied = (NETWORK_ARGUMENTS[kind],) if kind in NETWORK_ARGUMENTS else ()
+            settings = arguments(CLASSES[kind], settings, where, supplied)
+            settings |= {} if network is None else {"network": network}
         self.entries[name] = Entry(kind, settings, [fit_on] if isinstance(fit_on, str) else fit_on)
 
     def _kind(self, name: str, settings: Mapping[str, Any]) -> str:
@@ -147,6 +147,7 @@ class Roster:
         )
 
     def _members(self, members: Any, where: str) -> list[str]:
+        defaults = _PRESET_SETTINGS if isinstance(members, str) else {}
         if isinstance(members, str):
             if members not in _PRESETS:
                 raise InputError(f"In {where}: {unknown('preset', members, _PRESETS)}")
@@ -155,10 +156,10 @@ class Roster:
         for member in members:
             require(member not in self._removed, f"{where} needs '{member}', which is turned off.")
             given = self._given.get(member, {})
-            kind = given if isinstance(given, str) else given.get("kind", member)
+            kind = given.get("kind", member) if isinstance(given, Mapping) else given
             require(
                 kind not in (*_AGGREGATES, "fusion"),
                 f"'{member}' combines detectors itself, and cannot be a member. Name its members.",
             )
-            self._add(member)
+            self._add(member, defaults.get(member))
         return list(members)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from advjury import ranks
 from advjury.callbacks.writers import describe_arms
-from advjury.detectors import Shallow, protocols
+from advjury.detectors import EPS, Shallow, protocols
 from advjury.detectors.jury import Jury
 from advjury.detectors.protocols import Arm, family
 from advjury.experiment.config import Evaluation
@@ -66,7 +66,7 @@ class Scoring:
 
     def _fixed(self, job: FeatureJob, fitted: Callable[[], Jury]) -> Scored:
         jury, table = fitted(), job.table()
-        return jury, table, protocols.score(jury, table)
+        return jury, table, jury.score(table.values)
 
     def _folds(self, job: FeatureJob, source: FeatureJob) -> Scored:
         keep = self.evaluation.suite.keep_misclassified
@@ -126,6 +126,8 @@ class Scoring:
         def learnt(name: str) -> list[Arm]:
             if isinstance(jury.detectors.get(name), Shallow):
                 return list(self.shallow_arms)
+            if isinstance(eps := jury.detectors.get(name), EPS) and source is None:
+                return [{"attack": "fgsm", "norm": "inf", "eps": eps.kernel_eps}]  # its kernel
             members = jury.members_of(name)
             inherited = [arm for member in members for arm in learnt(member)]
             if name in jury.aggregates:

@@ -56,27 +56,33 @@ class Training:
     def __init__(self, name: str, experiment: Experiment) -> None:
         self.name, self.experiment = name, experiment
         section = dict(getattr(experiment, name) or {})
-        extra = {"classifier": ["checkpoint", "compile"], "shallow": ["attack"]}.get(name, [])
+        own_keys = list(inspect.signature(MODULES[name]).parameters)
+        saved_keys = (
+            list(inspect.signature(SavedClassifier).parameters) if name == "classifier" else []
+        )
         lengths = [field.name for field in dataclasses.fields(Length)]
-        known = [*lengths, *extra, *inspect.signature(MODULES[name]).parameters]
+        known = [*lengths, *own_keys, *saved_keys, *(["attack"] if name == "shallow" else [])]
         for key in section:
             if key not in known:
                 raise InputError(f"In {name}: {unknown('key', key, known)}")
 
-        saved = {
-            k: section[k] for k in inspect.signature(SavedClassifier).parameters if k in section
-        }
-        self.saved = build(SavedClassifier, saved if name == "classifier" else {}, name)
+        def part(keys: list[str]) -> dict[str, Any]:
+            return {key: value for key, value in section.items() if key in keys}
+
+        self.saved = build(SavedClassifier, part(saved_keys), name)
         self.attacks = _shallow_attacks(section.get("attack")) if name == "shallow" else None
-        self.length = build(Length, {k: v for k, v in section.items() if k in lengths}, name)
-        own = {key: value for key, value in section.items() if key not in (*lengths, *extra)}
-        self.arguments = arguments(MODULES[name], own, name)
-        self.module = build(MODULES[name], own, name)
+        self.length = build(Length, part(lengths), name)
+        if not self.saved.given:
+            self.arguments = arguments(MODULES[name], part(own_keys), name)
+            self.module = build(MODULES[name], self.arguments, name)
+            if name == "classifier":
+                architecture = self.arguments["architecture"]
+                self.saved = dataclasses.replace(self.saved, architecture=architecture)
 
     def settings(self) -> dict[str, Any]:
         """All in this section that decides the weights."""
-        if self.saved.checkpoint:
-            return dataclasses.asdict(self.saved)
+        if self.saved.given:
+            return self.saved.describe()
         settings = self.arguments | dataclasses.asdict(self.length)
         del settings["validations"]
         return settings | (self.attacks.groups[0].describe() if self.attacks else {})

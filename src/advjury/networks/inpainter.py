@@ -56,7 +56,7 @@ class Inpainter(nn.Module):
         self.down = nn.ModuleList(PartialConv2d(fine, coarse, stride=2) for fine, coarse in steps)
         self.up = nn.ModuleList(PartialConv2d(coarse + fine, fine) for fine, coarse in steps[::-1])
         self.out = PartialConv2d(width + channels, channels)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         """The generated image [N, C, H, W], not clipped.

@@ -18,7 +18,7 @@ from advjury.tables import ScoreTable
 
 
 def render_page(tables: Sequence[ScoreTable], rows: Sequence[Row], about: Mapping[str, Any]) -> str:
-    """The report of one run. `about` holds its `name`, `costs`, `settings` and `environment`."""
+    """The report of one run. `about` holds what `run.json` does."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

@@ -1,6 +1,7 @@
 """The results as the command line prints them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -40,6 +41,17 @@ def print_results(
         legend = "* fitted on this group's attacks, or on some of them"
         details = "results.csv has each group's figures, counts and budget, and what was fitted on."
         console.print(legend if shown else details, style="dim")
+
+
+def print_guard(console: Console, guard: Mapping[str, Any]) -> None:
+    """Which detector the guard uses, and its false alarms on the test split."""
+    asked = f"{100 * guard['false_alarm_rate']:g}%"
+    console.print(f"\nguard: {guard['detector']}, set to {asked} false alarms", style="bold")
+    for row in guard["measured"]:
+        share = percent(row["rejected"] / row["of"])
+        console.print(
+            f"{row['images']:<26} {share:>5}% rejected ({row['rejected']} of {row['of']})"
+        )
 
 
 def _mark(row: Row) -> str:

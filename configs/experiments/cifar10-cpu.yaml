@@ -1,0 +1,57 @@
+# A published ResNet-20 under both papers' attacks, within an hour on two cores.
+# docs/results.md says which files --data-dir must hold.
+data:
+  source: cifar10/test.npz
+  train_source: cifar10/train.npz
+  shuffle: false
+  fit: 2400
+  calibration: 600
+  reference: 1000
+
+classifier:
+  architecture: resnet20
+  checkpoint: cifar10/resnet20-12fca82f.th
+  mean: [0.485, 0.456, 0.406]
+  std: [0.229, 0.224, 0.225]
+
+# The paper's attack and optimiser, on a tenth of its images.
+shallow: {images: 5000, epochs: 100, batch_size: 500, validations: 1, attack: {eps: 0.125}}
+inpainter: {width: 16, epochs: 4, batch_size: 32, validations: 2}
+libre: {images: 6000, epochs: 1, batch_size: 32}
+score_network: {images: 6000, epochs: 2, batch_size: 32, validations: 1}
+
+detectors:
+  agree:
+  dss:
+  nss:
+  fs:
+  kdbu:
+  lid:
+  mahalanobis:
+  jtla:
+  libre:
+  eps:
+  margin:
+  fusion:
+  fusion-cheap: {kind: fusion, members: cheap}
+  # DSS's Table 3.
+  dss-logit: {kind: dss, space: logit}
+  dss-logit+fs+jtla: {kind: fusion, members: [dss-logit, fs, jtla], head: logistic}
+  agree-all:
+  agree-trimmed:
+  mean-all:
+  max-all:
+  shallow-mean: {kind: mean-all, members: [shallow-ace, shallow-kl, shallow-fr, shallow-gini]}
+
+fitting: mixture
+cache_attacks: true
+
+suites:
+  mead:
+    base: mead-light
+    images: 200
+    leave_families_out: true
+    detectors:
+      [agree, shallow-mean, dss, nss, fs, mahalanobis, margin, fusion, fusion-cheap, agree-all,
+       agree-trimmed, mean-all, max-all]
+  dss: {base: dss-light, images: 500, transfer_from: fgsm}

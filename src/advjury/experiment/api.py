@@ -1,0 +1,57 @@
+"""Running an experiment from Python."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from advjury import configs
+from advjury.errors import require, unknown
+from advjury.experiment.config import overlaid, read_experiment
+from advjury.experiment.pipeline import Pipeline
+
+LOGGERS = ("csv", "wandb", "tensorboard")
+
+
+def run(
+    experiment: str | Path | Mapping[str, Any] | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    out: str | Path | None = None,
+    logger: str = "csv",
+    **sections: Any,
+) -> list[dict[str, Any]]:
+    """Run or resume an experiment, as `advjury run` does, and return the rows of `results.csv`.
+
+    Args:
+        experiment: A bundled name, a YAML file, or its settings. By default `quick` for your own
+            model or data, and otherwise `demo`.
+        model: The classifier: an `nn.Module`, an import path or a `torch.export` file.
+        data: The images: a path or a torch `Dataset`, or changes to the `data` section.
+        out: The run's folder; `runs/EXPERIMENT` by default.
+        logger: `wandb` or `tensorboard`, beside the CSV logs.
+        sections: Changes to other top-level keys, as in `classifier={"mean": [0.5], "std": [0.5]}`.
+    """
+    if logger not in LOGGERS:
+        raise unknown("logger", logger, LOGGERS)
+    if experiment is None:
+        experiment = "demo" if model is None and data is None else "quick"
+    if isinstance(experiment, Mapping):
+        name, own = "experiment", dict(experiment)
+        settings = overlaid(read_experiment(own.pop("base")), own) if "base" in own else own
+    else:
+        name = configs.locate(experiment, "experiments").stem
+        settings = read_experiment(str(experiment))
+    if model is not None:  # the file's own classifier and its recipe do not apply
+        settings["classifier"] = {"model": str(model) if isinstance(model, Path) else model}
+    if isinstance(data, Mapping):
+        sections["data"] = data
+    elif data is not None:  # nor do its split sizes
+        settings["data"] = {"source": str(data) if isinstance(data, Path) else data}
+    pipeline = Pipeline(name, overlaid(settings, sections))
+    require(
+        pipeline.hardware.devices == 1 or hasattr(sys.modules["__main__"], "__file__"),
+        "Several devices start the script again, so they need one. In a notebook, use one device.",
+    )
+    return pipeline.run(Path(out or Path("runs", name)), logger)

@@ -1,0 +1,56 @@
+"""The evaluation: every suite, group by group, and then the results."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from advjury import ranks
+from advjury.experiment.costs import detector_costs, forecast
+from advjury.experiment.publishing import Publisher
+from advjury.experiment.scoring import Scoring
+from advjury.reports.results import Row
+from advjury.storage import fingerprint, read_json, write_json
+
+_COSTS = "costs.json"
+_TIMED_IMAGES = 50
+
+
+def evaluate(suites: Sequence[Scoring], about: Mapping[str, Any]) -> list[Row]:
+    """Finish each suite, and publish. `about` has the run's `name`, `guard` and `settings`."""
+    fitting = suites[0].fitting
+    context, experiment = fitting.features.context, fitting.features.experiment
+    jobs = [suite.jobs() for suite in suites]
+    inputs = {
+        "features": fingerprint([job.stage.key for own in jobs for job in own]),
+        "fitted detectors": fingerprint(fitting.results),
+    }
+    settings = {section: about["settings"][section] for section in ("detectors", "suites")}
+    stage = context.folder.open("evaluation", settings, inputs)
+
+    timed = slice(min(_TIMED_IMAGES, experiment.batch_size))
+    batch = experiment.data["calibration"].batch(timed)
+    for suite, own in zip(suites, jobs, strict=True):
+        if ranks.rank() == 0 and (left := [job for job in own if not job.stage.finished]):
+            size = forecast(left, suite.jury, batch.to(context.hardware.device), ranks.world_size())
+            context.console.print(f"{suite.evaluation.suite.name}: {size}")
+
+    def measure() -> None:
+        x = batch.images.to(context.hardware.device)
+        costs = detector_costs([suite.jury for suite in suites], fitting.features.classifier, x)
+        write_json(
+            stage.folder / _COSTS, {"costs": costs, "environment": context.hardware.describe()}
+        )
+
+    with ExitStack() as stack:
+        loggers = [] if stage.finished else stack.enter_context(context.dashboards.open(stage))
+        publisher = Publisher(context.folder, loggers)
+        for suite, own in zip(suites, jobs, strict=True):
+            for path in suite.run(own):
+                ranks.on_root(partial(publisher.add, path))
+        if not stage.finished:
+            ranks.on_root(measure)
+        ranks.on_root(partial(publisher.finish, {**about, **read_json(stage.folder / _COSTS)}))
+    if not stage.finished:
+        context.folder.finish(stage, _COSTS)
+    return publisher.rows

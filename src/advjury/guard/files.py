@@ -1,0 +1,233 @@
+"""A guard's folder: `guard.json` and three safetensors files. docs/guard.md gives the format."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from advjury.detectors import Detector, Fusion, Shallow
+from advjury.detectors.foreign import import_object
+from advjury.detectors.jury import Aggregate, Jury
+from advjury.detectors.registry import CLASSES, NETWORK_ARGUMENTS
+from advjury.detectors.shallow import shallow_network
+from advjury.errors import DamagedFileError, InputError, require, unknown
+from advjury.image_files import Preprocessing
+from advjury.networks import Classifier, Inpainter
+from advjury.networks.candidates import CandidateNetwork
+from advjury.networks.denoiser import Denoiser
+from advjury.networks.models import ModelSpec, own_network
+from advjury.networks.weights import check_weights
+from advjury.randomness import Draws
+from advjury.settings import build
+from advjury.storage import (
+    file_hash,
+    fingerprint,
+    read_json,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
+
+if TYPE_CHECKING:
+    from advjury.guard.guard import Guard
+
+MANIFEST = "guard.json"
+TENSOR_FILES = ("classifier.safetensors", "detectors.safetensors", "calibration.safetensors")
+
+
+class Stored(NamedTuple):
+    """What `read` found: `Guard`'s arguments, and its threshold's sources."""
+
+    parts: tuple[Classifier, Jury, str, Preprocessing, tuple[int, ...]]
+    natural_scores: Tensor
+    rate: float
+    measured: list[dict[str, Any]]
+
+
+def write(
+    folder: Path, guard: "Guard", spec: ModelSpec, settings: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """Store `guard`, whose classifier `spec` describes and whose detectors have these `settings`."""
+    jury, detectors, states = guard.jury, {}, {}
+    for name, detector in jury.detectors.items():
+        own = {key: value for key, value in settings[name].items() if key != "fit_on"}
+        detectors[name] = {"kind": own.pop("kind"), "sizes": _sizes(detector), "settings": own}
+        for key, tensor in detector.state_dict().items():
+            if not (isinstance(detector, Fusion) and key.startswith("members.")):
+                states[f"{name}/{key}"] = tensor
+    foreign = [name for name, entry in detectors.items() if _is_foreign(entry)]
+    calibration = {"natural_scores": guard.natural_scores}
+    calibration |= _probe(guard.classifier, jury, foreign, guard.shape, guard.natural_scores.device)
+    contents = (spec.weights(guard.classifier), states, calibration)
+    for file, tensors in zip(TENSOR_FILES, contents, strict=True):
+        write_tensors(folder / file, tensors, {})
+
+    aggregates = {
+        name: dataclasses.asdict(aggregate) | {"members": jury.members_of(name)}
+        for name, aggregate in jury.aggregates.items()
+    }
+    manifest = {
+        "detector": guard.detector,
+        "false_alarm_rate": guard.false_alarm_rate,
+        "threshold": guard.threshold,
+        "measured": guard.measured,
+        "shape": guard.shape,
+        "preprocessing": dataclasses.asdict(guard.preprocessing),
+        "classifier": dataclasses.asdict(spec),
+        "detectors": detectors,
+        "aggregates": aggregates,
+        "files": {file: file_hash(folder / file) for file in TENSOR_FILES},
+    }
+    write_json(folder / MANIFEST, manifest | {"checksum": fingerprint(manifest)})
+
+
+def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
+    """Check and rebuild a guard, with the caller's own `model` and `members`."""
+    manifest = _manifest(folder)
+    folder = folder if (folder / MANIFEST).is_file() else folder / "guard"
+    weights, states, calibration = (read_tensors(folder / file)[0] for file in TENSOR_FILES)
+    spec = build(ModelSpec, manifest["classifier"], "the guard's classifier")
+    entries = manifest["detectors"]
+    foreign = [name for name, entry in entries.items() if _is_foreign(entry)]
+    for name in members.keys() - foreign:
+        raise InputError(f"{unknown('own detector', name, foreign)} The guard holds the others.")
+    needs = ["`model=` (--model IMPORT_PATH)"] * (spec.architecture is None and model is None)
+    needs += [
+        f"`members={{'{n}': ...}}` (--member {n}=IMPORT_PATH)" for n in foreign if n not in members
+    ]
+    require(
+        not needs,
+        f"This guard uses your own code, which it does not store. Pass {' and '.join(needs)}.",
+    )
+
+    classifier = spec.classifier(_network(spec, model, weights, folder / TENSOR_FILES[0]))
+    made: dict[str, Detector] = {}
+    for name, entry in entries.items():
+        state = {
+            k.removeprefix(f"{name}/"): v for k, v in states.items() if k.rpartition("/")[0] == name
+        }
+        made[name] = detector = _detector(entry, members.get(name), made, classifier, state)
+        if isinstance(detector, Fusion):
+            state = detector.state_dict() | state
+        check_weights(detector.state_dict(), state, f"{folder / TENSOR_FILES[1]}, for {name}")
+        detector.load_state_dict(state)
+    aggregates = {
+        name: Aggregate(**rule | {"members": tuple(rule["members"])})
+        for name, rule in manifest["aggregates"].items()
+    }
+    jury, shape = Jury(made, aggregates), tuple(manifest["shape"])
+
+    if model is not None or foreign:
+        for key, found in _probe(classifier, jury, foreign, shape, torch.device("cpu")).items():
+            expected = calibration[key]
+            tolerance = 0.02 * float(expected.abs().max())  # other hardware rounds differently
+            require(
+                found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance),
+                f"The {key.removeprefix('probe/')} that was passed does not give the outputs that "
+                "the guard was calibrated with. Pass the same code, with the same settings.",
+            )
+    preprocessing = build(Preprocessing, manifest["preprocessing"], "the guard's preprocessing")
+    parts = (classifier, jury, manifest["detector"], preprocessing, shape)
+    return Stored(
+        parts, calibration["natural_scores"], manifest["false_alarm_rate"], manifest["measured"]
+    )
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    homes = [home for home in (folder, folder / "guard") if (home / MANIFEST).is_file()]
+    require(homes, f"'{folder}' holds no {MANIFEST}. Give the `guard` folder of a finished run.")
+    manifest = read_json(homes[0] / MANIFEST)
+    broken = [MANIFEST] if manifest.pop("checksum", None) != fingerprint(manifest) else []
+    for file in () if broken else TENSOR_FILES:
+        path = homes[0] / file
+        if not path.is_file() or file_hash(path) != manifest["files"][file]:
+            broken.append(file)
+    if broken:
+        raise DamagedFileError(
+            f"'{homes[0] / broken[0]}' is missing, damaged or edited. Copy the whole guard again."
+        )
+    return manifest
+
+
+def _network(spec: ModelSpec, model: Any, weights: dict[str, Tensor], source: Path) -> nn.Module:
+    if model is None:
+        network = spec.network()
+    elif isinstance(model, str | Path):
+        network = own_network(str(model))
+    else:
+        network = copy.deepcopy(model) if isinstance(model, nn.Module) else model()
+    check_weights(network.state_dict(), weights, source)
+    network.load_state_dict(weights)
+    return network.cpu()
+
+
+def _is_foreign(entry: Mapping[str, Any]) -> bool:
+    return entry["kind"] in ("custom", "own") or entry["settings"].get("network") is not None
+
+
+def _sizes(detector: Detector) -> list[int]:
+    """The arguments that remake a detector's bundled network."""
+    network = getattr(detector, "inpainter", getattr(detector, "network", None))
+    if isinstance(network, Inpainter):
+        return [network.channels, network.width, network.levels]
+    if isinstance(network, Denoiser):
+        return [network.channels, network.stem.out_channels, len(network.body) + 1]
+    if isinstance(detector, Shallow):
+        width, classes = next(detector.network.parameters()).shape
+        return [classes, width]
+    return []
+
+
+def _detector(
+    entry: Mapping[str, Any],
+    own: Any,
+    made: Mapping[str, Detector],
+    classifier: Classifier,
+    state: Mapping[str, Tensor],
+) -> Detector:
+    kind, settings = entry["kind"], dict(entry["settings"])
+    own = import_object(own) if isinstance(own, str) else own
+    supplied: dict[str, Any] = {}
+    if kind == "own":
+        detector = copy.deepcopy(own) if isinstance(own, Detector) else own()
+        require(
+            isinstance(detector, Detector), f"{own} is no advjury Detector. Pass the right one."
+        )
+        return detector
+    if kind not in CLASSES:
+        raise InputError(f"This guard has a detector of kind '{kind}'. Upgrade advjury.")
+    if kind == "custom":
+        del settings["detector"], settings["weights"]  # never act on a stored path
+        supplied["detector"] = own
+        if not isinstance(own, type | FunctionType):  # already made
+            settings["init_args"] = None
+    elif kind == "fusion":
+        supplied["members"] = {name: made[name] for name in settings.pop("members")}
+    elif settings.pop("network", None) is not None:
+        supplied["network"] = copy.deepcopy(own) if isinstance(own, nn.Module) else own()
+    elif kind == "libre":
+        tuned = {key.removeprefix("network."): value for key, value in state.items() if "." in key}
+        supplied["network"] = CandidateNetwork.from_state(classifier, tuned)
+    elif kind in NETWORK_ARGUMENTS:
+        factory: Any = {"dss": Inpainter, "eps": Denoiser}.get(kind, shallow_network)
+        supplied[NETWORK_ARGUMENTS[kind]] = factory(*entry["sizes"])
+    return build(CLASSES[kind], settings, f"the guard's {kind}", **supplied)
+
+
+@torch.no_grad()
+def _probe(
+    classifier: Classifier,
+    jury: Jury,
+    foreign: list[str],
+    shape: tuple[int, ...],
+    device: torch.device,
+) -> dict[str, Tensor]:
+    """Outputs on fixed noise, which show whether the code that a caller passes is the right code."""
+    x = Draws(torch.arange(4, device=device)).fork("probe").uniform(*shape)
+    outputs = {f"probe/detector {name}": jury.detectors[name](classifier, x) for name in foreign}
+    return {"probe/model": classifier(x).double()} | outputs

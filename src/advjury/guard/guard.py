@@ -1,0 +1,160 @@
+"""The verdict on an image."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advjury.detectors import Observation
+from advjury.detectors.jury import Jury
+from advjury.errors import InputError, require
+from advjury.guard import files
+from advjury.image_files import Preprocessing
+from advjury.networks import Classifier
+from advjury.runtime import check_images, full_precision, per_row
+
+_CHUNK = 64
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What a guard makes of N images. Each tensor is [N]."""
+
+    label: Tensor
+    """The classifier's prediction; -1 for an image that is not finite."""
+    score: Tensor
+    """Higher is more suspicious; infinite where the image or a score is not finite."""
+    rejected: Tensor
+    """The score is above the threshold."""
+    members: dict[str, Tensor]
+    """The own score of each detector that `score` draws on."""
+
+
+class Guard(nn.Module):
+    """Labels images, and rejects those that look adversarial. `Guard.load` opens a saved one.
+
+    Calls are safe from several threads, and under `inference_mode`.
+
+    Attributes:
+        detector: The name of the detector, fusion or aggregate that decides.
+        preprocessing: `preprocessing.read(path)` makes an input from an image file.
+        measured: The false alarms that were counted on the test split, at the saved rate.
+    """
+
+    natural_scores: Tensor
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        jury: Jury,
+        detector: str,
+        preprocessing: Preprocessing,
+        shape: tuple[int, ...],
+    ) -> None:
+        super().__init__()
+        self.classifier, self.jury, self.detector = classifier, jury, detector
+        self.preprocessing, self.shape = preprocessing, tuple(shape)
+        self.measured: list[dict[str, Any]] = []
+        self._detectors = nn.ModuleList(jury.detectors.values())  # so that `to` moves them
+        self.register_buffer("natural_scores", torch.empty(0, dtype=torch.float64, device="cpu"))
+        self._rate, self._threshold = math.nan, -math.inf
+
+    @classmethod
+    def load(
+        cls,
+        path: str | Path,
+        model: Any = None,
+        members: Mapping[str, Any] | None = None,
+        false_alarm_rate: float | None = None,
+        device: str | torch.device = "cpu",
+    ) -> "Guard":
+        """Open a run's `guard` folder. Nothing that its files name is imported or run.
+
+        Args:
+            model: Only if the classifier is your own code or a `torch.export` file: the module, its
+                class, an import path or the `.pt2` file. The weights come from the guard.
+            members: Likewise your own detectors, by their names in the experiment.
+            false_alarm_rate: Replaces the saved one.
+        """
+        with torch.inference_mode(False):
+            stored = files.read(Path(path), model, members or {})
+            guard = cls(*stored.parts)
+            guard.natural_scores, guard.measured = stored.natural_scores, stored.measured
+            guard.false_alarm_rate = stored.rate if false_alarm_rate is None else false_alarm_rate
+            return guard.to(device)
+
+    @property
+    def false_alarm_rate(self) -> float:
+        """The share of natural images that may be rejected. Setting it moves the threshold."""
+        return self._rate
+
+    @false_alarm_rate.setter
+    def false_alarm_rate(self, rate: float) -> None:
+        rank = conformal_rank(len(self.natural_scores), rate)
+        self._rate, self._threshold = rate, float(self.natural_scores.sort().values[rank - 1])
+
+    @property
+    def threshold(self) -> float:
+        """Scores above it are rejected."""
+        return self._threshold
+
+    def forward(self, x: Tensor) -> Verdict:
+        """Judge images [N, C, H, W] in [0, 1]. The verdict is on their device."""
+        finite = None
+        if isinstance(x, Tensor) and x.is_floating_point() and x.ndim == 4:
+            finite = x.flatten(1).isfinite().all(1)
+            x = torch.where(per_row(finite, x), x.detach(), 0)
+        check_images(x)
+        assert finite is not None
+        if x.shape[1:] != self.shape:
+            raise InputError(
+                f"This guard takes images {list(self.shape)}, not {list(x.shape[1:])}. Resize them, "
+                "or read files with `guard.preprocessing.read(path)`."
+            )
+        device = self.natural_scores.device
+        # Detectors need an image to work on, so an empty batch borrows one.
+        chunks = (x if len(x) else x.new_zeros(1, *self.shape)).split(_CHUNK)
+        with torch.no_grad(), full_precision(device):
+            parts = [self._scores(c.to(device, torch.float32).clamp(0, 1)) for c in chunks]
+        logits = torch.cat([part[0] for part in parts])[: len(x)].to(x.device)
+        scores = {
+            n: torch.cat([p[1][n] for p in parts])[: len(x)].to(x.device) for n in parts[0][1]
+        }
+
+        finite &= logits.isfinite().all(1)
+        label = torch.where(finite, logits.argmax(1), -1)
+        scores = {n: torch.where(finite & s.isfinite(), s, math.inf) for n, s in scores.items()}
+        sound = torch.stack(list(scores.values())).isfinite().all(0)
+        score = torch.where(sound, scores[self.detector], math.inf)
+        members = {n: scores[n] for n in self.jury.members_of(self.detector) or [self.detector]}
+        return Verdict(label, score, ~sound | (score > self._threshold), members)
+
+    def _scores(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        members = self.jury.members
+        layers = [n for d in members.values() for n in d.hidden_layers(self.classifier, x)]
+        seen = Observation(self.classifier, x.contiguous(), layers)
+        features = {name: detector.extract(seen) for name, detector in members.items()}
+        return seen.logits, self.jury.score(features)
+
+
+def conformal_rank(count: int, rate: float) -> int:
+    """Which of `count` natural scores, in rising order, is the threshold: ⌈(n + 1)(1 − rate)⌉.
+
+    A new natural image from the same distribution exceeds it with probability at most `rate`.
+    """
+    require(
+        0 < rate < 1, f"The false-alarm rate must lie between 0 and 1, as 0.05 does, not {rate}."
+    )
+    exact = Fraction(rate).limit_denominator(10**9)
+    rank = math.ceil((count + 1) * (1 - exact))
+    if rank > count:
+        raise InputError(
+            f"A false-alarm rate of {rate:g} needs {math.ceil(1 / rate) - 1} or more calibration "
+            f"images, and there are {count}. Raise the rate, or enlarge data.calibration."
+        )
+    return rank
