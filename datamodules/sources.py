@@ -20,7 +20,7 @@ from advjury.datamodules.folders import read_folder
 from advjury.datamodules.stores import Store
 from advjury.datamodules.torch_datasets import DatasetStore
 from advjury.errors import InputError, require, unknown
-from advjury.networks.models import make_imported
+from advjury.imports import make_imported
 from advjury.storage import writing
 
 _TORCHVISION = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100", "svhn": "SVHN"}

@@ -128,7 +128,8 @@ def test_cached_attacks_serve_a_new_detector(smoke_run, smoke_copy, tmp_path, mo
     runs, original = [], Group.attack
 
     def counting(self, classifier, batch, noise=False, known=None):
-        runs.extend(self.arms.keys() - known.keys())
+        if known is not None:  # not the shallow detectors' training
+            runs.extend(self.arms.keys() - known.keys())
         return original(self, classifier, batch, noise, known)
 
     monkeypatch.setattr(Group, "attack", counting)

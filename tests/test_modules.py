@@ -18,6 +18,7 @@ from advjury.errors import InputError
 from advjury.lightning_modules import ClassifierModule, DSSModule, InpainterModule, ShallowModule
 from advjury.lightning_modules.base import Module
 from advjury.networks import build_network
+from advjury.records import LogitBatch
 from advjury.storage import read_checkpoint
 from tests.helpers import Signal, command, forked, read_csv, signal_at, write_shapes
 
@@ -48,7 +49,7 @@ def home(tmp_path_factory):
             "Shallow",
             {"optimizer": "adam", "width": 32},
             attacked | {"attacks": ATTACKS, "remember_logits": True, "train_images": 48},
-            15,
+            4,
         ),
         "dss": (
             "DSS",
@@ -87,7 +88,7 @@ def weights(folder):
     [
         ("classifier", "accuracy", 0.9, 1, "prediction"),
         ("inpainter", "hole_error", 0, 0.12, "hole_error"),
-        ("shallow", "pgd/agree/auroc", 0.6, 1, "shallow-gini"),
+        ("shallow", "pgd/attack_success", 0.9, 1, "shallow-gini"),
         ("dss", "fgsm/dss/auroc", 0.8, 1, "dss"),
     ],
 )
@@ -101,6 +102,26 @@ def test_validate_test_and_predict(home, name, metric, low, high, column):
     assert float(validated[f"val/{metric}"]) == pytest.approx(float([*filter(None, during)][-1]))
     predictions = read_csv(home / name / "predict/predictions.csv")
     assert len({row["id"] for row in predictions}) == 33 and predictions[0][column]
+
+
+def test_each_shallow_detector_learns_its_own_attack(home):
+    """Each loss's attack leaves a mark of its own on the logits, and one of them always fails."""
+    module = ShallowModule(16, optimizer="adam")
+    model = build_network("lenet", (3, 12, 14), 3)
+    data = AttackedDataModule(model, ATTACKS, images=Data(str(home / "shapes.npz")), batch_size=8)
+    marks = 6 * torch.tensor([[1.0, 0, 0], [0, 1, 0], [0, 0, 1], [-1, -1, -1]])
+
+    def marked(batch, dataloader_idx):
+        logits = torch.randn(len(batch), 3)
+        fooled = torch.tensor([True, True, True, False]).expand(len(batch), 4)
+        labels, variants = logits.argmax(1), logits[:, None] + marks
+        return LogitBatch(batch.ids, labels, "pgd", (), logits, variants, fooled, ~fooled)
+
+    data.on_after_batch_transfer = marked
+    Trainer(max_epochs=6, limit_val_batches=0, accelerator="cpu", **QUIET).fit(module, data)
+    alarms = torch.stack([network(marks) > 0 for network in module.network.values()])
+    assert torch.equal(alarms[:3, :3], torch.eye(3, dtype=torch.bool))
+    assert not alarms[3].any()
 
 
 def test_the_inpainter_logs_restorations(home):

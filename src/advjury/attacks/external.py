@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import pkgutil
 import random
 import re
 import types
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from advjury.attacks.base import Attack
 from advjury.attacks.problem import Problem
 from advjury.errors import InputError, require
+from advjury.imports import import_object
 from advjury.networks import Classifier
 from advjury.randomness import derive_seed
 from advjury.settings import parse_number
@@ -95,15 +95,7 @@ class Custom(Attack):
         return found
 
     def _target(self) -> Any:
-        if not isinstance(self.function, str):
-            return self.function
-        try:
-            return pkgutil.resolve_name(self.function)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise InputError(
-                f"Cannot import the attack '{self.function}': {error}. Install its package, or "
-                "put its folder on PYTHONPATH."
-            ) from None
+        return import_object(self.function) if isinstance(self.function, str) else self.function
 
     def _arguments(self) -> dict[str, Any]:
         def number(name: str, value: Any) -> Any:

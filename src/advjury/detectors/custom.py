@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from advjury.detectors.base import Detector
-from advjury.detectors.foreign import identify, import_object
+from advjury.detectors.foreign import identify
 from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples
 from advjury.detectors.observation import Observation
 from advjury.errors import InputError, require
+from advjury.imports import import_object
 from advjury.networks.weights import load_weights
 from advjury.runtime import input_gradients
 from advjury.storage import fingerprint, read_checkpoint

@@ -1,9 +1,6 @@
-"""Importing and identifying other people's code."""
+"""Identifying other people's code."""
 
-import functools
 import hashlib
-import importlib
-import importlib.util
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,26 +10,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from advjury.errors import InputError, require
 from advjury.storage import fingerprint
 
 _INSTALLED = {"site-packages", "dist-packages"}
-
-
-def import_object(path: str) -> Any:
-    """What `package.module.name`, `package.module:name` or `folder/file.py:name` names."""
-    home, _, name = path.rpartition(":" if ":" in path else ".")
-    require(home and name, f"'{path}' is no import path. Write module.name or file.py:name.")
-    try:
-        module = _run_file(Path(home)) if home.endswith(".py") else importlib.import_module(home)
-    except ImportError as error:
-        raise InputError(
-            f"Cannot import '{path}': {error}. Install it, or name its file as file.py:{name}."
-        ) from None
-    try:
-        return functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        raise InputError(f"'{home}' has no '{name}'. Check the spelling.") from None
 
 
 def identify(thing: Any, ignored: Iterable[Any] = ()) -> str:
@@ -52,16 +32,6 @@ def identify(thing: Any, ignored: Iterable[Any] = ()) -> str:
             parts = list(_parts(item))
             pending += [*parts, len(parts)]
     return digest.hexdigest()[:16]
-
-
-def _run_file(file: Path) -> types.ModuleType:
-    require(file.is_file(), f"There is no file '{file}'. Check the path.")
-    spec = importlib.util.spec_from_file_location(f"advjury_custom_{file.stem}", file)
-    assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # Compiled here, because cached bytecode misses an edit made within the same second.
-    exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    return module
 
 
 def _parts(item: Any) -> Iterator[Any]:

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from advjury.detectors import Detector, Fusion, Shallow
-from advjury.detectors.foreign import import_object
 from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.registry import CLASSES, NETWORK_ARGUMENTS
 from advjury.detectors.shallow import shallow_network
 from advjury.errors import DamagedFileError, InputError, require, unknown
 from advjury.image_files import Preprocessing
+from advjury.imports import import_object
 from advjury.networks import Classifier, Inpainter
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.denoiser import Denoiser

@@ -150,7 +150,8 @@ def _trace(classifier: Classifier, images: Tensor) -> _Trace:
         finally:
             for hook in hooks:
                 hook.remove()
-    ends_in_logits = any(x.position == position and x.width == classes for x in layers.values())
+    heads = {classes, 1} if classes == 2 else {classes}  # one logit can stand for two classes
+    ends_in_logits = any(x.position == position and x.width in heads for x in layers.values())
     last = position - ends_in_logits
     hidden = [x for x in layers.values() if x.calls == 1 and 0 < x.position <= last]
     trace = _TRACES[classifier] = _Trace(set(layers), hidden)

@@ -1,0 +1,69 @@
+"""Importing the code that a user names."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import re
+import sys
+import types
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from advjury.errors import InputError, require
+
+
+def import_object(path: str) -> Any:
+    """What `package.module.name`, `package.module:name` or `folder/file.py:name` names."""
+    home, _, name = path.rpartition(":" if ":" in path else ".")
+    file = Path(home).expanduser().resolve() if home.endswith(".py") else None
+    require(
+        file or re.fullmatch(r"\w[\w.]*[.:][\w.]+(?<!\.py)", path),
+        f"'{path}' is no import path. Write module.Name or file.py:Name.",
+    )
+    require(file is None or file.is_file(), f"There is no file '{home}'. Check the path.")
+    # These stay, for imports that the code makes later. At the end, they shadow nothing.
+    folders = [Path.cwd(), file.parent] if file else [Path.cwd()]
+    sys.path += [str(folder) for folder in dict.fromkeys(folders) if str(folder) not in sys.path]
+    importlib.invalidate_caches()
+    try:
+        module = _run_file(file) if file else importlib.import_module(home)
+    except (ImportError, SyntaxError) as error:
+        raise InputError(f"Cannot import '{path}': {error}. Check the name and code.") from None
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise InputError(
+            f"Cannot import '{path}': '{home}' has no '{name}'. Check the name."
+        ) from None
+
+
+def make_imported(path: str, kind: type, init_args: Mapping[str, Any] | None = None) -> Any:
+    """The `kind` that `pkg.mod.Name`, `pkg.mod:Name` or `file.py:Name` is, or returns if called."""
+    found, arguments = import_object(path), dict(init_args or {})
+    if callable(found) and not isinstance(found, kind):
+        try:
+            inspect.signature(found).bind(**arguments)
+        except TypeError as error:
+            remedy = "Give `init_args`" if kind is nn.Module else "Give it defaults"
+            raise InputError(
+                f"Cannot call '{path}': {error}. {remedy}, or name a function without arguments."
+            ) from None
+        found = found(**arguments)
+    require(
+        isinstance(found, kind),
+        f"'{path}' gives a {type(found).__name__}. Name a {kind.__name__}, or what makes one.",
+    )
+    return found
+
+
+def _run_file(file: Path) -> types.ModuleType:
+    spec = importlib.util.spec_from_file_location(f"advjury_own_{file.stem}", file)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # Compiled here, because cached bytecode misses an edit made within the same second.
+    exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module

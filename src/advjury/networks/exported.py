@@ -1,0 +1,83 @@
+"""Networks that were saved with `torch.export`."""
+
+import re
+import zipfile
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from advjury.errors import InputError, require
+
+
+def exported_network(path: Path) -> nn.Module:
+    """The network in a `.pt2` file, on the CPU, for batches of any size."""
+    require(path.is_file(), f"There is no file '{path}'. Check the path.")
+    unreadable = f"'{path}' is no torch.export file that this torch can read. Export it again."
+    require(zipfile.is_zipfile(path), unreadable)
+    from torch.export.passes import move_to_device_pass
+
+    try:
+        program = move_to_device_pass(torch.export.load(path), "cpu")
+    except Exception:  # the reader raises errors of many kinds
+        raise InputError(unreadable) from None
+    whole = FixedBatches(program.module())
+    generator = torch.Generator().manual_seed(0)
+    probe = torch.rand(whole.size + 1, *whole.example_shape, generator=generator, device="cpu")
+    try:
+        # This form has the original's layers, and most graphs work on any batch size.
+        network: Any = torch.export.unflatten(program)
+        network.check_input_constraints = False
+        with torch.no_grad():
+            for x in (probe, probe[:1]):
+                torch.testing.assert_close(network(x), whole(x), rtol=1e-3, atol=1e-4)
+    except Exception:
+        return whole
+    for module in network.modules():  # a deep copy warns of the fake tensors in there
+        for node in module.graph.nodes if hasattr(module, "graph") else ():
+            node.meta.pop("val", None)
+    network.exported_shape = whole.exported_shape
+    return network
+
+
+def _trains(node: torch.fx.Node) -> bool:
+    """Whether this is dropout or batch norm in training mode."""
+    if not re.search("dropout|batch_norm", str(node.target)) or not hasattr(node.target, "_schema"):
+        return False
+    names = (argument.name for argument in node.target._schema.arguments)
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return bool((given.get("train") and given.get("p")) or given.get("training"))
+
+
+class FixedBatches(nn.Module):
+    """Runs an exported graph on batches of the one size that it takes."""
+
+    def __init__(self, graph: torch.fx.GraphModule) -> None:
+        super().__init__()
+        inputs = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+        require(
+            [getattr(example, "ndim", 0) for example in inputs] == [4],
+            "The exported model must take one input, images [N, C, H, W]. Export it again.",
+        )
+        require(
+            not any(map(_trains, graph.graph.nodes)),
+            "The model was exported in training mode. Call `model.eval()`, and export it again.",
+        )
+        self.graph, sides = graph, inputs[0].shape
+        # A dynamic side was exported with some value, which its range is sure to allow.
+        self.size, *self.example_shape = (n if type(n) is int else n.node.hint or 2 for n in sides)
+        self.exported_shape = self.example_shape if all(type(n) is int for n in sides[1:]) else None
+
+    def train(self, mode: bool = True) -> Self:
+        return self  # the graph refuses to change its mode
+
+    def forward(self, x: Tensor) -> Any:
+        padded = torch.cat([x, x.new_zeros(-len(x) % self.size, *x.shape[1:])])
+        chunks = [tree_flatten(self.graph(chunk)) for chunk in padded.split(self.size)]
+        joined = [
+            torch.cat(parts)[: len(x)] if getattr(parts[0], "ndim", 0) else parts[0]
+            for parts in zip(*(leaves for leaves, _ in chunks), strict=True)
+        ]
+        return tree_unflatten(joined, chunks[0][1])
