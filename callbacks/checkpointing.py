@@ -5,7 +5,7 @@ import time
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -14,7 +14,7 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from advjury import ranks
 from advjury.callbacks.csv_logger import CsvLogger
-from advjury.errors import DamagedFileError
+from advjury.errors import DamagedFileError, SharedError
 from advjury.interrupts import Interrupted, deferred_signals, received
 from advjury.storage import read_checkpoint, write_bytes, writing
 
@@ -39,7 +39,11 @@ class AtomicCheckpointIO(CheckpointIO):
 def stop_if_signalled() -> None:
     """Raise `Interrupted` on every rank if any has got a signal. Every rank must call this."""
     if number := max(ranks.gather(received())):
-        raise Interrupted(number)
+        _stop(number)
+
+
+def _stop(number: int) -> NoReturn:
+    raise Interrupted(number) from (SharedError() if ranks.rank() else None)
 
 
 class Stopping(Callback):
@@ -117,7 +121,7 @@ class Checkpointing(Stopping, Checkpoint):
             ranks.on_root(lambda: self._rotate(newest))
             self._saved_at = time.monotonic()
         if any(signals):
-            raise Interrupted(max(signals))
+            _stop(max(signals))
 
     def _rotate(self, newest: Path) -> None:
         last = self.folder / LAST

@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -201,7 +202,7 @@ class SavedClassifier:
         if path:
             load_weights(network, checkpoint, path, self.checkpoint_key)
         data.prepare_for(_shape_wishes(getattr(network, "exported_shape", None)))
-        code = code or identify([_outline(module) for module in network.modules()])
+        code = code or identify([self.init_args, *map(_outline, network.modules())])
         return ModelSpec(None, data.shape, _MARKER, self.mean, self.std, code=code), network
 
     def _width(self, spec: ModelSpec, checkpoint: Any, path: Path) -> int:
@@ -228,9 +229,20 @@ def _shape_wishes(shape: Any) -> dict[str, Any]:
 
 
 def _outline(module: nn.Module) -> list[Any]:
-    """A module's class and simple settings: what decides its outputs beside its weights."""
-    simple = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str)}
-    return [type(module), {k: v for k, v in simple.items() if k != "training" and k[0] != "_"}]
+    """A module's class and plain attributes: what decides its outputs beside its state dict."""
+
+    def plain(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(plain, value))
+        if isinstance(value, Tensor):
+            return value.grad_fn is None
+        return isinstance(value, int | float | str | np.ndarray)
+
+    own = {k: v for k, v in vars(module).items() if k != "training" and k[0] != "_" and plain(v)}
+    unsaved = {
+        name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)
+    }
+    return [type(module), own, unsaved]
 
 
 @contextmanager

@@ -15,11 +15,14 @@ from advjury.errors import InputError, require, unknown
 from advjury.networks import Classifier
 from advjury.networks.weights import check_weights
 from advjury.randomness import derive_seed
-from advjury.settings import build
+from advjury.settings import build, plain
 from advjury.storage import FORMAT_VERSION, read_checkpoint, without_version
 
 Optimizer = Literal["adam", "sgd"]
 Schedule = Literal["constant", "cosine", "steps"]
+
+_TRAINING_ONLY = {"optimizer", "lr", "momentum", "weight_decay", "schedule", "shared_lr"}
+_TRAINING_ONLY |= {"shift", "flip", "noise", "c"}
 
 # The learning rate's factor, from the share of training that is done.
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -169,6 +172,13 @@ class Module(LightningModule):
             f"'{self.trainer.ckpt_path}' was trained against another classifier. "
             "Give it that classifier, or train it again.",
         )
+        if self.trainer.state.fn != "fit":  # while fitting, a changed setting is a wish
+            for key, saved in checkpoint.get("hyper_parameters", {}).items():
+                require(
+                    key in _TRAINING_ONLY or plain(saved) == plain(self.hparams.get(key)),
+                    f"'{self.trainer.ckpt_path}' was fitted with {key}={saved}, but the settings "
+                    f"say {self.hparams.get(key)}. Give the settings that it was fitted with.",
+                )
         self.adopt(about)
         # Lightning would fail later, with a traceback, and would not say what to do.
         check_weights(self.state_dict(), checkpoint["state_dict"], self.trainer.ckpt_path)

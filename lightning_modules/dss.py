@@ -87,6 +87,7 @@ class DSSModule(DetectingModule):
         self._rows[batch.group].add(batch.ids, rows)
         self._collecting = True
         self.log("train/attack_success", batch.fooled.float().mean(), batch_size=len(batch))
+        self.manual_backward(0 * self.anchor)  # a gradient scaler insists on one
         self.optimizers().step()  # type: ignore[union-attr]  # changes nothing, but counts the step
 
     def on_validation_start(self) -> None:

@@ -50,6 +50,13 @@ def test_help_imports_nothing_heavy(arguments):
         ("run smoke --set detectors.lid.layers=[stage9]", "Unknown layer 'stage9'"),
         ("run smoke --set detectors.fusion.members=[agree]", "cannot be a member"),
         ("run smoke --set detectors=[margin,agree-trimmed]", "3 or more members"),
+        ("run smoke --set detectors.dss.fit_on=[]", "must list groups"),
+        ("run smoke --set detectors.fusion.members=[{nss:{}}]", "must list names"),
+        ("run smoke --set detectors.eps.steps=30", "score_network.steps"),
+        (
+            "run smoke --set detectors.x.detector=torch.trace detectors.x.direction=lower",
+            "fails on",
+        ),
         ("run smoke --set detectors.dss.fit_on=l2", "Unknown group 'l2'"),
         ("run smoke --set suites.dss.detector=[dss]", "Did you mean 'detectors'"),
         ("run smoke --set suites.dss.detectors=[nss]", "Unknown detector 'nss'"),

@@ -11,7 +11,9 @@ import torch
 
 from advjury import configs, storage
 from advjury.datamodules import Data
+from advjury.errors import InputError
 from advjury.experiment.config import read_experiment
+from advjury.experiment.hardware import Hardware
 from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.tables import ScoreTable
@@ -114,6 +116,27 @@ def test_a_killed_rank_does_not_leave_the_other_waiting(tmp_path):
     kill = Signal(Module, "on_train_batch_start", 3, signal.SIGKILL, rank=1)
     root, _ = forked(smoke(tmp_path / "run"), tmp_path, 2, kill)
     assert root.code == 1 and "another process of this run has ended" in root.output
+
+
+def fail_on_rank_one(rank):
+    def refuse(*arguments):
+        raise InputError("Cannot read 'one.png'.")
+
+    if rank:
+        Module.on_train_batch_start = refuse
+
+
+def test_an_error_on_another_rank_is_shown(tmp_path):
+    root, other = forked(smoke(tmp_path / "run"), tmp_path, 2, fail_on_rank_one)
+    assert (root.code, other.code) == (1, 2) and "one.png" in other.output
+
+
+def test_a_batch_script_without_srun_runs_alone(monkeypatch):
+    for name, value in {"NTASKS": "4", "JOB_NAME": "job", "SUBMIT_DIR": "."}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert Hardware("cpu").resolved().devices == 1
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    assert Hardware("cpu").resolved().devices == 4
 
 
 def test_settings_that_contradict_the_launcher_are_refused(tmp_path):

@@ -166,7 +166,7 @@ class Other(Bands):
         return super().forward(1 - x)
 
 def roughness(images):
-    return images.diff(dim=3).abs().mean((1, 2, 3))
+    return images.diff(dim=3).abs().mean((1, 2, 3)) / images.mean((1, 2, 3))
 
 def brightness(images):
     return images.mean((1, 2, 3))
@@ -217,6 +217,10 @@ def test_own_code_comes_from_the_caller_and_never_from_the_files(tmp_path, capsy
     ids = Data(data)["test"].ids[:3]
     expected = table.values["agree-all"][torch.searchsorted(table.ids, ids), 0]
     torch.testing.assert_close(guard(x).score, expected, rtol=1e-4, atol=1e-4)
+
+    with_black = guard(torch.cat([x, 0 * x[:1]]))  # on which `roughness` gives NaN
+    assert with_black.rejected[3] and with_black.score[3] == math.inf
+    torch.testing.assert_close(with_black.score[:3], expected, rtol=1e-4, atol=1e-4)
 
     with pytest.raises(InputError, match="The model that was passed"):
         advjury.Guard.load(tmp_path / "guard", namespace["Other"](), members)

@@ -135,6 +135,12 @@ def test_checkpoints_leave_the_classifier_out_and_know_it(home, capsys):
     assert "another classifier" in capsys.readouterr().err
 
 
+def test_evaluating_with_other_settings_is_refused(home, capsys):
+    arguments = ["--config", home / "classifier.yaml", "--out", home / "classifier"]
+    assert command("validate", *arguments, "--model.mean", "[0.9]") == 2
+    assert "fitted with mean=[0.4], but the settings say [0.9]" in capsys.readouterr().err
+
+
 def test_checkpoints_load_by_themselves(home):
     classes = {"classifier": ClassifierModule, "inpainter": InpainterModule}
     for name, kind in (classes | {"shallow": ShallowModule, "dss": DSSModule}).items():
@@ -155,7 +161,8 @@ def test_a_checkpoint_cannot_name_code_to_import(home, tmp_path, monkeypatch):
     with pytest.raises(InputError):
         ClassifierModule.load_from_checkpoint(tmp_path / "c.ckpt")
     arguments = ["--out", tmp_path, "--ckpt_path", tmp_path / "c.ckpt"]
-    assert command("test", "--config", home / "classifier.yaml", *arguments) == 0
+    assert command("test", "--config", home / "classifier.yaml", *arguments) == 2
+    assert command("fit", "--config", home / "classifier.yaml", *arguments) == 0
     assert "planted" not in sys.modules
 
 

@@ -184,13 +184,13 @@ def test_import_paths_and_changed_code(tmp_path):
         "def make(classes): return nn.Sequential(nn.Flatten(), nn.Linear(WIDTH, classes), nn.%s())"
     )
     (tmp_path / "widths.py").write_text("WIDTH = 192")
-    (tmp_path / "mine.py").write_text(code % "Tanh")
-    torch.save(own_network("mine:make", {"classes": 5}).state_dict(), "a.pt")
+    (tmp_path / "my_nets.py").write_text(code % "Tanh")
+    torch.save(own_network("my_nets:make", {"classes": 5}).state_dict(), "a.pt")
     settings = {"checkpoint": "a.pt", "init_args": {"classes": 5}}
-    first, second = (load(model=path, **settings) for path in ("mine.make", "mine.py:make"))
+    first, second = (load(model=path, **settings) for path in ("my_nets.make", "my_nets.py:make"))
     assert torch.equal(first(X), second(X)) and first.fingerprint() == second.fingerprint()
-    (tmp_path / "mine.py").write_text(code % "ELU")
-    assert load(model="mine.py:make", **settings).fingerprint() != first.fingerprint()
+    (tmp_path / "my_nets.py").write_text(code % "ELU")
+    assert load(model="my_nets.py:make", **settings).fingerprint() != first.fingerprint()
 
 
 @pytest.mark.parametrize("kind", [Net, Rigid])

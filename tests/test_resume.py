@@ -3,13 +3,18 @@
 import errno
 import os
 import random
-import shutil
 import signal
 
 import filelock
 import pytest
+import torch
+from sklearn.neighbors import KNeighborsClassifier
+from torch import nn
 
+import advjury
 from advjury import storage
+from advjury.datamodules import Data, SavedClassifier
+from advjury.detectors import Custom, Mahalanobis
 from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.evaluation import EvaluationModule
 from tests.helpers import Signal, assert_same_run, command, forked, read_csv, signal_at, smoke
@@ -62,7 +67,7 @@ def test_sigkill_in_the_middle_of_writes(smoke_run, tmp_path):
         assert ended.code == -signal.SIGKILL, ended.output
     assert command(*smoke(tmp_path / "run")) == 0
     assert_same_run(tmp_path / "run", smoke_run)
-    assert not list(tmp_path.rglob("*.partial"))
+    assert not list(tmp_path.rglob("*partial"))
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
@@ -131,6 +136,40 @@ def test_changed_inputs_are_named(smoke_copy, change, reason, kept, capsys):
     assert reason in capsys.readouterr().out
 
 
+def test_damaged_results_are_written_again(smoke_run, smoke_copy):
+    (smoke_copy / "results.csv").write_text("suite,ce")
+    assert redone(smoke_copy) == set()
+    assert_same_run(smoke_copy, smoke_run)
+
+
+def test_a_changed_object_never_keeps_its_old_scores(smoke_copy):
+    def auroc(detector):
+        settings = {"detectors": [{"mine": detector}], "suites": {"mead": False}}
+        return advjury.run("smoke", out=smoke_copy, **settings)[0]["auroc"]
+
+    def neighbours(count):
+        return {"detector": KNeighborsClassifier(count), "direction": "higher", "input": "logits"}
+
+    assert auroc(neighbours(1)) != auroc(neighbours(25))
+    assert auroc(Mahalanobis(c=100)) != auroc(Mahalanobis(c=1e-4))
+
+
+def test_edited_helpers_and_attributes_change_the_hashes(tmp_path):
+    (tmp_path / "own_parts").mkdir()
+    (tmp_path / "own_parts/__init__.py").touch()
+    code = "def score(x):\n    import own_parts.inner\n    return own_parts.inner.f(x)"
+    (tmp_path / "outer.py").write_text(code)
+    hashes = set()
+    for body in ("sum", "max"):
+        (tmp_path / "own_parts/inner.py").write_text(f"f = {body}")
+        hashes.add(Custom(f"{tmp_path}/outer.py:score", "higher").fingerprint())
+    network = nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
+    for offset in ([0.0], [0.3], torch.zeros(1), torch.ones(1)):
+        network.offset = offset
+        hashes.add(SavedClassifier(model=network).load(Data()).fingerprint())
+    assert len(hashes) == 6
+
+
 def test_a_removed_suite_leaves_the_results(smoke_copy):
     redone(smoke_copy, "suites.dss=false")
     assert {row["suite"] for row in read_csv(smoke_copy / "results.csv")} == {"mead"}
@@ -142,7 +181,10 @@ def test_a_folder_in_use_is_refused(smoke_copy, tmp_path):
     assert ended.code == 2 and "Another run is using" in ended.output
 
 
-def test_somebody_elses_results_are_not_overwritten(smoke_run, tmp_path, capsys):
-    shutil.copy(smoke_run / "results.csv", tmp_path)
+@pytest.mark.parametrize("name", ["results.csv", "run.json", "evaluation/notes.txt"])
+def test_somebody_elses_files_are_left_alone(name, tmp_path, capsys):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("{}")
     assert command(*smoke(tmp_path)) == 2
+    assert (tmp_path / name).read_text() == "{}"
     assert "no advjury run" in capsys.readouterr().err

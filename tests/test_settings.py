@@ -51,6 +51,9 @@ def test_yaml_as_editors_save_it(tmp_path, encoding):
         (b"a:\n\tb: 1", "spaces, not tabs"),
         (b"a: \xe9", "UTF-8"),
         (b"", "key: value"),
+        pytest.param(b"a: " + b"[" * 5000, "nests over 50 levels", id="deep"),
+        pytest.param(b"a: " + b"x" * 1_000_000, "over 1 MB", id="large"),
+        (b"a: &a [*a, *a, *a, *a, *a, *a, *a, *a]", "over a million values"),
         (b"a: !!python/name:os.getcwd", "not valid YAML"),
     ],
 )

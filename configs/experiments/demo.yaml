@@ -32,7 +32,7 @@ suites:
   mead:
     images: 200
     groups:
-      linf-0.2: {attack: [fgsm, pgd], eps: 0.2, loss: [ace, kl, fr, gini]}
+      linf-0.2: {attack: [fgsm, pgd], eps: 0.2, random_start: true, loss: [ace, kl, fr, gini]}
       l2-2: {attack: pgd, norm: 2, eps: 2, loss: [ace, kl, fr, gini]}
       l1-40: {attack: pgd, norm: 1, eps: 40, loss: [ace, kl, fr, gini]}
   dss: {base: dss-light, eps: 0.3, only: [fgsm, pgd, deepfool], images: 300}

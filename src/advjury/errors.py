@@ -20,6 +20,14 @@ class StorageError(OSError):
     """A file could not be written. What was stored before is still whole."""
 
 
+class SharedError(Exception):
+    """The cause, on the other ranks, of an error that rank zero has and reports."""
+
+
+class NonFiniteScoreError(InputError):
+    """A user's detector gave NaN or infinity for some image."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not one of `known`, with the nearest as a suggestion."""
     names = list(known)

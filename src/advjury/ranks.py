@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from advjury.errors import InputError, StorageError
+from advjury.errors import InputError, SharedError, StorageError
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def on_root(work: Callable[[], T]) -> T:
             result = error
     result = gather(result)[0]
     if isinstance(result, InputError | StorageError):
-        raise result
+        raise result from (SharedError() if rank() else None)
     return result
 
 

@@ -14,9 +14,11 @@ from typing import Any, Literal, TypeVar
 import pydantic
 import yaml
 
-from advjury.errors import InputError, unknown
+from advjury.errors import InputError, require, unknown
 
 T = TypeVar("T")
+
+_MOST_BYTES, _MOST_LEVELS, _MOST_VALUES = 1_000_000, 50, 1_000_000
 
 
 def parse_number(value: Any, name: str) -> float:
@@ -63,7 +65,16 @@ _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value)
 def parse_yaml(text: str | bytes, source: object) -> Any:
     """The value of a YAML text. Bytes may be UTF-8 or, with a byte order mark, UTF-16."""
     try:
-        return yaml.load(text, _Loader)
+        depth = 0
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            require(
+                depth <= _MOST_LEVELS, f"{source} nests over {_MOST_LEVELS} levels. Flatten it."
+            )
+        content = yaml.load(text, _Loader)
+        _check_expanded_size(content, source)
+        return content
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -72,9 +83,23 @@ def parse_yaml(text: str | bytes, source: object) -> Any:
         raise InputError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def _check_expanded_size(content: Any, source: object) -> None:
+    """Aliases can make a short text stand for an endless value."""
+    pending, count = [content], 0
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+            count += len(item)
+        if count > _MOST_VALUES:
+            raise InputError(f"The aliases in {source} expand to over a million values. Use fewer.")
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping that a YAML file holds."""
     try:
+        small = path.stat().st_size <= _MOST_BYTES
+        require(small, f"{path} is over 1 MB, too large for settings. Is it the right file?")
         content = parse_yaml(path.read_bytes(), path)
     except OSError as error:
         raise InputError(f"Cannot read '{path}': {error.strerror}. Check the path.") from None

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from advjury import configs
 from advjury.cli import aggregate, detect
-from advjury.errors import InputError, StorageError, unknown
+from advjury.errors import InputError, SharedError, StorageError, unknown
 from advjury.interrupts import Interrupted
 
 MODULE_COMMANDS = {
@@ -29,12 +29,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. An error that the user can mend is one message and a non-zero exit."""
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except InputError as error:
-        _exit(f"error: {error}", 2)
-    except StorageError as error:
-        _exit(f"error: {error}", 1)
+    except (InputError, StorageError) as error:
+        reported = isinstance(error.__cause__, SharedError)
+        _exit("" if reported else f"error: {error}", 2 if isinstance(error, InputError) else 1)
     except Interrupted as stop:
-        _exit(str(stop), stop.exit_code)
+        _exit("" if stop.__cause__ else str(stop), stop.exit_code)
     except KeyboardInterrupt:
         _exit("Stopped. Run the same command again to continue.", 130)
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
@@ -132,7 +131,6 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _exit(message: str, code: int) -> NoReturn:
-    # The processes that rank zero started have the same to say.
-    if os.environ.get("ADVJURY_PARENT_PID", str(os.getpid())) == str(os.getpid()):
+    if message:
         print(message, file=sys.stderr)
     sys.exit(code)

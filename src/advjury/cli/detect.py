@@ -45,6 +45,7 @@ def run(options: argparse.Namespace) -> None:
         torch.empty(0, device=options.device)
     except (RuntimeError, AssertionError):
         raise InputError(f"Device '{options.device}' is not available. Try cpu.") from None
+    torch.backends.cudnn.allow_tf32 = False  # as when the threshold was set
     paths = find_images(options.images)
     require(paths, f"There are no images in '{options.images[0]}'. Check the path.")
     members = dict(member.split("=", 1) for member in options.member)

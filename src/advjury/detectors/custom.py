@@ -12,7 +12,7 @@ from advjury.detectors.base import Detector
 from advjury.detectors.foreign import identify
 from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples
 from advjury.detectors.observation import Observation
-from advjury.errors import InputError, require
+from advjury.errors import InputError, NonFiniteScoreError, require
 from advjury.imports import import_object
 from advjury.networks.weights import load_weights
 from advjury.runtime import input_gradients
@@ -193,8 +193,8 @@ def _checked(output: Any, given: Tensor) -> Tensor:
         f"The detector must return one score for each of {len(given)} images, not shape "
         f"{list(scores.shape)}. Reduce its output to [N].",
     )
-    require(
-        scores.isfinite().all(),
-        "The detector returned NaN or infinity. Clamp its logarithms and divisions.",
-    )
+    if not scores.isfinite().all():
+        raise NonFiniteScoreError(
+            "The detector returned NaN or infinity. Clamp its logarithms and divisions."
+        )
     return (scores if given.requires_grad else scores.detach()).flatten()

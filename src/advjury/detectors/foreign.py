@@ -1,6 +1,8 @@
 """Identifying other people's code."""
 
+import dis
 import hashlib
+import importlib.util
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -72,7 +74,7 @@ def _code_parts(item: Any) -> Iterator[Any]:
         yield str(getattr(sys.modules.get(package), "__version__", ""))
         yield getattr(item, "__wrapped__", None) if isinstance(item, types.FunctionType) else None
     elif is_module:
-        yield file.read_bytes() if file.is_file() else None
+        yield _sources(file)
     elif isinstance(item, type):
         yield item.__bases__
         yield {k: v for k, v in vars(item).items() if callable(v) or not k.startswith("__")}
@@ -80,6 +82,23 @@ def _code_parts(item: Any) -> Iterator[Any]:
         yield from (item.__code__, item.__defaults__, item.__kwdefaults__)
         yield [cell.cell_contents for cell in item.__closure__ or ()]
         yield [item.__globals__.get(name) for name in _names(item.__code__)]
+        yield [_sources(file) for file in _imported_inside(item.__code__)]
+
+
+def _sources(file: Path) -> list[bytes]:
+    """A module's text or, for a package, that of all its modules."""
+    files = sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else [file]
+    return [file.read_bytes() for file in files if file.is_file()]
+
+
+def _imported_inside(code: types.CodeType) -> Iterator[Path]:
+    """The user's own modules that this code imports when it runs."""
+    for step in dis.get_instructions(code):
+        package = step.argval.partition(".")[0] if step.opname == "IMPORT_NAME" else ""
+        if package and package not in (*sys.stdlib_module_names, "advjury", "__main__"):
+            spec = importlib.util.find_spec(package)
+            if spec and spec.origin and not _INSTALLED & set(Path(spec.origin).parts):
+                yield Path(spec.origin)
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

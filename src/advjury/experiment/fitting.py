@@ -87,6 +87,7 @@ class Fitting:
                 [job.stage.result for job in self._chosen(name, split)]
             ),
             "head": self.results.get(name),
+            f"detector {name}": self.features.versions.get(name),  # outside code may be the head
         }
         stage = context.folder.open((kind, name), settings, inputs)
         if not stage.finished:

@@ -32,6 +32,12 @@ from advjury.storage import (
 
 RESULT_FILES = ("results.csv", "report.html", "timings.csv")
 _RECORD = "stage.json"
+_RESERVED = (
+    *RESULT_FILES,
+    *("run.json", "superseded", "attacks", "guard", "evaluation", "scores", "features"),
+    *("classifier", "shallow", "inpainter", "libre", "score_network"),
+    *("reference", "detectors", "calibration", "fit", "validate", "test", "predict"),
+)
 
 
 @dataclass
@@ -120,19 +126,25 @@ class RunFolder:
     ) -> None:
         """Write the result `files`, unless they already stand for these score tables. Rank zero only."""
         listed = [path.relative_to(self.path).as_posix() for path in tables]
-        if (_record(self.path / "run.json") or {}).get("tables", listed) != listed:
+        before = _record(self.path / "run.json") or {}
+        if before.get("tables") != listed or before.get("files") != self._result_hashes():
             with writing(self.path):
                 self._retire_results()
-        write_json(self.path / "run.json", {"id": self.uid, "tables": listed, **about})
-        for name, render in files.items():
-            if not (self.path / name).exists():
+            for name, render in files.items():
                 write_bytes(self.path / name, render().encode())
+        described = {"id": self.uid, "tables": listed, "files": self._result_hashes()}
+        write_json(self.path / "run.json", described | dict(about))
+
+    def _result_hashes(self) -> dict[str, str]:
+        paths = (self.path / name for name in RESULT_FILES)
+        return {path.name: file_hash(path) for path in paths if path.is_file()}
 
     def _claim(self, lock: filelock.BaseFileLock) -> str:
         manifest = self.path / "run.json"
-        foreign = [name for name in RESULT_FILES if (self.path / name).exists()]
+        ours = _record(manifest) or any(map(_record, self.path.glob(f"*/{_RECORD}")))
+        foreign = [name for name in _RESERVED if (self.path / name).exists()]
         require(
-            manifest.exists() or not foreign,
+            ours or not foreign,
             f"'{self.path}' holds {', '.join(foreign)} but is no advjury run. Choose another --out.",
         )
         with writing(self.path):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from advjury import ranks
 from advjury.datamodules.stores import Images
+from advjury.detectors.jury import Jury
 from advjury.errors import require
 from advjury.experiment.fitting import Fitting
 from advjury.guard import Guard, files
@@ -40,7 +41,9 @@ class GuardSettings:
         require(self.images >= 1, f"images must be at least 1, not {self.images}.")
 
 
-def guard_stage(fitting: Fitting, settings: GuardSettings, spec: ModelSpec) -> dict[str, Any]:
+def guard_stage(
+    fitting: Fitting, candidates: Jury, settings: GuardSettings, spec: ModelSpec
+) -> dict[str, Any]:
     """Write the guard, unless that is done, and return what the report says of it."""
     features = fitting.features
     context, data = features.context, features.experiment.data
@@ -52,7 +55,7 @@ def guard_stage(fitting: Fitting, settings: GuardSettings, spec: ModelSpec) -> d
     }
     for name, result in fitting.results.items():
         inputs[f"detector {name}"] = f"{features.versions.get(name, '')}{result}"
-    aggregates = {name: asdict(rule) for name, rule in fitting.jury.aggregates.items()}
+    aggregates = {name: asdict(rule) for name, rule in candidates.aggregates.items()}
     described = {"aggregates": aggregates, "preprocessing": asdict(data.preprocessing)}
     stage = context.folder.open("guard", asdict(settings) | described, inputs)
 
@@ -62,8 +65,8 @@ def guard_stage(fitting: Fitting, settings: GuardSettings, spec: ModelSpec) -> d
         return torch.cat([guard(change(x).clamp(0, 1)).score for x in batches])
 
     def write() -> None:
-        name = settings.detector or _best(fitting)
-        jury = fitting.jury.subset([name, *fitting.jury.members_of(name)])
+        name = settings.detector or _best(fitting, candidates)
+        jury = candidates.subset([name, *candidates.members_of(name)])
         guard = Guard(features.classifier, jury, name, data.preprocessing, data.shape)
         guard.to(context.hardware.device)
         guard.natural_scores = judged(guard, naturals, CHANGES["clean"]).to(context.hardware.device)
@@ -84,11 +87,11 @@ def guard_stage(fitting: Fitting, settings: GuardSettings, spec: ModelSpec) -> d
     return {key: manifest[key] for key in ("detector", "false_alarm_rate", "measured")}
 
 
-def _best(fitting: Fitting) -> str:
+def _best(fitting: Fitting, candidates: Jury) -> str:
     """By mean AUROC over the fitting suite's groups on the calibration split; the first of equals."""
     aurocs: dict[str, list[float]] = {}
     for table in fitting.calibration_tables():
-        for name, scores in fitting.jury.score(table.values).items():
+        for name, scores in candidates.score(table.values).items():
             clean, attacked, _ = table.versions(scores)
             auroc = mead(clean[:, 0], attacked, table.fooled).auroc
             aurocs.setdefault(name, []).extend([] if math.isnan(auroc) else [auroc])

@@ -6,6 +6,7 @@ import platform
 import threading
 import time
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from lightning.fabric.plugins.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from lightning.fabric.strategies import DDPStrategy
 
 from advjury import ranks
 from advjury.callbacks import AtomicCheckpointIO
@@ -80,7 +82,10 @@ class Hardware:
             _keep_freed_memory()
         if self._distributed:
             _follow_parent()
-            Fabric(**self._placement(), plugins=[_cluster()]).launch()
+            # The other ranks wait while rank zero fits heads, which can outlast the default.
+            placement = self._placement()
+            placement["strategy"] = DDPStrategy(timeout=timedelta(hours=4))
+            Fabric(**placement, plugins=[_cluster()]).launch()
             assert ranks.world_size() == (self.devices or 1) * (self.num_nodes or 1)
 
     def trainer_arguments(self) -> dict[str, Any]:
@@ -119,7 +124,9 @@ def _started() -> tuple[int, int] | None:
         devices = int(os.environ["LOCAL_WORLD_SIZE"])
         return devices, int(os.environ["WORLD_SIZE"]) // devices
     # A job with a single task starts its own processes, as it would outside SLURM.
-    if SLURMEnvironment.detect() and int(os.environ["SLURM_NTASKS"]) > 1:
+    # So does a batch script's own shell, which has the job's variables but is no step of srun.
+    script = "SLURM_SUBMIT_DIR" in os.environ and "SLURM_STEP_ID" not in os.environ
+    if SLURMEnvironment.detect() and not script and int(os.environ["SLURM_NTASKS"]) > 1:
         nodes = int(os.environ.get("SLURM_NNODES", 1))
         return int(os.environ["SLURM_NTASKS"]) // nodes, nodes
     return None

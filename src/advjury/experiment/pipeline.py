@@ -1,7 +1,7 @@
 """An experiment from start to end: check everything, then run the stages in order."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ class Pipeline:
             fitting = Fitting(features, self.roster, self._fitted_once(jury), self.mixture)
             fitting.run()
             spec = self.trainings["classifier"].saved.spec(self.experiment.data)
-            guard = guard_stage(fitting, self.guard, spec)
+            guard = guard_stage(fitting, self._candidates(jury), self.guard, spec)
 
             shallow = self.trainings["shallow"].attacks
             assert shallow is not None
@@ -95,6 +95,12 @@ class Pipeline:
         for name, entry in self.roster.entries.items():
             for group in set(entry.fit_on or ()) - set(groups):
                 raise InputError(f"In detectors.{name}.fit_on: {unknown('group', group, groups)}")
+        covered = self.trainings["score_network"].arguments["steps"]
+        for name, entry in self.roster.entries.items():
+            require(
+                entry.trained_by != "score_network" or entry.settings["steps"] <= covered,
+                f"detectors.{name}.steps exceeds score_network.steps ({covered}). Raise that too.",
+            )
         for evaluation in (e for e in self.evaluations if e.leave_families_out):
             self._check_leaving_out(evaluation)
         named = {f"suites.{e.suite.name}": e.detectors or [] for e in self.evaluations}
@@ -138,6 +144,12 @@ class Pipeline:
                         needed.add(detector.reference_split)
                 except InputError as error:
                     raise InputError(f"In detectors.{name}: {error}") from None
+                except (RuntimeError, TypeError, ValueError, IndexError) as error:
+                    cause = str(error).strip().partition("\n")[0]
+                    raise InputError(
+                        f"detectors.{name} fails on images {list(x.shape)}: {cause}. "
+                        "Check its code and its `input`."
+                    ) from error
         for split in sorted(needed):
             data[split]
         for own in (self._fitted_once(jury), *(self._jury_of(e, jury) for e in self.evaluations)):
@@ -164,6 +176,15 @@ class Pipeline:
         if self.guard.detector:
             names += [self.guard.detector, *([] if names else jury.members_of(self.guard.detector))]
         return jury.subset(names or self.roster.names)
+
+    def _candidates(self, jury: Jury) -> Jury:
+        """Those for the guard. An aggregate of all has the members of its first MEAD suite."""
+        candidates = self._fitted_once(jury)
+        suites = [self._jury_of(e, jury) for e in self.evaluations if e.suite.protocol == "mead"]
+        for name, rule in candidates.aggregates.items():
+            home = next((own for own in suites if name in own.aggregates), candidates)
+            candidates.aggregates[name] = replace(rule, members=tuple(home.members_of(name)))
+        return candidates
 
 
 def _outline(evaluation: Evaluation) -> dict[str, Any]:

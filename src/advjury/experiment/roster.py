@@ -61,7 +61,7 @@ class Entry:
         if isinstance(detector, Custom):
             return fingerprint(settings, detector.fingerprint())
         if self.kind == "own" or "network" in self.settings:
-            return fingerprint(settings, identify(getattr(detector, "network", detector)))
+            return fingerprint(settings, identify(detector))
         return fingerprint(settings)
 
 
@@ -113,6 +113,11 @@ class Roster:
         where, given = f"detectors.{name}", self._given.get(name, default or {})
         require("/" not in name, f"A detector's name may not hold a slash. Rename '{name}'.")
         if isinstance(given, Detector):
+            require(
+                not isinstance(given, Fusion),
+                f"In {where}: list a fusion's members beside it, and give it as "
+                "{'kind': 'fusion', 'members': [names]}.",
+            )
             self.entries[name] = Entry("own", {"detector": given})
             return
         settings = {"kind": given} if isinstance(given, str) else dict(given)
@@ -123,6 +128,8 @@ class Roster:
             self.aggregates[name] = build(self._aggregate, settings, where, kind=kind)
             return
         fit_on = settings.pop("fit_on", None)
+        fit_on = [fit_on] if isinstance(fit_on, str) else fit_on
+        require(fit_on is None or _are_names(fit_on), f"{where}.fit_on must list groups by name.")
         if kind == "fusion":
             members = settings.pop("members", "full")
             settings = arguments(Fusion, settings, where, ("members",))
@@ -132,7 +139,7 @@ class Roster:
             supplied = (NETWORK_ARGUMENTS[kind],) if kind in NETWORK_ARGUMENTS else ()
             settings = arguments(CLASSES[kind], settings, where, supplied)
             settings |= {} if network is None else {"network": network}
-        self.entries[name] = Entry(kind, settings, [fit_on] if isinstance(fit_on, str) else fit_on)
+        self.entries[name] = Entry(kind, settings, fit_on)
 
     def _kind(self, name: str, settings: Mapping[str, Any]) -> str:
         own = name.lower() not in _KINDS and settings.keys() & {"detector", "direction"}
@@ -152,7 +159,10 @@ class Roster:
             if members not in _PRESETS:
                 raise InputError(f"In {where}: {unknown('preset', members, _PRESETS)}")
             members = _PRESETS[members]
-        require(isinstance(members, list) and members, f"{where}.members must list detectors.")
+        require(
+            _are_names(members),
+            f"{where}.members must list names. Give members their settings under `detectors`.",
+        )
         for member in members:
             require(member not in self._removed, f"{where} needs '{member}', which is turned off.")
             given = self._given.get(member, {})
@@ -163,3 +173,7 @@ class Roster:
             )
             self._add(member, defaults.get(member))
         return list(members)
+
+
+def _are_names(given: Any) -> bool:
+    return isinstance(given, list) and bool(given) and all(isinstance(name, str) for name in given)

@@ -16,6 +16,7 @@ from advjury.detectors.protocols import Arm, family
 from advjury.experiment.config import Evaluation
 from advjury.experiment.features import FeatureJob
 from advjury.experiment.fitting import Fitting
+from advjury.storage import fingerprint
 from advjury.tables import FeatureTable, ScoreTable
 
 _SCORES = "scores.safetensors"
@@ -89,7 +90,10 @@ class Scoring:
             "detectors": {name: entries[name].described for name in self.jury.detectors},
             "aggregates": {name: asdict(rule) for name, rule in self.jury.aggregates.items()},
         }
-        inputs = {"features": job.stage.result}
+        versions = [self.fitting.features.versions[name] for name in self.jury.members]
+        inputs = {"features": job.stage.result, "detectors": fingerprint(versions)}
+        split = self.evaluation.split
+        note = "" if split == "test" else f"; on the {split} split"
         if source is not None:
             inputs["fitting features"] = source.stage.result
         else:
@@ -102,7 +106,7 @@ class Scoring:
             jury, features, scores = work()
             about = {name: self._about(jury, name, features, source, left_out) for name in scores}
             table = ScoreTable(
-                **vars(replace(features, values=dict(scores))),
+                **vars(replace(features, values=dict(scores), budget=features.budget + note)),
                 suite=suite,
                 protocol=rules.protocol,
                 keep_misclassified=rules.keep_misclassified,

@@ -11,6 +11,7 @@ from advjury import ranks
 from advjury.callbacks.checkpointing import LAST, PREVIOUS, Checkpointing
 from advjury.callbacks.writers import PredictionWriter
 from advjury.datamodules import ImageDataModule
+from advjury.detectors.foreign import identify
 from advjury.errors import InputError
 from advjury.experiment.context import Context, running
 from advjury.experiment.hardware import Hardware
@@ -41,6 +42,9 @@ class SingleRun:
         inputs = self.data.inputs(*uses) if isinstance(self.data, ImageDataModule) else {}
         if hasattr(self.module, "inputs"):
             inputs |= self.module.inputs()  # type: ignore[operator]
+        for name, own in (("module", type(self.module)), ("datamodule", type(self.data))):
+            if not own.__module__.startswith("advjury."):
+                inputs[f"{name}'s code"] = identify(own)
         if self.checkpoint is not None:
             read_checkpoint(self.checkpoint)
         elif command != "fit" and not any(

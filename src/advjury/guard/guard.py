@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from advjury.detectors import Observation
 from advjury.detectors.jury import Jury
-from advjury.errors import InputError, require
+from advjury.errors import InputError, NonFiniteScoreError, require
 from advjury.guard import files
 from advjury.image_files import Preprocessing
 from advjury.networks import Classifier
@@ -120,7 +120,9 @@ class Guard(nn.Module):
         # Detectors need an image to work on, so an empty batch borrows one.
         chunks = (x if len(x) else x.new_zeros(1, *self.shape)).split(_CHUNK)
         with torch.no_grad(), full_precision(device):
-            parts = [self._scores(c.to(device, torch.float32).clamp(0, 1)) for c in chunks]
+            parts = [
+                p for c in chunks for p in self._judged(c.to(device, torch.float32).clamp(0, 1))
+            ]
         logits = torch.cat([part[0] for part in parts])[: len(x)].to(x.device)
         scores = {
             n: torch.cat([p[1][n] for p in parts])[: len(x)].to(x.device) for n in parts[0][1]
@@ -133,6 +135,21 @@ class Guard(nn.Module):
         score = torch.where(sound, scores[self.detector], math.inf)
         members = {n: scores[n] for n in self.jury.members_of(self.detector) or [self.detector]}
         return Verdict(label, score, ~sound | (score > self._threshold), members)
+
+    def _judged(self, x: Tensor) -> list[tuple[Tensor, dict[str, Tensor]]]:
+        """An image on which a user's detector fails must not take its batch with it."""
+        try:
+            return [self._scores(x)]
+        except NonFiniteScoreError:
+            if len(x) > 1:
+                return [part for image in x.split(1) for part in self._judged(image)]
+        worst = x.new_full((1,), math.inf, dtype=torch.float64)
+        return [
+            (
+                self.classifier(x),
+                dict.fromkeys([*self.jury.detectors, *self.jury.aggregates], worst),
+            )
+        ]
 
     def _scores(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         members = self.jury.members
