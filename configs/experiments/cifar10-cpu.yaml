@@ -14,8 +14,8 @@ classifier:
   mean: [0.485, 0.456, 0.406]
   std: [0.229, 0.224, 0.225]
 
-# The paper's attack and optimiser, on a tenth of its images.
-shallow: {images: 5000, epochs: 100, batch_size: 500, validations: 1, attack: {eps: 0.125}}
+# The paper's recipe on a tenth of its images; momentum makes up for the tenfold fewer steps.
+shallow: {images: 5000, epochs: 100, batch_size: 500, momentum: 0.9, validations: 1, attack: {eps: 0.125}}
 inpainter: {width: 16, epochs: 4, batch_size: 32, validations: 2}
 libre: {images: 6000, epochs: 1, batch_size: 32}
 score_network: {images: 6000, epochs: 2, batch_size: 32, validations: 1}
