@@ -43,6 +43,9 @@ detectors:
   max-all:
   shallow-mean: {kind: mean-all, members: [shallow-ace, shallow-kl, shallow-fr, shallow-gini]}
 
+# Two processes use two cores better than two threads do.
+trainer: {accelerator: cpu, devices: 2}
+batch_size: 25
 fitting: mixture
 cache_attacks: true
 
