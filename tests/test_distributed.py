@@ -42,9 +42,15 @@ def read_only_ranks(rank):
         os.fsync = os.replace = os.rename = None
 
 
-def test_two_devices_give_the_same_results(smoke_run, smoke_copy):
+def test_two_devices_stop_resume_and_give_the_same_results(smoke_run, smoke_copy):
     # 50 test images make three batches, of 20, 20 and 10.
     arguments = [*ADVJURY, *map(str, smoke(only_weights(smoke_copy))), "--devices", "2"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(arguments, **pipes) as first:
+        assert any("features/fit" in line for line in first.stdout)
+        first.terminate()
+        output, _ = first.communicate(timeout=240)
+    assert (first.returncode, output.count("run the same command again")) == (143, 1), output
     done = subprocess.run(arguments, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Results:") == 1

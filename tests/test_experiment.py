@@ -100,6 +100,13 @@ def test_no_positives_is_nan_in_the_results(smoke_run):
         assert all(math.isnan(row[name]) for name in ("auroc", "auroc_low", "auroc_high", "fpr95"))
 
 
+def test_the_report_is_made_again_from_the_score_tables(smoke_run, smoke_copy):
+    (smoke_copy / "report.html").unlink()
+    assert command("report", smoke_copy) == 0
+    assert (smoke_copy / "report.html").read_bytes() == (smoke_run / "report.html").read_bytes()
+    assert command("report", smoke_copy.parent) == 2
+
+
 def test_users_names_stay_text(smoke_copy, capsys):
     name = "=1+<b>[red]$\\x$"
     settings = read_experiment("smoke")

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+PARENT_PID = "ADVJURY_PARENT_PID"
+"""The environment variable that tells the processes which rank zero starts who started them."""
+
 _SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
 _received: list[int] = []
 

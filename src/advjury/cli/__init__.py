@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from advjury import configs
-from advjury.cli import aggregate, detect
+from advjury.cli import aggregate, detect, report
 from advjury.errors import InputError, SharedError, StorageError, unknown
-from advjury.interrupts import Interrupted
+from advjury.interrupts import PARENT_PID, Interrupted
 
 MODULE_COMMANDS = {
     "fit": "train one LightningModule",
@@ -30,10 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (InputError, StorageError) as error:
-        reported = isinstance(error.__cause__, SharedError)
-        _exit("" if reported else f"error: {error}", 2 if isinstance(error, InputError) else 1)
+        _exit(f"error: {error}", 2 if isinstance(error, InputError) else 1, error)
     except Interrupted as stop:
-        _exit("" if stop.__cause__ else str(stop), stop.exit_code)
+        _exit(str(stop), stop.exit_code, stop)
     except KeyboardInterrupt:
         _exit("Stopped. Run the same command again to continue.", 130)
     except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
@@ -86,6 +85,7 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     )
     run.set_defaults(work=_run)
     for name, module, purpose in (
+        ("report", report, "make a run's report.html again"),
         ("detect", detect, "judge image files with a saved guard"),
         ("aggregate", aggregate, "add AGREE to a table of detectors' scores"),
     ):
@@ -130,7 +130,9 @@ def _run(options: argparse.Namespace) -> None:
     Pipeline(name, settings).run(options.out or Path("runs", name), options.logger)
 
 
-def _exit(message: str, code: int) -> NoReturn:
-    if message:
+def _exit(message: str, code: int, error: BaseException | None = None) -> NoReturn:
+    if error is None or not isinstance(error.__cause__, SharedError):
         print(message, file=sys.stderr)
+    elif os.environ.get(PARENT_PID) == str(os.getppid()):
+        code = 0  # Lightning kills rank zero, and so its exit code, if a child of it fails
     sys.exit(code)

@@ -23,8 +23,7 @@ from lightning.fabric.strategies import DDPStrategy
 from advjury import ranks
 from advjury.callbacks import AtomicCheckpointIO
 from advjury.errors import require
-
-_PARENT = "ADVJURY_PARENT_PID"
+from advjury.interrupts import PARENT_PID
 
 
 @dataclass(frozen=True)
@@ -148,7 +147,7 @@ def _keep_freed_memory() -> None:
 
 def _follow_parent() -> None:
     """End the processes that rank zero starts if it is killed. NCCL would leave them waiting."""
-    parent = os.environ.setdefault(_PARENT, str(os.getpid()))
+    parent = os.environ.setdefault(PARENT_PID, str(os.getpid()))
     if parent == str(os.getpid()):
         return
 
