@@ -29,7 +29,8 @@ class AttackedDataModule(ImageDataModule):
         noise: Add noisy copies, as DSS's protocol does. By default, if the suite follows it.
         remember_logits: Attack each training batch once, and from then on yield its logits alone
             (a `LogitBatch`), in a fixed order.
-        cache_dir: Keep the attacked evaluation images in this folder, and reuse them.
+        cache_dir: Keep the attacked evaluation images in this folder, and reuse them. Of several
+            folders, the later ones are only read.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class AttackedDataModule(ImageDataModule):
         train_attacks: Any = None,
         noise: bool | None = None,
         remember_logits: bool = False,
-        cache_dir: str | None = None,
+        cache_dir: str | list[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -54,7 +55,8 @@ class AttackedDataModule(ImageDataModule):
         if isinstance(classifier, SavedClassifier):
             classifier = classifier.load(self.images)
         self.classifier = Classifier.of(classifier)
-        self._cache = AttackCache(Path(cache_dir), self.classifier) if cache_dir else None
+        folders = [cache_dir] if isinstance(cache_dir, str) else cache_dir or []
+        self._cache = AttackCache(list(map(Path, folders)), self.classifier) if cache_dir else None
         self._remembered: dict[int, LogitBatch] = {}
         for use in ("val", "test"):
             split, count, offset = self._selections[use]

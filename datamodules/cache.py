@@ -1,5 +1,7 @@
 """Attacked images on disk, so that a new detector is evaluated without attacking again."""
 
+import itertools
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,10 +15,13 @@ from advjury.storage import fingerprint, read_tensors, write_tensors
 
 
 class AttackCache:
-    """One file for each attack and batch, named by a hash of classifier, images, attack and seed."""
+    """One file for each attack and batch, named by a hash of classifier, images, attack and seed.
 
-    def __init__(self, folder: Path, classifier: Classifier) -> None:
-        self.folder, self.classifier = folder, classifier
+    Files are read from all `folders`, and written to the first.
+    """
+
+    def __init__(self, folders: Sequence[Path], classifier: Classifier) -> None:
+        self.folders, self.classifier = folders, classifier
         self._weights = classifier.fingerprint()
 
     def attack(self, group: Group, batch: ImageBatch, noise: bool) -> AttackedBatch:
@@ -25,13 +30,15 @@ class AttackCache:
         arms = shared.pop("arms")
         source = fingerprint(self._weights, batch.images, batch.labels, batch.ids, shared)
         paths = {
-            name: self.folder / self._weights / f"{source}-{fingerprint(arm)}.safetensors"
+            name: Path(self._weights, f"{source}-{fingerprint(arm)}.safetensors")
             for name, arm in arms.items()
         }
         known = {}
-        for name, path in paths.items():
+        for (name, path), folder in itertools.product(paths.items(), self.folders):
+            if name in known:
+                continue
             with suppress(FileNotFoundError, DamagedFileError):  # either way it is made again
-                stored, _ = read_tensors(path)
+                stored, _ = read_tensors(folder / path)
                 device = batch.images.device
                 known[name] = Outcome(stored["images"].to(device), stored["stalled"].to(device))
 
@@ -49,7 +56,7 @@ class AttackCache:
         def store() -> None:
             for entries in everyone:
                 for path, tensors in entries.items():
-                    write_tensors(path, tensors, {})
+                    write_tensors(self.folders[0] / path, tensors, {})
 
         ranks.on_root(store)
         return attacked

@@ -13,6 +13,7 @@ from advjury.datamodules import Data
 from advjury.detectors import Detector
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.hardware import Hardware
+from advjury.reports.study import Study
 from advjury.settings import build, merge, parse_yaml, read_yaml
 
 
@@ -34,6 +35,8 @@ class Experiment:
     reference_images: int = 10_000
     batch_size: int = 100
     cache_attacks: bool | str = False
+    reuse: list[str] | str | None = None
+    study: Study = field(default_factory=Study)
     checkpoint_seconds: float = 120
     trainer: Hardware = field(default_factory=Hardware)
 

@@ -73,11 +73,12 @@ class Features:
         cache = self.experiment.cache_attacks
         if cache is True:
             cache = str(self.context.folder.path / "attacks")
+        others = [str(donor / "attacks") for donor in self.context.folder.donors]
         data = AttackedDataModule(
             self.classifier,
             Suite(group.name, (group,)),
             noise=noise,
-            cache_dir=cache or None,
+            cache_dir=[cache, *others] if cache else None,
             test_offset=offset,
             **self._selection(split, images),
         )

@@ -4,6 +4,7 @@ A stage is keyed by its settings and its inputs' hashes. Finished means skipped,
 resumed, and changed means moved to `superseded/` and redone.
 """
 
+import glob
 import json
 import time
 import uuid
@@ -83,6 +84,7 @@ class RunFolder:
         self.path, self.console = path, console
         self.uid = ""
         self.stages: list[Stage] = []
+        self.donors: list[Path] = []
         self._skipped: set[str] = set()
 
     @contextmanager
@@ -94,6 +96,15 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def reuse(self, patterns: Sequence[str] | str) -> None:
+        """Copy stages that these runs have finished with the same key. Paths start beside this run."""
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            whole = Path(glob.escape(str(self.path.resolve().parent)), Path(pattern).expanduser())
+            found = map(Path, sorted(glob.glob(str(whole))))  # noqa: PTH207 (it may be absolute)
+            self.donors += [
+                path for path in found if path.is_dir() and not path.samefile(self.path)
+            ]
 
     def open(
         self, name: str | tuple[str, ...], settings: Mapping[str, Any], inputs: Mapping[str, Any]
@@ -171,6 +182,8 @@ class RunFolder:
                 self._retire_results()
                 record = self._replace(stage, record)
             if record is None:
+                record = self._borrow(stage)
+            if record is None:
                 stage.save()
                 return None, 0.0
             if record["outputs"] is None:
@@ -203,6 +216,21 @@ class RunFolder:
             earlier.replace(stage.folder)
             self.console.print(f"{stage.name}: taking back earlier work with these settings")
         return record
+
+    def _borrow(self, stage: Stage) -> dict[str, Any] | None:
+        for donor in self.donors:
+            source = donor / stage.folder.relative_to(self.path)
+            record = _record(source / _RECORD)
+            if record is None or record["key"] != stage.key or record["outputs"] is None:
+                continue
+            if all((source / name).is_file() for name in record["outputs"]):
+                for name in (*record["outputs"], _RECORD):  # the record last: it says "finished"
+                    write_bytes(stage.folder / name, (source / name).read_bytes())
+                if (kind := stage.name.split("/")[0]) not in self._skipped:
+                    self._skipped.add(kind)
+                    self.console.print(f"{kind}: reusing what {donor} finished", style="dim")
+                return record
+        return None
 
     def _retire_results(self) -> None:
         """Results must not outlive the stages that they came from."""

@@ -52,6 +52,7 @@ class Pipeline:
         """Run or resume in the folder `out`. Rank zero gets the rows of `results.csv`."""
         seconds = self.experiment.checkpoint_seconds
         with running(out, self.hardware, logger, self.resolved(), seconds) as context:
+            context.folder.reuse(self.experiment.reuse or [])
             classifier = self._given or self._train_classifier(context)
             trained = {s: self.trainings[s].run(context, classifier) for s in self.roster.stages}
             jury = self.roster.assemble({s: self.trainings[s].module.network for s in trained})
@@ -72,9 +73,8 @@ class Pipeline:
             assert shallow is not None
             arms = describe_arms(shallow.groups[0])
             suites = [Scoring(e, self._jury_of(e, jury), fitting, arms) for e in self.evaluations]
-            return evaluate(
-                suites, {"name": self.name, "guard": guard, "settings": self.resolved()}
-            )
+            about = {"name": self.name, "guard": guard, "study": asdict(self.experiment.study)}
+            return evaluate(suites, about | {"settings": self.resolved()})
 
     def resolved(self) -> dict[str, Any]:
         """The settings with their defaults, as plain values."""

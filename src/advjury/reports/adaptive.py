@@ -1,0 +1,160 @@
+"""What attackers who know the detectors achieve, and checks that their attacks work."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from advjury.metrics import mead
+from advjury.tables import ScoreTable
+
+Row = dict[str, Any]
+Arm = dict[str, Any]
+
+ATTACKS = {
+    "ordinary": "non-adaptive attacks",
+    "paper": "AGREE's adaptive attack",
+    "stronger": "stronger adaptive attacks",
+    "all": "worst case of all",
+}
+"""The values of the `attacks` column, with their captions."""
+
+_PAPERS, _BLACK_BOX = "penalised", "adaptive-square"
+_VERY_LARGE = 0.5  # in L∞, enough to turn any image grey
+_BROKEN = 0.9
+_NOISE = 0.02  # of the images: two runs of one attack differ by about this
+
+
+class Check(NamedTuple):
+    """One check of the attacks on one detector. A failure casts doubt on the attack."""
+
+    suite: str
+    detector: str
+    name: str
+    passed: bool
+    found: str
+
+
+def targets(table: ScoreTable) -> list[str]:
+    """The detectors that this group's attacks know; none in a non-adaptive group."""
+    aimed = {arm.get("against") for arm in table.arms}
+    return [name for name in table.detectors if _aims(table, name) & aimed]
+
+
+def adaptive_rows(table: ScoreTable) -> list[Row]:
+    """The rows of `adaptive.csv`: each attacked detector under each kind of `ATTACKS` present.
+
+    `evaded` is the share of `images` that some attack gets misclassified and accepted.
+    """
+    rows = []
+    norm, eps = _ball(table)
+    for detector in targets(table):
+        for kind, chosen in _kinds(table, detector).items():
+            if any(map(chosen, table.arms)):
+                rows.append(
+                    {"suite": table.suite, "cell": table.group, "norm": norm, "eps": eps}
+                    | {"detector": detector, "attacks": kind}
+                    | _outcome(table, detector, chosen)
+                )
+    return rows
+
+
+def checks(tables: Sequence[ScoreTable]) -> list[Check]:
+    """Every check that these tables allow, after Carlini et al. (2019)."""
+    attacked: dict[tuple[str, str], list[ScoreTable]] = {}
+    for table in tables:
+        for detector in targets(table):
+            attacked.setdefault((table.suite, detector), []).append(table)
+    found = []
+    for (suite, detector), own in attacked.items():
+        for name, cases in (
+            ("More steps never help the defender", _more_steps),
+            ("A larger budget never helps the defender", _larger_budget),
+            ("A very large budget breaks the detector", _very_large_budget),
+            ("Gradients are not masked", _black_box),
+        ):
+            if results := list(cases(own, detector)):
+                slack, text = min(results)
+                found.append(Check(suite, detector, name, slack >= -1e-9, text))
+    return found
+
+
+# Each check yields its cases: by how much they pass, and what was found.
+Cases = Iterator[tuple[float, str]]
+
+
+def _more_steps(tables: Sequence[ScoreTable], detector: str) -> Cases:
+    for table in tables:
+        own = [arm for arm in table.arms if arm.get("against") == detector]
+        for few, many in itertools.permutations(own, 2):
+            if few["attack"] == many["attack"] != _PAPERS and few["steps"] < many["steps"]:
+                less, more = (_evaded(table, detector, arm.__eq__) for arm in (few, many))
+                text = f"{less:.0%} with {few['steps']} steps, {more:.0%} with {many['steps']}"
+                yield more - less + _NOISE, f"{table.group}, {few['attack']}: {text}"
+
+
+def _larger_budget(tables: Sequence[ScoreTable], detector: str) -> Cases:
+    for small, large in itertools.permutations(tables, 2):
+        (norm, radius), (other_norm, other_radius) = _ball(small), _ball(large)
+        if norm and norm == other_norm and radius < other_radius:
+            less, more = (_evaded(table, detector, bool) for table in (small, large))
+            yield more - less + _NOISE, f"{less:.0%} at {small.group}, {more:.0%} at {large.group}"
+
+
+def _very_large_budget(tables: Sequence[ScoreTable], detector: str) -> Cases:
+    for table in tables:
+        norm, eps = _ball(table)
+        if norm == "inf" and eps >= _VERY_LARGE:
+            share = _evaded(table, detector, bool)
+            yield share - _BROKEN, f"{share:.0%} at {table.group}"
+
+
+def _black_box(tables: Sequence[ScoreTable], detector: str) -> Cases:
+    for table in tables:
+        own = [arm for arm in table.arms if arm.get("against") == detector]
+        blind = [arm for arm in own if arm["attack"] == _BLACK_BOX]
+        guided = [arm for arm in own if arm not in blind]
+        if blind and guided:
+            less, more = (_evaded(table, detector, arms.__contains__) for arms in (blind, guided))
+            yield more - less, f"{table.group}: {less:.0%} by queries, {more:.0%} by gradients"
+
+
+def _aims(table: ScoreTable, detector: str) -> set[str]:
+    """AGREE's paper also attacks an aggregate through its members, one at a time."""
+    about = table.detectors[detector]
+    singly = {arm["against"] for arm in table.arms if arm["attack"] == _PAPERS}
+    members = set(about.get("members", ())) if "calibration" not in about else set()
+    return {detector} | (members if members <= singly else set())
+
+
+def _kinds(table: ScoreTable, detector: str) -> dict[str, Callable[[Arm], bool]]:
+    aims = _aims(table, detector)
+    return {
+        "ordinary": lambda arm: not arm.get("against"),
+        "paper": lambda arm: arm["attack"] == _PAPERS and arm["against"] in aims,
+        "stronger": lambda arm: arm["attack"] != _PAPERS and arm.get("against") == detector,
+        "all": bool,
+    }
+
+
+def _outcome(table: ScoreTable, detector: str, chosen: Callable[[Arm], bool]) -> Row:
+    table = table.rows(table.correct | table.keep_misclassified)
+    clean, attacked, _ = table.versions(table.values[detector])
+    fooled = table.fooled & torch.tensor(list(map(chosen, table.arms)), device=table.fooled.device)
+    found = mead(clean[:, 0], attacked, fooled)
+    evaded = (fooled & (attacked <= table.detectors[detector]["threshold"])).any(1)
+    rates = {"auroc": found.auroc, "evaded": float(evaded.double().mean())}
+    counts = {"positives": found.positives, "images": len(evaded)}
+    return {name: round(rate, 6) for name, rate in rates.items()} | counts
+
+
+def _evaded(table: ScoreTable, detector: str, chosen: Callable[[Arm], bool]) -> float:
+    return _outcome(table, detector, chosen)["evaded"]
+
+
+def _ball(table: ScoreTable) -> tuple[str, float]:
+    """The norm and budget that the adaptive arms share, if they do."""
+    balls = {(arm["norm"], arm["eps"]) for arm in table.arms if arm.get("against")}
+    return balls.pop() if len(balls) == 1 else ("", math.nan)
