@@ -1,5 +1,6 @@
 # LeNet on all of MNIST, and every detector under DSS's six attacks.
 data: {source: mnist, fit: 2000, calibration: 1000, reference: 1000}
+cache_attacks: true
 
 classifier: {architecture: lenet, epochs: 6, shift: 2, lr: 3e-3}
 shallow:
