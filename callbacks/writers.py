@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advjury import ranks
 from advjury.attacks import Group
+from advjury.attacks.adaptive import Adaptive
 from advjury.records import AttackedBatch
 from advjury.reports.pictures import to_bytes
 from advjury.reports.sheets import csv_text
@@ -89,7 +90,10 @@ class PredictionWriter(RowCollector):
 
 def describe_arms(group: Group) -> list[dict[str, Any]]:
     """A group's attacks as tables record them."""
-    return [
-        {"name": name, "attack": arm.family, "norm": arm.ball[0], "eps": arm.ball[1]}
-        for name, arm in group.arms.items()
-    ]
+    arms = []
+    for name, arm in group.arms.items():
+        arms.append({"name": name, "attack": arm.family, "norm": arm.ball[0], "eps": arm.ball[1]})
+        if isinstance(arm, Adaptive):
+            own = arm.describe()
+            arms[-1] |= {"against": arm.against, "steps": own.get("steps", own.get("queries"))}
+    return arms

@@ -22,7 +22,7 @@ Optimizer = Literal["adam", "sgd"]
 Schedule = Literal["constant", "cosine", "steps"]
 
 _TRAINING_ONLY = {"optimizer", "lr", "momentum", "weight_decay", "schedule", "shared_lr"}
-_TRAINING_ONLY |= {"shift", "flip", "noise", "c"}
+_TRAINING_ONLY |= {"shift", "flip", "noise", "c", "attack"}
 
 # The learning rate's factor, from the share of training that is done.
 _SCHEDULES: dict[str, Callable[[float], float]] = {

@@ -146,7 +146,7 @@ def arguments(
     parameters = {
         name: parameter
         for name, parameter in inspect.signature(factory).parameters.items()
-        if name not in supplied
+        if name not in supplied and not name.startswith("_")
     }
     for key in given:
         if key not in parameters:

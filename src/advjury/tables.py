@@ -21,7 +21,7 @@ class FeatureTable:
     group: str
     budget: str
     arms: list[dict[str, Any]]
-    """Each attack's `name`, `attack`, `norm` and `eps`."""
+    """Each attack's `name`, `attack`, `norm` and `eps`; an adaptive one's `against` and `steps`."""
     ids: Tensor
     """[N]."""
     correct: Tensor
@@ -84,4 +84,4 @@ class ScoreTable(FeatureTable):
     keep_misclassified: bool
     detectors: dict[str, dict[str, Any]]
     """By detector: `fitted_on`; a member's `calibration`, the slope and intercept from score to
-    log-odds; and an aggregate's or fusion's `members`."""
+    log-odds; an aggregate's or fusion's `members`; and, under adaptive attacks, the `threshold`."""

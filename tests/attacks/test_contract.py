@@ -31,6 +31,7 @@ from advjury.attacks import (
 from advjury.attacks.suites import ATTACKS
 from advjury.errors import InputError
 from tests.attacks.models import SHAPE, predictions, small_cnn
+from tests.attacks.test_adaptive import ADAPTIVE
 
 
 def noisy_sign(model, x, y):
@@ -86,7 +87,8 @@ def assert_valid(attack, found, x):
 
 
 def test_every_family_is_under_contract():
-    assert {attack.family for attack in ALL.values()} >= set(ATTACKS) - {"file"}
+    covered = {attack.family for attack in (ALL | ADAPTIVE).values()}
+    assert covered >= set(ATTACKS) - {"file"}
 
 
 @each(ALL)

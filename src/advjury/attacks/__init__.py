@@ -1,5 +1,6 @@
 """Attacks: frozen settings that are called as `attack(classifier, x, y)`."""
 
+from advjury.attacks.adaptive import AdaptiveSquare, Penalised
 from advjury.attacks.apgd import APGD
 from advjury.attacks.autoattack import AutoAttack
 from advjury.attacks.base import Attack, StalledAttackWarning
@@ -11,6 +12,7 @@ from advjury.attacks.gradient import BIM, FGSM, PGD
 from advjury.attacks.groups import Group
 from advjury.attacks.hop_skip_jump import HopSkipJump
 from advjury.attacks.problem import Problem
+from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectivePGD
 from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
 from advjury.attacks.stored import FromFile
@@ -22,15 +24,20 @@ __all__ = [
     "FAB",
     "FGSM",
     "PGD",
+    "AdaptiveSquare",
     "Attack",
     "AutoAttack",
     "CarliniWagner",
     "Custom",
     "DeepFool",
+    "FeatureMatching",
     "FromFile",
     "Group",
     "HopSkipJump",
+    "OrthogonalPGD",
+    "Penalised",
     "Problem",
+    "SelectivePGD",
     "Spatial",
     "Square",
     "StalledAttackWarning",

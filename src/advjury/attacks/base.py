@@ -81,8 +81,13 @@ class Attack(ABC):
 
     def describe(self) -> dict[str, Any]:
         """The settings as a suite would give them."""
-        fields = dataclasses.fields(self)
+        fields = (f for f in dataclasses.fields(self) if not f.name.startswith("_"))
         return {"attack": self.family} | {f.name: getattr(self, f.name) for f in fields}
+
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """Hashes of what else decides its images, beside the settings and the classifier."""
+        return {}
 
     def __call__(self, classifier: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
         """Attack images `x` [N, C, H, W] in [0, 1] with labels `y` [N]; return a tensor like `x`."""

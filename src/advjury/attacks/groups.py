@@ -48,7 +48,7 @@ class Group:
 
     def describe(self) -> dict[str, Any]:
         """Everything that decides this group's images, as plain values."""
-        arms = {name: arm.describe() for name, arm in self.arms.items()}
+        arms = {name: arm.describe() | arm.inputs for name, arm in self.arms.items()}
         return {"arms": arms, "quantize": self.quantize}
 
     def seeded(self, *labels: object) -> "Group":

@@ -21,33 +21,37 @@ _ROUNDING = 1e-4  # of a logit, between two float32 passes over the same image
 def ace(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
     """Adversarial cross-entropy, −log q_y (equation 2)."""
     log_q = _log_softmax(logits)
-    value = F.softplus(_log_odds_against(log_q, labels), threshold=40)
+    value = _value("ace", log_q, labels, log_q)
     return _towards(logits, value, log_q, _log_one_hot(labels, log_q))
 
 
 def kl(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
     """Σ p log(p / q), with p the clean softmax (equation 3). See `_off_the_plateau`."""
     log_q, log_p = _log_softmax(logits), _log_softmax(clean)
-    value = (log_p.exp() * (log_p - log_q)).sum(1)
+    value = _value("kl", log_q, labels, log_p)
     return _towards(logits, value, log_q, _off_the_plateau(log_p, log_q, log_p))
 
 
 def fisher_rao(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
     """2 arccos Σ √(p q) (equation 4). See `_off_the_plateau`."""
     log_q, log_p = _log_softmax(logits), _log_softmax(clean)
-    log_root = (log_p + log_q) / 2
-    value = 2 * log_root.exp().sum(1).clamp(max=1).acos()
+    value, log_root = _value("fr", log_q, labels, log_p), (log_p + log_q) / 2
     return _towards(logits, value, log_q, _off_the_plateau(log_root.log_softmax(1), log_q, log_p))
 
 
 def gini(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
     """Gini impurity, 1 − √Σq² (equation 5)."""
     log_q = _log_softmax(logits)
-    value = -torch.expm1((2 * log_q).logsumexp(1) / 2)
+    value = _value("gini", log_q, labels, log_q)
     return _towards(logits, value, log_q, (2 * log_q).log_softmax(1))
 
 
 LOSSES: dict[str, Loss] = {"ace": ace, "kl": kl, "fr": fisher_rao, "gini": gini}
+
+
+def unscaled(loss: str, logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+    """One of `LOSSES` with its true gradient, for a sum in which the gradient's length matters."""
+    return _value(loss, logits.double().log_softmax(1), labels, _log_softmax(clean))
 
 
 def lead(logits: Tensor, labels: Tensor) -> Tensor:
@@ -73,6 +77,16 @@ def dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor
         return gap
     top = logits.topk(ranks).values
     return gap / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
+
+
+def _value(loss: str, log_q: Tensor, labels: Tensor, log_p: Tensor) -> Tensor:
+    if loss == "ace":
+        return F.softplus(_log_odds_against(log_q, labels), threshold=40)
+    if loss == "kl":
+        return (log_p.exp() * (log_p - log_q)).sum(1)
+    if loss == "fr":  # the arc cosine has no finite slope at 1
+        return 2 * ((log_p + log_q) / 2).exp().sum(1).clamp(max=1 - 1e-16).acos()
+    return -torch.expm1((2 * log_q).logsumexp(1) / 2)
 
 
 def _off_the_plateau(log_t: Tensor, log_q: Tensor, log_p: Tensor) -> Tensor:

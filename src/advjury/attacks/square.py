@@ -58,9 +58,13 @@ class Square(Attack):
         """What the search raises. An image is finished once that is above 0."""
         return problem.lead
 
+    def _finished(self, problem: Problem) -> Tensor:
+        """[N] bool: the images that need no attack."""
+        return ~problem.correct
+
     def search(self, problem: Problem) -> Tensor:
         left = Unfinished(problem)
-        point, done = problem.x, ~problem.correct
+        point, done = problem.x, self._finished(problem)
         value = torch.full_like(problem.logits[:, 0], -torch.inf)
         chance = point.new_empty(len(point), 0)
         for query in range(self.queries):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from advjury import configs
+from advjury.attacks.adaptive import AdaptiveSquare, Penalised
 from advjury.attacks.apgd import APGD
 from advjury.attacks.autoattack import AutoAttack
 from advjury.attacks.base import Attack
@@ -18,6 +19,7 @@ from advjury.attacks.fab import FAB
 from advjury.attacks.gradient import BIM, FGSM, PGD
 from advjury.attacks.groups import Group
 from advjury.attacks.hop_skip_jump import HopSkipJump
+from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectivePGD
 from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
 from advjury.attacks.stored import FromFile
@@ -26,6 +28,7 @@ from advjury.settings import build, merge, read_yaml
 
 # A suite's `eps` reaches the first kind only.
 _BOUNDED: tuple[type[Attack], ...] = (FGSM, BIM, PGD, APGD, FAB, Square, AutoAttack)
+_BOUNDED += (Penalised, SelectivePGD, OrthogonalPGD, FeatureMatching, AdaptiveSquare)
 _OTHERS: tuple[type[Attack], ...] = (DeepFool, CarliniWagner, HopSkipJump, Spatial, FromFile)
 ATTACKS = {attack.family: attack for attack in _BOUNDED + _OTHERS}
 
@@ -75,6 +78,8 @@ def _anchored(entry: Any, folder: Path) -> Any:
     """`entry`, with the paths of its image files taken from the suite's own folder."""
     if isinstance(entry, list):
         return [_anchored(item, folder) for item in entry]
+    if isinstance(entry, Mapping) and "attacks" in entry:
+        return {**entry, "attacks": _anchored(entry["attacks"], folder)}
     if not isinstance(entry, Mapping) or not isinstance(entry.get("path"), str | list):
         return entry
     given = entry["path"]
@@ -116,6 +121,9 @@ def _suite(
 
 def _arms(entries: Any, eps: float | None, where: str) -> dict[str, Attack]:
     """A group's attacks by name. A list in place of a value makes one arm for each item."""
+    if isinstance(entries, Mapping) and "attacks" in entries:
+        entries, own = build(_with_budget, entries, where)
+        eps = eps if own is None else own
     named: list[tuple[str, Attack]] = []
     for entry in entries if isinstance(entries, list | tuple) else [entries]:
         if callable(entry):
@@ -142,6 +150,11 @@ def _arms(entries: Any, eps: float | None, where: str) -> dict[str, Attack]:
         seen[name] += 1
         arms[name if seen[name] == 1 else f"{name}#{seen[name]}"] = attack
     return arms
+
+
+def _with_budget(attacks: Any, eps: float | None = None) -> tuple[Any, float | None]:
+    """The keys of a group that gives all its attacks one budget."""
+    return attacks, eps
 
 
 def _arm(settings: dict[str, Any], eps: float | None, where: str) -> Attack:

@@ -1,6 +1,8 @@
 """Other people's detectors: a function, an `nn.Module` or a scikit-learn estimator."""
 
 import copy
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,8 +14,10 @@ from advjury.detectors.base import Detector
 from advjury.detectors.foreign import identify
 from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples
 from advjury.detectors.observation import Observation
+from advjury.detectors.surrogates import estimated, is_attacked
 from advjury.errors import InputError, NonFiniteScoreError, require
 from advjury.imports import import_object
+from advjury.networks import Classifier
 from advjury.networks.weights import load_weights
 from advjury.runtime import input_gradients
 from advjury.storage import fingerprint, read_checkpoint
@@ -28,7 +32,7 @@ class Custom(Detector):
     estimator's features are its flattened input instead, and `fit` fits a clone: on both classes
     if it is a classifier or regressor, and otherwise on the natural images. An estimator's number
     is its `decision_function`, `predict_proba` for the second class, `score_samples` or `predict`,
-    whichever comes first.
+    whichever comes first. Where the number has no gradient, an attacker gets an estimated one.
 
     Args:
         detector: The object, its class, or the import path of either: `package.module.name` or
@@ -73,14 +77,22 @@ class Custom(Detector):
         given = seen.logits if self.input == "logits" else seen.images
         if self.head.learns:
             return given.flatten(1).float()
+        score = partial(self._score, seen.classifier)
+        if is_attacked(given) and not self._is_estimator:
+            with suppress(RuntimeError):  # NumPy refuses a tensor that needs a gradient
+                if (scores := score(given)).requires_grad:
+                    return scores[:, None]
+        return estimated(score, given, pixels=self.input != "logits")[:, None]
+
+    def _score(self, classifier: Classifier, given: Tensor) -> Tensor:
         if self._is_estimator:
             output = _estimate(self.detector, given.flatten(1))
         elif self.input == "both":
             with input_gradients(given.device):
-                output = self.detector(seen.classifier, given.clone())
+                output = self.detector(classifier, given.clone())
         else:
             output = self.detector(given.clone())  # other detectors share the original
-        return self._sign * _checked(output, given)[:, None]
+        return self._sign * _checked(output, given)
 
     def _weights(self) -> dict[str, Any]:
         is_module = isinstance(self.detector, nn.Module)
@@ -112,7 +124,7 @@ class _Refitted(Head):
 
     def forward(self, features: Tensor) -> Tensor:
         self.require_fitted(self.to_log_odds, FIT_FIRST)
-        return self._scores(features) * self.to_log_odds[0] + self.to_log_odds[1]
+        return estimated(self._scores, features) * self.to_log_odds[0] + self.to_log_odds[1]
 
     def _scores(self, features: Tensor) -> Tensor:
         if self._fitted is None:

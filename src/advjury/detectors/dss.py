@@ -11,6 +11,7 @@ from advjury.attacks.norms import parse_norm, size
 from advjury.detectors.base import Detector
 from advjury.detectors.heads import Logistic
 from advjury.detectors.observation import Observation
+from advjury.detectors.surrogates import is_attacked
 from advjury.errors import require
 from advjury.networks import Classifier, Inpainter
 from advjury.runtime import input_gradients
@@ -35,7 +36,8 @@ class DSS(Detector):
     and the generated image's distance in pixels, then the same two in logits.
 
     The paper leaves the loop count and the norm open. Its mask is read as the elements, channel by
-    channel, with the most negative gradient of the predicted class's cross-entropy.
+    channel, with the most negative gradient of the predicted class's cross-entropy. An attacker's
+    gradient holds the masks fixed.
 
     Args:
         inpainter: A trained inpainter.
@@ -79,7 +81,7 @@ class DSS(Detector):
             x = torch.where(mask, x, generated)
             if remaining:  # one pass gives this loop's logits and the next loop's gradient
                 logits, gradient = _saliency(classifier, x)
-            if not remaining or x.requires_grad:
+            else:
                 logits = classifier(x)
             yield Loop(mask, generated, x, logits)
 
@@ -98,11 +100,13 @@ class DSS(Detector):
 
 def _saliency(classifier: Classifier, x: Tensor) -> tuple[Tensor, Tensor]:
     """The logits, and G_t of equation 5 up to a positive factor for each image."""
+    attacked = is_attacked(x)  # then the logits keep their graph
     with input_gradients(x.device):
-        point = x.detach().clone().requires_grad_()
-        logits = classifier(point)
-        (gradient,) = torch.autograd.grad(ace(logits, logits.argmax(1), logits).sum(), point)
-    return logits.detach(), gradient
+        point = x if attacked else x.detach().clone().requires_grad_()
+        logits = classifier(point, eager=attacked)
+        loss = ace(logits, logits.argmax(1), logits).sum()
+        (gradient,) = torch.autograd.grad(loss, point, retain_graph=attacked)
+    return logits if attacked else logits.detach(), gradient
 
 
 def _keep_mask(gradient: Tensor, ratio: float) -> Tensor:

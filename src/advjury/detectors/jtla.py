@@ -11,10 +11,12 @@ from torch import Tensor
 from advjury.detectors.layered import LayeredDetector
 from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
+from advjury.detectors.surrogates import is_attacked, with_gradient_of
 from advjury.errors import require
 
 _INPUT_GRID = 8
 _TIE = 1e-9
+_SOFTNESS = 0.1  # in cosine similarity
 _CHUNK = 64
 
 
@@ -26,9 +28,9 @@ class JTLA(LayeredDetector):
     fused into q. The score is max over c ≠ ŷ of log q_true(c), minus log q_predicted(ŷ).
 
     The features [N, 3 + 2·L] are the score and its two terms, then the same two terms for each of
-    L layers: the input, the hidden layers and the logits. They have no gradient. Pooling and PCA
-    replace the paper's neighbourhood-preserving projection, and a p-value is (count + 1) /
-    (size + 1) where the paper floors it at 1e-16.
+    L layers: the input, the hidden layers and the logits. Their gradient is that of a soft count.
+    Pooling and PCA replace the paper's neighbourhood-preserving projection, and a p-value is
+    (count + 1) / (size + 1) where the paper floors it at 1e-16.
 
     Args:
         layers: Names of the classifier's submodules; five are found by default.
@@ -85,10 +87,21 @@ class JTLA(LayeredDetector):
         self.by_prediction.fit(counts, vectors[-1].argmax(1))
 
     def extract(self, seen: Observation) -> Tensor:
+        points = self._embedded(self._queries(seen))
         with torch.no_grad():
-            points = self._embedded(self._queries(seen)).split(_CHUNK, 1)
-            logits = seen.logits.split(_CHUNK)
-            return torch.cat([self._test(*part) for part in zip(points, logits, strict=True)])
+            parts = zip(points.split(_CHUNK, 1), seen.logits.split(_CHUNK), strict=True)
+            features = torch.cat([self._test(*part) for part in parts])
+        if not is_attacked(seen.images):
+            return features
+        return with_gradient_of(self._strangeness(points, seen.logits), features)
+
+    def _strangeness(self, points: Tensor, logits: Tensor) -> Tensor:
+        """A smooth stand-in for each feature: how few near references have the predicted class."""
+        weights = (points @ self.bank.mT / _SOFTNESS).softmax(2)
+        peers = logits.argmax(1, keepdim=True) == self.bank_labels
+        layers = -((weights * peers).sum(2).T + 1e-30).log()
+        fused = layers.mean(1, keepdim=True)
+        return torch.cat([2 * fused, fused, fused, layers.repeat_interleave(2, 1)], 1)
 
     def _test(self, points: Tensor, logits: Tensor) -> Tensor:
         counts = self._counts(points @ self.bank.mT, logits.shape[1])

@@ -12,15 +12,20 @@ class Observation:
 
     Args:
         layers: Hidden layers that will be asked for, so that one pass records them all.
+        logits: If they are known already.
     """
 
     def __init__(
-        self, classifier: Callable[[Tensor], Tensor], images: Tensor, layers: Sequence[str] = ()
+        self,
+        classifier: Callable[[Tensor], Tensor],
+        images: Tensor,
+        layers: Sequence[str] = (),
+        logits: Tensor | None = None,
     ) -> None:
         self.classifier = Classifier.of(classifier)
         self.images = images
         self._layers = tuple(layers)
-        self._logits: Tensor | None = None
+        self._logits = logits
         self._hidden: dict[str, Tensor] = {}
 
     @property

@@ -10,6 +10,7 @@ from advjury.detectors.base import Detector
 from advjury.detectors.numerics import finite_log
 from advjury.detectors.observation import Observation
 from advjury.detectors.squeezers import median_filter, non_local_means, reduce_depth
+from advjury.detectors.surrogates import straight_through
 from advjury.errors import require, unknown
 
 Squeezer = Literal["depth", "median", "nlm"]
@@ -23,7 +24,7 @@ class FeatureSqueezing(Detector):
     The features are [N, 1 + 3·squeezers]. The first is the score's logarithm. Each squeezer adds
     the logarithms of its L1 shift in probabilities and its L2 shift in logits, and the asinh of the
     lead that the predicted class has afterwards. Images are not rounded to 8 bits first, and
-    non-local means only approximates OpenCV's.
+    non-local means only approximates OpenCV's. Gradients pass straight through it and the rounding.
 
     Args:
         squeezers: Any of `depth`, `median` and `nlm` (non-local means). By default the paper's:
@@ -81,8 +82,9 @@ class FeatureSqueezing(Detector):
         grey = x.shape[1] == 1
         for name in self.squeezers or (("depth", "median") if grey else get_args(Squeezer)):
             if name == "depth":
-                yield reduce_depth(x, self.bits or (1 if grey else 5))
+                yield straight_through(reduce_depth, x, self.bits or (1 if grey else 5))
             elif name == "median":
                 yield median_filter(x, self.median_size)
             else:
-                yield non_local_means(x, self.nlm_window, self.nlm_patch, self.nlm_strength)
+                sizes = (self.nlm_window, self.nlm_patch, self.nlm_strength)
+                yield straight_through(non_local_means, x, *sizes)

@@ -13,8 +13,10 @@ from advjury.callbacks.writers import describe_arms
 from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
 from advjury.detectors.protocols import Arm, examples
+from advjury.detectors.target import MOST_GUIDES, JuryTarget
 from advjury.errors import InputError
 from advjury.experiment.features import STATE, FeatureJob, Features
+from advjury.experiment.hardening import balanced
 from advjury.experiment.roster import Roster
 from advjury.metrics import detection
 from advjury.storage import fingerprint, read_tensors, write_tensors
@@ -33,6 +35,7 @@ class Fitting:
     results: dict[str, str] = field(default_factory=dict)
     """By detector: a hash of its fitted and calibrated state."""
     _jobs: dict[str, list[FeatureJob]] = field(default_factory=dict)
+    _rounds: dict[str, list[FeatureJob]] = field(default_factory=dict)
 
     def run(self) -> None:
         """Fit and calibrate every detector of the jury, or load what was fitted."""
@@ -40,10 +43,12 @@ class Fitting:
         if learners:
             self._collect("fit", self.jury.subset(learners))
         for name in learners:
-            self._stage("detectors", name, "fit", self._fit)
+            self._stage(("detectors", name), name, "fit", self._fit)
         self._collect("calibration", self.jury)
         for name in self.jury.detectors:
-            self._stage("calibration", name, "calibration", self._calibrate)
+            self._stage(("calibration", name), name, "calibration", self._calibrate)
+        for name in learners:
+            self._harden(name)
 
     def without(self, names: Sequence[str], excluded: Callable[[Arm], bool]) -> Jury:
         """A copy of these detectors, fitted and calibrated without the `excluded` attacks."""
@@ -76,8 +81,32 @@ class Fitting:
             job.run()
             self._jobs[split].append(job)
 
+    def _harden(self, name: str) -> None:
+        """Attack the detector as it stands, fit it again with those images too, and repeat."""
+        plan, features = self.roster.entries[name].harden, self.features
+        if plan is None:
+            return
+        jury = self.jury.subset([name])
+        guides = features.experiment.data["fit"].batch(slice(MOST_GUIDES)).images
+
+        def refit(name: str, detector: Detector) -> None:
+            self._fit(name, detector)
+            self._calibrate(name, detector)
+
+        for turn in range(plan.rounds):
+            versions = [features.versions[member] for member in jury.members]
+            target = JuryTarget(
+                jury, name, guides, version=fingerprint(versions, self.results[name])
+            )
+            group = plan.group(f"round-{turn + 1}", name, target)
+            place, offset = ("hardening", name), turn * plan.images
+            job = features.open(place, jury.members, group, "fit", plan.images, offset)
+            job.run()
+            self._rounds.setdefault(name, []).append(job)
+            self._stage((*place, group.name), name, "fit", refit)
+
     def _stage(
-        self, kind: str, name: str, split: str, work: Callable[[str, Detector], None]
+        self, place: tuple[str, ...], name: str, split: str, work: Callable[[str, Detector], None]
     ) -> None:
         context, entry = self.features.context, self.roster.entries[name]
         detector = self.jury.detectors[name]
@@ -89,7 +118,7 @@ class Fitting:
             "head": self.results.get(name),
             f"detector {name}": self.features.versions.get(name),  # outside code may be the head
         }
-        stage = context.folder.open((kind, name), settings, inputs)
+        stage = context.folder.open(place, settings, inputs)
         if not stage.finished:
 
             def fit() -> None:
@@ -106,10 +135,11 @@ class Fitting:
 
     def _chosen(self, name: str, split: str) -> list[FeatureJob]:
         groups = self.roster.entries[name].fit_on
-        return [job for job in self._jobs[split] if groups is None or job.group.name in groups]
+        jobs = [job for job in self._jobs[split] if groups is None or job.group.name in groups]
+        return jobs + (self._rounds.get(name, []) if split == "fit" else [])
 
     def _tables(self, name: str, split: str) -> list[FeatureTable]:
-        return self._read(self._chosen(name, split))
+        return balanced(self._read(self._chosen(name, split)))
 
     def _read(self, jobs: Sequence[FeatureJob]) -> list[FeatureTable]:
         tables = (job.table() for job in jobs)

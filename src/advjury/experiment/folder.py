@@ -9,7 +9,7 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -32,12 +32,15 @@ from advjury.storage import (
 )
 
 RESULT_FILES = ("results.csv", "report.html", "timings.csv")
+SPREAD_FILE = "spread.csv"
 _RECORD = "stage.json"
 _RESERVED = (
     *RESULT_FILES,
+    SPREAD_FILE,
     *("run.json", "superseded", "attacks", "guard", "evaluation", "scores", "features"),
     *("classifier", "shallow", "inpainter", "libre", "score_network"),
     *("reference", "detectors", "calibration", "fit", "validate", "test", "predict"),
+    *("hardening", "thresholds"),
 )
 
 
@@ -101,10 +104,11 @@ class RunFolder:
         """Copy stages that these runs have finished with the same key. Paths start beside this run."""
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             whole = Path(glob.escape(str(self.path.resolve().parent)), Path(pattern).expanduser())
-            found = map(Path, sorted(glob.glob(str(whole))))  # noqa: PTH207 (it may be absolute)
-            self.donors += [
-                path for path in found if path.is_dir() and not path.samefile(self.path)
-            ]
+            matches = sorted(glob.glob(str(whole)))  # noqa: PTH207 (it may be absolute)
+            found = [Path(match).resolve() for match in matches if Path(match).is_dir()]
+            if not found:
+                self.console.print(f"reuse: no run matches '{pattern}'", style="dim")
+            self.donors += [p for p in found if p not in (self.path.resolve(), *self.donors)]
 
     def open(
         self, name: str | tuple[str, ...], settings: Mapping[str, Any], inputs: Mapping[str, Any]
@@ -138,7 +142,8 @@ class RunFolder:
         """Write the result `files`, unless they already stand for these score tables. Rank zero only."""
         listed = [path.relative_to(self.path).as_posix() for path in tables]
         before = _record(self.path / "run.json") or {}
-        if before.get("tables") != listed or before.get("files") != self._result_hashes():
+        now = {"tables": listed, "files": self._result_hashes(), "study": about.get("study")}
+        if any(before.get(key) != value for key, value in now.items()):
             with writing(self.path):
                 self._retire_results()
             for name, render in files.items():
@@ -176,13 +181,13 @@ class RunFolder:
 
     def _prepare(self, stage: Stage) -> tuple[dict[str, str] | None, float]:
         record = _record(stage.folder / _RECORD)
-        unfinished = record is None or record["key"] != stage.key or record["outputs"] is None
+        unfinished = not _finishes(record, stage)
         with writing(stage.folder):
             if record is None or record["key"] != stage.key:
                 self._retire_results()
                 record = self._replace(stage, record)
-            if record is None:
-                record = self._borrow(stage)
+            if record is None or record["outputs"] is None:
+                record = self._borrow(stage) or record
             if record is None:
                 stage.save()
                 return None, 0.0
@@ -220,16 +225,16 @@ class RunFolder:
     def _borrow(self, stage: Stage) -> dict[str, Any] | None:
         for donor in self.donors:
             source = donor / stage.folder.relative_to(self.path)
-            record = _record(source / _RECORD)
-            if record is None or record["key"] != stage.key or record["outputs"] is None:
+            record, files = _finished_work(source, stage)
+            if record is None:
                 continue
-            if all((source / name).is_file() for name in record["outputs"]):
-                for name in (*record["outputs"], _RECORD):  # the record last: it says "finished"
-                    write_bytes(stage.folder / name, (source / name).read_bytes())
-                if (kind := stage.name.split("/")[0]) not in self._skipped:
-                    self._skipped.add(kind)
-                    self.console.print(f"{kind}: reusing what {donor} finished", style="dim")
-                return record
+            for name, content in files.items():
+                write_bytes(stage.folder / name, content)
+            write_json(stage.folder / _RECORD, record)  # last, since it says "finished"
+            if (kind := stage.name.split("/")[0]) not in self._skipped:
+                self._skipped.add(kind)
+                self.console.print(f"{kind}: reusing what {donor} finished", style="dim")
+            return record
         return None
 
     def _retire_results(self) -> None:
@@ -248,6 +253,23 @@ def _record(path: Path) -> dict[str, Any] | None:
         return read_json(path)
     except (FileNotFoundError, NotADirectoryError, DamagedFileError):
         return None
+
+
+def _finishes(record: Mapping[str, Any] | None, stage: Stage) -> bool:
+    record = record or {}
+    return record.get("key") == stage.key and isinstance(record.get("outputs"), dict)
+
+
+def _finished_work(folder: Path, stage: Stage) -> tuple[dict[str, Any] | None, dict[str, bytes]]:
+    """The record and files of `stage` in another run's `folder`, if they are readable and whole."""
+    with suppress(OSError, InputError):
+        record = read_json(folder / _RECORD)
+        if _finishes(record, stage) and all(
+            Path(name).name == name and file_hash(folder / name) == expected
+            for name, expected in record["outputs"].items()
+        ):
+            return record, {name: (folder / name).read_bytes() for name in record["outputs"]}
+    return None, {}
 
 
 def _move(source: Path, wanted: Path | str) -> Path:

@@ -20,6 +20,7 @@ from advjury.experiment.fitting import Fitting
 from advjury.experiment.guarding import MOST_NATURALS, GuardSettings, guard_stage
 from advjury.experiment.roster import Roster
 from advjury.experiment.scoring import Scoring
+from advjury.experiment.targets import adaptive_arms, against_each, aim
 from advjury.experiment.training import MODULES, Training
 from advjury.guard.guard import conformal_rank
 from advjury.lightning_modules import ClassifierModule
@@ -37,7 +38,10 @@ class Pipeline:
         self.experiment = experiment = build(Experiment, settings, "")
         self.hardware = experiment.trainer.resolved()
         self.roster = Roster(experiment.detectors)
-        self.evaluations = evaluations(experiment.suites)
+        self.evaluations = [
+            replace(e, suite=against_each(e.suite, e.detectors or self.roster.listed))
+            for e in evaluations(experiment.suites)
+        ]
         self.mixture = load_suite(experiment.fitting, "fitting")
         self.guard = build(GuardSettings, experiment.guard, "guard")
         self.trainings = {section: Training(section, experiment) for section in MODULES}
@@ -69,10 +73,7 @@ class Pipeline:
             spec = self.trainings["classifier"].saved.spec(self.experiment.data)
             guard = guard_stage(fitting, self._candidates(jury), self.guard, spec)
 
-            shallow = self.trainings["shallow"].attacks
-            assert shallow is not None
-            arms = describe_arms(shallow.groups[0])
-            suites = [Scoring(e, self._jury_of(e, jury), fitting, arms) for e in self.evaluations]
+            suites = [self._scoring(e, self._jury_of(e, jury), fitting) for e in self.evaluations]
             about = {"name": self.name, "guard": guard, "study": asdict(self.experiment.study)}
             return evaluate(suites, about | {"settings": self.resolved()})
 
@@ -89,6 +90,35 @@ class Pipeline:
         resolved["guard"] = asdict(self.guard)
         resolved["suites"] = {e.suite.name: _outline(e) for e in self.evaluations}
         return plain(resolved)
+
+    def _scoring(self, evaluation: Evaluation, jury: Jury, fitting: Fitting) -> Scoring:
+        suite, thresholds = aim(evaluation.suite, jury, fitting, self.guard.false_alarm_rate)
+        shallow = self.trainings["shallow"].all_attacks()
+        return Scoring(
+            replace(evaluation, suite=suite), jury, fitting, describe_arms(shallow), thresholds
+        )
+
+    def _check_adaptive(self, jury: Jury) -> None:
+        require(
+            not adaptive_arms(self.mixture),
+            "`fitting` holds an adaptive attack, which needs a fitted detector. Use `harden`.",
+        )
+        for name, entry in self.roster.entries.items():
+            require(
+                entry.harden is None or jury.detectors[name].head.learns,
+                f"detectors.{name} has no head to harden. Remove `harden`.",
+            )
+        for evaluation in self.evaluations:
+            own, where = self._jury_of(evaluation, jury), f"In suites.{evaluation.suite.name}"
+            known = [*own.detectors, *own.aggregates]
+            for arm in adaptive_arms(evaluation.suite):
+                require(
+                    evaluation.suite.protocol == "mead" and not evaluation.leave_families_out,
+                    f"{where}: '{arm.family}' needs detectors that are fitted once. Use "
+                    "`protocol: mead`, without leave_families_out.",
+                )
+                if arm.against not in known:
+                    raise InputError(f"{where}: {unknown('detector', arm.against, known)}")
 
     def _check_names(self) -> None:
         groups = [group.name for group in self.mixture.groups]
@@ -130,6 +160,7 @@ class Pipeline:
         conformal_rank(min(len(data["calibration"]), MOST_NATURALS), self.guard.false_alarm_rate)
         networks = {s: self.trainings[s].untrained(classifier) for s in self.roster.stages}
         jury = self.roster.assemble(networks)
+        self._check_adaptive(jury)
 
         needed = {"fit", "test"} | ({"train"} if networks or self._given is None else set())
         x = data["calibration"].batch(slice(2)).images

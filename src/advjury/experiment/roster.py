@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.registry import CLASSES, NETWORK_ARGUMENTS, SHALLOW
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import named_entries
+from advjury.experiment.hardening import Hardening
 from advjury.networks.models import own_network
 from advjury.settings import arguments, build, plain
 from advjury.storage import fingerprint
@@ -32,6 +33,7 @@ _PRESETS["full"] = [*_PRESETS["cheap"], "dss"]
 # For members that the experiment does not list itself. Non-local means doubles the cheap preset's cost.
 _PRESET_SETTINGS = {"fs": {"squeezers": ["depth", "median"]}}
 _KINDS = [*CLASSES, *_AGGREGATES]
+_OF_THE_HEAD = ("head", "c", "gamma", "fit_on", "harden")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Entry:
     settings: dict[str, Any]
     fit_on: list[str] | None = None
     """The groups of the fitting suite that its head learns from; None is all."""
+    harden: Hardening | None = None
 
     @property
     def trained_by(self) -> str | None:
@@ -51,13 +54,12 @@ class Entry:
     @property
     def described(self) -> dict[str, Any]:
         """Its settings as plain values, for a stage's key."""
-        return plain({"kind": self.kind, **self.settings, "fit_on": self.fit_on})
+        harden = {} if self.harden is None else {"harden": asdict(self.harden)}
+        return plain({"kind": self.kind, **self.settings, "fit_on": self.fit_on, **harden})
 
     def version(self, detector: Detector) -> str:
         """A hash of the settings and outside code that its features depend on."""
-        settings = {
-            k: v for k, v in self.described.items() if k not in ("head", "c", "gamma", "fit_on")
-        }
+        settings = {k: v for k, v in self.described.items() if k not in _OF_THE_HEAD}
         if isinstance(detector, Custom):
             return fingerprint(settings, detector.fingerprint())
         if self.kind == "own" or "network" in self.settings:
@@ -79,6 +81,11 @@ class Roster:
     @property
     def names(self) -> list[str]:
         return [*self.entries, *self.aggregates]
+
+    @property
+    def listed(self) -> list[str]:
+        """Those that the section names itself."""
+        return list(self._given)
 
     @property
     def stages(self) -> list[str]:
@@ -130,6 +137,8 @@ class Roster:
         fit_on = settings.pop("fit_on", None)
         fit_on = [fit_on] if isinstance(fit_on, str) else fit_on
         require(fit_on is None or _are_names(fit_on), f"{where}.fit_on must list groups by name.")
+        harden = settings.pop("harden", None)
+        harden = None if harden is None else build(Hardening, harden, f"{where}.harden")
         if kind == "fusion":
             members = settings.pop("members", "full")
             settings = arguments(Fusion, settings, where, ("members",))
@@ -139,7 +148,7 @@ class Roster:
             supplied = (NETWORK_ARGUMENTS[kind],) if kind in NETWORK_ARGUMENTS else ()
             settings = arguments(CLASSES[kind], settings, where, supplied)
             settings |= {} if network is None else {"network": network}
-        self.entries[name] = Entry(kind, settings, fit_on)
+        self.entries[name] = Entry(kind, settings, fit_on, harden)
 
     def _kind(self, name: str, settings: Mapping[str, Any]) -> str:
         own = name.lower() not in _KINDS and settings.keys() & {"detector", "direction"}

@@ -32,6 +32,8 @@ class Scoring:
     jury: Jury
     fitting: Fitting
     shallow_arms: Sequence[Arm]
+    thresholds: Mapping[str, float]
+    """By detector, in a suite with adaptive attacks."""
 
     def jobs(self) -> list[FeatureJob]:
         """A feature stage for each group."""
@@ -84,12 +86,13 @@ class Scoring:
     ) -> Path:
         context, rules = self.fitting.features.context, self.evaluation.suite
         entries = self.fitting.roster.entries
-        settings = {
+        settings: dict[str, Any] = {
             "protocol": rules.protocol,
             "keep_misclassified": rules.keep_misclassified,
             "detectors": {name: entries[name].described for name in self.jury.detectors},
             "aggregates": {name: asdict(rule) for name, rule in self.jury.aggregates.items()},
         }
+        settings |= {"thresholds": self.thresholds} if self.thresholds else {}
         versions = [self.fitting.features.versions[name] for name in self.jury.members]
         inputs = {"features": job.stage.result, "detectors": fingerprint(versions)}
         split = self.evaluation.split
@@ -144,6 +147,8 @@ class Scoring:
         about: dict[str, Any] = {"fitted_on": _relation(table.arms, learnt(name))}
         if members := jury.members_of(name):
             about["members"] = members
+        if name in self.thresholds:
+            about["threshold"] = self.thresholds[name]
         if name in jury.detectors:
             folded = source is not None  # each fold's head already gives log-odds
             about["calibration"] = (

@@ -8,12 +8,13 @@ from typing import Any
 from torch import nn
 
 from advjury import lightning_modules, ranks
-from advjury.attacks import Suite, load_suite
+from advjury.attacks import Group, Suite, load_suite
 from advjury.attacks.losses import LOSSES
 from advjury.datamodules import AttackedDataModule, ImageDataModule, SavedClassifier
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import Experiment
 from advjury.experiment.context import Context
+from advjury.experiment.hardening import aimed_at_shallow, with_adaptive_arms
 from advjury.lightning_modules.base import Module
 from advjury.networks import Classifier
 from advjury.settings import arguments, build, parse_number
@@ -61,7 +62,12 @@ class Training:
             list(inspect.signature(SavedClassifier).parameters) if name == "classifier" else []
         )
         lengths = [field.name for field in dataclasses.fields(Length)]
-        known = [*lengths, *own_keys, *saved_keys, *(["attack"] if name == "shallow" else [])]
+        known = [
+            *lengths,
+            *own_keys,
+            *saved_keys,
+            *(["attack", "harden"] if name == "shallow" else []),
+        ]
         for key in section:
             if key not in known:
                 raise InputError(f"In {name}: {unknown('key', key, known)}")
@@ -71,6 +77,9 @@ class Training:
 
         self.saved = build(SavedClassifier, part(saved_keys), name)
         self.attacks = _shallow_attacks(section.get("attack")) if name == "shallow" else None
+        self.harden = section.get("harden")
+        if self.harden is not None:
+            self.all_attacks()
         self.length = build(Length, part(lengths), name)
         if not self.saved.given:
             self.arguments = arguments(MODULES[name], part(own_keys), name)
@@ -85,7 +94,15 @@ class Training:
             return self.saved.describe()
         settings = self.arguments | dataclasses.asdict(self.length)
         del settings["validations"]
+        if settings.get("attack", ...) is None:  # an option that is off is no part of the key
+            del settings["attack"]
         return settings | (self.attacks.groups[0].describe() if self.attacks else {})
+
+    def all_attacks(self) -> Group:
+        """Those that the shallow detectors learn from, with the adaptive ones of `harden`."""
+        assert self.attacks is not None
+        group = self.attacks.groups[0]
+        return group if self.harden is None else with_adaptive_arms(group, self.harden)
 
     def untrained(self, classifier: Classifier | None) -> nn.Module:
         """The network as it starts, so that settings can be tried before any training."""
@@ -94,12 +111,28 @@ class Training:
 
     def run(self, context: Context, classifier: Classifier | None = None) -> str:
         """Train `self.module` or load what was trained, and return the stage's result."""
-        data = self._data(classifier)
+        result = self._train(context, classifier, self.name, self.attacks, {})
+        if self.harden is None:
+            return result
+        assert isinstance(self.module, lightning_modules.ShallowModule)
+        group = aimed_at_shallow(self.all_attacks(), self.module.detectors(), result)
+        place = ("hardening", self.name)
+        return self._train(context, classifier, place, Suite(self.name, (group,)), group.describe())
+
+    def _train(
+        self,
+        context: Context,
+        classifier: Classifier | None,
+        place: str | tuple[str, ...],
+        attacks: Suite | None,
+        more: dict[str, Any],
+    ) -> str:
+        data = self._data(classifier, attacks)
         settings = self.settings() | {"seed": data.seed, "precision": context.hardware.precision}
         inputs = data.inputs("train")
         if classifier is not None and self.name == "libre":
             inputs["classifier"] = classifier.fingerprint()
-        stage = context.folder.open(self.name, settings, inputs)
+        stage = context.folder.open(place, settings | more, inputs)
         self._built(self.module, classifier)
         if not stage.finished:
             epochs = self.length.epochs
@@ -121,7 +154,7 @@ class Training:
             module.starting_from(classifier)
         return module.build(data.shape, data.classes, self.experiment.seed)
 
-    def _data(self, classifier: Classifier | None) -> ImageDataModule:
+    def _data(self, classifier: Classifier | None, attacks: Suite | None) -> ImageDataModule:
         experiment = self.experiment
         shared: dict[str, Any] = {
             "images": experiment.data,
@@ -130,9 +163,9 @@ class Training:
             "train_images": self.length.images,
             "seed": experiment.seed,
         }
-        if self.name == "shallow":
+        if attacks is not None:
             shared |= {"remember_logits": True, "val_images": 2 * experiment.batch_size}
-            return AttackedDataModule(classifier, self.attacks, **shared)
+            return AttackedDataModule(classifier, attacks, **shared)
         return ImageDataModule(**shared)
 
 

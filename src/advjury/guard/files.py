@@ -55,7 +55,9 @@ def write(
     """Store `guard`, whose classifier `spec` describes and whose detectors have these `settings`."""
     jury, detectors, states = guard.jury, {}, {}
     for name, detector in jury.detectors.items():
-        own = {key: value for key, value in settings[name].items() if key != "fit_on"}
+        own = {
+            key: value for key, value in settings[name].items() if key not in ("fit_on", "harden")
+        }
         detectors[name] = {"kind": own.pop("kind"), "sizes": _sizes(detector), "settings": own}
         for key, tensor in detector.state_dict().items():
             if not (isinstance(detector, Fusion) and key.startswith("members.")):

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from advjury.detectors import Observation
 from advjury.detectors.jury import Jury
-from advjury.errors import InputError, NonFiniteScoreError, require
+from advjury.detectors.target import JuryTarget
+from advjury.errors import InputError, NonFiniteScoreError, require, unknown
 from advjury.guard import files
 from advjury.image_files import Preprocessing
 from advjury.networks import Classifier
@@ -102,6 +103,15 @@ class Guard(nn.Module):
     def threshold(self) -> float:
         """Scores above it are rejected."""
         return self._threshold
+
+    def as_target(self, name: str | None, naturals: Tensor) -> JuryTarget:
+        """What an adaptive attack needs of the detector `name`, by default the one that decides."""
+        known = [*self.jury.detectors, *self.jury.aggregates]
+        if name is None or name == self.detector:
+            return JuryTarget(self.jury, self.detector, naturals, float(self.natural_scores.min()))
+        if name not in known:
+            raise unknown("detector", name, known)
+        return JuryTarget(self.jury, name, naturals)
 
     def forward(self, x: Tensor) -> Verdict:
         """Judge images [N, C, H, W] in [0, 1]. The verdict is on their device."""

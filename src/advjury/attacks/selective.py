@@ -1,0 +1,170 @@
+"""Gradient attacks on a classifier and a detector together, which return their best step."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from advjury.attacks import losses, norms
+from advjury.attacks.adaptive import Adaptive
+from advjury.attacks.norms import select
+from advjury.attacks.problem import Problem, Unfinished
+from advjury.errors import require
+from advjury.runtime import per_row
+
+_LAST_STEP = 0.02  # of the first
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Descent(Adaptive):
+    norm: str = "inf"
+    eps: float = 8 / 255
+    steps: int = 100
+    step_size: float | None = None
+    momentum: float = 0.5
+    random_start: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.momentum < 1, f"momentum must be below 1, not {self.momentum:g}.")
+
+    @property
+    def effort(self) -> str:
+        return f"{self.steps} steps"
+
+    @property
+    def passes(self) -> float:
+        return 2 * self.steps
+
+    @abstractmethod
+    def _probe(self, problem: Problem, point: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        """At `point`: the score [N] wherever it is misclassified, the way on, and the logits."""
+
+    def search(self, problem: Problem) -> Tensor:
+        left, best, point = Unfinished(problem), problem.x, problem.x
+        if self.random_start:
+            point = norms.random_point(point, self.norm, self.eps, problem.draws)
+        merit = problem.x.new_full((len(problem),), -torch.inf, dtype=torch.float64)
+        velocity = torch.zeros_like(point)
+        for step in range(self.steps + 1):
+            _, best, point, merit, velocity = left.drop(
+                step, merit > 0, best, point, merit, velocity
+            )
+            if not left:
+                break
+            part = left.problem
+            score, direction, logits = self._probe(part, point, step)
+            reached = self._merit(part, logits, score)
+            best, merit = select(reached > merit, point, best), reached.maximum(merit)
+            velocity = self.momentum * velocity + norms.unit(direction, "1")
+            point = point + self._length(step) * norms.ascent(velocity, self.norm)
+            point = norms.confine(point, part.x, self.norm, self.eps)
+        return left.finish(best)
+
+    def _length(self, step: int) -> float:
+        first = self.eps / 4 if self.step_size is None else self.step_size
+        remaining = (1 + math.cos(math.pi * step / max(1, self.steps))) / 2
+        return first * (_LAST_STEP + (1 - _LAST_STEP) * remaining)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectivePGD(_Descent):
+    """Each step serves one aim: a wrong class until it leads, and then a lower score.
+
+    After Bryniarski et al. (2021), with momentum and steps that shrink along a cosine. An image
+    stops once it is misclassified with a score below that of every natural image.
+
+    Args:
+        norm: `inf`, `2` or `1`.
+        eps: The budget.
+        steps: How many.
+        step_size: The first one's length; `eps / 4` by default.
+        momentum: The share of the earlier direction that a step keeps.
+        random_start: Start at a random point of the ball.
+        confidence: The lead in logits that the wrong class needs before a step goes to the score.
+    """
+
+    family: ClassVar[str] = "selective"
+
+    confidence: float = 0.0
+
+    def _probe(self, problem: Problem, point: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        def objective(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
+            part = problem[rows]
+            score = self._score(part, images, logits, part.fooled(logits), step)
+            ahead = part.fooled(logits, self.confidence)
+            return _reporting(score, torch.where(ahead, -score, losses.lead(logits, part.y)))
+
+        return problem.gradient(point, objective)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrthogonalPGD(SelectivePGD):
+    """As `SelectivePGD`, but each step's gradient is made orthogonal to the other aim's, so that it
+    does not undo that one (Bryniarski et al., 2021)."""
+
+    family: ClassVar[str] = "orthogonal"
+
+    def _probe(self, problem: Problem, point: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        def hiding(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
+            score = self._read(problem, images, logits, step).score
+            return _reporting(score, -score)
+
+        _, to_fool, logits = problem.gradient(point, problem.lead)
+        score, to_hide, _ = problem.gradient(point, hiding)
+        ahead = problem.fooled(logits, self.confidence)
+        own = norms.unit(select(ahead, to_hide, to_fool), "2")
+        other = norms.unit(select(ahead, to_fool, to_hide), "2")
+        overlap = (own * other).flatten(1).sum(1)
+        # Only a conflict is removed: where the aims agree, projecting would throw progress away.
+        rest = own - per_row(overlap.clamp(max=0), own) * other
+        return score, select(overlap > -0.999, rest, own), logits
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureMatching(_Descent):
+    """Make the logits and the detector's features those of a natural image of another class.
+
+    After Sabour et al. (2016) and Tramèr et al. (2020). That image, the guide, is the least
+    suspicious one of the likeliest wrong class. No gradient passes through the detector's head.
+    The settings are those of `SelectivePGD`.
+    """
+
+    family: ClassVar[str] = "matching"
+
+    def _probe(self, problem: Problem, point: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        guide_logits, guides = self.target.guides(problem.classifier)
+        order = guides.score.argsort(stable=True)
+        classes = guide_logits.argmax(1)[order]
+        appeal = problem.logits[:, classes].masked_fill(classes == problem.y[:, None], -torch.inf)
+        require(
+            appeal.isfinite().any(1).all(),
+            "Feature matching needs natural images of another class. Attack images of two or more "
+            "classes together.",
+        )
+        chosen = order[appeal.argmax(1)]
+
+        def objective(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
+            seen = self._read(problem, images, logits, step)
+            distance = _distance(logits, guide_logits, chosen[rows])
+            distance = distance + _distance(seen.features, guides.features, chosen[rows])
+            shortfall = (-losses.lead(logits, problem.y[rows])).clamp(min=0)
+            return _reporting(seen.score, -distance - shortfall)
+
+        return problem.gradient(point, objective)
+
+
+def _distance(values: Tensor, naturals: Tensor, chosen: Tensor) -> Tensor:
+    """[N]: the root mean square of `values` [N, F] less the `chosen` rows of `naturals` [M, F], in
+    units of the naturals' spread."""
+    spread = naturals.std(0, correction=0)
+    gaps = (values - naturals[chosen]) / torch.where(spread > 1e-6, spread, 1)
+    return (gaps.square().mean(1) + 1e-12).sqrt()
+
+
+def _reporting(score: Tensor, aim: Tensor) -> Tensor:
+    """The value of `score` with the gradient of `aim`, so that one pass gives both."""
+    return score.detach() + (aim - aim.detach())

@@ -1,0 +1,47 @@
+"""Gradients for steps that have none. Values stay exact; only an attacker sees a difference."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from advjury.randomness import Draws
+from advjury.runtime import per_row
+
+_PROBES = 16
+_RADIUS = 0.1  # of the input's spread: wide enough to cross the steps of a tree
+
+
+def is_attacked(x: Tensor) -> bool:
+    """Whether a gradient in `x` will be asked for."""
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def with_gradient_of(surrogate: Tensor, exact: Tensor) -> Tensor:
+    """The values of `exact`, with the gradient of `surrogate`."""
+    return exact.detach() + (surrogate - surrogate.detach()).to(exact.dtype)
+
+
+def straight_through(step: Callable[..., Tensor], x: Tensor, *settings: float) -> Tensor:
+    """`step(x, *settings)`, differentiated as if it changed nothing (Athalye et al., 2018)."""
+    exact = step(x.detach(), *settings)
+    return with_gradient_of(x, exact) if is_attacked(x) else exact
+
+
+def estimated(function: Callable[[Tensor], Tensor], x: Tensor, pixels: bool = False) -> Tensor:
+    """`function(x)` [N], with a gradient in `x` [N, ...] from differences along random directions.
+
+    With `pixels`, the function only sees values in [0, 1].
+    """
+    point = x.detach()
+    value = function(point)
+    if not is_attacked(x):
+        return value
+    radius = _RADIUS * point.flatten(1).std(1, correction=0).clamp(min=1e-2)
+    draws, slope = Draws.for_images(point, "probes"), torch.zeros_like(point)
+    for probe in range(_PROBES):
+        direction = draws.fork(probe).signs(*x.shape[1:]).to(x.dtype)
+        ends = (point + side * per_row(radius, x) * direction for side in (1, -1))
+        above, below = (function(end.clamp(0, 1) if pixels else end) for end in ends)
+        slope = slope + per_row((above - below) / (2 * radius * _PROBES), x) * direction
+    return with_gradient_of((x * slope).flatten(1).sum(1), value)

@@ -1,0 +1,88 @@
+"""A fitted detector as its attacker sees it."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor
+
+from advjury.attacks.adaptive import Reading
+from advjury.attacks.chunks import Chunks, pass_size
+from advjury.detectors.jury import Jury
+from advjury.detectors.observation import Observation
+from advjury.detectors.redrawing import Redrawable
+from advjury.detectors.shallow import Shallow
+from advjury.networks import Classifier
+from advjury.randomness import derive_seed
+
+MOST_GUIDES = 100
+
+
+class JuryTarget:
+    """One detector, fusion or aggregate of a jury, as `attacks.adaptive.Target` describes it.
+
+    It works on a copy, so an attack changes neither the jury's device nor its draws.
+
+    Args:
+        naturals: Images [M, C, H, W] among which feature matching finds its guides.
+    """
+
+    def __init__(
+        self,
+        jury: Jury,
+        name: str,
+        naturals: Tensor | None = None,
+        floor: float = -math.inf,
+        version: str = "",
+    ) -> None:
+        with torch.inference_mode(False):  # autograd refuses a state made under inference mode
+            self._jury = copy.deepcopy(jury.subset([name, *jury.members_of(name)]))
+        self._name, self._naturals, self.floor, self.version = name, naturals, floor, version
+        self._guides: tuple[Tensor, Reading] | None = None
+
+    def move(self, device: torch.device) -> None:
+        for detector in self._jury.detectors.values():
+            detector.to(device)
+        if self._naturals is not None and self._naturals.device != device:
+            self._naturals, self._guides = self._naturals.to(device), None
+
+    def read(
+        self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, label: int = 0
+    ) -> Reading:
+        members = self._jury.members
+        layers = [name for d in members.values() for name in d.hidden_layers(classifier, images)]
+        seen = Observation(classifier, images, layers, logits)
+        random = {name: d for name, d in members.items() if isinstance(d, Redrawable)}
+        features = {name: d.extract(seen) for name, d in members.items() if name not in random}
+        readings = []
+        for draw in range(draws if random else 1):
+            for name, detector in random.items():
+                features[name] = detector.redraw(derive_seed("attacker", label, draw)).extract(seen)
+            readings.append(self._reading(features))
+        return Reading(*(torch.stack(parts).mean(0) for parts in zip(*readings, strict=True)))
+
+    @torch.no_grad()
+    def guides(self, classifier: Classifier) -> tuple[Tensor, Reading]:
+        assert self._naturals is not None
+        naturals = self._naturals[:MOST_GUIDES].detach().float()
+
+        def work(rows: slice) -> tuple[Tensor, ...]:
+            logits = classifier(naturals[rows])
+            return logits, *self.read(classifier, naturals[rows], logits, 1)
+
+        if self._guides is None:
+            logits, *reading = Chunks(pass_size(naturals)).map(work, len(naturals))
+            self._guides = logits, Reading(*reading)
+        return self._guides
+
+    def _reading(self, features: dict[str, Tensor]) -> Reading:
+        jury = self._jury
+        scores, aggregate = jury.score(features), jury.aggregates.get(self._name)
+        votes = []
+        for name in jury.members_of(self._name) if aggregate else [self._name]:
+            detector = jury.detectors[name]
+            slope, intercept = detector.calibration
+            raw = not aggregate.calibrated if aggregate else isinstance(detector, Shallow)
+            votes.append(scores[name] if raw else slope * scores[name] + intercept)
+        joined = torch.cat([features[name].double() for name in jury.members], 1)
+        return Reading(scores[self._name], torch.stack(votes, 1), joined)

@@ -1,0 +1,215 @@
+"""Attacks that know the detector, against oracles and every bundled detector."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.optimize import linprog
+from torch import nn
+
+from advjury import Classifier, detectors
+from advjury.attacks import (
+    PGD,
+    AdaptiveSquare,
+    FeatureMatching,
+    OrthogonalPGD,
+    Penalised,
+    SelectivePGD,
+    base,
+    load_suite,
+    losses,
+)
+from advjury.detectors.jury import Aggregate, Jury
+from advjury.detectors.surrogates import estimated
+from advjury.detectors.target import JuryTarget
+from advjury.errors import InputError
+from tests.detectors.support import tiny_problem
+from tests.detectors.test_contract import MAKERS, fitted
+
+ADAPTIVE = {
+    "penalised": Penalised(eps=0.15, steps=4, loss="kl"),
+    "selective": SelectivePGD(eps=0.15, steps=6),
+    "selective-l2": SelectivePGD(norm="2", eps=1.5, steps=6, random_start=True),
+    "orthogonal": OrthogonalPGD(eps=0.15, steps=6),
+    "matching": FeatureMatching(eps=0.15, steps=6),
+    "adaptive-square": AdaptiveSquare(eps=0.3, queries=12),
+}
+each_attack = pytest.mark.parametrize("attack", ADAPTIVE.values(), ids=ADAPTIVE)
+
+
+def jury_of(classifier, x, y, *names):
+    members = {name: MAKERS[name](classifier, x.shape[1], 3).to(x.device) for name in names}
+    with torch.inference_mode():  # as under a Trainer
+        for member in members.values():
+            fitted(member, classifier, x, y)
+    return Jury(members, {"all": Aggregate("agree")})
+
+
+def calibrated(detector):
+    detector.calibration = torch.tensor([1.0, 0.0], dtype=torch.float64)
+    return detector
+
+
+def linear_case():
+    """A linear classifier of two classes, and a linear detector that partly opposes fooling it."""
+    model = nn.Sequential(nn.Flatten(), nn.Linear(48, 2))
+    x = 0.25 + torch.rand(12, 3, 4, 4) / 2
+    with torch.no_grad():
+        model[1].bias[0] += (model(x).diff().max() + 0.05).item()
+    normal = model[1].weight.detach().diff(dim=0)[0]
+    slope = 0.8 * normal / normal.norm() + F.normalize(torch.randn(48), dim=0)
+    detector = calibrated(detectors.Custom(lambda images: images.flatten(1) @ slope, "higher"))
+    return Classifier(model), x, normal, slope, JuryTarget(Jury({"d": detector}), "d", x)
+
+
+@pytest.mark.parametrize(
+    ("attack", "share"),
+    [
+        (SelectivePGD(eps=0.2, steps=300), 0.85),
+        (OrthogonalPGD(eps=0.2, steps=300), 0.85),
+        (AdaptiveSquare(eps=0.2, queries=600), 0.75),
+    ],
+    ids=["selective", "orthogonal", "square"],
+)
+def test_comes_near_the_linear_programmes_optimum(attack, share):
+    classifier, x, normal, slope, target = linear_case()
+    y = torch.zeros(len(x), dtype=torch.long)
+    needed = -classifier(x).diff()[:, 0]
+    costs, limits = slope.numpy(), -normal[None].numpy()
+    solved = [linprog(costs, limits, [-gap], bounds=(-0.2, 0.2)) for gap in needed.tolist()]
+    best = torch.tensor([solution.fun for solution in solved])
+
+    found = attack.aimed_at(target)(classifier, x, y)
+    blind = PGD(eps=0.2, steps=20)(classifier, x, y)
+    reached, unaware = ((images - x).flatten(1) @ slope for images in (found, blind))
+    assert (classifier(found).argmax(1) == 1).all()
+    assert (reached >= best - 1e-4).all()
+    assert ((unaware - reached) / (unaware - best)).mean() > share
+
+
+@pytest.mark.parametrize("natural", [False, True])
+@pytest.mark.parametrize("loss", losses.LOSSES)
+def test_penalised_follows_the_papers_formula(loss, natural):
+    classifier, x, y = tiny_problem()
+    members = {name: calibrated(MAKERS["shallow"](None, 3, 3)) for name in "ab"}
+    target = JuryTarget(Jury(members, {"agree": Aggregate("agree", calibrated=False)}), "agree")
+    attack = Penalised(eps=0.1, loss=loss, alpha=0.3, natural=natural).aimed_at(target)
+    start = dataclasses.replace(attack, steps=1, step_size=0.02, random_start=False)(
+        classifier, x, y
+    )
+    found = dataclasses.replace(attack, steps=2, step_size=0.02, random_start=False)(
+        classifier, x, y
+    )
+
+    point = start.clone().requires_grad_()
+    logits = classifier(point)
+    p, q = classifier(x).double().softmax(1), logits.double().softmax(1)
+    value = {
+        "ace": F.nll_loss(q.log(), y, reduction="none"),
+        "kl": (p * (p / q).log()).sum(1),
+        "fr": 2 * (p * q).sqrt().sum(1).acos(),
+        "gini": 1 - q.square().sum(1).sqrt(),
+    }[loss]
+    wrong = ((logits.argmax(1) != y) | natural).float()
+    for member in members.values():
+        bce = F.binary_cross_entropy_with_logits(member.network(logits), wrong, reduction="none")
+        value = value + 0.3 * bce
+    (gradient,) = torch.autograd.grad(value.sum(), point)
+    expected = (start + 0.02 * gradient.sign()).clamp(0, 1)
+    assert ((found - expected).abs() < 1e-6).float().mean() > 0.999
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_every_detector_can_be_descended(name):
+    """Its surrogate leaves the score exact, and steps along it lower that score."""
+    classifier, x, y = tiny_problem()
+    jury = jury_of(classifier, x, y, name)
+    target, detector, x, y = JuryTarget(jury, name), jury.detectors[name], x[40:], y[40:]
+    point = x.clone().requires_grad_()
+    score = target.read(classifier, point, classifier(point), draws=1).score
+    assert torch.autograd.grad(score.sum(), point)[0].isfinite().all()
+    if name not in ("eps", "kdbu"):
+        torch.testing.assert_close(score, detector(classifier, x), atol=1e-4, rtol=1e-4)
+
+    wrong = (classifier(x).argmax(1) + 1) % 3  # so that every step goes to the score
+    found = SelectivePGD(eps=0.05, steps=6).aimed_at(target)(classifier, x, wrong)
+    before, after = detector(classifier, x), detector(classifier, found)
+    assert (before - after).mean() > 0.25 * before.std()
+
+
+def test_a_random_detector_is_attacked_on_other_draws_than_it_is_judged_on():
+    classifier, x, y = tiny_problem()
+    jury = jury_of(classifier, x, y, "kdbu")
+    target, judged = JuryTarget(jury, "kdbu"), jury.detectors["kdbu"](classifier, x)
+
+    def seen(draws, label):
+        return target.read(classifier, x, classifier(x), draws, label).score
+
+    assert not torch.equal(seen(1, 0), judged)
+    assert (seen(16, 0) - seen(16, 1)).std() < (seen(1, 0) - seen(1, 1)).std() / 2
+    assert torch.equal(jury.detectors["kdbu"](classifier, x), judged)
+
+
+def test_a_numpy_detector_gets_an_estimated_gradient():
+    slope, x = np.linspace(-1, 1, 4), torch.rand(200, 4, requires_grad=True)
+    value = estimated(lambda rows: torch.from_numpy(rows.numpy() @ slope), x)
+    assert torch.equal(value, torch.from_numpy(x.detach().numpy() @ slope))
+    (gradient,) = torch.autograd.grad(value.sum(), x)
+    np.testing.assert_allclose(gradient.mean(0), slope, atol=0.06)
+
+    classifier, x, _ = tiny_problem()
+    detector = detectors.Custom(lambda images: images.numpy().mean((1, 2, 3)), "higher")
+    point = x.clone().requires_grad_()
+    assert torch.autograd.grad(detector(classifier, point).sum(), point)[0].mean() > 0
+
+
+@each_attack
+def test_contract(attack, placement, monkeypatch):
+    device, default = placement
+    classifier, x, y = (part.to(device) for part in tiny_problem())
+    jury = jury_of(classifier, x, y, "dss", "mahalanobis", "kdbu")
+    attack = attack.aimed_at(JuryTarget(jury, "all", x[:20]))
+    x, y, generator = x[50:], classifier(x[50:]).argmax(1), torch.get_rng_state()
+    with torch.device(default), torch.inference_mode():
+        found = attack(classifier, x, y)
+
+    norm, eps = attack.ball
+    assert found.shape == x.shape and found.min() >= 0 and found.max() <= 1
+    assert (found - x).flatten(1).norm(float(norm), 1).max() <= eps * (1 + 1e-5)
+    assert (classifier(found).argmax(1) != y).any()
+    assert torch.equal(torch.get_rng_state(), generator)
+    if default == "cpu":
+        assert torch.equal(attack(classifier, x, y), found)
+        monkeypatch.setattr(base, "pass_size", lambda _: 6)
+        assert ((attack(classifier, x, y) - found).abs() < 1e-3).float().mean() > 0.9
+
+
+def test_an_image_stops_below_the_lowest_natural_score():
+    classifier, x, _, slope, target = linear_case()
+    y, attack = torch.ones(len(x), dtype=torch.long), SelectivePGD(eps=0.2, steps=50)
+    lowest = attack.aimed_at(target)(classifier, x, y).flatten(1) @ slope
+    target.floor = float(lowest.max()) + 0.3
+    stopped = attack.aimed_at(target)(classifier, x, y).flatten(1) @ slope
+    assert (stopped < target.floor).all() and (stopped - lowest).mean() > 0.1
+
+
+def test_bad_use_is_named():
+    classifier, x, y = tiny_problem()
+    with pytest.raises(InputError, match="Call it on a Guard"):
+        SelectivePGD()(classifier, x, y)
+    with pytest.raises(InputError, match="momentum must be below 1"):
+        SelectivePGD(momentum=1)
+    with pytest.raises(InputError, match="nknown key '_target'"):
+        load_suite({"groups": {"g": {"attack": "selective", "_target": 1}}})
+    alone = JuryTarget(jury_of(classifier, x, y, "margin"), "margin", x[:1])
+    with pytest.raises(InputError, match="natural images of another class"):
+        FeatureMatching().aimed_at(alone)(classifier, x[:1], classifier(x[:1]).argmax(1))
+
+
+def test_a_groups_budget_reaches_all_its_attacks():
+    budgets = {
+        group.name: {a.ball for a in group.arms.values()} for group in load_suite("adaptive").groups
+    }
+    assert budgets == {f"linf-{n}": {("inf", n / 255)} for n in (1, 2, 4, 8, 128)}
