@@ -97,13 +97,14 @@ def _suite(
     only: list[str] | None = None,
     images: int | None = None,
     quantize: bool = False,
+    penalised: dict[str, Any] | None = None,
 ) -> Suite:
     """The keys of a suite file; docs/attacks.md explains them."""
     for wanted in only or ():
         if wanted not in groups:
             raise unknown("group", wanted, groups)
     chosen = tuple(
-        Group(group, _arms(arms, eps, f"groups.{group}"), quantize)
+        Group(group, _arms(arms, eps, penalised or {}, f"groups.{group}"), quantize)
         for group, arms in groups.items()
         if only is None or group in only
     )
@@ -119,7 +120,9 @@ def _suite(
     return Suite(name, chosen, protocol, keep, images)
 
 
-def _arms(entries: Any, eps: float | None, where: str) -> dict[str, Attack]:
+def _arms(
+    entries: Any, eps: float | None, penalised: dict[str, Any], where: str
+) -> dict[str, Attack]:
     """A group's attacks by name. A list in place of a value makes one arm for each item."""
     if isinstance(entries, Mapping) and "attacks" in entries:
         entries, own = build(_with_budget, entries, where)
@@ -133,6 +136,8 @@ def _arms(entries: Any, eps: float | None, where: str) -> dict[str, Attack]:
         settings = {"attack": entry} if isinstance(entry, str) else entry
         if not isinstance(settings, Mapping) or "attack" not in settings:
             raise InputError(f"In {where}: each attack needs a name, as in `{{attack: pgd}}`.")
+        if settings["attack"] == Penalised.family:
+            settings = {**penalised, **settings}
         varied = {key: value for key, value in settings.items() if isinstance(value, list)}
         for key, items in varied.items():
             require(items, f"In {where}: `{key}` is an empty list. Give it a value.")

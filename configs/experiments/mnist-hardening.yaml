@@ -1,0 +1,26 @@
+# The demo's classifier and `fusion`, beside a `fusion` that was fitted on attacks against itself.
+# `mnist-stronger` and `mnist-robust` change one other thing each, and meet the same attacks.
+base: demo
+reuse: [demo, mnist-*]
+
+detectors:
+  - agree
+  - fusion: {members: cheap}
+  - hardened:
+      kind: fusion
+      members: cheap
+      harden: {rounds: 4, images: 200, attacks: {attack: selective, eps: [0.125, 0.25], steps: 40}}
+guard: {detector: hardened}
+
+suites:
+  dss: false
+  adaptive:
+    images: 200
+    groups:
+      linf-0.125:
+        eps: 0.125
+        attacks: &attacks
+          - {attack: pgd, steps: 40, loss: [ace, gini]}
+          - {attack: penalised, alpha: 0.1, loss: [ace, gini]}
+          - {attack: [selective, matching], steps: 100}
+      linf-0.25: {eps: 0.25, attacks: *attacks}
