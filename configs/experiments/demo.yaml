@@ -36,3 +36,8 @@ suites:
       l2-2: {attack: pgd, norm: 2, eps: 2, loss: [ace, kl, fr, gini]}
       l1-40: {attack: pgd, norm: 1, eps: 40, loss: [ace, kl, fr, gini]}
   dss: {base: dss-light, eps: 0.3, only: [fgsm, pgd, deepfool], images: 300}
+  adaptive:
+    images: 40
+    detectors: [agree, fusion]
+    groups:
+      linf-0.2: {eps: 0.2, attacks: [pgd, {attack: selective, steps: 30}]}

@@ -9,18 +9,19 @@ detectors:
   - hardened:
       kind: fusion
       members: cheap
-      harden: {rounds: 4, images: 200, attacks: {attack: selective, eps: [0.125, 0.25], steps: 40}}
+      harden: {rounds: 4, images: 200, attacks: {attack: selective, eps: [0.1, 0.2], steps: 40}}
 guard: {detector: hardened}
 
 suites:
   dss: false
   adaptive:
     images: 200
+    detectors: null
     groups:
-      linf-0.125:
-        eps: 0.125
+      linf-0.2:
+        eps: 0.2
         attacks: &attacks
           - {attack: pgd, steps: 40, loss: [ace, gini]}
           - {attack: penalised, alpha: 0.1, loss: [ace, gini]}
           - {attack: [selective, matching], steps: 100}
-      linf-0.25: {eps: 0.25, attacks: *attacks}
+      linf-0.1: {eps: 0.1, attacks: *attacks}
