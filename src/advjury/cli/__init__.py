@@ -119,7 +119,7 @@ def _dispatch(arguments: list[str]) -> None:
 def _run(options: argparse.Namespace) -> None:
     name = configs.locate(options.experiment, "experiments").stem
     from advjury.experiment.config import read_experiment
-    from advjury.experiment.pipeline import Pipeline
+    from advjury.experiment.repeats import plan
     from advjury.settings import merge
 
     settings = read_experiment(options.experiment, options.overlay, options.set)
@@ -127,7 +127,7 @@ def _run(options: argparse.Namespace) -> None:
         settings = merge(settings, {"data": {"data_dir": options.data_dir}})
     if options.devices is not None:
         settings = merge(settings, {"trainer": {"devices": options.devices}})
-    Pipeline(name, settings).run(options.out or Path("runs", name), options.logger)
+    plan(name, settings).run(options.out or Path("runs", name), options.logger)
 
 
 def _exit(message: str, code: int, error: BaseException | None = None) -> NoReturn:

@@ -7,8 +7,8 @@ from typing import Any
 
 from advjury import configs
 from advjury.errors import require, unknown
-from advjury.experiment.config import overlaid, read_experiment
-from advjury.experiment.pipeline import Pipeline
+from advjury.experiment.config import overlaid, read_experiment, with_bases
+from advjury.experiment.repeats import plan
 
 LOGGERS = ("csv", "wandb", "tensorboard")
 
@@ -24,6 +24,8 @@ def run(
 ) -> list[dict[str, Any]]:
     """Run or resume an experiment, as `advjury run` does, and return the rows of `results.csv`.
 
+    With `repeat`, the rows are those of `spread.csv`.
+
     Args:
         experiment: A bundled name, a YAML file, or its settings. By default `quick` for your own
             model or data, and otherwise `demo`.
@@ -38,8 +40,7 @@ def run(
     if experiment is None:
         experiment = "demo" if model is None and data is None else "quick"
     if isinstance(experiment, Mapping):
-        name, own = "experiment", dict(experiment)
-        settings = overlaid(read_experiment(own.pop("base")), own) if "base" in own else own
+        name, settings = "experiment", with_bases(experiment)
     else:
         name = configs.locate(experiment, "experiments").stem
         settings = read_experiment(str(experiment))
@@ -49,7 +50,7 @@ def run(
         sections["data"] = data
     elif data is not None:  # nor do its split sizes
         settings["data"] = {"source": str(data) if isinstance(data, Path) else data}
-    pipeline = Pipeline(name, overlaid(settings, sections))
+    pipeline = plan(name, overlaid(settings, sections))
     require(
         pipeline.hardware.devices == 1 or hasattr(sys.modules["__main__"], "__file__"),
         "Several devices start the script again, so they need one. In a notebook, use one device.",

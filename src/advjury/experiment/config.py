@@ -16,6 +16,8 @@ from advjury.experiment.hardware import Hardware
 from advjury.reports.study import Study
 from advjury.settings import build, merge, parse_yaml, read_yaml
 
+_SINGLY = "one_at_a_time"
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -36,6 +38,7 @@ class Experiment:
     batch_size: int = 100
     cache_attacks: bool | str = False
     reuse: list[str] | str | None = None
+    repeat: dict[str, Any] | None = None
     study: Study = field(default_factory=Study)
     checkpoint_seconds: float = 120
     trainer: Hardware = field(default_factory=Hardware)
@@ -74,7 +77,7 @@ def read_experiment(
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         require(equals and key, f"--set needs KEY=VALUE, as in classifier.epochs=3, not '{key}'.")
-        settings = _assigned(settings, key.strip(), parse_yaml(text, f"The value of {key}"))
+        settings = assigned(settings, key.strip(), parse_yaml(text, f"The value of {key}"))
     return settings
 
 
@@ -86,19 +89,34 @@ def evaluations(section: Any) -> list[Evaluation]:
         where = f"suites.{name}"
         entry = {"base": entry} if isinstance(entry, str) else dict(entry)
         options = {key: entry.pop(key) for key in own if key in entry}
+        singly = entry.pop(_SINGLY, False)
+        require(isinstance(singly, bool), f"{where}.{_SINGLY} must be true or false.")
         if "base" in entry or "groups" in entry:
             entry.setdefault("name", name)
         else:
             entry["base"] = name
         for key in entry:
-            close = difflib.get_close_matches(key, own, n=1, cutoff=0.8)
-            require(not close, f"In {where}: {unknown('key', key, own)}")
-        found.append(build(Evaluation, options, where, suite=load_suite(entry, where)))
+            close = difflib.get_close_matches(key, [*own, _SINGLY], n=1, cutoff=0.8)
+            require(not close, f"In {where}: {unknown('key', key, close)}")
+        suite = load_suite(entry, where)
+        found.append(build(Evaluation, options, where, suite=_singly(suite) if singly else suite))
     names = [evaluation.suite.name for evaluation in found]
     require(
         len(set(names)) == len(names), f"Two suites share a name ({names}). Give each a `name`."
     )
     return found
+
+
+def _singly(suite: Suite) -> Suite:
+    """Each arm as a group of its own. The attack cache knows an arm in any group."""
+    groups = (
+        dataclasses.replace(group, name=f"{group.name}-{name}", arms={name: arm})
+        if len(group.arms) > 1
+        else group
+        for group in suite.groups
+        for name, arm in group.arms.items()
+    )
+    return dataclasses.replace(suite, groups=tuple(groups))
 
 
 def named_entries(section: Any, where: str) -> dict[str, Any]:
@@ -128,14 +146,34 @@ def _as_mapping(section: Any) -> Any:
 
 def _layered(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     require(path.resolve() not in children, f"{path} is its own `base`. Name another one.")
-    settings = read_yaml(path)
+    return with_bases(read_yaml(path), path.parent, (*children, path.resolve()))
+
+
+def with_bases(
+    given: Mapping[str, Any], beside: Path | None = None, children: tuple[Path, ...] = ()
+) -> dict[str, Any]:
+    """`given` on top of its `base`. A study describes one set-up, and so is not inherited."""
+
+    def read(name: Any) -> dict[str, Any]:
+        return _layered(configs.locate(str(name), "experiments", beside=beside), children)
+
+    settings = dict(given)
     for section in ("detectors", "suites"):
         if isinstance(settings.get(section), str):
             settings[section] = [settings[section]]
+    study = settings.get("study")
+    if isinstance(study, Mapping) and isinstance(names := study.get("published"), str | list):
+        published: dict[str, Any] = {}
+        for name in [names] if isinstance(names, str) else names:
+            theirs = (read(name).get("study") or {}).get("published")
+            require(theirs, f"study.published names '{name}', which has none. Name another.")
+            published = merge(published, theirs)
+        settings["study"] = {**study, "published": published}
     if "base" not in settings:
         return settings
-    base = configs.locate(str(settings.pop("base")), "experiments", beside=path.parent)
-    return overlaid(_layered(base, (*children, path.resolve())), settings)
+    base = read(settings.pop("base"))
+    base.pop("study", None)
+    return overlaid(base, settings)
 
 
 def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -144,11 +182,11 @@ def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     return merge(base | named, changes)
 
 
-def _assigned(settings: Any, key: str, value: Any) -> dict[str, Any]:
+def assigned(settings: Any, key: str, value: Any) -> dict[str, Any]:
     """`settings` with `value` at the dotted `key`. Existing keys may hold dots themselves."""
     settings = {"base": settings} if isinstance(settings, str) else _as_mapping(settings)
     settings = dict(settings) if isinstance(settings, Mapping) else {}
     known = [name for name in map(str, settings) if f"{key}.".startswith(f"{name}.")]
     head = max(known, key=len, default=key.partition(".")[0])
     rest = key[len(head) + 1 :]
-    return settings | {head: _assigned(settings.get(head), rest, value) if rest else value}
+    return settings | {head: assigned(settings.get(head), rest, value) if rest else value}

@@ -31,7 +31,7 @@ from advjury.storage import (
     writing,
 )
 
-RESULT_FILES = ("results.csv", "report.html", "timings.csv")
+RESULT_FILES = ("results.csv", "report.html", "timings.csv", "adaptive.csv")
 SPREAD_FILE = "spread.csv"
 _RECORD = "stage.json"
 _RESERVED = (

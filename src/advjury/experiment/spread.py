@@ -1,0 +1,90 @@
+"""The spread of an experiment's results over its repeats: `spread.csv` and its printed form."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, stdev
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from advjury.reports.results import Row, counted, percent
+
+_MOST_COLUMNS = 6
+
+
+def spread_rows(runs: Mapping[str, Sequence[Row]]) -> list[Row]:
+    """A row for each suite, group and detector, from each named run's rows of `results.csv`."""
+    cells: dict[tuple[str, str, str], dict[str, Row]] = {}
+    for run, rows in runs.items():
+        for row in rows:
+            cells.setdefault((row["suite"], row["cell"], row["detector"]), {})[run] = row
+
+    spread = []
+    for (suite, cell, detector), own in cells.items():
+        row = {"suite": suite, "cell": cell, "detector": detector}
+        row["runs"] = len(_known(r["auroc"] for r in own.values()))
+        for metric in ("auroc", "fpr95"):
+            mean, std = _moments(r[metric] for r in own.values())
+            row |= {f"{metric}_mean": round(mean, 6), f"{metric}_std": round(std, 6)}
+        for count in ("positives", "negatives"):
+            row[f"{count}_mean"] = round(fmean(r[count] for r in own.values()), 1)
+        for text in ("budget", "fitted_on"):
+            row[text] = " | ".join(dict.fromkeys(r[text] for r in own.values()))
+        row |= {f"auroc {run}": own[run]["auroc"] if run in own else math.nan for run in runs}
+        spread.append(row)
+    return spread
+
+
+def print_spread(console: Console, spread: Sequence[Row], runs: Sequence[str]) -> None:
+    """For each suite: every group's spread, and then each run's mean over the groups."""
+    for suite in dict.fromkeys(row["suite"] for row in spread):
+        rows = [row for row in spread if row["suite"] == suite]
+        detectors = list(dict.fromkeys(row["detector"] for row in rows))
+        groups: dict[str, dict[str, str]] = {}
+        for row in rows:
+            cell = _plus_minus(row["auroc_mean"], row["auroc_std"])
+            groups.setdefault(row["cell"], {})[row["detector"]] = cell
+        title = f"AUROC in percent, mean ± standard deviation of {counted(len(runs), 'run')}"
+        console.print(f"\n{suite}: {title}", style="bold")
+        _print_columns(console, detectors, groups)
+
+        means: dict[str, dict[str, str]] = {name: {} for name in ("all runs", *runs)}
+        for detector in detectors:
+            own = [row for row in rows if row["detector"] == detector]
+            each = {run: _moments(row[f"auroc {run}"] for row in own)[0] for run in runs}
+            means["all runs"][detector] = _plus_minus(*_moments(each.values()))
+            for run, mean in each.items():
+                means[run][detector] = percent(mean)
+        console.print(f"{suite}: mean over {counted(len(groups), 'group')}", style="bold")
+        _print_columns(console, detectors, means)
+
+
+def _print_columns(
+    console: Console, detectors: Sequence[str], columns: Mapping[str, Mapping[str, str]]
+) -> None:
+    headers = list(columns)
+    for start in range(0, len(headers), _MOST_COLUMNS):
+        shown = headers[start : start + _MOST_COLUMNS]
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+        table.add_column("detector", no_wrap=True)
+        for header in shown:
+            table.add_column(Text(header), justify="right", overflow="fold")
+        for name in detectors:
+            table.add_row(Text(name), *(Text(columns[header].get(name, "")) for header in shown))
+        console.print(table, "")
+
+
+def _known(values: Iterable[float]) -> list[float]:
+    return [value for value in values if not math.isnan(value)]
+
+
+def _moments(values: Iterable[float]) -> tuple[float, float]:
+    """The mean and the sample standard deviation, without the NaNs of groups with no positives."""
+    known = _known(values)
+    return fmean(known or [math.nan]), stdev(known) if len(known) > 1 else math.nan
+
+
+def _plus_minus(mean: float, std: float) -> str:
+    return percent(mean) if math.isnan(std) else f"{percent(mean)} ± {percent(std)}"
