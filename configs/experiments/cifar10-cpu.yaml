@@ -58,3 +58,11 @@ suites:
       [agree, shallow-mean, dss, nss, fs, mahalanobis, margin, fusion, fusion-cheap, agree-all,
        agree-trimmed, mean-all, max-all]
   dss: {base: dss-light, images: 500, transfer_from: fgsm}
+
+study:
+  title: Both papers' attacks on a ResNet-20 (AGREE's Table 2; DSS's Tables 1 and 3)
+  differences: >-
+    A ResNet-20, where the papers have ResNet-18, VGG19 and ResNet-50. Lighter attacks on a few hundred
+    images, and small networks, briefly trained. Under MEAD, NSS learns from a mixture of attacks,
+    where the paper's learns from one.
+  published: [agree-cifar10, dss-cifar10-vgg19, dss-cifar10-resnet50]

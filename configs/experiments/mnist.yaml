@@ -47,3 +47,20 @@ fitting:
 
 suites:
   dss: {base: dss, eps: 0.3, images: 1000}
+
+study:
+  title: DSS with LeNet on MNIST, on 1,000 images (Table 2)
+  differences: >-
+    The paper gives no recipe for the classifier or the inpainter, and no loop count or norm.
+    Five-fold cross-validation replaces its one split. LID's neighbours come from a fixed bank, and
+    the inpainter also removes noise.
+  published:
+    dss:
+      DSS, Table 2, MNIST, LeNet:
+        fs: {fgsm: 75.07, pgd: 80.96, cw: 88.33, deepfool: 74.84, square: 74.18, autoattack: 97.2}
+        kdbu: {fgsm: 98.99, pgd: 97.96, cw: 97.48, deepfool: 98.38, square: 99.34, autoattack: 77.01}
+        lid: {fgsm: 92.6, pgd: 89.12, cw: 83.21, deepfool: 85.13, square: 93.78, autoattack: 92.85}
+        mahalanobis: {fgsm: 99.45, pgd: 96.84, cw: 89.23, deepfool: 87.85, square: 98.84, autoattack: 96.88}
+        jtla: {fgsm: 96.87, pgd: 97.44, cw: 99.81, deepfool: 99.87, square: 98.74, autoattack: 82.17}
+        libre: {fgsm: 98.61, pgd: 96.54, cw: 97.49, deepfool: 97.62, square: 99.69, autoattack: 94.12}
+        dss: {fgsm: 100.0, pgd: 100.0, cw: 99.11, deepfool: 99.85, square: 100.0, autoattack: 100.0}
