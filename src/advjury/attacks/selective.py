@@ -24,7 +24,7 @@ class _Descent(Adaptive):
     eps: float = 8 / 255
     steps: int = 100
     step_size: float | None = None
-    momentum: float = 0.5
+    momentum: float = 0.75
     random_start: bool = False
 
     def __post_init__(self) -> None:
@@ -65,7 +65,7 @@ class _Descent(Adaptive):
         return left.finish(best)
 
     def _length(self, step: int) -> float:
-        first = self.eps / 4 if self.step_size is None else self.step_size
+        first = self.eps / 2 if self.step_size is None else self.step_size
         remaining = (1 + math.cos(math.pi * step / max(1, self.steps))) / 2
         return first * (_LAST_STEP + (1 - _LAST_STEP) * remaining)
 
@@ -81,7 +81,7 @@ class SelectivePGD(_Descent):
         norm: `inf`, `2` or `1`.
         eps: The budget.
         steps: How many.
-        step_size: The first one's length; `eps / 4` by default.
+        step_size: The first one's length; `eps / 2` by default.
         momentum: The share of the earlier direction that a step keeps.
         random_start: Start at a random point of the ball.
         confidence: The lead in logits that the wrong class needs before a step goes to the score.
