@@ -1,29 +1,57 @@
-"""`advjury report`: a run's page, made again from its score tables."""
+"""`advjury report`: a run's page made again from its score tables, or several runs compared."""
 
 import argparse
 from pathlib import Path
 
 from advjury.errors import require
 
+_FILES = {
+    "out": "the page (default: DIR/report.html, or comparison.html for several runs)",
+    "markdown": "also write the tables as Markdown",
+    "latex": "also write the tables as LaTeX",
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="a finished run")
+    parser.add_argument(
+        "folders", type=Path, nargs="+", metavar="DIR", help="a finished run; several are compared"
+    )
+    for name, purpose in _FILES.items():
+        parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=purpose)
+    parser.add_argument("--pdf", type=Path, metavar="FOLDER", help="also write each figure as PDF")
 
 
 def run(options: argparse.Namespace) -> None:
-    from advjury.reports.page import render_page
-    from advjury.reports.results import result_rows
-    from advjury.storage import read_json, write_bytes
-    from advjury.tables import ScoreTable
+    folders = list({folder.resolve(): folder for folder in options.folders}.values())
+    default = folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html")
+    options.out = options.out or default
+    _check_outputs(options)
 
-    folder = options.folder
-    about = read_json(folder / "run.json") if (folder / "run.json").is_file() else {}
-    paths = [folder / name for name in about.pop("tables", ())]
-    require(
-        paths and all(path.is_file() for path in paths),
-        f"'{folder}' holds no finished run. Finish it with `advjury run`, or check the path.",
-    )
-    tables = [ScoreTable.load(path) for path in paths]
-    rows = [row for table in tables for row in result_rows(table)]
-    write_bytes(folder / "report.html", render_page(tables, rows, about).encode())
-    print(folder / "report.html")
+    from advjury.reports import exports
+    from advjury.reports.comparison import compare
+    from advjury.reports.outline import outline
+    from advjury.reports.page import render_page
+    from advjury.reports.run import Run
+    from advjury.storage import write_bytes
+
+    runs = [Run.load(folder) for folder in folders]
+    report = outline(runs[0]) if len(runs) == 1 else compare(runs)
+    for name, render in zip(_FILES, (render_page, exports.markdown, exports.latex), strict=True):
+        if path := getattr(options, name):
+            write_bytes(path, render(report).encode())
+            print(path, flush=True)
+    if options.pdf:
+        print(f"{options.pdf}: {exports.write_pdfs(report, options.pdf)} PDF files")
+
+
+def _check_outputs(options: argparse.Namespace) -> None:
+    paths = {name: getattr(options, name) for name in (*_FILES, "pdf") if getattr(options, name)}
+    for name, path in paths.items():
+        if name == "pdf":
+            require(not path.is_file(), f"--pdf needs a folder, but '{path}' is a file. Name one.")
+        else:
+            require(
+                not path.is_dir(), f"--{name} needs a file, but '{path}' is a folder. Name one."
+            )
+    distinct = {path.resolve() for path in paths.values()}
+    require(len(distinct) == len(paths), "Two outputs have the same path. Give each its own.")

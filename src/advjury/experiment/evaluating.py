@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from advjury import ranks
-from advjury.experiment.costs import detector_costs, forecast
+from advjury.experiment.costs import detector_costs, forecast, seconds_per_image
 from advjury.experiment.publishing import Publisher
 from advjury.experiment.scoring import Scoring
+from advjury.experiment.tracing import trace_dss
 from advjury.reports.results import Row
 from advjury.storage import fingerprint, read_json, write_json
 
-_COSTS = "costs.json"
+_COSTS, _TRAJECTORIES = "costs.json", "trajectories.safetensors"
 _TIMED_IMAGES = 50
 
 
@@ -35,12 +36,18 @@ def evaluate(suites: Sequence[Scoring], about: Mapping[str, Any]) -> list[Row]:
             size = forecast(left, suite.jury, batch.to(context.hardware.device), ranks.world_size())
             context.console.print(f"{suite.evaluation.suite.name}: {size}")
 
-    def measure() -> None:
-        x = batch.images.to(context.hardware.device)
-        costs = detector_costs([suite.jury for suite in suites], fitting.features.classifier, x)
-        write_json(
-            stage.folder / _COSTS, {"costs": costs, "environment": context.hardware.describe()}
-        )
+    def measure() -> list[str]:
+        classifier, x = fitting.features.classifier, batch.images.to(context.hardware.device)
+        measured = {
+            "costs": detector_costs([suite.jury for suite in suites], classifier, x),
+            "classifier_cost": seconds_per_image(partial(classifier, x), x),
+            "environment": context.hardware.describe(),
+        }
+        if traced := trace_dss(zip(suites, jobs, strict=True), classifier, x.device):
+            traced.save(stage.folder / _TRAJECTORIES)
+            measured["trajectories"] = f"{stage.name}/{_TRAJECTORIES}"
+        write_json(stage.folder / _COSTS, measured)
+        return [_COSTS, _TRAJECTORIES] if traced else [_COSTS]
 
     with ExitStack() as stack:
         loggers = [] if stage.finished else stack.enter_context(context.dashboards.open(stage))
@@ -48,9 +55,8 @@ def evaluate(suites: Sequence[Scoring], about: Mapping[str, Any]) -> list[Row]:
         for suite, own in zip(suites, jobs, strict=True):
             for path in suite.run(own):
                 ranks.on_root(partial(publisher.add, path))
-        if not stage.finished:
-            ranks.on_root(measure)
+        made = [] if stage.finished else ranks.on_root(measure)
         ranks.on_root(partial(publisher.finish, {**about, **read_json(stage.folder / _COSTS)}))
     if not stage.finished:
-        context.folder.finish(stage, _COSTS)
+        context.folder.finish(stage, *made)
     return publisher.rows

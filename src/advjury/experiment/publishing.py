@@ -8,11 +8,15 @@ from lightning.pytorch.loggers import Logger
 
 from advjury.callbacks.dashboards import log_images, log_picture, log_table
 from advjury.experiment.folder import RunFolder
-from advjury.reports import figures
+from advjury.reports import groups
+from advjury.reports.adaptive import adaptive_rows
+from advjury.reports.charts import pen
+from advjury.reports.outline import outline
 from advjury.reports.page import render_page
-from advjury.reports.results import Row, attack_rows, by_suite, result_rows, summarise
+from advjury.reports.results import Row, attack_rows, is_adaptive, result_rows, summarise
+from advjury.reports.run import Run
 from advjury.reports.sheets import csv_text
-from advjury.reports.terminal import print_guard, print_results
+from advjury.reports.terminal import print_adaptive, print_guard, print_results
 from advjury.tables import ScoreTable
 
 
@@ -35,6 +39,12 @@ class Publisher:
 
         prefix = f"{table.suite}/{table.group}"
         metrics = {f"{prefix}/{r['detector']}/{m}": r[m] for r in rows for m in ("auroc", "fpr95")}
+        if is_adaptive(table):  # only figures that say which attacks they are of
+            metrics = {
+                f"{prefix}/{row['detector']}/{row['attacks']}/{metric}": row[metric]
+                for row in adaptive_rows(table)
+                for metric in ("auroc", "evaded")
+            }
         for arm in attack_rows(table):
             metrics[f"{prefix}/success/{arm['attack']}"] = arm["success"]
             if arm["stalled"]:
@@ -45,15 +55,20 @@ class Publisher:
         for logger in self.loggers:
             logger.log_metrics(metrics, step)
         if dashboards := self.loggers[1:]:  # for CSV alone, the report has the pictures
-            log_picture(dashboards, f"{prefix}/roc", figures.roc_curves(table), step)
-            log_picture(dashboards, f"{prefix}/scores", figures.histograms(table), step)
+            from advjury.reports.figures import picture  # matplotlib is slow to import
+
+            pens = {name: pen(i) for i, name in enumerate(groups.plotted_detectors(table))}
+            if pens and rows[0]["positives"]:
+                for figure in (groups.roc_figure(table, pens), groups.histograms(table)):
+                    log_picture(dashboards, f"{prefix}/{figure.key}", picture(figure), step)
             log_images(dashboards, f"{prefix}/examples", table.examples, step)
 
     def finish(self, about: Mapping[str, Any]) -> None:
-        """Write `results.csv`, `timings.csv` and `report.html`, and print the results."""
+        """Write the result files and `report.html`, and print the results."""
+        run = Run(self.folder.path, self.tables, self.rows, about)
         means = {
             f"{suite}/{line.detector}/{metric}": getattr(line, metric)
-            for suite, tables in by_suite(self.tables).items()
+            for suite, tables in run.suites.items()
             for line in summarise(tables, self.rows)
             for metric in ("auroc", "fpr95")
         }
@@ -68,12 +83,16 @@ class Publisher:
             timings.append({"what": "detector, per image", "name": name, "seconds": round(cost, 8)})
         files = {
             "timings.csv": lambda: csv_text(timings),
-            "report.html": lambda: render_page(self.tables, self.rows, about),
+            "report.html": lambda: render_page(outline(run)),
             "results.csv": lambda: csv_text(self.rows),
         }
+        if run.adaptive_rows:
+            log_table(self.loggers, "adaptive", run.adaptive_rows)
+            files["adaptive.csv"] = lambda: csv_text(run.adaptive_rows)
         self.folder.publish(self.paths, about, files)
         console = self.folder.console
         print_results(console, self.tables, self.rows, about["costs"])
+        print_adaptive(console, run)
         print_guard(console, about["guard"])
         path = self.folder.path
         console.print(f"\nResults: {path / 'results.csv'}\nReport:  {path / 'report.html'}")

@@ -1,63 +1,135 @@
-"""Plots of a score table."""
+"""The report's figures drawn by matplotlib, for PDF files and dashboards."""
 
 import io
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from matplotlib import colormaps, rc_context
-from matplotlib.figure import Figure
+import matplotlib.figure
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
 from PIL import Image
 
-from advjury.metrics import roc
-from advjury.reports.results import classes
-from advjury.tables import ScoreTable
+from advjury.reports.blocks import Cell, Strip, Table, as_cell
+from advjury.reports.charts import Chart, Figure
+from advjury.reports.pictures import contact_sheet
 
-# Users' names are text, not formulas.
-_STYLE = rc_context({"text.parse_math": False, "font.size": 8, "axes.spines.top": False})
+Canvas = matplotlib.figure.Figure
+
+_LETTER = 0.068  # inches, about
+_LINE = 0.16
 
 
-@_STYLE
-def roc_curves(table: ScoreTable) -> Image.Image:
-    """Every detector's ROC on one group."""
-    figure = Figure((5.4, 3.6))
-    figure.subplots_adjust(0.1, 0.12, 0.7, 0.97)
-    axes = figure.subplots()
-    axes.plot([0, 1], [0, 1], color="0.8", linewidth=0.8)
-    lines = []
-    for index, (name, about) in enumerate(table.detectors.items()):
-        colour = colormaps["tab10"](index % 10)
-        style: dict[str, Any] = {
-            "linewidth": 2 if "members" in about else 1,
-            "linestyle": ("-", "--")[index // 10 % 2],
-        }
-        lines += axes.plot(*roc(*classes(table, name).flat), color=colour, **style)
-    axes.set(xlabel="false-positive rate", ylabel="true-positive rate")
-    axes.legend(
-        lines, list(table.detectors), loc="upper left", bbox_to_anchor=(1, 1), frameon=False
+def picture(figure: Figure) -> Image.Image:
+    """For a dashboard."""
+    with _saved(figure, format="png", dpi=110) as file:
+        return Image.open(file).convert("RGB")
+
+
+def pdf(block: Figure | Strip | Table) -> bytes:
+    """One page, cropped to the figure. The caption is left to the document that includes it."""
+    with _saved(block, format="pdf", metadata={"CreationDate": None}) as file:
+        return file.getvalue()
+
+
+@contextmanager
+def _saved(block: Figure | Strip | Table, **options: Any) -> Iterator[io.BytesIO]:
+    # Users' names are text, not formulas. Type 42 fonts are what publishers ask for.
+    style = {"text.parse_math": False, "text.usetex": False, "font.size": 8, "pdf.fonttype": 42}
+    with rc_context(style), io.BytesIO() as file:
+        if isinstance(block, Figure):
+            canvas = _charts(block)
+        else:
+            canvas = _strip(block) if isinstance(block, Strip) else _heat_map(block)
+        canvas.savefig(file, bbox_inches="tight", **options)
+        yield file
+
+
+def _charts(figure: Figure) -> Canvas:
+    columns = min(5 if figure.small else 3, len(figure.charts))
+    rows = math.ceil(len(figure.charts) / columns)
+    width, height = (1.7, 1.25) if figure.small else (3.3, 2.8)
+    canvas = Canvas((width * columns, height * rows))
+    canvas.subplots_adjust(0, 0, 1, 1, *((0.12, 0.6) if figure.small else (0.25, 0.35)))
+    handles = {}
+    for place, chart in enumerate(figure.charts, 1):
+        handles |= _chart(canvas.add_subplot(rows, columns, place), chart, figure.small)
+    legend = canvas.legend(
+        handles.values(),
+        ["?"] * len(handles),  # matplotlib would drop a label that starts with an underscore
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        ncols=math.ceil(len(handles) * _LINE / (height * rows)),
+        frameon=False,
     )
-    return _picture(figure)
+    for text, label in zip(legend.get_texts(), handles, strict=True):
+        text.set_text(label)
+    return canvas
 
 
-@_STYLE
-def histograms(table: ScoreTable) -> Image.Image:
-    """Each detector's scores of the negatives and the positives."""
-    columns = min(4, len(table.detectors))
-    rows = math.ceil(len(table.detectors) / columns)
-    figure = Figure((2 * columns, 1.4 * rows + 0.3))
-    figure.subplots_adjust(0.03, 0.25 / rows, 0.97, 1 - 0.35 / rows, hspace=0.7)
-    for index, name in enumerate(table.detectors, 1):
-        axes = figure.add_subplot(rows, columns, index)
-        scores = [part[part.isfinite()].numpy() for part in classes(table, name).flat]
-        labels = ["natural", "adversarial"]
-        axes.hist(scores, 30, histtype="stepfilled", alpha=0.55, label=labels)
-        axes.set(title=name, yticks=[])
-    figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="upper right", ncols=2, frameon=False
-    )
-    return _picture(figure)
+def _chart(axes: Axes, chart: Chart, small: bool) -> dict[str, Any]:
+    """Everything is placed by its share of the axes, exactly as on the page."""
+    handles: dict[str, Any] = {}
+    if chart.chance:
+        axes.plot((0, 1), chart.y.share(chart.chance), color="0.6", linewidth=0.7, dashes=(3, 3))
+    for series in chart.series:
+        x, y, pen = chart.x.share(series.x), chart.y.share(series.y), series.pen
+        if series.kind == "area":
+            (handles[series.label],) = axes.fill(x, y, color=pen.colour, alpha=0.55, linewidth=0)
+            continue
+        known = np.isfinite(y)
+        (handles[series.label],) = axes.plot(
+            x[known],
+            y[known],
+            color=pen.colour,
+            linewidth=0.75 * pen.width,
+            dashes=pen.dashes,
+            marker="." if series.kind == "points" else "",
+            zorder=2 + pen.width,
+            clip_on=False,
+        )
+    for drawn, axis in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
+        drawn.set_ticks(axis.share(list(axis.ticks)), list(axis.ticks.values()))
+        drawn.set_label_text("" if small else axis.label)
+    axes.set(xlim=(0, 1), ylim=(0, 1), title=chart.title)
+    axes.spines[["top", "right", *(["left"] if small else [])]].set_visible(False)
+    axes.grid(not small, **({} if small else {"color": "0.92"}))  # type: ignore[arg-type]
+    return handles
 
 
-def _picture(figure: Figure) -> Image.Image:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=110)
-    return Image.open(png).convert("RGB")
+def _heat_map(table: Table) -> Canvas:
+    cells = [[as_cell(entry) for entry in row[1:]] for row in table.rows]
+    letters = max(len(text) for row in cells for cell in row for text in (cell.text, cell.note))
+    labels = [as_cell(row[0]).text for row in table.rows]
+    axes = _grid(labels, list(map(as_cell, table.header[1:])), _LETTER * (letters + 2), 0.32)
+    for y, row in enumerate(cells):
+        for x, cell in enumerate(row):
+            axes.add_artist(Rectangle((x, y), 1, 1, facecolor=cell.colour, edgecolor="white"))
+            middle = {"ha": "center", "va": "center", "in_layout": False}
+            axes.text(x + 0.5, y + (0.35 if cell.note else 0.5), cell.text, **middle)  # type: ignore[arg-type]
+            axes.text(x + 0.5, y + 0.76, cell.note, fontsize=6, **middle)  # type: ignore[arg-type]
+    return axes.figure  # type: ignore[return-value]
+
+
+def _strip(strip: Strip) -> Canvas:
+    height, width = strip.images.shape[3:]
+    axes = _grid(list(strip.rows), list(strip.columns), 0.7, 0.7 * height / width)
+    extent = (0, len(strip.columns), len(strip.rows), 0)
+    axes.imshow(contact_sheet(strip.images), extent=extent, aspect="auto", interpolation="none")
+    return axes.figure  # type: ignore[return-value]
+
+
+def _grid(rows: list[str], columns: list[Cell], width: float, height: float) -> Axes:
+    """Axes in which each cell is a unit square, with labels to the left and above."""
+    axes = Canvas((width * len(columns), height * len(rows))).add_axes((0, 0, 1, 1))
+    names = [f"{name.text}\n{name.note}".strip() for name in columns]
+    crowded = max(len(name.text) for name in columns) * _LETTER > width
+    axes.xaxis.tick_top()
+    axes.set_xticks(np.arange(len(names)) + 0.5, names, rotation=90 if crowded else 0)
+    axes.set_yticks(np.arange(len(rows)) + 0.5, rows)
+    axes.set(xlim=(0, len(names)), ylim=(len(rows), 0), frame_on=False)
+    axes.tick_params(length=0)
+    return axes

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+_LARGEST = 80
+
 
 def to_bytes(images: Tensor) -> Tensor:
     """Images in [0, 1] as uint8, on the CPU."""
@@ -17,9 +19,18 @@ def image_grid(rows: Tensor) -> Image.Image:
     Anything but three channels is shown as the first channel, in grey.
     """
     pixels = rows.cpu() if rows.dtype == torch.uint8 else to_bytes(rows)
+    zoom = max(1, 64 // max(pixels.shape[3:]))
+    return _tiled(pixels.repeat_interleave(zoom, 3).repeat_interleave(zoom, 4))
+
+
+def contact_sheet(rows: Tensor) -> Image.Image:
+    """As `image_grid`, for uint8 images, but small in bytes: large images are reduced."""
+    step = -(-max(rows.shape[3:]) // _LARGEST)
+    return _tiled(rows[..., ::step, ::step])  # averaging would hide the perturbations
+
+
+def _tiled(pixels: Tensor) -> Image.Image:
     if pixels.shape[2] != 3:
         pixels = pixels[:, :, :1].expand(-1, -1, 3, -1, -1)
-    zoom = max(1, 64 // max(pixels.shape[3:]))
-    pixels = pixels.repeat_interleave(zoom, 3).repeat_interleave(zoom, 4)
     tiles = F.pad(pixels, (1, 1, 1, 1), value=255).permute(0, 3, 1, 4, 2)
     return Image.fromarray(tiles.flatten(2, 3).flatten(0, 1).numpy())

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from advjury.metrics import auroc_interval, detection, hardest
-from advjury.tables import ScoreTable
+from advjury.reports.adaptive import targets
+from advjury.tables import FeatureTable, ScoreTable
 
 Row = dict[str, Any]
 
@@ -38,21 +39,41 @@ def classes(table: ScoreTable, detector: str) -> Classes:
     return Classes(torch.cat([clean, noisy], 1), hardest(attacked, fooled), fooled.any(1))
 
 
-def result_rows(table: ScoreTable) -> list[Row]:
-    """One row for each detector. Rates are fractions."""
-    rows = []
-    for detector, about in table.detectors.items():
+def is_adaptive(table: FeatureTable) -> bool:
+    """Whether any attack of the group knows a detector."""
+    return any(arm.get("against") for arm in table.arms)
+
+
+def result_rows(table: ScoreTable, earlier: Sequence[Row] = ()) -> list[Row]:
+    """One row for each detector. Rates are fractions.
+
+    The bootstrap is the slow part, so an `earlier` row with the same AUROC lends its interval.
+    """
+    rows, attacked = list[Row](), targets(table)
+    for place, (detector, about) in enumerate(table.detectors.items()):
         scores = classes(table, detector)
         found = detection(*scores.flat)
-        low, high = auroc_interval(*scores)
+        if place < len(earlier) and float(earlier[place]["auroc"]) == round(found.auroc, 6):
+            low, high = float(earlier[place]["auroc_low"]), float(earlier[place]["auroc_high"])
+        else:
+            low, high = auroc_interval(*scores)
         rates = {"auroc": found.auroc, "auroc_low": low, "auroc_high": high, "fpr95": found.fpr95}
+        budget = table.budget
+        if is_adaptive(table):
+            aim = "adaptive" if detector in attacked else "adaptive against other detectors"
+            budget = f"{aim}; {budget}"
         rows.append(
             {"suite": table.suite, "cell": table.group, "detector": detector}
             | {name: round(rate, 6) for name, rate in rates.items()}
             | {"positives": found.positives, "negatives": found.negatives}
-            | {"budget": table.budget, "fitted_on": about["fitted_on"]}
+            | {"budget": budget, "fitted_on": about["fitted_on"]}
         )
     return rows
+
+
+def fitted_here(row: Row) -> bool:
+    """Whether the detector learnt from some of the very attacks that it is judged on."""
+    return row["fitted_on"].startswith(("this attack", "part of this group"))
 
 
 def attack_rows(table: ScoreTable) -> list[Row]:
@@ -81,8 +102,9 @@ class Summary(NamedTuple):
 
 
 def summarise(tables: Sequence[ScoreTable], rows: Iterable[Row]) -> list[Summary]:
-    """A line for each detector of one suite's `tables`."""
-    own = [row for row in rows if row["suite"] == tables[0].suite]
+    """A line for each detector, over these `tables` of one suite."""
+    groups = {(table.suite, table.group) for table in tables}
+    own = [row for row in rows if (row["suite"], row["cell"]) in groups]
     cells = {name: [row for row in own if row["detector"] == name] for name in tables[0].detectors}
 
     def known(name: str, metric: str) -> list[float]:
@@ -99,11 +121,22 @@ def summarise(tables: Sequence[ScoreTable], rows: Iterable[Row]) -> list[Summary
 
 
 def by_suite(tables: Iterable[ScoreTable]) -> dict[str, list[ScoreTable]]:
-    """The tables of each suite, in their order."""
+    """The non-adaptive tables of each suite, in their order. Adaptive ones join no mean."""
     suites: dict[str, list[ScoreTable]] = {}
     for table in tables:
-        suites.setdefault(table.suite, []).append(table)
+        if not is_adaptive(table):
+            suites.setdefault(table.suite, []).append(table)
     return suites
+
+
+def mean_known(rates: Iterable[float]) -> float:
+    """The mean of those that are not NaN, or NaN if there are none."""
+    return fmean([rate for rate in rates if not math.isnan(rate)] or [math.nan])
+
+
+def worst_row(rows: Iterable[Row]) -> Row | None:
+    """The one with the lowest AUROC, if any has positives."""
+    return min((row for row in rows if row["positives"]), key=lambda r: r["auroc"], default=None)
 
 
 def percent(rate: float) -> str:

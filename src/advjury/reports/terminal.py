@@ -8,7 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from advjury.reports.results import Row, by_suite, counted, percent, summarise
+from advjury.reports.adaptive import ATTACKS
+from advjury.reports.results import Row, by_suite, counted, fitted_here, percent, summarise
+from advjury.reports.run import Run
+from advjury.reports.survival import EVADED, paired
 from advjury.tables import ScoreTable
 
 _MOST_COLUMNS = 6
@@ -17,11 +20,11 @@ _MOST_COLUMNS = 6
 def print_results(
     console: Console, tables: Sequence[ScoreTable], rows: Sequence[Row], costs: Mapping[str, float]
 ) -> None:
-    """A table for each suite, with its groups' counts and budgets under it."""
+    """A table for each suite's non-adaptive groups, with their counts and budgets under it."""
     for suite, groups in by_suite(tables).items():
         lines = summarise(groups, rows)
         shown = groups if len(groups) <= _MOST_COLUMNS else []
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+        table = _table()
         table.add_column("detector", no_wrap=True)
         for header in (*(group.group for group in shown), "mean", "worst", "FPR95", "ms/image"):
             table.add_column(Text(header), justify="right", overflow="fold")
@@ -32,7 +35,8 @@ def print_results(
             cost = f"{1000 * costs[line.detector]:.2f}" if line.detector in costs else ""
             table.add_row(*map(Text, (line.detector, *cells, *means, cost, line.best_member)))
         console.print(
-            f"\n{suite}: AUROC in percent, over {counted(len(groups), 'group')}", style="bold"
+            f"\n{suite}: AUROC in percent, over {counted(len(groups), 'non-adaptive group')}",
+            style="bold",
         )
         console.print(table)
         for row in lines[0].cells[: len(shown)]:
@@ -41,6 +45,29 @@ def print_results(
         legend = "* fitted on this group's attacks, or on some of them"
         details = "results.csv has each group's figures, counts and budget, and what was fitted on."
         console.print(legend if shown else details, style="dim")
+
+
+def print_adaptive(console: Console, run: Run) -> None:
+    """Adaptive figures beside non-adaptive ones, and the checks of the attacks."""
+    for suite in dict.fromkeys(row["suite"] for row in run.adaptive_rows):
+        kinds, lines = paired([row for row in run.adaptive_rows if row["suite"] == suite])
+        table = _table()
+        for header in ("detector", "group"):
+            table.add_column(header, overflow="fold")
+        for header in ("images", *(ATTACKS[kind] for kind in kinds)):
+            table.add_column(header, justify="right", overflow="fold", max_width=13)
+        for labels, line in lines.items():
+            cells = (_outcome(line[kind]) if kind in line else "" for kind in kinds)
+            table.add_row(*map(Text, (*labels, str(line["all"]["images"]), *cells)))
+        console.print(f"\n{suite}: adaptive attacks. Share {EVADED}, and AUROC", style="bold")
+        console.print(table)
+    failed = [check for check in run.checks if not check.passed]
+    if run.checks:
+        passed = len(run.checks) - len(failed)
+        console.print(f"Checks of the attacks: {passed} of {len(run.checks)} passed.", style="dim")
+    for check in failed:
+        failure = f"FAILED for {check.detector} in {check.suite}: {check.name.lower()}"
+        console.print(f"{failure} ({check.found}). Its figures are too good.", style="bold red")
 
 
 def print_guard(console: Console, guard: Mapping[str, Any]) -> None:
@@ -55,4 +82,12 @@ def print_guard(console: Console, guard: Mapping[str, Any]) -> None:
 
 
 def _mark(row: Row) -> str:
-    return "*" if row["fitted_on"].startswith(("this attack", "part of this group")) else " "
+    return "*" if fitted_here(row) else " "
+
+
+def _outcome(row: Row) -> str:
+    return f"{percent(row['evaded'])}% {percent(row['auroc']):>5}"
+
+
+def _table() -> Table:
+    return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)

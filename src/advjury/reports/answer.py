@@ -1,0 +1,118 @@
+"""The opening of the report: which detector to use, and what to expect of it."""
+
+from typing import NamedTuple
+
+from advjury.reports.blocks import Block, Cell, Note, Section, Table, auroc_cell
+from advjury.reports.results import Row, counted, percent, summarise, worst_row
+from advjury.reports.run import Run
+from advjury.reports.survival import evaded_cell, headline, worst_cases
+
+_UNKNOWN = Cell("not measured")
+
+
+class Finding(NamedTuple):
+    """One figure about the guard's detector, with its conditions."""
+
+    label: str
+    figure: Cell
+    conditions: str
+
+
+def answer(run: Run) -> Section:
+    """The findings, any doubt about the attacks, and the guard's detector in each suite."""
+    blocks: list[Block] = [Note(f"It {_choice(run)}, and decides in this run's guard.")]
+    blocks.append(Table("answer", "", "", ("", "", "Conditions"), findings(run), "cards"))
+    if failed := [check for check in run.checks if not check.passed]:
+        detectors = ", ".join(dict.fromkeys(check.detector for check in failed))
+        doubt = f"The adaptive attacks failed {counted(len(failed), 'check')}, against {detectors}."
+        blocks.append(Note(f"{doubt} Expect a better attack to do more harm there.", "alarm"))
+    if len(run.suites) > 1 and (suites := _by_suite(run)).rows:
+        blocks.append(suites)
+    return Section("answer", f"Use {run.chosen}", blocks)
+
+
+def findings(run: Run) -> list[Finding]:
+    """Always the same four, in the same order."""
+    return [
+        Finding("Worst non-adaptive group", *_worst_group(run)),
+        Finding("Attacker who knows it", *_adaptive(run)),
+        Finding("False alarms", *_false_alarms(run)),
+        Finding("Cost", *_cost(run)),
+    ]
+
+
+def _choice(run: Run) -> str:
+    if run.about["settings"]["guard"]["detector"]:
+        return "was named in the settings"
+    return "had the best mean AUROC on the calibration split, where no test image is"
+
+
+def _worst_group(run: Run) -> tuple[Cell, str]:
+    tables = [t for own in run.suites.values() for t in own if run.chosen in t.detectors]
+    # DSS's protocol and the derived suites fit heads of their own, which the guard does not have.
+    listed = run.about["settings"]["suites"]
+    as_guard = [t for t in tables if t.protocol == "mead" and t.suite in listed]
+    row = worst_row(run.row(table, run.chosen) for table in as_guard or tables)
+    if row is None:
+        cause = "No attack fooled the classifier" if tables else "No non-adaptive suite lists it"
+        return _UNKNOWN, f"{cause}."
+    among = f"The lowest of {counted(len(as_guard or tables), 'group')}"
+    caveat = "" if as_guard else " Heads were fitted anew for this suite; the guard's may do worse."
+    text = f"{among}: {row['cell']} in {row['suite']} ({row['budget']}). {_counts(row)}.{caveat}"
+    return auroc_cell(row["auroc"], "AUROC"), text
+
+
+def _counts(row: Row) -> str:
+    interval = f"95% interval {percent(row['auroc_low'])} to {percent(row['auroc_high'])}"
+    return f"{interval}; {row['positives']:,} positives, {row['negatives']:,} negatives"
+
+
+def _adaptive(run: Run) -> tuple[Cell, str]:
+    cases = worst_cases(run, run.chosen)
+    if not cases:
+        cause = "No attack in this run knows " + ("this detector" if run.adaptive else "a detector")
+        warning = "One that does can do far better than the attacks measured here."
+        return _UNKNOWN._replace(level=-0.4), f"{cause}. {warning}"
+    row = headline(cases)
+    text = f"{row['cell']} in {row['suite']}, on {counted(row['images'], 'image')}; "
+    text += f"AUROC {percent(row['auroc'])}."
+    if others := [f"{percent(r['evaded'])}% at {r['cell']}" for r in cases if r is not row]:
+        text += f" Also {', '.join(others)}."
+    return evaded_cell(row, "misclassified and accepted"), text
+
+
+def _false_alarms(run: Run) -> tuple[Cell, str]:
+    guard = run.about["guard"]
+    clean, *changed = guard["measured"]
+    worst = max(changed, key=lambda row: row["rejected"], default=clean)
+    text = f"{clean['rejected']:,} of {clean['of']:,}, with the threshold set for "
+    text += f"{100 * guard['false_alarm_rate']:g}%."
+    if worst["rejected"] > clean["rejected"]:
+        share = percent(worst["rejected"] / worst["of"])
+        text += f" After a harmless change ({worst['images']}) it is {share}%."
+    return Cell(f"{percent(clean['rejected'] / clean['of'])}%", "of clean test images"), text
+
+
+def _cost(run: Run) -> tuple[Cell, str]:
+    seconds = run.about["costs"].get(run.chosen)
+    if seconds is None:
+        return _UNKNOWN, "No suite lists it."
+    device = run.about["environment"]["devices"].partition("× ")[2]
+    text = f"In batches, on {device}."
+    if alone := run.about.get("classifier_cost"):
+        text += f" The classifier alone takes {1000 * alone:.2f} ms."
+    return Cell(f"{1000 * seconds:.2f} ms", "per image"), text
+
+
+def _by_suite(run: Run) -> Table:
+    rows: list[list[str | Cell]] = []
+    for suite, tables in run.suites.items():
+        lines = {line.detector: line for line in summarise(tables, run.rows)}
+        if run.chosen in lines and (worst := worst_row(lines[run.chosen].cells)):
+            best = max(lines.values(), key=lambda line: line.auroc)
+            own = [auroc_cell(lines[run.chosen].auroc), auroc_cell(worst["auroc"], worst["cell"])]
+            rows.append(
+                [suite, Cell(str(len(tables))), *own, Cell(percent(best.auroc), best.detector)]
+            )
+    header = ("Suite", "Groups", "Mean AUROC", "Worst group", "Best mean of any detector")
+    return Table("suites", f"{run.chosen} in each non-adaptive suite", "", header, rows)

@@ -1,0 +1,107 @@
+"""What a report is made of. All text is plain; each output format escapes it in its own way."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from advjury.reports.charts import Figure
+from advjury.reports.results import Row, fitted_here, percent
+
+
+class Cell(NamedTuple):
+    """A figure in a table. Plain strings stand for words."""
+
+    text: str
+    note: str = ""
+    level: float = 0.0
+    """From -1, red and bad, through 0, white, to 1, blue."""
+
+    @property
+    def colour(self) -> str:
+        level = 0.0 if math.isnan(self.level) else max(-1.0, min(1.0, self.level))
+        tint = (140, 185, 238) if level > 0 else (240, 150, 135)
+        return "#" + "".join(f"{round(255 + abs(level) * (part - 255)):02x}" for part in tint)
+
+
+@dataclass
+class Table:
+    """Rows under a header. `key` names an exported file or label."""
+
+    key: str
+    title: str
+    caption: str
+    header: Sequence[str | Cell]
+    rows: Sequence[Sequence[str | Cell]]
+    look: Literal["plain", "heat-map", "cards"] = "plain"
+
+    @property
+    def words(self) -> list[bool]:
+        """Which columns hold words, and so are aligned left."""
+        columns = zip(*self.rows, strict=True)
+        return [all(isinstance(entry, str) for entry in column) for column in columns]
+
+
+@dataclass
+class Strip:
+    """Images [rows, columns, C, H, W], uint8, with a label for each row and column."""
+
+    key: str
+    title: str
+    caption: str
+    images: Tensor
+    rows: Sequence[str]
+    columns: Sequence[Cell]
+
+
+@dataclass
+class Note:
+    """A paragraph, a warning or a listing."""
+
+    text: str
+    look: Literal["plain", "alarm", "listing"] = "plain"
+
+
+@dataclass
+class Section:
+    """Blocks under a heading. Inside another section it folds away, unless it is `open`."""
+
+    key: str
+    title: str
+    blocks: Sequence["Block"]
+    note: str = ""
+    open: bool = False
+
+
+Block = Table | Figure | Strip | Note | Section
+
+
+def walk(
+    blocks: Iterable[Block], trail: tuple[Section, ...] = ()
+) -> Iterator[tuple[tuple[Section, ...], Block]]:
+    """Every block that is no section, with the sections around it."""
+    for block in blocks:
+        if isinstance(block, Section):
+            yield from walk(block.blocks, (*trail, block))
+        else:
+            yield trail, block
+
+
+def as_cell(entry: str | Cell) -> Cell:
+    """Words as a cell without a note or a colour."""
+    return Cell(entry) if isinstance(entry, str) else entry
+
+
+def auroc_cell(auroc: float, note: str = "") -> Cell:
+    """Red at chance and below, white at 75, and blue at 100."""
+    return Cell(percent(auroc), note, (auroc - 0.75) * 4)
+
+
+def result_cell(row: Row) -> Cell:
+    """A result's AUROC over its interval, starred if the detector was fitted on these attacks."""
+    if math.isnan(row["auroc"]):
+        return Cell(percent(math.nan))
+    cell = auroc_cell(row["auroc"], f"{100 * row['auroc_low']:.0f}–{100 * row['auroc_high']:.0f}")
+    return cell._replace(text=f"{cell.text}*") if fitted_here(row) else cell

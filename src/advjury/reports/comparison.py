@@ -1,0 +1,145 @@
+"""The report that compares several runs."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import stdev
+from typing import Any
+
+from advjury.reports.answer import findings
+from advjury.reports.blocks import Block, Cell, Note, Section, Table, auroc_cell, result_cell
+from advjury.reports.outline import Report
+from advjury.reports.results import Row, counted, mean_known, percent, worst_row
+from advjury.reports.run import Run
+from advjury.reports.suites import STARRED
+from advjury.reports.survival import EVADED, evaded_cell
+
+Runs = Mapping[str, Run]
+Line = list[str | Cell]
+
+
+def compare(given: Sequence[Run]) -> Report:
+    """Two or more runs in different folders, each named by the part of its path that differs."""
+    folders = [run.folder.resolve() for run in given]
+    root = os.path.commonpath([folder.parent for folder in folders])
+    runs = {f.relative_to(root).as_posix(): run for f, run in zip(folders, given, strict=True)}
+    differences = _differences(runs)
+    repeats = [row[0] for row in differences] == ["seed"]
+    sections = [_answers(runs)]
+    for suite in dict.fromkeys(suite for run in given for suite in run.suites):
+        having = {name: run for name, run in runs.items() if suite in run.suites}
+        sections.append(_suite(suite, having, repeats))
+    sections += _adaptive(runs)
+    versions = dict.fromkeys(part for run in given for part in run.about["environment"])
+    rows = [[part, *(run.about["environment"].get(part, "") for run in given)] for part in versions]
+    blocks: list[Block] = [
+        Table("settings", "Settings that differ", "", ["Setting", *runs], differences)
+        if differences
+        else Note("The settings are the same."),
+        Table("versions", "Hardware and versions", "", ["Part", *runs], rows),
+    ]
+    sections.append(Section("set-up", "Set-up", blocks))
+    return Report(f"{len(runs)} runs compared", ", ".join(runs), sections)
+
+
+def _answers(runs: Runs) -> Section:
+    found = {name: findings(run) for name, run in runs.items()}
+    labels = [finding.label for finding in next(iter(found.values()))]
+    figures: list[Line] = [
+        [n, runs[n].chosen, *(f.figure for f in own)] for n, own in found.items()
+    ]
+    conditions = [[name, *(f.conditions for f in own)] for name, own in found.items()]
+    blocks: list[Block] = [Table("answers", "", "", ["Run", "Use", *labels], figures)]
+    if doubted := [n for n, run in runs.items() if not all(check.passed for check in run.checks)]:
+        doubt = f"The adaptive attacks failed checks in {', '.join(doubted)}."
+        blocks.append(Note(f"{doubt} Each run's own report says which.", "alarm"))
+    table = Table("conditions", "", "", ["Run", *labels], conditions)
+    blocks.append(Section("conditions", "Conditions", [table], "groups, budgets and counts"))
+    return Section("answers", "Each run's answer", blocks)
+
+
+def _suite(suite: str, runs: Runs, repeats: bool) -> Section:
+    budgets = [{table.group: table.budget for table in run.suites[suite]} for run in runs.values()]
+    groups = list(dict.fromkeys(group for own in budgets for group in own))
+    shared = [group for group in groups if len({own.get(group) for own in budgets}) == 1]
+    results: dict[str, dict[str, dict[str, Row]]] = {}  # by detector, run and group
+    for name, run in runs.items():
+        for table in run.suites[suite]:
+            for detector in table.detectors:
+                by_run = results.setdefault(detector, {name: {} for name in runs})
+                by_run[name][table.group] = run.row(table, detector)
+
+    blocks: list[Block] = [_means(results, shared, repeats)] if shared else []
+    if unlike := [group for group in groups if group not in shared]:
+        cause = "Left out of the means, because their budgets differ or some runs lack them"
+        blocks.append(Note(f"{cause}: {', '.join(unlike)}."))
+    for detector, by_run in results.items():
+        rows = [[group, *(_result(own.get(group)) for own in by_run.values())] for group in groups]
+        caption = f"{STARRED} n counts the positives."
+        heat_map = Table("heat-map", "AUROC", caption, ["Group", *runs], rows, "heat-map")
+        blocks.append(Section(detector, detector, [heat_map], "by group", not shared))
+    rows = [[group, *(own.get(group, "") for own in budgets)] for group in groups]
+    blocks.append(Section("budgets", "Budgets", [Table("budgets", "", "", ["Group", *runs], rows)]))
+    return Section(suite, suite, blocks, "non-adaptive attacks")
+
+
+def _result(row: Row | None) -> Cell:
+    if row is None:
+        return Cell("")
+    cell = result_cell(row)
+    return cell._replace(note=", ".join(filter(None, (cell.note, f"n = {row['positives']}"))))
+
+
+def _means(
+    results: Mapping[str, Mapping[str, Mapping[str, Row]]], groups: Sequence[str], repeats: bool
+) -> Table:
+    rows = []
+    for detector, by_run in results.items():
+        cells: Line = [detector]
+        means = []
+        for own in by_run.values():
+            shared = [own[group] for group in groups if group in own]
+            if worst := worst_row(shared):
+                means.append(mean_known(row["auroc"] for row in shared))
+            note = f"worst {percent(worst['auroc'])}" if worst else ""
+            cells.append(auroc_cell(means[-1], note) if worst else Cell(""))
+        if repeats:
+            spread = stdev(means) if len(means) > 1 else math.nan
+            cells.append(auroc_cell(mean_known(means), f"± {percent(spread)}"))
+        rows.append(cells)
+    header: Line = ["Detector", *next(iter(results.values()))]
+    header += [Cell("over seeds", "± standard deviation")] if repeats else []
+    return Table("means", f"Mean AUROC over {counted(len(groups), 'group')}", "", header, rows)
+
+
+def _adaptive(runs: Runs) -> list[Section]:
+    lines: dict[tuple[str, str, str], dict[str, Cell]] = {}
+    for name, run in runs.items():
+        for row in (row for row in run.adaptive_rows if row["attacks"] == "all"):
+            cell = evaded_cell(row, f"of {row['images']:,}; AUROC {percent(row['auroc'])}")
+            lines.setdefault((row["detector"], row["suite"], row["cell"]), {})[name] = cell
+    rows = [[*key, *(lines[key].get(name, Cell("")) for name in runs)] for key in sorted(lines)]
+    caption = f"The share of images that are {EVADED}, in the worst case of all attacks."
+    table = Table("evaded", "", caption, ["Detector", "Suite", "Group", *runs], rows)
+    return [Section("adaptive", "Adaptive attacks", [table])] if rows else []
+
+
+def _differences(runs: Runs) -> list[list[str]]:
+    rows = _differing("", [run.about["settings"] for run in runs.values()])
+    return [
+        [key, *("–" if value is ... else _text(value) for value in values)] for key, values in rows
+    ]
+
+
+def _differing(key: str, values: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
+    if all(isinstance(value, Mapping) for value in values):
+        for name in dict.fromkeys(name for value in values for name in value):
+            inner = [value.get(name, ...) for value in values]
+            yield from _differing(f"{key}.{name}" if key else name, inner)
+    elif any(value != values[0] for value in values):
+        yield key, values
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,99 @@
+"""A report's tables as Markdown and LaTeX, and its figures as PDF files."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from advjury.reports.blocks import Cell, Note, Table, as_cell, walk
+from advjury.reports.outline import Report
+from advjury.storage import safe_name, write_bytes
+
+_LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"}
+_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "`": r"\textasciigrave{}",
+}
+_LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}"}  # after \\, these would be its options
+_LATEX |= {"–": "--", "∞": r"$\infty$", "×": r"$\times$", "±": r"$\pm$", "σ": r"$\sigma$"}
+_LATEX |= {"α": r"$\alpha$", "ε": r"$\varepsilon$"}
+_PREAMBLE = "% Needs \\usepackage[T1]{fontenc} and \\usepackage{booktabs,adjustbox}.\n"
+_WRAPPED = 60  # letters, from which a column of words becomes a paragraph
+
+
+def markdown(report: Report) -> str:
+    """Every table, under a heading that says where it belongs."""
+    lines = [f"# {_markdown(report.title)}"]
+    for title, table in _tables(report):
+        header, *rows = ([_entry(e, _markdown) for e in row] for row in (table.header, *table.rows))
+        rule = [":--" if words else "--:" for words in table.words]
+        lines += ["", f"## {_markdown(title)}", ""]
+        lines += [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
+        lines += ["", _markdown(table.caption)] if table.caption else []
+    return "\n".join(lines) + "\n"
+
+
+def latex(report: Report) -> str:
+    """Every table as a `table` environment, shrunk to the page where it is larger."""
+    parts = [_PREAMBLE]
+    for title, table in _tables(report):
+        header, *rows = (
+            " & ".join(_entry(entry, _latex) for entry in row) + r" \\"
+            for row in (table.header, *table.rows)
+        )
+        longest = (max(len(as_cell(e).text) for e in own) for own in zip(*table.rows, strict=True))
+        columns = "".join(
+            "r" if not words else "l" if letters < _WRAPPED else "p{8cm}"
+            for words, letters in zip(table.words, longest, strict=True)
+        )
+        lines = [
+            r"\begin{table}[htp]\centering",
+            rf"\caption{{{_latex(f'{title}. {table.caption}')}}}",
+            r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.85\textheight}",
+            *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows),
+            *(r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"),
+        ]
+        parts.append("\n".join(lines) + "\n")
+    return "\n".join(parts)
+
+
+def write_pdfs(report: Report, folder: Path) -> int:
+    """A file for each figure, picture and heat map, in a folder for each section; their number."""
+    from advjury.reports.figures import pdf  # matplotlib is slow to import
+
+    count = 0
+    for trail, block in walk(report.sections):
+        if isinstance(block, Note) or (isinstance(block, Table) and block.look != "heat-map"):
+            continue
+        assert hasattr(block, "key")
+        parts = [safe_name(part.key) for part in trail]
+        write_bytes(folder.joinpath(*parts, f"{safe_name(block.key)}.pdf"), pdf(block))
+        count += 1
+    return count
+
+
+def _tables(report: Report) -> Iterator[tuple[str, Table]]:
+    for trail, block in walk(report.sections):
+        if isinstance(block, Table):
+            titles = [f"{s.title} ({s.note})" if s.note else s.title for s in trail]
+            yield ": ".join(filter(None, (*titles, block.title))), block
+
+
+def _entry(entry: str | Cell, escape: Callable[[str], str]) -> str:
+    cell = as_cell(entry)
+    return escape(f"{cell.text} ({cell.note})" if cell.note else cell.text)
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|#~$&@]|:(?=/)|(?<=www)\.", r"\\\g<0>", _one_line(text))
+
+
+def _latex(text: str) -> str:
+    escaped = "".join(_LATEX.get(sign, sign) for sign in re.sub("-(?=-)", "-\0", _one_line(text)))
+    return escaped.replace("\0", "{}")  # two hyphens would become a dash
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"[\s\x00-\x1f\x7f]+", " ", text).strip()

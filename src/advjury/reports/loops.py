@@ -1,0 +1,77 @@
+"""The report's section on DSS's loops."""
+
+import numpy as np
+import torch
+
+from advjury.reports.blocks import Block, Cell, Note, Section, Strip
+from advjury.reports.charts import Chart, Figure, Series, pen, value_axis
+from advjury.reports.groups import norm_name
+from advjury.reports.run import Run
+from advjury.reports.trajectories import Drift, Trace
+
+_TITLE = "DSS's trajectories"
+_PENS = {"clean": pen(0), "adversarial": pen(1), "noisy": pen(12)}
+_MARK = (255, 0, 200)
+_UNFOLDED = 8
+
+
+def loops(run: Run) -> list[Section]:
+    """Distance per loop, and a few images' masks and restorations; nothing in a run without DSS."""
+    found = run.trajectories
+    if found is None:
+        kinds = run.about["settings"]["detectors"]
+        if not any(kinds.get(row["detector"], {}).get("kind") == "dss" for row in run.rows):
+            return []
+        return [Section("dss", _TITLE, [Note("This run has stored none.")])]
+    lead = (
+        f"In each loop {found.detector} removes the most salient elements and restores them. "
+        "It expects an attacked image to drift further from its input than a natural one."
+    )
+    blocks: list[Block] = [Note(lead)]
+    for suite in dict.fromkeys(drift.suite for drift in found.drifts):
+        own = [drift for drift in found.drifts if drift.suite == suite]
+        figures = [_distances(own, space, found.norm) for space in own[0].distances]
+        unfolded = len(blocks) == 1 and len(own) <= _UNFOLDED
+        blocks.append(Section(suite, f"Distance per loop in {suite}", figures, open=unfolded))
+    for number, trace in enumerate(found.traces, 1):
+        note = f"{trace.attack} of group {trace.group}"
+        title = f"Masks and restorations, example {number}"
+        blocks.append(Section(f"example-{number}", title, [_strip(trace)], note, number == 1))
+    return [Section("dss", _TITLE, blocks)]
+
+
+def _distances(drifts: list[Drift], space: str, norm: str) -> Figure:
+    charts = []
+    for drift in (drift for drift in drifts if drift.counts):
+        series = [
+            Series(kind, range(len(means) + 1), [0, *means], _PENS[kind])
+            for kind, means in drift.distances[space].items()
+        ]
+        last = np.size(series[0].x) - 1
+        x = value_axis("loop", 0, last, min(last + 1, 6))
+        highest = float(np.nanmax([one.y for one in series]))
+        y = value_axis(f"{norm_name(norm)} distance", 0, 1.05 * highest)
+        title = f"{drift.group} ({drift.counts.get('adversarial', 0):,} adversarial)"
+        charts.append(Chart(title, x, y, series))
+    caption = "The mean between the input and each loop's result, as in DSS's Figure 3."
+    return Figure(f"{space}-distance", f"Distance in {space}s", caption, charts)
+
+
+def _strip(trace: Trace) -> Strip:
+    states, kept = trace.states, trace.kept
+    if states.shape[2] != 3:
+        states = states[:, :, :1].expand(-1, -1, 3, -1, -1)
+    mark = torch.tensor(_MARK, dtype=torch.uint8).view(3, 1, 1)
+    marked = torch.where(kept.all(2, keepdim=True), states[:, :-1], mark)
+    masks = torch.cat([states[:, :1], marked], 1)
+    drift = states.float() - states[:, :1]
+    stretched = (128 + 127 * drift / drift.abs().max().clamp(min=1)).byte()
+    images = torch.stack([masks, states, stretched], 1).flatten(0, 1)
+    views = ("mask", "restored", "drift")
+    rows = [f"{kind}: {view}" for kind in ("clean", "attacked") for view in views]
+    columns = [Cell("input"), *(Cell(f"loop {loop}") for loop in range(1, states.shape[1]))]
+    caption = (
+        "Magenta pixels lost at least one channel. The drift from the input is stretched by one "
+        "factor for both images. Both were rounded to 8 bits, and the attack still works."
+    )
+    return Strip("loops", "", caption, images, rows, columns)

@@ -1,0 +1,68 @@
+"""Inside AGREE: the weight and the accuracy of each member."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from advjury.aggregation import agree_weights
+from advjury.metrics import hardest
+from advjury.reports.blocks import Cell, Section, Table
+from advjury.reports.results import percent
+from advjury.reports.run import Run
+from advjury.tables import ScoreTable
+
+_WEIGHTS = (
+    "The mean weight in percent on successful attacks and, under it, on natural images. Only an "
+    "image's lowest and highest probability carry weight."
+)
+_ACCURACY = (
+    "At a probability of one half: the percentage of positives that are flagged and, under it, of "
+    "natural images that are accepted (AGREE's Figure 1)."
+)
+
+
+def member_sections(run: Run, tables: Sequence[ScoreTable]) -> list[Section]:
+    """One for each aggregate of the suite that follows AGREE's rule."""
+    sections = []
+    for name, about in tables[0].detectors.items():
+        rule = run.about["settings"]["detectors"].get(name, {})
+        if rule.get("rule") != "agree":
+            continue
+        members, weights, accuracy = about["members"], [], []
+        for table in tables:
+            table = table.rows(table.correct | table.keep_misclassified)
+            log_odds = torch.stack([_log_odds(table, m, rule["calibrated"]) for m in members], -1)
+            weights.append([table.group, *_weights(table, log_odds)])
+            judges = (*log_odds.unbind(-1), table.values[name])
+            accuracy.append([table.group, *(_accuracy(table, judge) for judge in judges)])
+        header = ["Group", *members]
+        blocks = [
+            Table("weights", "AGREE's weights", _WEIGHTS, header, weights, "heat-map"),
+            Table("accuracy", "Accuracy", _ACCURACY, [*header, name], accuracy, "heat-map"),
+        ]
+        note = f"the weight and accuracy of its {len(members)} members"
+        sections.append(Section(name, f"Inside {name}", blocks, note))
+    return sections
+
+
+def _log_odds(table: ScoreTable, member: str, calibrated: bool) -> Tensor:
+    slope, intercept = table.detectors[member]["calibration"] if calibrated else (1, 0)
+    return slope * table.values[member] + intercept
+
+
+def _weights(table: ScoreTable, log_odds: Tensor) -> list[Cell]:
+    clean, attacked, noisy = table.versions(agree_weights(log_odds.sigmoid()))
+    natural = torch.cat([clean, noisy], 1).mean((0, 1)).tolist()
+    return [
+        Cell(percent(weight), percent(other), 1.5 * weight)
+        for weight, other in zip(attacked[table.fooled].mean(0).tolist(), natural, strict=True)
+    ]
+
+
+def _accuracy(table: ScoreTable, log_odds: Tensor) -> Cell:
+    clean, attacked, noisy = table.versions(log_odds)
+    flagged = float((hardest(attacked, table.fooled)[table.fooled.any(1)] > 0).double().mean())
+    accepted = float((torch.cat([clean, noisy], 1) <= 0).double().mean())
+    return Cell(percent(flagged), percent(accepted), 0 if math.isnan(flagged) else 2 * flagged - 1)

@@ -1,0 +1,127 @@
+"""The report's section on adaptive attacks."""
+
+import math
+from collections.abc import Sequence
+
+from advjury.reports.adaptive import ATTACKS
+from advjury.reports.blocks import Block, Cell, Note, Section, Table, auroc_cell
+from advjury.reports.charts import BOLD, Chart, Figure, Series, pen, point_axis, rate_axis
+from advjury.reports.groups import group_section, norm_name
+from advjury.reports.results import Row, percent
+from advjury.reports.run import Run
+
+_SANITY_RADIUS = 0.5  # in L∞: such a group checks the attacks, and is no threat to quote
+_PENS = {"ordinary": pen(0), "paper": pen(4), "stronger": pen(1)}
+_PENS["all"] = BOLD._replace(width=1.2, dashes=(4, 3))  # it often lies on another line
+
+EVADED = "misclassified and accepted"
+
+
+def survival(run: Run) -> list[Section]:
+    """The checks, and each suite's adaptive figures beside its non-adaptive ones."""
+    if not run.adaptive:
+        return []
+    lead = (
+        "These attacks know the detector. An image counts as misclassified and accepted if any "
+        "attack of the column fools the classifier with a score at or below the detector's "
+        "threshold. None of these groups enters a suite's means."
+    )
+    blocks: list[Block] = [Note(lead)]
+    for check in (check for check in run.checks if not check.passed):
+        failure = f"Failed for {check.detector} in {check.suite}: {check.name.lower()}"
+        blocks.append(Note(f"{failure} ({check.found}). Its figures are too good.", "alarm"))
+    for suite in dict.fromkeys(table.suite for table in run.adaptive):
+        rows = [row for row in run.adaptive_rows if row["suite"] == suite]
+        own: list[Block] = [_side_by_side(rows), *_against_budget(rows)] if rows else []
+        own += [group_section(run, table) for table in run.adaptive if table.suite == suite]
+        blocks.append(Section(suite, suite, own, open=True))
+    blocks.append(_checks(run))
+    return [Section("adaptive", "Adaptive attacks", blocks)]
+
+
+def worst_cases(run: Run, detector: str) -> list[Row]:
+    """Its outcome under all attacks of each group that is aimed at it."""
+    return [r for r in run.adaptive_rows if r["detector"] == detector and r["attacks"] == "all"]
+
+
+def headline(cases: Sequence[Row]) -> Row:
+    """The worst of `worst_cases`; a budget that erases the image counts only if there is no other."""
+    real = [r for r in cases if not (r["norm"] == "inf" and r["eps"] >= _SANITY_RADIUS)]
+    return max(real or cases, key=lambda row: (row["evaded"], -row["auroc"]))
+
+
+def evaded_cell(row: Row, note: str = "") -> Cell:
+    """The redder, the more images get through."""
+    return Cell(f"{percent(row['evaded'])}%", note, -row["evaded"])
+
+
+def paired(rows: Sequence[Row]) -> tuple[list[str], dict[tuple[str, str], dict[str, Row]]]:
+    """The kinds of attack in one suite's rows; and the rows by detector and group, then by kind."""
+    detectors = list(dict.fromkeys(row["detector"] for row in rows))
+    lines: dict[tuple[str, str], dict[str, Row]] = {}
+    for row in sorted(rows, key=lambda row: detectors.index(row["detector"])):
+        lines.setdefault((row["detector"], row["cell"]), {})[row["attacks"]] = row
+    return [kind for kind in ATTACKS if any(kind in line for line in lines.values())], lines
+
+
+def _side_by_side(rows: Sequence[Row]) -> Table:
+    kinds, lines = paired(rows)
+    header: list[str | Cell] = ["Detector", "Group", "Images"]
+    header += [Cell(name, ATTACKS[kind]) for name in ("Got through", "AUROC") for kind in kinds]
+    body = []
+    for (detector, group), line in lines.items():
+        found = [line.get(kind) for kind in kinds]
+        cells: list[str | Cell] = [detector, group, Cell(f"{line['all']['images']:,}")]
+        cells += [evaded_cell(row) if row else Cell("") for row in found]
+        cells += [auroc_cell(r["auroc"], f"n = {r['positives']}") if r else Cell("") for r in found]
+        body.append(cells)
+    caption = f"Got through: the share of images that are {EVADED}. n counts the positives."
+    return Table("side-by-side", "Adaptive beside non-adaptive", caption, header, body)
+
+
+def _against_budget(rows: Sequence[Row]) -> list[Figure]:
+    panels: dict[tuple[str, str], list[Row]] = {}
+    for row in (row for row in rows if row["norm"] and math.isfinite(row["eps"] or math.nan)):
+        panels.setdefault((row["detector"], row["norm"]), []).append(row)
+    panels = {key: own for key, own in panels.items() if len({row["eps"] for row in own}) > 1}
+    figures = []
+    for metric, name, worst in (("evaded", EVADED.capitalize(), max), ("auroc", "AUROC", min)):
+        charts = []
+        for (detector, norm), own in panels.items():
+            series = []
+            for kind, label in ATTACKS.items():
+                points: dict[float, float] = {}
+                for row in (r for r in own if r["attacks"] == kind and not math.isnan(r[metric])):
+                    points[row["eps"]] = worst(row[metric], points.get(row["eps"], row[metric]))
+                if radii := sorted(points):
+                    line = _PENS.get(kind, pen(len(series) + 5))
+                    series.append(Series(label, radii, [points[eps] for eps in radii], line))
+            x = point_axis(f"{norm_name(norm)} budget", (r["eps"] for r in own), norm == "inf")
+            chance = (0.5, 0.5) if metric == "auroc" else None
+            charts.append(Chart(detector, x, rate_axis(f"{name}, %"), series, chance))
+        figures.append(Figure(metric, f"{name} against the budget", "", charts))
+    return figures if panels else []
+
+
+def _checks(run: Run) -> Block:
+    if not run.checks:
+        return Note(
+            "No check of these attacks was possible: that takes several budgets or step counts, "
+            "or a query-based attack."
+        )
+    rows = [
+        [
+            c.detector,
+            c.suite,
+            c.name,
+            Cell("passed") if c.passed else Cell("FAILED", "", -1),
+            c.found,
+        ]
+        for c in sorted(run.checks, key=lambda check: check.passed)
+    ]
+    header = ("Detector", "Suite", "Check", "Result", "Closest case")
+    caption = "A failed check means that the attack is too weak, not that the detector is strong."
+    table = Table("checks", "Checks that the attacks work", caption, header, rows)
+    failed = sum(not check.passed for check in run.checks)
+    tally = f"{len(rows) - failed} of {len(rows)} passed"
+    return Section("checks", "Checks", [table], tally, open=bool(failed) or len(rows) <= 12)
