@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from advjury.reports.blocks import Block, Cell, Note, Section, Table, auroc_cell
+from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell
 from advjury.reports.results import Row, counted, percent, summarise, worst_row
 from advjury.reports.run import Run
-from advjury.reports.survival import evaded_cell, headline, worst_cases
+from advjury.reports.survival import EVADED, evaded_cell, headline, worst_cases
 
+_LISTED = 5
 _UNKNOWN = Cell("not measured")
 
 
@@ -20,7 +21,7 @@ class Finding(NamedTuple):
 
 def answer(run: Run) -> Section:
     """The findings, any doubt about the attacks, and the guard's detector in each suite."""
-    blocks: list[Block] = [Note(f"It {_choice(run)}, and decides in this run's guard.")]
+    blocks: list[Block] = [Note(f"This run's guard uses it, because it {_choice(run)}.")]
     blocks.append(Table("answer", "", "", ("", "", "Conditions"), findings(run), "cards"))
     if failed := [check for check in run.checks if not check.passed]:
         detectors = ", ".join(dict.fromkeys(check.detector for check in failed))
@@ -44,7 +45,7 @@ def findings(run: Run) -> list[Finding]:
 def _choice(run: Run) -> str:
     if run.about["settings"]["guard"]["detector"]:
         return "was named in the settings"
-    return "had the best mean AUROC on the calibration split, where no test image is"
+    return "had the best mean AUROC on the calibration split"
 
 
 def _worst_group(run: Run) -> tuple[Cell, str]:
@@ -76,9 +77,13 @@ def _adaptive(run: Run) -> tuple[Cell, str]:
     row = headline(cases)
     text = f"{row['cell']} in {row['suite']}, on {counted(row['images'], 'image')}; "
     text += f"AUROC {percent(row['auroc'])}."
-    if others := [f"{percent(r['evaded'])}% at {r['cell']}" for r in cases if r is not row]:
-        text += f" Also {', '.join(others)}."
-    return evaded_cell(row, "misclassified and accepted"), text
+    others = [r for r in cases if r is not row]
+    if len(others) > _LISTED or any(r["suite"] != row["suite"] for r in others):
+        text += f" It was attacked in {counted(len(cases), 'group')}."
+    elif others:
+        shares = (f"{percent(r['evaded'])}% at {r['cell']}" for r in others)
+        text += f" Also {', '.join(shares)}."
+    return evaded_cell(row, EVADED), text
 
 
 def _false_alarms(run: Run) -> tuple[Cell, str]:
@@ -105,7 +110,7 @@ def _cost(run: Run) -> tuple[Cell, str]:
 
 
 def _by_suite(run: Run) -> Table:
-    rows: list[list[str | Cell]] = []
+    rows: list[Line] = []
     for suite, tables in run.suites.items():
         lines = {line.detector: line for line in summarise(tables, run.rows)}
         if run.chosen in lines and (worst := worst_row(lines[run.chosen].cells)):

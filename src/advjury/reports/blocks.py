@@ -26,6 +26,9 @@ class Cell(NamedTuple):
         return "#" + "".join(f"{round(255 + abs(level) * (part - 255)):02x}" for part in tint)
 
 
+Line = list[str | Cell]
+
+
 @dataclass
 class Table:
     """Rows under a header. `key` names an exported file or label."""
@@ -80,7 +83,7 @@ Block = Table | Figure | Strip | Note | Section
 
 def walk(
     blocks: Iterable[Block], trail: tuple[Section, ...] = ()
-) -> Iterator[tuple[tuple[Section, ...], Block]]:
+) -> Iterator[tuple[tuple[Section, ...], Table | Figure | Strip | Note]]:
     """Every block that is no section, with the sections around it."""
     for block in blocks:
         if isinstance(block, Section):

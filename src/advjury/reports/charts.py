@@ -8,8 +8,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-_COLOURS = ("#2f6fd0", "#e0532f", "#1d9a6c", "#9150c8", "#d99a00")
-_COLOURS += ("#12a5c0", "#d8489a", "#8a5a3c", "#7d9c1c", "#76808f")
+_COLOURS = (
+    *("#2f6fd0", "#e0532f", "#1d9a6c", "#9150c8", "#d99a00"),
+    *("#12a5c0", "#d8489a", "#8a5a3c", "#7d9c1c", "#76808f"),
+)
 _DASHES = ((), (5, 2), (1, 2), (6, 2, 1, 2))
 _TICK_GAP = 0.17  # of the axis: room for a label such as 0.03125
 

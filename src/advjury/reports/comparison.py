@@ -8,7 +8,7 @@ from statistics import stdev
 from typing import Any
 
 from advjury.reports.answer import findings
-from advjury.reports.blocks import Block, Cell, Note, Section, Table, auroc_cell, result_cell
+from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.outline import Report
 from advjury.reports.results import Row, counted, mean_known, percent, worst_row
 from advjury.reports.run import Run
@@ -16,7 +16,6 @@ from advjury.reports.suites import STARRED
 from advjury.reports.survival import EVADED, evaded_cell
 
 Runs = Mapping[str, Run]
-Line = list[str | Cell]
 
 
 def compare(given: Sequence[Run]) -> Report:
@@ -74,6 +73,7 @@ def _suite(suite: str, runs: Runs, repeats: bool) -> Section:
     if unlike := [group for group in groups if group not in shared]:
         cause = "Left out of the means, because their budgets differ or some runs lack them"
         blocks.append(Note(f"{cause}: {', '.join(unlike)}."))
+    rows: list[Line]
     for detector, by_run in results.items():
         rows = [[group, *(_result(own.get(group)) for own in by_run.values())] for group in groups]
         caption = f"{STARRED} n counts the positives."
@@ -81,7 +81,7 @@ def _suite(suite: str, runs: Runs, repeats: bool) -> Section:
         blocks.append(Section(detector, detector, [heat_map], "by group", not shared))
     rows = [[group, *(own.get(group, "") for own in budgets)] for group in groups]
     blocks.append(Section("budgets", "Budgets", [Table("budgets", "", "", ["Group", *runs], rows)]))
-    return Section(suite, suite, blocks, "non-adaptive attacks")
+    return Section(suite, f"Suite {suite}", blocks, "non-adaptive attacks")
 
 
 def _result(row: Row | None) -> Cell:
@@ -119,7 +119,9 @@ def _adaptive(runs: Runs) -> list[Section]:
         for row in (row for row in run.adaptive_rows if row["attacks"] == "all"):
             cell = evaded_cell(row, f"of {row['images']:,}; AUROC {percent(row['auroc'])}")
             lines.setdefault((row["detector"], row["suite"], row["cell"]), {})[name] = cell
-    rows = [[*key, *(lines[key].get(name, Cell("")) for name in runs)] for key in sorted(lines)]
+    rows: list[Line] = [
+        [*key, *(lines[key].get(name, Cell("")) for name in runs)] for key in sorted(lines)
+    ]
     caption = f"The share of images that are {EVADED}, in the worst case of all attacks."
     table = Table("evaded", "", caption, ["Detector", "Suite", "Group", *runs], rows)
     return [Section("adaptive", "Adaptive attacks", [table])] if rows else []

@@ -67,7 +67,6 @@ def write_pdfs(report: Report, folder: Path) -> int:
     for trail, block in walk(report.sections):
         if isinstance(block, Note) or (isinstance(block, Table) and block.look != "heat-map"):
             continue
-        assert hasattr(block, "key")
         parts = [safe_name(part.key) for part in trail]
         write_bytes(folder.joinpath(*parts, f"{safe_name(block.key)}.pdf"), pdf(block))
         count += 1

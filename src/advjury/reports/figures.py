@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import matplotlib.figure
@@ -38,7 +39,12 @@ def pdf(block: Figure | Strip | Table) -> bytes:
 @contextmanager
 def _saved(block: Figure | Strip | Table, **options: Any) -> Iterator[io.BytesIO]:
     # Users' names are text, not formulas. Type 42 fonts are what publishers ask for.
-    style = {"text.parse_math": False, "text.usetex": False, "font.size": 8, "pdf.fonttype": 42}
+    style: Any = {
+        "text.parse_math": False,
+        "text.usetex": False,
+        "font.size": 8,
+        "pdf.fonttype": 42,
+    }
     with rc_context(style), io.BytesIO() as file:
         if isinstance(block, Figure):
             canvas = _charts(block)
@@ -54,11 +60,11 @@ def _charts(figure: Figure) -> Canvas:
     width, height = (1.7, 1.25) if figure.small else (3.3, 2.8)
     canvas = Canvas((width * columns, height * rows))
     canvas.subplots_adjust(0, 0, 1, 1, *((0.12, 0.6) if figure.small else (0.25, 0.35)))
-    handles = {}
+    handles: dict[str, Any] = {}
     for place, chart in enumerate(figure.charts, 1):
         handles |= _chart(canvas.add_subplot(rows, columns, place), chart, figure.small)
     legend = canvas.legend(
-        handles.values(),
+        list(handles.values()),
         ["?"] * len(handles),  # matplotlib would drop a label that starts with an underscore
         loc="upper left",
         bbox_to_anchor=(1.01, 1),
@@ -96,7 +102,8 @@ def _chart(axes: Axes, chart: Chart, small: bool) -> dict[str, Any]:
         drawn.set_label_text("" if small else axis.label)
     axes.set(xlim=(0, 1), ylim=(0, 1), title=chart.title)
     axes.spines[["top", "right", *(["left"] if small else [])]].set_visible(False)
-    axes.grid(not small, **({} if small else {"color": "0.92"}))  # type: ignore[arg-type]
+    if not small:
+        axes.grid(color="0.92")
     return handles
 
 
@@ -104,27 +111,30 @@ def _heat_map(table: Table) -> Canvas:
     cells = [[as_cell(entry) for entry in row[1:]] for row in table.rows]
     letters = max(len(text) for row in cells for cell in row for text in (cell.text, cell.note))
     labels = [as_cell(row[0]).text for row in table.rows]
-    axes = _grid(labels, list(map(as_cell, table.header[1:])), _LETTER * (letters + 2), 0.32)
+    canvas, axes = _grid(
+        labels, list(map(as_cell, table.header[1:])), _LETTER * (letters + 2), 0.32
+    )
+    write = partial(axes.text, ha="center", va="center", in_layout=False)
     for y, row in enumerate(cells):
         for x, cell in enumerate(row):
             axes.add_artist(Rectangle((x, y), 1, 1, facecolor=cell.colour, edgecolor="white"))
-            middle = {"ha": "center", "va": "center", "in_layout": False}
-            axes.text(x + 0.5, y + (0.35 if cell.note else 0.5), cell.text, **middle)  # type: ignore[arg-type]
-            axes.text(x + 0.5, y + 0.76, cell.note, fontsize=6, **middle)  # type: ignore[arg-type]
-    return axes.figure  # type: ignore[return-value]
+            write(x + 0.5, y + (0.35 if cell.note else 0.5), cell.text)
+            write(x + 0.5, y + 0.76, cell.note, fontsize=6)
+    return canvas
 
 
 def _strip(strip: Strip) -> Canvas:
     height, width = strip.images.shape[3:]
-    axes = _grid(list(strip.rows), list(strip.columns), 0.7, 0.7 * height / width)
+    canvas, axes = _grid(list(strip.rows), list(strip.columns), 0.7, 0.7 * height / width)
     extent = (0, len(strip.columns), len(strip.rows), 0)
     axes.imshow(contact_sheet(strip.images), extent=extent, aspect="auto", interpolation="none")
-    return axes.figure  # type: ignore[return-value]
+    return canvas
 
 
-def _grid(rows: list[str], columns: list[Cell], width: float, height: float) -> Axes:
+def _grid(rows: list[str], columns: list[Cell], width: float, height: float) -> tuple[Canvas, Axes]:
     """Axes in which each cell is a unit square, with labels to the left and above."""
-    axes = Canvas((width * len(columns), height * len(rows))).add_axes((0, 0, 1, 1))
+    canvas = Canvas((width * len(columns), height * len(rows)))
+    axes = canvas.add_axes((0, 0, 1, 1))
     names = [f"{name.text}\n{name.note}".strip() for name in columns]
     crowded = max(len(name.text) for name in columns) * _LETTER > width
     axes.xaxis.tick_top()
@@ -132,4 +142,4 @@ def _grid(rows: list[str], columns: list[Cell], width: float, height: float) -> 
     axes.set_yticks(np.arange(len(rows)) + 0.5, rows)
     axes.set(xlim=(0, len(names)), ylim=(len(rows), 0), frame_on=False)
     axes.tick_params(length=0)
-    return axes
+    return canvas, axes

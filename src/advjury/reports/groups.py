@@ -6,7 +6,7 @@ from torch import Tensor
 
 from advjury.metrics import roc
 from advjury.reports.adaptive import targets
-from advjury.reports.blocks import Block, Cell, Note, Section, Strip, Table, auroc_cell
+from advjury.reports.blocks import Block, Cell, Line, Note, Section, Strip, Table, auroc_cell
 from advjury.reports.charts import Axis, Chart, Figure, Pen, Series, pen, rate_axis, value_axis
 from advjury.reports.results import attack_rows, classes, is_adaptive, percent
 from advjury.reports.run import Run
@@ -100,7 +100,7 @@ def _shares(scores: Tensor, edges: np.ndarray) -> np.ndarray:
 
 def _figures(run: Run, table: ScoreTable) -> Table:
     header = ["Detector", "AUROC", "95% interval", "FPR95", "Fitted on"]
-    rows: list[list[str | Cell]] = []
+    rows: list[Line] = []
     for name in table.detectors:
         row = run.row(table, name)
         interval = Cell(f"{percent(row['auroc_low'])}–{percent(row['auroc_high'])}")

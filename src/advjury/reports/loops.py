@@ -22,7 +22,13 @@ def loops(run: Run) -> list[Section]:
         kinds = run.about["settings"]["detectors"]
         if not any(kinds.get(row["detector"], {}).get("kind") == "dss" for row in run.rows):
             return []
-        return [Section("dss", _TITLE, [Note("This run has stored none.")])]
+        return [
+            Section(
+                "dss",
+                _TITLE,
+                [Note("This run has stored none. Delete its evaluation folder and run it again.")],
+            )
+        ]
     lead = (
         f"In each loop {found.detector} removes the most salient elements and restores them. "
         "It expects an attacked image to drift further from its input than a natural one."
@@ -30,9 +36,9 @@ def loops(run: Run) -> list[Section]:
     blocks: list[Block] = [Note(lead)]
     for suite in dict.fromkeys(drift.suite for drift in found.drifts):
         own = [drift for drift in found.drifts if drift.suite == suite]
-        figures = [_distances(own, space, found.norm) for space in own[0].distances]
         unfolded = len(blocks) == 1 and len(own) <= _UNFOLDED
-        blocks.append(Section(suite, f"Distance per loop in {suite}", figures, open=unfolded))
+        title = f"Distance per loop in suite {suite}"
+        blocks.append(Section(suite, title, [_distances(own, found.norm)], open=unfolded))
     for number, trace in enumerate(found.traces, 1):
         note = f"{trace.attack} of group {trace.group}"
         title = f"Masks and restorations, example {number}"
@@ -40,21 +46,22 @@ def loops(run: Run) -> list[Section]:
     return [Section("dss", _TITLE, blocks)]
 
 
-def _distances(drifts: list[Drift], space: str, norm: str) -> Figure:
+def _distances(drifts: list[Drift], norm: str) -> Figure:
     charts = []
     for drift in (drift for drift in drifts if drift.counts):
-        series = [
-            Series(kind, range(len(means) + 1), [0, *means], _PENS[kind])
-            for kind, means in drift.distances[space].items()
-        ]
-        last = np.size(series[0].x) - 1
-        x = value_axis("loop", 0, last, min(last + 1, 6))
-        highest = float(np.nanmax([one.y for one in series]))
-        y = value_axis(f"{norm_name(norm)} distance", 0, 1.05 * highest)
-        title = f"{drift.group} ({drift.counts.get('adversarial', 0):,} adversarial)"
-        charts.append(Chart(title, x, y, series))
-    caption = "The mean between the input and each loop's result, as in DSS's Figure 3."
-    return Figure(f"{space}-distance", f"Distance in {space}s", caption, charts)
+        for space, kinds in drift.distances.items():
+            curves = np.array([[0, *means] for means in kinds.values()])
+            steps = np.arange(curves.shape[1])
+            series = [Series(k, steps, y, _PENS[k]) for k, y in zip(kinds, curves, strict=True)]
+            x = value_axis("loop", 0, len(steps) - 1, min(len(steps), 6))
+            y = value_axis(f"{norm_name(norm)} distance in {space}s", 0, 1.05 * np.nanmax(curves))
+            title = f"{drift.group}, {space}s (n = {drift.counts.get('adversarial', 0):,})"
+            charts.append(Chart(title, x, y, series))
+    caption = (
+        "The mean distance between the input and each loop's result, as in DSS's Figure 3. "
+        "n counts the successful attacks."
+    )
+    return Figure("distances", "", caption, charts)
 
 
 def _strip(trace: Trace) -> Strip:

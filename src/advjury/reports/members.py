@@ -8,7 +8,7 @@ from torch import Tensor
 
 from advjury.aggregation import agree_weights
 from advjury.metrics import hardest
-from advjury.reports.blocks import Cell, Section, Table
+from advjury.reports.blocks import Cell, Line, Section, Table
 from advjury.reports.results import percent
 from advjury.reports.run import Run
 from advjury.tables import ScoreTable
@@ -30,7 +30,7 @@ def member_sections(run: Run, tables: Sequence[ScoreTable]) -> list[Section]:
         rule = run.about["settings"]["detectors"].get(name, {})
         if rule.get("rule") != "agree":
             continue
-        members, weights, accuracy = about["members"], [], []
+        members, weights, accuracy = about["members"], list[Line](), list[Line]()
         for table in tables:
             table = table.rows(table.correct | table.keep_misclassified)
             log_odds = torch.stack([_log_odds(table, m, rule["calibrated"]) for m in members], -1)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import yaml
 
 from advjury.reports.answer import answer
-from advjury.reports.blocks import Cell, Note, Section, Table
+from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table
 from advjury.reports.loops import loops
 from advjury.reports.published import study_section
 from advjury.reports.results import percent
@@ -32,7 +32,7 @@ def outline(run: Run) -> Report:
 
 def _guard(run: Run) -> Section:
     guard = run.about["guard"]
-    rows: list[list[str | Cell]] = []
+    rows: list[Line] = []
     for row in guard["measured"]:
         share = row["rejected"] / row["of"]
         excess = Cell(percent(share), "", min(0, 2 * (guard["false_alarm_rate"] - share)))
@@ -50,7 +50,7 @@ def _set_up(run: Run) -> Section:
     listing = Note(
         yaml.safe_dump(run.about["settings"], sort_keys=False, allow_unicode=True), "listing"
     )
-    blocks = [
+    blocks: list[Block] = [
         Table("versions", "Hardware and versions", "", ("Part", "Used"), rows),
         Section("settings", "Settings", [listing], "with their defaults"),
     ]

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 
 from advjury.reports.adaptive import ATTACKS
-from advjury.reports.blocks import Block, Cell, Note, Section, Table, auroc_cell, result_cell
+from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.charts import BOLD, Chart, Figure, Series, auroc_axis, pen, point_axis
 from advjury.reports.results import Row, counted, mean_known
 from advjury.reports.run import Run
+from advjury.reports.suites import STARRED
 
 _MOST_CURVES = 10
+_UNFOLDED = 4
 _NOT_RUN = Cell("–", "not run")
 
 
@@ -18,9 +20,12 @@ def study_section(run: Run) -> list[Section]:
     blocks: list[Block] = []
     if study.get("differences"):
         blocks.append(Note(f"Differences from the published set-up: {study['differences']}"))
-    for suite, sources in study.get("published", {}).items():
-        for source, figures in sources.items():
-            blocks.append(_beside(run, suite, source, figures))
+    sources = study.get("published", {})
+    for suite, own in sources.items():
+        for source, figures in (pair for pair in own.items() if any(pair[1].values())):
+            table = _beside(run, suite, source, figures)
+            unfolded = sum(map(len, sources.values())) <= _UNFOLDED or len(blocks) <= 1
+            blocks.append(Section(source, source, [table], f"beside suite {suite}", unfolded))
     for quantity, values in study.get("sweeps", {}).items():
         blocks.append(_sweep(run, quantity, values))
     title = "Beside the published figures" if study.get("published") else "The study"
@@ -28,20 +33,25 @@ def study_section(run: Run) -> list[Section]:
 
 
 def _beside(run: Run, suite: str, source: str, figures: Mapping[str, Mapping[str, float]]) -> Table:
-    groups = dict.fromkeys(group for own in figures.values() for group in own)
-    header = [Cell(name, side) for name in figures for side in ("published", "ours")]
+    """Only what this run repeats; or all that is published, if it repeats none of it."""
+    listed = list(dict.fromkeys(group for own in figures.values() for group in own))
+    ours = {(name, group): _ours(run, suite, name, group) for name in figures for group in listed}
+    shown = [pair for pair, cell in ours.items() if cell is not _NOT_RUN] or list(ours)
+    names, groups = (list(dict.fromkeys(column)) for column in zip(*shown, strict=True))
     rows = []
     for group in sorted(groups, key=lambda group: group == "mean"):
-        cells: list[str | Cell] = [group]
-        for name, own in figures.items():
-            cells.append(Cell(f"{own[group]:g}") if group in own else Cell("–"))
-            cells.append(_ours(run, suite, name, group))
+        cells: Line = [group]
+        for name in names:
+            published = figures[name].get(group)
+            cells += [Cell("–" if published is None else str(published)), ours[name, group]]
         rows.append(cells)
     caption = (
-        f"AUROC. Published: {source}. Ours: suite {suite}, with its 95% interval; "
-        "* fitted on the group's attacks, or some of them."
+        f"AUROC. The published figures are from {source}, and ours from suite {suite}. {STARRED}"
     )
-    return Table(f"{suite}-{source}", source, caption, ["Group", *header], rows)
+    if left := [*(n for n in figures if n not in names), *(g for g in listed if g not in groups)]:
+        caption += f" Published, but not run here: {', '.join(left)}."
+    header = [Cell(name, side) for name in names for side in ("published", "ours")]
+    return Table("published", "", caption, ["Group", *header], rows)
 
 
 def _ours(run: Run, suite: str, detector: str, group: str) -> Cell:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from advjury.reports.blocks import Block, Cell, Note, Section, Table, auroc_cell, result_cell
+from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.charts import Chart, Figure, Series, auroc_axis, point_axis
 from advjury.reports.groups import group_section, norm_name
 from advjury.reports.members import member_sections
@@ -10,9 +10,7 @@ from advjury.reports.results import Summary, counted, percent, summarise, worst_
 from advjury.reports.run import Run
 from advjury.tables import ScoreTable
 
-STARRED = (
-    "Under each figure is its 95% interval. * Fitted on this group's attacks, or some of them."
-)
+STARRED = "The ranges are 95% intervals. * Fitted on this group's attacks, or some of them."
 
 
 def suite_section(run: Run, tables: Sequence[ScoreTable], first: bool) -> Section:
@@ -27,7 +25,7 @@ def suite_section(run: Run, tables: Sequence[ScoreTable], first: bool) -> Sectio
         for table, row in zip(tables, own.cells, strict=True)
     ]
     note = f"non-adaptive attacks, {counted(len(tables), 'group')}"
-    return Section(tables[0].suite, tables[0].suite, blocks, note)
+    return Section(tables[0].suite, f"Suite {tables[0].suite}", blocks, note)
 
 
 def _protocol(run: Run, table: ScoreTable) -> str:
@@ -47,18 +45,18 @@ def _protocol(run: Run, table: ScoreTable) -> str:
 
 
 def _heat_map(tables: Sequence[ScoreTable], lines: Sequence[Summary]) -> Table:
-    rows: list[list[str | Cell]] = []
+    rows: list[Line] = []
     for table, *own in zip(tables, *(line.cells for line in lines), strict=True):
         counts = Cell(f"{own[0]['positives']:,}", f"{own[0]['negatives']:,}")
         rows.append([table.group, counts, *map(result_cell, own)])
     if len(tables) > 1:
         rows.append(["mean", Cell(""), *(auroc_cell(line.auroc) for line in lines)])
-    header = ["Group", Cell("positives", "negatives"), *(line.detector for line in lines)]
+    header: Line = ["Group", Cell("positives", "negatives"), *(line.detector for line in lines)]
     return Table("heat-map", "AUROC by group and detector", STARRED, header, rows, "heat-map")
 
 
 def _summary(run: Run, lines: Sequence[Summary]) -> Table:
-    rows: list[list[str | Cell]] = []
+    rows: list[Line] = []
     for line in sorted(lines, key=lambda line: -line.auroc):
         worst, seconds = worst_row(line.cells), run.about["costs"].get(line.detector)
         cells = [auroc_cell(line.auroc), auroc_cell(line.worst), worst["cell"] if worst else ""]

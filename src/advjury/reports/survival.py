@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 from advjury.reports.adaptive import ATTACKS
-from advjury.reports.blocks import Block, Cell, Note, Section, Table, auroc_cell
+from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell
 from advjury.reports.charts import BOLD, Chart, Figure, Series, pen, point_axis, rate_axis
 from advjury.reports.groups import group_section, norm_name
 from advjury.reports.results import Row, percent
 from advjury.reports.run import Run
 
 _SANITY_RADIUS = 0.5  # in L∞: such a group checks the attacks, and is no threat to quote
+_LISTED = 3
 _PENS = {"ordinary": pen(0), "paper": pen(4), "stronger": pen(1)}
 _PENS["all"] = BOLD._replace(width=1.2, dashes=(4, 3))  # it often lies on another line
 
@@ -27,16 +28,30 @@ def survival(run: Run) -> list[Section]:
         "threshold. None of these groups enters a suite's means."
     )
     blocks: list[Block] = [Note(lead)]
-    for check in (check for check in run.checks if not check.passed):
-        failure = f"Failed for {check.detector} in {check.suite}: {check.name.lower()}"
-        blocks.append(Note(f"{failure} ({check.found}). Its figures are too good.", "alarm"))
-    for suite in dict.fromkeys(table.suite for table in run.adaptive):
+    blocks += [Note(failure, "alarm") for failure in failures(run)]
+    suites = list(dict.fromkeys(table.suite for table in run.adaptive))
+    for suite in suites:
         rows = [row for row in run.adaptive_rows if row["suite"] == suite]
         own: list[Block] = [_side_by_side(rows), *_against_budget(rows)] if rows else []
         own += [group_section(run, table) for table in run.adaptive if table.suite == suite]
-        blocks.append(Section(suite, suite, own, open=True))
+        blocks.append(Section(suite, f"Suite {suite}", own, open=suite == suites[0]))
     blocks.append(_checks(run))
     return [Section("adaptive", "Adaptive attacks", blocks)]
+
+
+def failures(run: Run) -> list[str]:
+    """A sentence for each kind of check that failed."""
+    failed: dict[str, list[str]] = {}
+    for check in (check for check in run.checks if not check.passed):
+        failed.setdefault(check.name, []).append(
+            f"{check.detector} in {check.suite} ({check.found})"
+        )
+    sentences = []
+    for name, cases in failed.items():
+        more = f"; and {len(cases) - _LISTED} more" if cases[_LISTED:] else ""
+        doubt = "The attack is too weak there, so the detector looks better than it is."
+        sentences.append(f"Check failed: “{name}”, for {'; '.join(cases[:_LISTED])}{more}. {doubt}")
+    return sentences
 
 
 def worst_cases(run: Run, detector: str) -> list[Row]:
@@ -61,17 +76,24 @@ def paired(rows: Sequence[Row]) -> tuple[list[str], dict[tuple[str, str], dict[s
     lines: dict[tuple[str, str], dict[str, Row]] = {}
     for row in sorted(rows, key=lambda row: detectors.index(row["detector"])):
         lines.setdefault((row["detector"], row["cell"]), {})[row["attacks"]] = row
-    return [kind for kind in ATTACKS if any(kind in line for line in lines.values())], lines
+    kinds = [kind for kind in ATTACKS if any(kind in line for line in lines.values())]
+    if len(kinds) == 2 and all(_same(*line.values()) for line in lines.values()):
+        kinds.remove("all")
+    return kinds, lines
+
+
+def _same(row: Row, *others: Row) -> bool:
+    return bool(others) and all(o | {"attacks": row["attacks"]} == row for o in others)
 
 
 def _side_by_side(rows: Sequence[Row]) -> Table:
     kinds, lines = paired(rows)
-    header: list[str | Cell] = ["Detector", "Group", "Images"]
+    header: Line = ["Detector", "Group", "Images"]
     header += [Cell(name, ATTACKS[kind]) for name in ("Got through", "AUROC") for kind in kinds]
     body = []
     for (detector, group), line in lines.items():
         found = [line.get(kind) for kind in kinds]
-        cells: list[str | Cell] = [detector, group, Cell(f"{line['all']['images']:,}")]
+        cells: Line = [detector, group, Cell(f"{line['all']['images']:,}")]
         cells += [evaded_cell(row) if row else Cell("") for row in found]
         cells += [auroc_cell(r["auroc"], f"n = {r['positives']}") if r else Cell("") for r in found]
         body.append(cells)
@@ -88,14 +110,16 @@ def _against_budget(rows: Sequence[Row]) -> list[Figure]:
     for metric, name, worst in (("evaded", EVADED.capitalize(), max), ("auroc", "AUROC", min)):
         charts = []
         for (detector, norm), own in panels.items():
-            series = []
-            for kind, label in ATTACKS.items():
-                points: dict[float, float] = {}
+            series: list[Series] = []
+            for kind in paired(rows)[0]:
+                points: dict[float, list[float]] = {}
                 for row in (r for r in own if r["attacks"] == kind and not math.isnan(r[metric])):
-                    points[row["eps"]] = worst(row[metric], points.get(row["eps"], row[metric]))
+                    points.setdefault(row["eps"], []).append(row[metric])
                 if radii := sorted(points):
                     line = _PENS.get(kind, pen(len(series) + 5))
-                    series.append(Series(label, radii, [points[eps] for eps in radii], line))
+                    series.append(
+                        Series(ATTACKS[kind], radii, [worst(points[eps]) for eps in radii], line)
+                    )
             x = point_axis(f"{norm_name(norm)} budget", (r["eps"] for r in own), norm == "inf")
             chance = (0.5, 0.5) if metric == "auroc" else None
             charts.append(Chart(detector, x, rate_axis(f"{name}, %"), series, chance))
@@ -109,7 +133,7 @@ def _checks(run: Run) -> Block:
             "No check of these attacks was possible: that takes several budgets or step counts, "
             "or a query-based attack."
         )
-    rows = [
+    rows: list[Line] = [
         [
             c.detector,
             c.suite,

@@ -42,7 +42,7 @@ def draw(chart: Chart, figure: Figure) -> Markup:
         points = place(chart.x.share(series.x), chart.y.share(series.y))
         if len(points):
             parts += _marks(series, points, f"s{labels.index(series.label)}")
-    name = escape(f"{figure.title}: {chart.title}" if chart.title else figure.title)
+    name = escape(": ".join(filter(None, (figure.title, chart.title))))
     opening = f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{name}">'
     return Markup(f"{opening}{''.join(parts)}</svg>")
 

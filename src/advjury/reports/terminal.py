@@ -1,5 +1,6 @@
 """The results as the command line prints them."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from rich.text import Text
 from advjury.reports.adaptive import ATTACKS
 from advjury.reports.results import Row, by_suite, counted, fitted_here, percent, summarise
 from advjury.reports.run import Run
-from advjury.reports.survival import EVADED, paired
+from advjury.reports.survival import EVADED, failures, paired
 from advjury.tables import ScoreTable
 
 _MOST_COLUMNS = 6
@@ -54,20 +55,20 @@ def print_adaptive(console: Console, run: Run) -> None:
         table = _table()
         for header in ("detector", "group"):
             table.add_column(header, overflow="fold")
-        for header in ("images", *(ATTACKS[kind] for kind in kinds)):
-            table.add_column(header, justify="right", overflow="fold", max_width=13)
+        table.add_column("images", justify="right", no_wrap=True)
+        for kind in kinds:
+            header = Text("\n".join(textwrap.wrap(ATTACKS[kind], len("100.0% 100.0"))))
+            table.add_column(header, justify="right", no_wrap=True)
         for labels, line in lines.items():
             cells = (_outcome(line[kind]) if kind in line else "" for kind in kinds)
             table.add_row(*map(Text, (*labels, str(line["all"]["images"]), *cells)))
         console.print(f"\n{suite}: adaptive attacks. Share {EVADED}, and AUROC", style="bold")
         console.print(table)
-    failed = [check for check in run.checks if not check.passed]
     if run.checks:
-        passed = len(run.checks) - len(failed)
+        passed = sum(check.passed for check in run.checks)
         console.print(f"Checks of the attacks: {passed} of {len(run.checks)} passed.", style="dim")
-    for check in failed:
-        failure = f"FAILED for {check.detector} in {check.suite}: {check.name.lower()}"
-        console.print(f"{failure} ({check.found}). Its figures are too good.", style="bold red")
+    for failure in failures(run):
+        console.print(failure, style="bold red")
 
 
 def print_guard(console: Console, guard: Mapping[str, Any]) -> None:

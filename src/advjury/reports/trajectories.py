@@ -41,7 +41,7 @@ class Trajectories:
 
     def save(self, path: Path) -> None:
         """Write one safetensors file."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for index, trace in enumerate(self.traces):
             tensors |= {f"{index}/states": trace.states, f"{index}/kept": trace.kept}
         names = [(trace.group, trace.attack) for trace in self.traces]
