@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> None:
     folders = list({folder.resolve(): folder for folder in options.folders}.values())
     default = folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html")
     options.out = options.out or default
-    _check_outputs(options)
+    _check_outputs(options, folders)
 
     from advjury.reports import exports
     from advjury.reports.comparison import compare
@@ -44,9 +44,13 @@ def run(options: argparse.Namespace) -> None:
         print(f"{options.pdf}: {exports.write_pdfs(report, options.pdf)} PDF files")
 
 
-def _check_outputs(options: argparse.Namespace) -> None:
+def _check_outputs(options: argparse.Namespace, folders: list[Path]) -> None:
     paths = {name: getattr(options, name) for name in (*_FILES, "pdf") if getattr(options, name)}
+    kept = {(f / name).resolve() for f in folders for name in ("run.json", "results.csv")}
     for name, path in paths.items():
+        require(
+            path.resolve() not in kept, f"'{path}' is one of the run's own files. Name another."
+        )
         if name == "pdf":
             require(not path.is_file(), f"--pdf needs a folder, but '{path}' is a file. Name one.")
         else:

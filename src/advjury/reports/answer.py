@@ -5,7 +5,7 @@ from typing import NamedTuple
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell
 from advjury.reports.results import Row, counted, percent, summarise, worst_row
 from advjury.reports.run import Run
-from advjury.reports.survival import EVADED, evaded_cell, headline, worst_cases
+from advjury.reports.survival import EVADED, evaded_cell, headline, outcomes
 
 _LISTED = 5
 _UNKNOWN = Cell("not measured")
@@ -21,7 +21,9 @@ class Finding(NamedTuple):
 
 def answer(run: Run) -> Section:
     """The findings, any doubt about the attacks, and the guard's detector in each suite."""
-    blocks: list[Block] = [Note(f"This run's guard uses it, because it {_choice(run)}.")]
+    named = run.about["settings"]["guard"]["detector"]
+    cause = "It had the best mean AUROC on the calibration split, so this run's guard uses it."
+    blocks: list[Block] = [Note("The settings name it. Others may do better." if named else cause)]
     blocks.append(Table("answer", "", "", ("", "", "Conditions"), findings(run), "cards"))
     if failed := [check for check in run.checks if not check.passed]:
         detectors = ", ".join(dict.fromkeys(check.detector for check in failed))
@@ -29,7 +31,7 @@ def answer(run: Run) -> Section:
         blocks.append(Note(f"{doubt} Expect a better attack to do more harm there.", "alarm"))
     if len(run.suites) > 1 and (suites := _by_suite(run)).rows:
         blocks.append(suites)
-    return Section("answer", f"Use {run.chosen}", blocks)
+    return Section("answer", f"{'The guard uses' if named else 'Use'} {run.chosen}", blocks)
 
 
 def findings(run: Run) -> list[Finding]:
@@ -42,18 +44,16 @@ def findings(run: Run) -> list[Finding]:
     ]
 
 
-def _choice(run: Run) -> str:
-    if run.about["settings"]["guard"]["detector"]:
-        return "was named in the settings"
-    return "had the best mean AUROC on the calibration split"
-
-
 def _worst_group(run: Run) -> tuple[Cell, str]:
     tables = [t for own in run.suites.values() for t in own if run.chosen in t.detectors]
     # DSS's protocol and the derived suites fit heads of their own, which the guard does not have.
     listed = run.about["settings"]["suites"]
     as_guard = [t for t in tables if t.protocol == "mead" and t.suite in listed]
     row = worst_row(run.row(table, run.chosen) for table in as_guard or tables)
+    if row is None and (row := worst_row(outcomes(run, run.chosen, "ordinary"))):
+        text = f"The non-adaptive attacks of {row['cell']} in {row['suite']}"
+        counts = f"{row['positives']:,} positives, {row['images']:,} negatives"
+        return auroc_cell(row["auroc"], "AUROC"), f"{text}; {counts}."
     if row is None:
         cause = "No attack fooled the classifier" if tables else "No non-adaptive suite lists it"
         return _UNKNOWN, f"{cause}."
@@ -69,7 +69,7 @@ def _counts(row: Row) -> str:
 
 
 def _adaptive(run: Run) -> tuple[Cell, str]:
-    cases = worst_cases(run, run.chosen)
+    cases = outcomes(run, run.chosen, "all")
     if not cases:
         cause = "No attack in this run knows " + ("this detector" if run.adaptive else "a detector")
         warning = "One that does can do far better than the attacks measured here."

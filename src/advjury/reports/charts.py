@@ -13,7 +13,7 @@ _COLOURS = (
     *("#12a5c0", "#d8489a", "#8a5a3c", "#7d9c1c", "#76808f"),
 )
 _DASHES = ((), (5, 2), (1, 2), (6, 2, 1, 2))
-_TICK_GAP = 0.17  # of the axis: room for a label such as 0.03125
+_LETTER = 0.027  # of the axis: the room that one sign of a tick's label takes
 
 
 class Pen(NamedTuple):
@@ -83,21 +83,21 @@ class Figure:
         return {series.label: series for chart in self.charts for series in chart.series}
 
 
-def rate_axis(label: str, low: float = 0.0) -> Axis:
-    """Fractions from `low` to 1, labelled in percent."""
-    values = (low + (1 - low) * step / 5 for step in range(6))
-    return Axis(label, low, 1.0, {value: f"{100 * value:.0f}" for value in values})
+def rate_axis(label: str, tenths: int = 0) -> Axis:
+    """Fractions from `tenths` / 10 to 1, labelled in percent."""
+    ticks = range(10, tenths - 1, -1 if tenths > 3 else -2)
+    return Axis(label, tenths / 10, 1.0, {tick / 10: str(10 * tick) for tick in ticks})
 
 
 def auroc_axis(series: Iterable[Series]) -> Axis:
-    """From chance upwards, unless some point is below chance."""
-    below = any((np.asarray(one.y) < 0.5).any() for one in series)
-    return rate_axis("AUROC, %", 0.0 if below else 0.5)
+    """From chance upwards, or from the lowest point if that is below chance."""
+    lowest = np.nanmin(np.concatenate([[0.5], *(one.y for one in series)]))
+    return rate_axis("AUROC, %", math.floor(10 * lowest))
 
 
 def value_axis(label: str, low: float, high: float, most_ticks: int = 5) -> Axis:
     """A linear axis with round ticks."""
-    high = high if high > low else low + max(1.0, abs(low))
+    high = high if high - low > 1e-9 * abs(low) else low + max(1.0, abs(low))
     power = 10 ** math.floor(math.log10((high - low) / most_ticks))
     step = next(m * power for m in (1, 2, 2.5, 5, 10, 20) if (high - low) / m / power < most_ticks)
     places = range(math.ceil(low / step), math.floor(high / step) + 1)
@@ -111,15 +111,17 @@ def point_axis(label: str, values: Iterable[float], in_255ths: bool = False) -> 
     if points[0] > 0:
         spreads = (axis, axis._replace(log=True))
         axis = max(spreads, key=lambda spread: np.diff(spread.share(points)).min().round(6))
-    ticks, taken = {}, math.inf
-    for value in reversed(points):
-        if taken - (place := float(axis.share(value))) >= _TICK_GAP:
-            ticks[value], taken = radius_text(value, in_255ths), place
+    ticks, free = {}, -math.inf
+    for value in points:
+        text = _radius_text(value, in_255ths)
+        place, half = float(axis.share(value)), len(text) * _LETTER / 2
+        if place - half >= free:
+            ticks[value], free = text, place + half
     return axis._replace(ticks=ticks)
 
 
-def radius_text(value: float, in_255ths: bool) -> str:
-    """A number; optionally `8/255` for a small whole number of grey levels."""
+def _radius_text(value: float, in_255ths: bool) -> str:
+    """Customary budgets read `8/255`, but 0.2 does not read `51/255`."""
     levels = round(255 * value)
-    whole = in_255ths and 0 < levels <= 32 and abs(255 * value - levels) < 0.005
+    whole = in_255ths and levels in (*range(1, 33), 64, 128) and abs(255 * value - levels) < 0.005
     return f"{levels}/255" if whole else f"{value:.4g}"

@@ -29,12 +29,12 @@ def group_section(run: Run, table: ScoreTable, shown: bool = False) -> Section:
         if arm["stalled"]
     ]
     note = f"{first['positives']:,} positives, {first['negatives']:,} negatives; {table.budget}"
-    note += "; some attacks stalled" if blocks else ""
     if not first["positives"]:
         blocks.append(Note("No attack fooled the classifier, so there is nothing to detect."))
-    elif plotted := plotted_detectors(table):
-        blocks += [roc_figure(table, {name: run.pens[name] for name in plotted}), histograms(table)]
-    blocks += [_figures(run, table)] if first["positives"] else []
+    else:
+        pens = {name: run.pens[name] for name in plotted_detectors(table)}
+        blocks += [roc_figure(table, pens), histograms(table)] if pens else []
+        blocks.append(_figures(run, table))
     same = next(other for other in run.tables if _same_examples(other, table))
     if same is table:
         blocks.append(_examples(table))
@@ -87,7 +87,7 @@ def histograms(table: ScoreTable) -> Figure:
         ]
         charts.append(Chart(name, x, Axis("", 0, float(np.max(shares)), {}), series))
     caption = (
-        "Each class as shares of itself; an aggregate's scores as probabilities. "
+        "Both classes have the same area. An aggregate's scores are probabilities. "
         "The outer bins include all that lies beyond them."
     )
     return Figure("scores", "Score histograms", caption, charts, small=True)

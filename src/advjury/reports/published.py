@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from advjury.reports.adaptive import ATTACKS
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.charts import BOLD, Chart, Figure, Series, auroc_axis, pen, point_axis
-from advjury.reports.results import Row, counted, mean_known
+from advjury.reports.results import counted, mean_known
 from advjury.reports.run import Run
 from advjury.reports.suites import STARRED
+from advjury.reports.survival import outcomes
 
 _MOST_CURVES = 10
 _UNFOLDED = 4
@@ -43,7 +44,12 @@ def _beside(run: Run, suite: str, source: str, figures: Mapping[str, Mapping[str
         cells: Line = [group]
         for name in names:
             published = figures[name].get(group)
-            cells += [Cell("–" if published is None else str(published)), ours[name, group]]
+            cells.append(
+                Cell("–")
+                if published is None
+                else auroc_cell(published / 100)._replace(text=str(published))
+            )
+            cells.append(ours[name, group])
         rows.append(cells)
     caption = (
         f"AUROC. The published figures are from {source}, and ours from suite {suite}. {STARRED}"
@@ -58,10 +64,8 @@ def _ours(run: Run, suite: str, detector: str, group: str) -> Cell:
     tables = [t for t in run.suites.get(suite, ()) if detector in t.detectors]
     ordinary = {table.group: run.row(table, detector) for table in tables}
     # The published adaptive figures are those of AGREE's own attack, so that is preferred.
-    adaptive: dict[str, Row] = {}
-    for kind in ("all", "paper"):
-        own = (r for r in run.adaptive_rows if (r["suite"], r["detector"]) == (suite, detector))
-        adaptive |= {row["cell"]: row for row in own if row["attacks"] == kind}
+    found = (*outcomes(run, detector, "all"), *outcomes(run, detector, "paper"))
+    adaptive = {row["cell"]: row for row in found if row["suite"] == suite}
     if group in ordinary:
         return result_cell(ordinary[group])
     if group in adaptive:

@@ -6,7 +6,7 @@ from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auro
 from advjury.reports.charts import Chart, Figure, Series, auroc_axis, point_axis
 from advjury.reports.groups import group_section, norm_name
 from advjury.reports.members import member_sections
-from advjury.reports.results import Summary, counted, percent, summarise, worst_row
+from advjury.reports.results import Summary, attack_rows, counted, percent, summarise, worst_row
 from advjury.reports.run import Run
 from advjury.tables import ScoreTable
 
@@ -16,14 +16,15 @@ STARRED = "The ranges are 95% intervals. * Fitted on this group's attacks, or so
 def suite_section(run: Run, tables: Sequence[ScoreTable], first: bool) -> Section:
     """The `first` suite unfolds the group in which the guard's detector does worst."""
     lines = summarise(tables, run.rows)
-    blocks: list[Block] = [Note(_protocol(run, tables[0])), _heat_map(tables, lines)]
+    blocks: list[Block] = [Note(_protocol(run, tables[0])), _heat_map(run, tables, lines)]
     blocks += [_summary(run, lines), *_against_budget(run, tables), *member_sections(run, tables)]
     own = next((line for line in lines if line.detector == run.chosen), lines[0])
     worst = worst_row(own.cells) if first else None
-    blocks += [
-        group_section(run, table, row is worst)
-        for table, row in zip(tables, own.cells, strict=True)
-    ]
+    groups = [group_section(run, t, row is worst) for t, row in zip(tables, own.cells, strict=True)]
+    if stalled := [t.group for t in tables if any(arm["stalled"] for arm in attack_rows(t))]:
+        doubt = "Some attacks met zero or non-finite gradients, which is not robustness, in"
+        blocks.append(Note(f"{doubt} {', '.join(stalled)}.", "alarm"))
+    blocks.append(Section("groups", "Group by group", groups, open=first or len(groups) <= 8))
     note = f"non-adaptive attacks, {counted(len(tables), 'group')}"
     return Section(tables[0].suite, f"Suite {tables[0].suite}", blocks, note)
 
@@ -44,14 +45,17 @@ def _protocol(run: Run, table: ScoreTable) -> str:
     return f"{text} Misclassified natural images are {kept}."
 
 
-def _heat_map(tables: Sequence[ScoreTable], lines: Sequence[Summary]) -> Table:
+def _heat_map(run: Run, tables: Sequence[ScoreTable], lines: Sequence[Summary]) -> Table:
     rows: list[Line] = []
     for table, *own in zip(tables, *(line.cells for line in lines), strict=True):
         counts = Cell(f"{own[0]['positives']:,}", f"{own[0]['negatives']:,}")
         rows.append([table.group, counts, *map(result_cell, own)])
     if len(tables) > 1:
         rows.append(["mean", Cell(""), *(auroc_cell(line.auroc) for line in lines)])
-    header: Line = ["Group", Cell("positives", "negatives"), *(line.detector for line in lines)]
+    header: Line = ["Group", Cell("positives", "negatives")]
+    header += [
+        Cell(line.detector, "guard" if line.detector == run.chosen else "") for line in lines
+    ]
     return Table("heat-map", "AUROC by group and detector", STARRED, header, rows, "heat-map")
 
 

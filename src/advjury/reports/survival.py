@@ -54,13 +54,13 @@ def failures(run: Run) -> list[str]:
     return sentences
 
 
-def worst_cases(run: Run, detector: str) -> list[Row]:
-    """Its outcome under all attacks of each group that is aimed at it."""
-    return [r for r in run.adaptive_rows if r["detector"] == detector and r["attacks"] == "all"]
+def outcomes(run: Run, detector: str, kind: str) -> list[Row]:
+    """Its rows under one kind of `ATTACKS`, in each group that is aimed at it."""
+    return [r for r in run.adaptive_rows if r["detector"] == detector and r["attacks"] == kind]
 
 
 def headline(cases: Sequence[Row]) -> Row:
-    """The worst of `worst_cases`; a budget that erases the image counts only if there is no other."""
+    """The worst of them; a budget that erases the image counts only if there is no other."""
     real = [r for r in cases if not (r["norm"] == "inf" and r["eps"] >= _SANITY_RADIUS)]
     return max(real or cases, key=lambda row: (row["evaded"], -row["auroc"]))
 
@@ -145,7 +145,13 @@ def _checks(run: Run) -> Block:
     ]
     header = ("Detector", "Suite", "Check", "Result", "Closest case")
     caption = "A failed check means that the attack is too weak, not that the detector is strong."
-    table = Table("checks", "Checks that the attacks work", caption, header, rows)
+    table = Table("checks", "", caption, header, rows)
     failed = sum(not check.passed for check in run.checks)
     tally = f"{len(rows) - failed} of {len(rows)} passed"
-    return Section("checks", "Checks", [table], tally, open=bool(failed) or len(rows) <= 12)
+    return Section(
+        "checks",
+        "Checks that the attacks work",
+        [table],
+        tally,
+        open=bool(failed) or len(rows) <= 12,
+    )

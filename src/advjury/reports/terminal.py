@@ -57,8 +57,8 @@ def print_adaptive(console: Console, run: Run) -> None:
             table.add_column(header, overflow="fold")
         table.add_column("images", justify="right", no_wrap=True)
         for kind in kinds:
-            header = Text("\n".join(textwrap.wrap(ATTACKS[kind], len("100.0% 100.0"))))
-            table.add_column(header, justify="right", no_wrap=True)
+            caption = Text("\n".join(textwrap.wrap(ATTACKS[kind], len("100.0% 100.0"))))
+            table.add_column(caption, justify="right", no_wrap=True)
         for labels, line in lines.items():
             cells = (_outcome(line[kind]) if kind in line else "" for kind in kinds)
             table.add_row(*map(Text, (*labels, str(line["all"]["images"]), *cells)))

@@ -1,0 +1,78 @@
+"""`advjury report`: its files, and users' names in them."""
+
+import html.parser
+import re
+
+import pytest
+from matplotlib.text import Text
+
+from tests.helpers import command
+from tests.synthetic_runs import arm, table, write_run
+
+NAME = "_<i>|$\\x$ & 5%[a](b)--\n*"
+
+
+@pytest.fixture
+def run(tmp_path):
+    shifts = {NAME: [0.5], "plain": [0]}
+    tables = [table(f"../{NAME}", NAME, shifts, [arm(NAME)])]
+    study = {"title": NAME, "sweeps": {NAME: {NAME: 1, "plain": 2}}}
+    return write_run(tmp_path / "run", tables, NAME, study)
+
+
+def test_names_stay_text_in_html_markdown_and_latex(run, tmp_path):
+    files = {name: tmp_path / name for name in ("out", "markdown", "latex")}
+    assert command("report", run, *(f"--{name}={path}" for name, path in files.items())) == 0
+    page, markdown, latex = (path.read_text(encoding="utf-8") for path in files.values())
+
+    parser, found = html.parser.HTMLParser(), []
+    parser.handle_data = found.append
+    parser.feed(page)
+    assert NAME in found and "_<i>" not in page
+    assert not re.search(r"<script|<link|url\(|(src|href)=\"(?!data:|#)", page)
+
+    assert r"| \_\<i\>\|\$\\x\$ \& 5%\[a\](b)-- \* | 40 (40) |" in markdown
+    tables = re.findall(r"(?:^\|.*\n)+", markdown, re.MULTILINE)
+    for own in tables:
+        assert len({re.sub(r"\\.", "", line).count("|") for line in own.splitlines()}) == 1
+
+    escaped = (
+        r"\_\textless{}i\textgreater{}\textbar{}\$\textbackslash{}x\$ \& 5\%{[}a{]}(b)-{}- {*}"
+    )
+    assert f"\n{escaped} & 40 (40) & " in latex
+    assert latex.count(r"\begin{tabular}") == len(tables) > 3 and latex.isascii()
+
+
+def test_figures_export_to_pdf_with_names_as_text(run, tmp_path, monkeypatch):
+    drawn, original = set(), Text.draw
+    monkeypatch.setattr(Text, "draw", lambda *a: drawn.add(a[0].get_text()) or original(*a))
+    assert command("report", run, "--pdf", tmp_path / "pdf") == 0  # as a formula, \x would fail
+    files = list(tmp_path.rglob("*.pdf"))
+    assert {"heat-map", "roc", "scores", "examples"} < {path.stem for path in files}
+    assert all(tmp_path / "pdf" in path.parents for path in files)
+    assert all(path.read_bytes().startswith(b"%PDF") for path in files)
+    assert NAME in drawn and "?" not in drawn
+
+
+def test_several_folders_are_compared(run, tmp_path, monkeypatch):
+    other = write_run(tmp_path / "other", [table("t", "g", {"b": [2]})], "b", seed=1)
+    monkeypatch.chdir(tmp_path)
+    assert command("report", run, other) == 0
+    assert "2 runs compared" in (tmp_path / "comparison.html").read_text(encoding="utf-8")
+    assert not list(tmp_path.glob("*/report.html"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["run", "missing"], "'missing' holds no finished run"),
+        (["run", "--out", "run"], "--out needs a file"),
+        (["run", "--pdf", "run/0.safetensors"], "--pdf needs a folder"),
+        (["run", "--markdown", "t", "--latex", "t"], "the same path"),
+        (["run", "--out", "run/run.json"], "is one of the run's own files"),
+    ],
+)
+def test_bad_arguments(run, arguments, message, monkeypatch, capsys):
+    monkeypatch.chdir(run.parent)
+    assert command("report", *arguments) == 2
+    assert message in capsys.readouterr().err
