@@ -85,7 +85,7 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     )
     run.set_defaults(work=_run)
     for name, module, purpose in (
-        ("report", report, "make a run's report.html again"),
+        ("report", report, "make a run's report again, export it, or compare runs"),
         ("detect", detect, "judge image files with a saved guard"),
         ("aggregate", aggregate, "add AGREE to a table of detectors' scores"),
     ):
