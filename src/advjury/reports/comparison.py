@@ -49,7 +49,7 @@ def _answers(runs: Runs) -> Section:
         [n, runs[n].chosen, *(f.figure for f in own)] for n, own in found.items()
     ]
     conditions = [[name, *(f.conditions for f in own)] for name, own in found.items()]
-    blocks: list[Block] = [Table("answers", "", "", ["Run", "Use", *labels], figures)]
+    blocks: list[Block] = [Table("answers", "", "", ["Run", "Guard", *labels], figures)]
     if doubted := [n for n, run in runs.items() if not all(check.passed for check in run.checks)]:
         doubt = f"The adaptive attacks failed checks in {', '.join(doubted)}."
         blocks.append(Note(f"{doubt} Each run's own report says which.", "alarm"))
@@ -120,7 +120,8 @@ def _adaptive(runs: Runs) -> list[Section]:
             cell = evaded_cell(row, f"of {row['images']:,}; AUROC {percent(row['auroc'])}")
             lines.setdefault((row["detector"], row["suite"], row["cell"]), {})[name] = cell
     rows: list[Line] = [
-        [*key, *(lines[key].get(name, Cell("")) for name in runs)] for key in sorted(lines)
+        [*key, *(lines[key].get(name, Cell("")) for name in runs)]
+        for key in sorted(lines, key=lambda key: key[0])
     ]
     caption = f"The share of images that are {EVADED}, in the worst case of all attacks."
     table = Table("evaded", "", caption, ["Detector", "Suite", "Group", *runs], rows)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from advjury.reports.blocks import Cell, Note, Table, as_cell, walk
+from advjury.reports.blocks import Cell, Note, Section, Table, as_cell, walk
 from advjury.reports.outline import Report
 from advjury.storage import safe_name, write_bytes
 
@@ -19,44 +20,31 @@ _LATEX |= {
 _LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}"}  # after \\, these would be its options
 _LATEX |= {"–": "--", "∞": r"$\infty$", "×": r"$\times$", "±": r"$\pm$", "σ": r"$\sigma$"}
 _LATEX |= {"α": r"$\alpha$", "ε": r"$\varepsilon$"}
-_PREAMBLE = "% Needs \\usepackage[T1]{fontenc} and \\usepackage{booktabs,adjustbox}.\n"
+_PREAMBLE = "% Needs \\usepackage[T1]{fontenc} and \\usepackage{booktabs,adjustbox}."
+_FLOATS = 12  # LaTeX can hold back only so many
 _WRAPPED = 60  # letters, from which a column of words becomes a paragraph
 
 
 def markdown(report: Report) -> str:
-    """Every table, under a heading that says where it belongs."""
-    lines = [f"# {_markdown(report.title)}"]
-    for title, table in _tables(report):
-        header, *rows = ([_entry(e, _markdown) for e in row] for row in (table.header, *table.rows))
-        rule = [":--" if words else "--:" for words in table.words]
-        lines += ["", f"## {_markdown(title)}", ""]
-        lines += [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
-        lines += ["", _markdown(table.caption)] if table.caption else []
-    return "\n".join(lines) + "\n"
+    """Every table under a heading that says where it belongs, and each section's remarks."""
+    parts = [f"# {_markdown(report.title)}"]
+    for section in report.sections:
+        found = [
+            _markdown(block.text) if isinstance(block, Note) else _markdown_table(block)
+            for block in _exported(section)
+        ]
+        parts += [f"## {_markdown(section.title)}", *found] if found else []
+    return "\n\n".join(parts) + "\n"
 
 
 def latex(report: Report) -> str:
-    """Every table as a `table` environment, shrunk to the page where it is larger."""
+    """Every table as a `table` environment, and each section's remarks as comments."""
     parts = [_PREAMBLE]
-    for title, table in _tables(report):
-        header, *rows = (
-            " & ".join(_entry(entry, _latex) for entry in row) + r" \\"
-            for row in (table.header, *table.rows)
-        )
-        longest = (max(len(as_cell(e).text) for e in own) for own in zip(*table.rows, strict=True))
-        columns = "".join(
-            "r" if not words else "l" if letters < _WRAPPED else "p{8cm}"
-            for words, letters in zip(table.words, longest, strict=True)
-        )
-        lines = [
-            r"\begin{table}[htp]\centering",
-            rf"\caption{{{_latex(f'{title}. {table.caption}')}}}",
-            r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.85\textheight}",
-            *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows),
-            *(r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"),
-        ]
-        parts.append("\n".join(lines) + "\n")
-    return "\n".join(parts)
+    for block in (block for section in report.sections for block in _exported(section)):
+        parts.append(f"% {_latex(block.text)}" if isinstance(block, Note) else _latex_table(block))
+        if len(parts) % _FLOATS == 0:
+            parts.append(r"\clearpage")
+    return "\n\n".join(parts) + "\n"
 
 
 def write_pdfs(report: Report, folder: Path) -> int:
@@ -73,11 +61,43 @@ def write_pdfs(report: Report, folder: Path) -> int:
     return count
 
 
-def _tables(report: Report) -> Iterator[tuple[str, Table]]:
-    for trail, block in walk(report.sections):
-        if isinstance(block, Table):
-            titles = [f"{s.title} ({s.note})" if s.note else s.title for s in trail]
-            yield ": ".join(filter(None, (*titles, block.title))), block
+def _exported(section: Section) -> Iterator[Table | Note]:
+    """A table takes along the titles and notes of its sections, so that it can stand alone."""
+    for trail, block in walk([section]):
+        if isinstance(block, Note) and len(trail) == 1:
+            yield block
+        elif isinstance(block, Table):
+            title = ": ".join(filter(None, (*(part.title for part in trail), block.title)))
+            notes = "; ".join(part.note for part in trail if part.note)
+            caption = f"({notes}) {block.caption}" if notes else block.caption
+            yield replace(block, title=title, caption=caption)
+
+
+def _markdown_table(table: Table) -> str:
+    header, *rows = ([_entry(e, _markdown) for e in row] for row in (table.header, *table.rows))
+    rule = [":--" if words else "--:" for words in table.words]
+    lines = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
+    return f"### {_markdown(table.title)}\n\n{lines}\n\n{_markdown(table.caption)}".strip()
+
+
+def _latex_table(table: Table) -> str:
+    header, *rows = (
+        " & ".join(_entry(entry, _latex) for entry in row) + r" \\"
+        for row in (table.header, *table.rows)
+    )
+    longest = (max(len(as_cell(e).text) for e in own) for own in zip(*table.rows, strict=True))
+    columns = "".join(
+        "r" if not words else "l" if letters < _WRAPPED else "p{8cm}"
+        for words, letters in zip(table.words, longest, strict=True)
+    )
+    lines = [
+        r"\begin{table}[htp]\centering",
+        rf"\caption{{{_latex(f'{table.title}. {table.caption}')}}}",
+        r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.85\textheight}",
+        *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows),
+        *(r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"),
+    ]
+    return "\n".join(lines)
 
 
 def _entry(entry: str | Cell, escape: Callable[[str], str]) -> str:

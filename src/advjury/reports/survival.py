@@ -13,7 +13,7 @@ from advjury.reports.run import Run
 _SANITY_RADIUS = 0.5  # in L∞: such a group checks the attacks, and is no threat to quote
 _LISTED = 3
 _PENS = {"ordinary": pen(0), "paper": pen(4), "stronger": pen(1)}
-_PENS["all"] = BOLD._replace(width=1.2, dashes=(4, 3))  # it often lies on another line
+_PENS["all"] = BOLD._replace(width=1.5, dashes=(4, 3))  # it often lies on another line
 
 EVADED = "misclassified and accepted"
 
@@ -88,17 +88,17 @@ def _same(row: Row, *others: Row) -> bool:
 
 def _side_by_side(rows: Sequence[Row]) -> Table:
     kinds, lines = paired(rows)
-    header: Line = ["Detector", "Group", "Images"]
+    header: Line = ["Detector", "Group"]
     header += [Cell(name, ATTACKS[kind]) for name in ("Got through", "AUROC") for kind in kinds]
     body = []
     for (detector, group), line in lines.items():
         found = [line.get(kind) for kind in kinds]
-        cells: Line = [detector, group, Cell(f"{line['all']['images']:,}")]
+        cells: Line = [detector, group]
         cells += [evaded_cell(row) if row else Cell("") for row in found]
         cells += [auroc_cell(r["auroc"], f"n = {r['positives']}") if r else Cell("") for r in found]
-        body.append(cells)
+        body.append([*cells, Cell(f"{line['all']['images']:,}")])
     caption = f"Got through: the share of images that are {EVADED}. n counts the positives."
-    return Table("side-by-side", "Adaptive beside non-adaptive", caption, header, body)
+    return Table("side-by-side", "Adaptive beside non-adaptive", caption, [*header, "Images"], body)
 
 
 def _against_budget(rows: Sequence[Row]) -> list[Figure]:
