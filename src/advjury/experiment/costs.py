@@ -60,10 +60,13 @@ def forecast(jobs: Sequence[FeatureJob], jury: Jury, batch: ImageBatch, devices:
     arms = [arm for job in jobs for arm in job.group.arms.values()]
     images = len(jobs[0].data.selection("test"))
     versions = len(arms) + len(jobs) * (1 + jobs[0].data.noise)
+    aims = [getattr(arm, "against", None) or "" for arm in arms]
+    costs = detector_costs([jury], classifier, x) if any(aims) else {}
     # FGSM's run takes the clean logits and one gradient: three passes.
-    seconds = (
-        images * (sum(arm.passes for arm in arms) * gradient / 3 + versions * features) / devices
+    attacks = sum(
+        arm.passes * (gradient / 3 + costs.get(aim, 0)) for arm, aim in zip(arms, aims, strict=True)
     )
+    seconds = images * (attacks + versions * features) / devices
     duration = f"{math.ceil(seconds)} s" if seconds < 100 else f"{seconds / 60:.0f} min"
     if seconds > 3 * 3600:
         duration = f"{seconds / 3600:.0f} h"
