@@ -77,6 +77,8 @@ def _adaptive(run: Run) -> tuple[Cell, str]:
     row = headline(cases)
     text = f"{row['cell']} in {row['suite']}, on {counted(row['images'], 'image')}; "
     text += f"AUROC {percent(row['auroc'])}."
+    if not outcomes(run, run.chosen, "stronger"):
+        text += " Only AGREE's own adaptive attack was run; stronger ones do more harm."
     others = [r for r in cases if r is not row]
     if len(others) > _LISTED or any(r["suite"] != row["suite"] for r in others):
         text += f" It was attacked in {counted(len(cases), 'group')}."

@@ -29,6 +29,8 @@ def loops(run: Run) -> list[Section]:
                 [Note("This run has stored none. Delete its evaluation folder and run it again.")],
             )
         ]
+    if not found.drifts:  # it met adaptive attacks only
+        return []
     lead = (
         f"In each loop {found.detector} removes the most salient elements and restores them. "
         "It expects an attacked image to drift further from its input than a natural one."
