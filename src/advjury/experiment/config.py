@@ -165,7 +165,7 @@ def with_bases(
     if isinstance(study, Mapping) and isinstance(names := study.get("published"), str | list):
         published: dict[str, Any] = {}
         for name in [names] if isinstance(names, str) else names:
-            theirs = (read(name).get("study") or {}).get("published")
+            theirs = (read(name).get("study") or {}).get("published", {})
             require(theirs, f"study.published names '{name}', which has none. Name another.")
             published = merge(published, theirs)
         settings["study"] = {**study, "published": published}

@@ -24,6 +24,7 @@ from advjury import ranks
 from advjury.callbacks import AtomicCheckpointIO
 from advjury.errors import require
 from advjury.interrupts import PARENT_PID
+from advjury.reports.results import counted
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class Hardware:
 
     def describe(self) -> dict[str, str]:
         """Versions and hardware, for the report."""
-        cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+        cpu = f"{platform.machine()} CPU, {counted(torch.get_num_threads(), 'thread')}"
         name = torch.cuda.get_device_name(0) if self.accelerator == "cuda" else cpu
         versions = {package: version(package) for package in ("advjury", "torch", "lightning")}
         return {

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from advjury.reports.results import Row, counted, percent
+from advjury.reports.results import AIMED, ELSEWHERE, Row, counted, percent
 
 _MOST_COLUMNS = 6
 
@@ -40,16 +40,20 @@ def spread_rows(runs: Mapping[str, Sequence[Row]]) -> list[Row]:
 def print_spread(console: Console, spread: Sequence[Row], runs: Sequence[str]) -> None:
     """For each suite: every group's spread, and then each run's mean over the groups."""
     for suite in dict.fromkeys(row["suite"] for row in spread):
-        rows = [row for row in spread if row["suite"] == suite]
+        rows = [r for r in spread if r["suite"] == suite and not r["budget"].startswith(ELSEWHERE)]
         detectors = list(dict.fromkeys(row["detector"] for row in rows))
         groups: dict[str, dict[str, str]] = {}
         for row in rows:
+            header = row["cell"] + (", adaptive" if row["budget"].startswith(AIMED) else "")
             cell = _plus_minus(row["auroc_mean"], row["auroc_std"])
-            groups.setdefault(row["cell"], {})[row["detector"]] = cell
+            groups.setdefault(header, {})[row["detector"]] = cell
         title = f"AUROC in percent, mean ± standard deviation of {counted(len(runs), 'run')}"
         console.print(f"\n{suite}: {title}", style="bold")
         _print_columns(console, detectors, groups)
 
+        rows = [row for row in rows if not row["budget"].startswith(AIMED)]
+        if not rows:
+            continue
         means: dict[str, dict[str, str]] = {name: {} for name in ("all runs", *runs)}
         for detector in detectors:
             own = [row for row in rows if row["detector"] == detector]
@@ -57,7 +61,8 @@ def print_spread(console: Console, spread: Sequence[Row], runs: Sequence[str]) -
             means["all runs"][detector] = _plus_minus(*_moments(each.values()))
             for run, mean in each.items():
                 means[run][detector] = percent(mean)
-        console.print(f"{suite}: mean over {counted(len(groups), 'group')}", style="bold")
+        count = counted(len({row["cell"] for row in rows}), "non-adaptive group")
+        console.print(f"{suite}: mean over {count}", style="bold")
         _print_columns(console, detectors, means)
 
 

@@ -22,7 +22,7 @@ ATTACKS = {
 """The values of the `attacks` column, with their captions."""
 
 _PAPERS, _BLACK_BOX = "penalised", "adaptive-square"
-_VERY_LARGE = 0.5  # in L∞, enough to turn any image grey
+VERY_LARGE = 0.5  # in L∞, enough to turn any image grey
 _BROKEN = 0.9
 _NOISE = 0.02  # of the images: two runs of one attack differ by about this
 
@@ -66,7 +66,9 @@ def checks(tables: Sequence[ScoreTable]) -> list[Check]:
     attacked: dict[tuple[str, str], list[ScoreTable]] = {}
     for table in tables:
         for detector in targets(table):
-            attacked.setdefault((table.suite, detector), []).append(table)
+            # The paper's attack is there to be reproduced, not to be strong.
+            if any(map(_kinds(table, detector)["stronger"], table.arms)):
+                attacked.setdefault((table.suite, detector), []).append(table)
     found = []
     for (suite, detector), own in attacked.items():
         for name, cases in (
@@ -106,7 +108,7 @@ def _larger_budget(tables: Sequence[ScoreTable], detector: str) -> Cases:
 def _very_large_budget(tables: Sequence[ScoreTable], detector: str) -> Cases:
     for table in tables:
         norm, eps = _ball(table)
-        if norm == "inf" and eps >= _VERY_LARGE:
+        if norm == "inf" and eps >= VERY_LARGE:
             share = _evaded(table, detector, bool)
             yield share - _BROKEN, f"{share:.0%} at {table.group}"
 
@@ -118,7 +120,8 @@ def _black_box(tables: Sequence[ScoreTable], detector: str) -> Cases:
         guided = [arm for arm in own if arm not in blind]
         if blind and guided:
             less, more = (_evaded(table, detector, arms.__contains__) for arms in (blind, guided))
-            yield more - less, f"{table.group}: {less:.0%} by queries, {more:.0%} by gradients"
+            text = f"{less:.0%} by queries, {more:.0%} by gradients"
+            yield more - less + _NOISE, f"{table.group}: {text}"
 
 
 def _aims(table: ScoreTable, detector: str) -> set[str]:

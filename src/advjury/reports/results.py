@@ -14,6 +14,9 @@ from advjury.tables import FeatureTable, ScoreTable
 
 Row = dict[str, Any]
 
+# How the `budget` of an adaptive group's row starts.
+AIMED, ELSEWHERE = "adaptive; ", "adaptive against other detectors; "
+
 
 class Classes(NamedTuple):
     """One detector's scores under the table's protocol, for the N images that take part."""
@@ -60,8 +63,7 @@ def result_rows(table: ScoreTable, earlier: Sequence[Row] = ()) -> list[Row]:
         rates = {"auroc": found.auroc, "auroc_low": low, "auroc_high": high, "fpr95": found.fpr95}
         budget = table.budget
         if is_adaptive(table):
-            aim = "adaptive" if detector in attacked else "adaptive against other detectors"
-            budget = f"{aim}; {budget}"
+            budget = (AIMED if detector in attacked else ELSEWHERE) + budget
         rows.append(
             {"suite": table.suite, "cell": table.group, "detector": detector}
             | {name: round(rate, 6) for name, rate in rates.items()}

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from advjury.reports.adaptive import ATTACKS
+from advjury.reports.adaptive import ATTACKS, VERY_LARGE
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell
 from advjury.reports.charts import BOLD, Chart, Figure, Series, pen, point_axis, rate_axis
 from advjury.reports.groups import group_section, norm_name
 from advjury.reports.results import Row, percent
 from advjury.reports.run import Run
 
-_SANITY_RADIUS = 0.5  # in L∞: such a group checks the attacks, and is no threat to quote
 _LISTED = 3
 _PENS = {"ordinary": pen(0), "paper": pen(4), "stronger": pen(1)}
 _PENS["all"] = BOLD._replace(width=1.5, dashes=(4, 3))  # it often lies on another line
@@ -61,7 +60,7 @@ def outcomes(run: Run, detector: str, kind: str) -> list[Row]:
 
 def headline(cases: Sequence[Row]) -> Row:
     """The worst of them; a budget that erases the image counts only if there is no other."""
-    real = [r for r in cases if not (r["norm"] == "inf" and r["eps"] >= _SANITY_RADIUS)]
+    real = [r for r in cases if not (r["norm"] == "inf" and r["eps"] >= VERY_LARGE)]
     return max(real or cases, key=lambda row: (row["evaded"], -row["auroc"]))
 
 
