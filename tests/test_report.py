@@ -12,14 +12,14 @@ from advjury.aggregation import agree_weights
 from advjury.datamodules import Data
 from advjury.experiment.config import read_experiment
 from advjury.reports import results, svg
-from advjury.reports.answer import findings
 from advjury.reports.blocks import as_cell, walk
 from advjury.reports.charts import pen
 from advjury.reports.comparison import compare
-from advjury.reports.groups import histograms, roc_figure
 from advjury.reports.outline import outline
 from advjury.reports.page import render_page
 from advjury.reports.run import Run
+from advjury.reports.sections.answer import findings
+from advjury.reports.sections.groups import histograms, roc_figure
 from tests.helpers import command, read_csv, smoke
 from tests.synthetic_runs import arm, table, write_run
 

@@ -13,7 +13,7 @@ from advjury.errors import InputError, StorageError, require
 if TYPE_CHECKING:
     import numpy as np
 
-    from advjury.reports.score_files import ScoreFile
+    from advjury.reports.scores.files import ScoreFile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _aggregate(options: argparse.Namespace) -> None:
-    from advjury.reports.score_files import choose, read_scores
+    from advjury.reports.scores.files import choose, read_scores
 
     _check_outputs(options)
     table = read_scores(options.scores, options.ignore)
@@ -73,7 +73,7 @@ def _aggregate(options: argparse.Namespace) -> None:
         raise InputError("--metrics needs attacks. Mark them in an 'attack' column.")
 
     # Only now, so that a refusal does not wait for torch.
-    from advjury.reports.score_judging import judge
+    from advjury.reports.scores.judging import judge
     from advjury.reports.sheets import csv_text
     from advjury.storage import write_bytes
 
@@ -123,8 +123,8 @@ def _calibrate(
     """The raw columns' log-odds, and in words where the scaling came from."""
     if not signs:
         return {}, "none"
-    from advjury.reports.score_calibration import FOLDS, cross_validated, from_file
-    from advjury.reports.score_files import read_scores
+    from advjury.reports.scores.calibration import FOLDS, cross_validated, from_file
+    from advjury.reports.scores.files import read_scores
 
     if path is None:
         return cross_validated(table, signs), f"{FOLDS}-fold cross-validation by id"

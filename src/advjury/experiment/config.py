@@ -161,19 +161,30 @@ def with_bases(
     for section in ("detectors", "suites"):
         if isinstance(settings.get(section), str):
             settings[section] = [settings[section]]
+    if "base" in settings:
+        base = read(settings.pop("base"))
+        base.pop("study", None)
+        settings = overlaid(base, settings)
     study = settings.get("study")
     if isinstance(study, Mapping) and isinstance(names := study.get("published"), str | list):
-        published: dict[str, Any] = {}
-        for name in [names] if isinstance(names, str) else names:
-            theirs = (read(name).get("study") or {}).get("published", {})
-            require(theirs, f"study.published names '{name}', which has none. Name another.")
-            published = merge(published, theirs)
-        settings["study"] = {**study, "published": published}
-    if "base" not in settings:
-        return settings
-    base = read(settings.pop("base"))
-    base.pop("study", None)
-    return overlaid(base, settings)
+        lenders = {str(name): read(name) for name in ([names] if isinstance(names, str) else names)}
+        settings["study"] = {**study, "published": _published(lenders, settings.get("suites"))}
+    return settings
+
+
+def _published(lenders: Mapping[str, Any], suites: Any) -> dict[str, Any]:
+    """Other experiments' published figures, for the suites that this one has too."""
+    own = named_entries(suites, "suites")
+    names = {*own}
+    for name, entry in own.items():
+        if isinstance(entry, Mapping) and entry.get("transfer_from"):
+            names.add(f"{name}-from-{entry['transfer_from']}")
+    published: dict[str, Any] = {}
+    for name, settings in lenders.items():
+        theirs = (settings.get("study") or {}).get("published")
+        require(theirs, f"study.published names '{name}', which has none. Name another.")
+        published = merge(published, {suite: theirs[suite] for suite in theirs if suite in names})
+    return published
 
 
 def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

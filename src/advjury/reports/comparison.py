@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import stdev
 from typing import Any
 
-from advjury.reports.answer import findings
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.outline import Report
 from advjury.reports.results import Row, counted, mean_known, percent, worst_row
 from advjury.reports.run import Run
-from advjury.reports.suites import STARRED
-from advjury.reports.survival import EVADED, evaded_cell
+from advjury.reports.sections.answer import findings
+from advjury.reports.sections.suites import STARRED
+from advjury.reports.sections.survival import EVADED, evaded_cell
 
 Runs = Mapping[str, Run]
 

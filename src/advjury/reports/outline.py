@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import yaml
 
-from advjury.reports.answer import answer
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table
-from advjury.reports.loops import loops
-from advjury.reports.published import study_section
 from advjury.reports.results import percent
 from advjury.reports.run import Run
-from advjury.reports.suites import suite_section
-from advjury.reports.survival import survival
+from advjury.reports.sections.answer import answer
+from advjury.reports.sections.loops import loops
+from advjury.reports.sections.published import study_section
+from advjury.reports.sections.suites import suite_section
+from advjury.reports.sections.survival import survival
 
 
 class Report(NamedTuple):

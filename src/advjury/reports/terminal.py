@@ -12,7 +12,7 @@ from rich.text import Text
 from advjury.reports.adaptive import ATTACKS
 from advjury.reports.results import Row, by_suite, counted, fitted_here, percent, summarise
 from advjury.reports.run import Run
-from advjury.reports.survival import EVADED, failures, paired
+from advjury.reports.sections.survival import EVADED, failures, paired
 from advjury.tables import ScoreTable
 
 _MOST_COLUMNS = 6

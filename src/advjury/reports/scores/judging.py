@@ -9,7 +9,7 @@ import torch
 
 from advjury.aggregation import agree, agree_log_odds
 from advjury.metrics import detection
-from advjury.reports.score_files import AGGREGATE, Marks, ScoreFile
+from advjury.reports.scores.files import AGGREGATE, Marks, ScoreFile
 
 
 @dataclass(frozen=True)

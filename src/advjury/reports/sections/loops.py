@@ -5,8 +5,8 @@ import torch
 
 from advjury.reports.blocks import Block, Cell, Note, Section, Strip
 from advjury.reports.charts import Chart, Figure, Series, pen, value_axis
-from advjury.reports.groups import norm_name
 from advjury.reports.run import Run
+from advjury.reports.sections.groups import norm_name
 from advjury.reports.trajectories import Drift, Trace
 
 _TITLE = "DSS's trajectories"

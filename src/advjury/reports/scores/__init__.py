@@ -1,0 +1,1 @@
+"""Tables of other people's scores, for `advjury aggregate`."""
