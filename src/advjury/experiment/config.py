@@ -181,7 +181,7 @@ def _published(lenders: Mapping[str, Any], suites: Any) -> dict[str, Any]:
             names.add(f"{name}-from-{entry['transfer_from']}")
     published: dict[str, Any] = {}
     for name, settings in lenders.items():
-        theirs = (settings.get("study") or {}).get("published")
+        theirs = (settings.get("study") or {}).get("published") or {}
         require(theirs, f"study.published names '{name}', which has none. Name another.")
         published = merge(published, {suite: theirs[suite] for suite in theirs if suite in names})
     return published
