@@ -26,9 +26,9 @@ def write_official(name, root, monkeypatch):
     """Small files in a data set's own format. Returns the test images [N, C, H, W] and labels."""
     shape = (1, 28, 28) if name == "mnist" else (3, 32, 32)
     images = np.random.default_rng(0).integers(256, size=(20, *shape), dtype=np.uint8)
-    labels = np.arange(20) * 11 % (100 if name == "cifar100" else 10)
+    labels = np.arange(20) % 10 * 11 % (100 if name == "cifar100" else 10)
     if name == "mnist":
-        (root / "MNIST/raw").mkdir(parents=True)
+        (root / "MNIST/raw").mkdir(parents=True, exist_ok=True)
         for part in ("train", "t10k"):
             head = struct.pack(">4i", 2051, 20, 28, 28)
             (root / f"MNIST/raw/{part}-images-idx3-ubyte").write_bytes(head + images.tobytes())
@@ -40,7 +40,7 @@ def write_official(name, root, monkeypatch):
             scipy.io.savemat(root / f"{part}_32x32.mat", arrays)
     else:
         source = getattr(datasets, name.upper())
-        (root / source.base_folder).mkdir()
+        (root / source.base_folder).mkdir(exist_ok=True)
         key = "labels" if name == "cifar10" else "fine_labels"
         batch = {"data": images.reshape(20, -1), key: labels.tolist(), source.meta["key"]: []}
         for file in (*dict(source.train_list + source.test_list), source.meta["filename"]):

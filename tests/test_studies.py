@@ -1,0 +1,165 @@
+"""Every bundled experiment: its settings at once, and a few batches of it in the slow tests."""
+
+import math
+import shutil
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+import advjury
+from advjury import configs
+from advjury.attacks import load_suite
+from advjury.errors import InputError
+from advjury.experiment.config import Experiment, evaluations, overlaid, read_experiment, with_bases
+from advjury.experiment.repeats import repeated
+from advjury.experiment.roster import Roster
+from advjury.experiment.training import MODULES, Training
+from advjury.networks import build_network
+from advjury.settings import build
+from tests.helpers import write_shapes
+from tests.test_data import write_official
+
+BUNDLED = list(configs.bundled("experiments"))
+EFFORT = {"steps": 2, "rounds": 1, "queries": 4, "probes": 2, "max_probes": 2, "targets": 1}
+EFFORT |= {"candidates": 2, "draws": 1, "shifts": 1, "angles": 2}
+LIGHTER = {"dss": {"loops": 1}, "eps": {"steps": 2, "kernel_steps": 2}, "fusion": {"epochs": 1}}
+# Each large architecture runs once, on images of this side. Elsewhere a LeNet stands in for it.
+OWN_NETWORK = {"agree-svhn": 16, "dss-cifar100-vgg19": 32, "dss-cifar100-resnet50": 8}
+
+read = cache(read_experiment)
+
+
+def suites_of(settings):
+    """The groups of each suite in the results."""
+    groups = {}
+    for evaluation in evaluations(settings["suites"]):
+        name, own = evaluation.suite.name, [group.name for group in evaluation.suite.groups]
+        groups[name] = own
+        if source := evaluation.transfer_from:
+            groups[f"{name}-from-{source}"] = [group for group in own if group != source]
+        if evaluation.leave_families_out:
+            groups[f"{name}-unseen"] = own
+    return groups
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_settings_parse_and_published_figures_name_what_is_run(name):
+    settings = read(name)
+    for own in repeated(settings).values() if settings.get("repeat") else [settings]:
+        experiment = build(Experiment, own, "")
+        load_suite(experiment.fitting)
+        for section in MODULES:
+            Training(section, experiment)
+    suites, detectors = suites_of(settings), set(Roster(experiment.detectors).names)
+    for values in experiment.study.sweeps.values():
+        assert values.keys() <= detectors
+    full = name.startswith(("agree-", "dss-"))  # a reduced study may leave some out
+    assert experiment.study.published.keys() <= suites.keys()
+    for suite, sources in experiment.study.published.items():
+        for figures in sources.values() if full else ():
+            assert figures.keys() <= detectors
+            assert {group for own in figures.values() for group in own} <= {*suites[suite], "mean"}
+
+
+def test_a_study_is_not_inherited_but_lends_its_figures():
+    assert "study" not in with_bases({"base": "mnist"})
+    lenders = {"dss": "mnist", "mead": "agree-cifar10"}  # which has other suites too
+    study = with_bases({"base": "smoke", "study": {"published": list(lenders.values())}})["study"]
+    theirs = {suite: read(name)["study"]["published"][suite] for suite, name in lenders.items()}
+    assert study == {"published": theirs}
+    with pytest.raises(InputError, match="names 'smoke', which has none"):
+        with_bases({"base": "smoke", "study": {"published": "smoke"}})
+
+
+def capped(value):
+    if isinstance(value, list):
+        return [capped(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    most = EFFORT | {"images": 4}
+    return {
+        key: min(inner, most[key]) if key in most and isinstance(inner, int) else capped(inner)
+        for key, inner in value.items()
+    }
+
+
+def thinned(suite, needed=()):
+    """The first arm of each algorithm, norm and target, with a few steps."""
+    groups, seen = {}, set()
+    for group in suite.groups:
+        for arm in group.arms.values():
+            kind = (arm.family, arm.ball[0], getattr(arm, "against", None))
+            if kind not in seen or (group.name in needed and group.name not in groups):
+                seen.add(kind)
+                effort = {key: most for key, most in EFFORT.items() if hasattr(arm, key)}
+                groups.setdefault(group.name, []).append(replace(arm, **effort))
+    # A classifier that has taken one step gets nearly every image wrong.
+    return {"groups": groups, "protocol": suite.protocol, "keep_misclassified": True}
+
+
+def shrunk(settings, data_dir, side=None):
+    """The same data set, detectors, suites and stages, on twenty images."""
+    roster = Roster(settings["detectors"])
+    fit_on = {group for entry in roster.entries.values() for group in entry.fit_on or ()}
+    small = capped(settings) | {
+        "suites": {
+            e.suite.name: thinned(e.suite, [e.transfer_from])
+            | {key: value for key, value in vars(e).items() if key != "suite"}
+            for e in evaluations(settings["suites"])
+        },
+        "fitting": thinned(load_suite(settings.get("fitting", "mixture")), fit_on),
+        "repeat": {key: values[:2] for key, values in (settings.get("repeat") or {}).items()},
+    }
+    changes = {section: {"epochs": 1, "images": 4, "batch_size": 4} for section in MODULES}
+    changes["classifier"] |= {"min_accuracy": 0, "lr": 1e-4}  # 0.1 overflows on four images
+    changes["shallow"]["attack"] = {"steps": 1}
+    changes["libre"]["candidates"] = 2
+    changes |= {
+        "data": {"data_dir": str(data_dir), "fit": 4, "calibration": 4, "reference": 6, "test": 3},
+        "detectors": {n: LIGHTER[e.kind] for n, e in roster.entries.items() if e.kind in LIGHTER},
+        "guard": {"false_alarm_rate": 0.25, "images": 1},
+        "trainer": {"accelerator": "cpu", "devices": 1},
+        "batch_size": 3,
+        "reference_images": 12,
+    }
+    classifier = settings.get("classifier") or {}
+    if side is not None:
+        changes["data"]["size"] = side
+    elif "architecture" in classifier and "checkpoint" not in classifier:
+        changes["classifier"]["architecture"] = "lenet"
+    return overlaid(small, changes)
+
+
+def write_inputs(settings, folder, monkeypatch):
+    data, classifier = settings["data"], settings.get("classifier", {})
+    for source in filter(None, (data["source"], data.get("train_source"))):
+        if source.endswith(".npz"):
+            (folder / source).parent.mkdir(exist_ok=True)
+            write_shapes(folder / source, 20, size=(32, 32), classes=10, seed=len(source))
+        elif source != "sample":
+            write_official(source, folder, monkeypatch)
+    if "checkpoint" in classifier:
+        network = build_network(classifier["architecture"], (3, 32, 32), 10)
+        torch.save(network.state_dict(), folder / classifier["checkpoint"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BUNDLED)
+def test_a_few_batches_of_every_experiment(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("urllib.request.urlopen", lambda *_, **__: pytest.fail("a download"))
+    monkeypatch.chdir(tmp_path)
+    write_inputs(read(name), tmp_path, monkeypatch)
+    settings = shrunk(read(name), tmp_path, OWN_NETWORK.get(name))
+    rows = advjury.run(settings, out=tmp_path / "run")
+
+    cells = {(suite, group) for suite, own in suites_of(settings).items() for group in own}
+    assert {(row["suite"], row["cell"]) for row in rows} == cells
+    assert suites_of(settings).keys() == suites_of(read(name)).keys()
+    for evaluation in evaluations(settings["suites"]):
+        judged = {row["detector"] for row in rows if row["suite"] == evaluation.suite.name}
+        assert judged >= set(evaluation.detectors or Roster(settings["detectors"]).names)
+    metric = "auroc_mean" if settings["repeat"] else "auroc"
+    assert all(math.isfinite(row[metric]) for row in rows)
+    shutil.rmtree(tmp_path / "run")  # the large networks' checkpoints would add up
