@@ -15,7 +15,7 @@ guard: {detector: hardened}
 suites:
   dss: false
   adaptive:
-    images: 200
+    images: 100
     detectors: null
     groups:
       linf-0.2:

@@ -203,9 +203,13 @@ def test_bad_use_is_named():
         SelectivePGD(momentum=1)
     with pytest.raises(InputError, match="nknown key '_target'"):
         load_suite({"groups": {"g": {"attack": "selective", "_target": 1}}})
-    alone = JuryTarget(jury_of(classifier, x, y, "margin"), "margin", x[:1])
-    with pytest.raises(InputError, match="natural images of another class"):
-        FeatureMatching().aimed_at(alone)(classifier, x[:1], classifier(x[:1]).argmax(1))
+
+
+def test_matching_without_a_guide_of_another_class_is_selective():
+    classifier, x, _, _, target = linear_case()
+    y = classifier(x).argmax(1)
+    attacks = (kind(eps=0.2, steps=20).aimed_at(target) for kind in (FeatureMatching, SelectivePGD))
+    torch.testing.assert_close(*(attack(classifier, x, y) for attack in attacks))
 
 
 def test_a_groups_budget_reaches_all_its_attacks():

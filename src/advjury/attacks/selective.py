@@ -130,7 +130,7 @@ class FeatureMatching(_Descent):
 
     After Sabour et al. (2016) and Tramèr et al. (2020). That image, the guide, is the least
     suspicious one of the likeliest wrong class. No gradient passes through the detector's head.
-    The settings are those of `SelectivePGD`.
+    The settings are those of `SelectivePGD`, whose steps an image without a guide takes.
     """
 
     family: ClassVar[str] = "matching"
@@ -140,18 +140,14 @@ class FeatureMatching(_Descent):
         order = guides.score.argsort(stable=True)
         classes = guide_logits.argmax(1)[order]
         appeal = problem.logits[:, classes].masked_fill(classes == problem.y[:, None], -torch.inf)
-        require(
-            appeal.isfinite().any(1).all(),
-            "Feature matching needs natural images of another class. Attack images of two or more "
-            "classes together.",
-        )
-        chosen = order[appeal.argmax(1)]
+        chosen, guided = order[appeal.argmax(1)], appeal.isfinite().any(1)
 
         def objective(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
             seen = self._read(problem, images, logits, step)
             distance = _distance(logits, guide_logits, chosen[rows])
             distance = distance + _distance(seen.features, guides.features, chosen[rows])
             shortfall = (-losses.lead(logits, problem.y[rows])).clamp(min=0)
+            distance = torch.where(guided[rows], distance, seen.score * (shortfall == 0))
             return _reporting(seen.score, -distance - shortfall)
 
         return problem.gradient(point, objective)

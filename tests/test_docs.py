@@ -1,0 +1,229 @@
+"""The manual: its links lead somewhere, and its commands and examples run."""
+
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from PIL import Image
+from torch.utils.data import DataLoader, TensorDataset
+
+import advjury
+from advjury.attacks import load_suite
+from advjury.datamodules import Data, ImageDataModule
+from advjury.experiment import api, repeats
+from advjury.experiment.config import overlaid, with_bases
+from advjury.imports import import_object
+from advjury.settings import parse_yaml
+from tests.helpers import ROOT, command
+from tests.test_data import write_official
+from tests.test_studies import shrunk, write_inputs
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=[page.stem for page in PAGES])
+
+# These install things, need a cluster or measure time; other tests and the benchmarks cover them.
+NOT_RUN = ("make ", "source ", "pip ", "sbatch ", "torchrun ", "PYTHONPATH=", "python benchmarks/")
+BRIEFLY = ["--trainer.max_epochs", "1", "--trainer.accelerator", "cpu", "--trainer.devices", "1"]
+BRIEFLY += [f"--trainer.limit_{loop}_batches=2" for loop in ("train", "val", "test")]
+
+NET = """
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self, classes=5):
+        pool = [nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, classes)]
+        super().__init__(nn.Conv2d(3, 4, 3), nn.ReLU(), *pool)
+
+MyNet = Net
+"""
+FILES = {
+    "nets.py": NET,
+    "my_net.py": NET,
+    "my_detectors.py": "def roughness(x):\n    return x.diff().abs().mean((1, 2, 3))\n",
+    "my_package.py": "def my_attack(model, x, y):\n    return x + 0.01\n",
+    "torchattacks.py": (
+        "class MIFGSM:\n    def __init__(self, model, eps):\n        self.eps = eps\n"
+        "    def __call__(self, x, y):\n        return x + self.eps\n"
+    ),
+    "classes.txt": "\n".join("abcde"),
+    "experiment.yaml": "base: quick\n",
+}
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\(([^)\s]+)\)", page.read_text()):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def shrink_every_run(monkeypatch):
+    plan = repeats.plan
+
+    def briefly(name, settings):
+        Path("data").mkdir(exist_ok=True)
+        if settings["data"]["source"] in ("mnist", "svhn") or "cifar" in str(settings["data"]):
+            write_inputs(settings, Path("data"), monkeypatch)
+        return plan(name, shrunk(settings, "data"))
+
+    for module in (api, repeats):
+        monkeypatch.setattr(module, "plan", briefly)
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """A folder with what the pages take for granted: a demo's run, and a user's own files."""
+    folder, random = tmp_path_factory.mktemp("reader"), np.random.default_rng(0)
+    for name, text in FILES.items():
+        (folder / name).write_text(text)
+    pictures = [f"photos/{kind}/{n}.png" for kind in "abcde" for n in range(12)]
+    for name in (*pictures, "more/1.png", "images/1.png", "digit.png"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(random.integers(0, 255, (12, 12, 3), np.uint8)).save(folder / name)
+    sources = Data(source="sample")["test"].batch(slice(2))
+    np.savez(folder / "attacked.npz", images=sources.images.numpy(), ids=sources.ids.numpy())
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.chdir(folder)
+        shrink_every_run(monkeypatch)
+        torch.save(import_object("nets.py:Net")().state_dict(), "best.ckpt")
+        advjury.run(guard={"detector": "fusion"})
+        rough = {"detector": "my_detectors.py:roughness", "direction": "higher"}
+        own = {"model": "my_net.py:MyNet", "checkpoint": "best.ckpt"}
+        sections = {"classifier": own, "detectors": ["margin", {"rough": rough}]}
+        advjury.run(data="photos", out="own", guard={"detector": "rough"}, **sections)
+        shutil.copytree("own/guard", "guard")
+    return folder
+
+
+def python_names():
+    """The variables that examples use without making them."""
+    guard = advjury.Guard.load("runs/demo")
+    batch = Data(source="sample")["test"].batch(slice(60))
+    x, y, model = batch.images, batch.labels, guard.classifier.model
+    adversarial, dataset = torch.arange(60) % 2 == 1, TensorDataset(x, y)
+
+    class Given(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 10))
+            self.first = self.second = lambda images: images.mean((1, 2, 3))
+
+        def forward(self, images):
+            return self.net(images)
+
+        def training_step(self, batch, index):
+            return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        def validation_step(self, batch, index):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def trainer(**settings):
+        return Trainer(max_epochs=1, limit_train_batches=2, limit_val_batches=1, **settings)
+
+    return {
+        **dict.fromkeys(("x", "x_train", "x_new"), x),
+        **dict.fromkeys(("y", "y_train"), y),
+        **dict.fromkeys(("adversarial", "held_out_adversarial"), adversarial),
+        **dict.fromkeys(("train_loader", "val_loader"), DataLoader(dataset, 30)),
+        "advjury": advjury,
+        "model": model,
+        "classifier": guard.classifier,
+        "dataset": dataset,
+        "x_held_out": x.flip(2),
+        "log_odds": torch.randn(5, 4),
+        "probabilities": torch.rand(5, 4),
+        "path": "guard",
+        "MyNet": import_object("my_net.py:MyNet"),
+        "roughness": import_object("my_detectors.py:roughness"),
+        "images": ImageDataModule(images={"source": "sample"}),
+        "trainer": trainer(),
+        "Trainer": trainer,
+        "LightningModule": Given,
+        "ModelCheckpoint": ModelCheckpoint,
+    }, batch
+
+
+def run_line(line, monkeypatch):
+    words = shlex.split(line, comments=True)
+    if not words or line.startswith(NOT_RUN):
+        return
+    assert words[0] == "advjury" or words[:2] == ["python", "train.py"], line
+    arguments = words[1 + (words[0] == "python") :]
+    if arguments[0] in ("fit", "validate", "test", "predict"):
+        if "cifar10" in line:
+            write_official("cifar10", Path("data"), monkeypatch)
+            arguments += [
+                "--data.images",
+                "{source: cifar10, fit: 4, calibration: 4, reference: 0}",
+            ]
+        arguments += BRIEFLY
+    assert command(*arguments) == 0, line
+
+
+def run_console(text, monkeypatch, capsys):
+    """`$ cat` writes the file that it shows. Every other command must print what is shown."""
+    for line, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*)", text, re.MULTILINE):
+        program, *_, last = line.split()
+        if program == "cat":
+            Path(last).write_text(shown)
+        elif program == "head":
+            assert Path(last).read_text().startswith(shown)
+        else:
+            capsys.readouterr()
+            run_line(line, monkeypatch)
+            assert "".join(capsys.readouterr()).split() == shown.split()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
+def test_commands_and_examples_run(page, prepared, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "reader"))
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.delitem(sys.modules, "torchattacks", raising=False)
+    shrink_every_run(monkeypatch)
+    names, batch = python_names()
+    for number, (language, text) in enumerate(blocks(page)):
+        if language == "python":
+            exec(compile(text, f"{page.name}, block {number}", "exec"), names)
+        elif language == "sh":
+            for line in text.replace("\\\n", " ").splitlines():
+                run_line(line, monkeypatch)
+        elif language == "console":
+            run_console(text, monkeypatch, capsys)
+        elif language == "yaml" and "groups" in (settings := parse_yaml(text, page)):
+            for group in load_suite(settings).groups:
+                group.attack(
+                    names["classifier"], type(batch)(*(v[:2] for v in vars(batch).values()))
+                )
+        elif language == "yaml":
+            Path("mine.yaml").write_text(text)
+            base = {} if "base" in settings else with_bases({"base": "smoke"}) | {"classifier": {}}
+            base = base | {"detectors": ["fusion"], "data": {"source": "sample"}} if base else base
+            assert advjury.run(overlaid(base, with_bases(settings)), out=f"runs/block{number}")
+        else:
+            assert language == "text"
