@@ -20,8 +20,8 @@ suites:
     groups:
       linf-0.2:
         eps: 0.2
-        attacks: &attacks
+        attacks:
           - {attack: pgd, steps: 40, loss: [ace, gini]}
           - {attack: penalised, alpha: 0.1, loss: [ace, gini]}
           - {attack: [selective, matching], steps: 100}
-      linf-0.1: {eps: 0.1, attacks: *attacks}
+          - {attack: adaptive-square, queries: 2000}
