@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from advjury.datamodules.folders import label_folders
+from advjury.datamodules.folders import FolderStore, label_folders
 from advjury.datamodules.sources import find_file, read_source
 from advjury.datamodules.stores import Images, Predictions, Store
 from advjury.errors import require, unknown
@@ -83,6 +83,17 @@ class Data:
     def classes(self) -> int:
         """The classifier's, once one is loaded. Until then, one more than the largest label."""
         return int(torch.cat([images.labels for images in self._splits.values()]).max()) + 1
+
+    @property
+    def folder_names(self) -> dict[int, str]:
+        """By label, the name of its class folder, where the images come from such folders."""
+        folders = (store for store in self._stores if isinstance(store, FolderStore))
+        return {
+            label: name
+            for store in folders
+            if store.known_labels is not None
+            for label, name in zip(store.known_labels.tolist(), store.names, strict=True)
+        }
 
     @cached_property
     def preprocessing(self) -> Preprocessing:

@@ -1,5 +1,6 @@
 """The manual: its links lead somewhere, and its commands and examples run."""
 
+import json
 import re
 import shlex
 import shutil
@@ -197,6 +198,15 @@ def run_console(text, monkeypatch, capsys):
             capsys.readouterr()
             run_line(line, monkeypatch)
             assert "".join(capsys.readouterr()).split() == shown.split()
+
+
+@pytest.mark.slow
+def test_a_run_on_class_folders_names_the_classes(prepared, monkeypatch, capsys):
+    monkeypatch.chdir(prepared)
+    own = ["--model", "my_net.py:MyNet", "--member", "rough=my_detectors.py:roughness"]
+    assert command("detect", "guard", "photos", *own, "--format", "json") == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["class"] for row in rows] == ["abcde"[row["label"]] for row in rows]
 
 
 @pytest.mark.slow

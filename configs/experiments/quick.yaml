@@ -25,3 +25,7 @@ suites:
       linf-8: {attack: [fgsm, pgd], eps: 8/255, loss: *all}
       linf-32: {attack: [fgsm, pgd], eps: 32/255, loss: *all}
       deepfool: deepfool
+  adaptive:
+    images: 50
+    groups:
+      linf-8: {eps: 8/255, attacks: [pgd, {attack: selective, steps: 30}]}

@@ -66,10 +66,12 @@ def run(options: argparse.Namespace) -> None:
         batch = paths[start : start + _BATCH]
         verdict = guard(torch.stack([read(path) for path in batch]))
         for row, path in enumerate(batch):
+            label = int(verdict.label[row])
             rows.append(
                 {
                     "file": str(path),
-                    "label": int(verdict.label[row]),
+                    "label": label,
+                    **({"class": guard.class_names.get(label, "")} if guard.class_names else {}),
                     "score": float(verdict.score[row]),
                     "rejected": bool(verdict.rejected[row]),
                     "members": {name: float(own[row]) for name, own in verdict.members.items()},
@@ -97,12 +99,16 @@ def _rate(text: str | None) -> float | None:
 
 
 def _table(rows: list[dict[str, Any]]) -> None:
-    names = [row["file"] if row["file"].isprintable() else ascii(row["file"]) for row in rows]
+    def shown(text: str) -> str:
+        return text if text.isprintable() else ascii(text)
+
+    names = [shown(row["file"]) for row in rows]
     width = max(map(len, ["file", *names]))
-    print(f"{'file':<{width}}  label    score  verdict")
+    print(f"{'file':<{width}}  label    score  verdict" + "   class" * ("class" in rows[0]))
     for name, row in zip(names, rows, strict=True):
         verdict = "REJECTED" if row["rejected"] else "accepted"
-        print(f"{name:<{width}}  {row['label']:>5}  {row['score']:>7.2f}  {verdict}")
+        line = f"{name:<{width}}  {row['label']:>5}  {row['score']:>7.2f}  {verdict}"
+        print(f"{line}  {shown(row.get('class', ''))}".rstrip())
 
 
 def _csv(rows: list[dict[str, Any]]) -> None:

@@ -18,7 +18,7 @@ from advjury.guard import Guard, files
 from advjury.guard.harmless import CHANGES
 from advjury.metrics import mead
 from advjury.networks.models import ModelSpec
-from advjury.storage import read_json
+from advjury.storage import fingerprint, read_json
 
 MOST_NATURALS = 5000  # beyond this, more images hardly move a quantile
 
@@ -57,6 +57,8 @@ def guard_stage(
         inputs[f"detector {name}"] = f"{features.versions.get(name, '')}{result}"
     aggregates = {name: asdict(rule) for name, rule in candidates.aggregates.items()}
     described = {"aggregates": aggregates, "preprocessing": asdict(data.preprocessing)}
+    if names := data.folder_names:
+        inputs["class names"] = fingerprint(sorted(names.items()))
     stage = context.folder.open("guard", asdict(settings) | described, inputs)
 
     def judged(guard: Guard, images: Images, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -68,6 +70,7 @@ def guard_stage(
         name = settings.detector or _best(fitting, candidates)
         jury = candidates.subset([name, *candidates.members_of(name)])
         guard = Guard(features.classifier, jury, name, data.preprocessing, data.shape)
+        guard.class_names = names
         guard.to(context.hardware.device)
         guard.natural_scores = judged(guard, naturals, CHANGES["clean"]).to(context.hardware.device)
         guard.false_alarm_rate = settings.false_alarm_rate

@@ -1,5 +1,6 @@
 """An experiment from start to end: check everything, then run the stages in order."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -48,8 +49,9 @@ class Pipeline:
         self._check_names()
         saved, data = self.trainings["classifier"].saved, experiment.data
         self._given = saved.load(data) if saved.given else None
-        if self._given is not None:
-            saved.check_accuracy(self._given, data)
+        self._accuracy = (
+            math.nan if self._given is None else saved.check_accuracy(self._given, data)
+        )
         self._rehearse()
 
     def run(self, out: Path, logger: str = "csv") -> list[Row]:
@@ -58,6 +60,8 @@ class Pipeline:
         with running(out, self.hardware, logger, self.resolved(), seconds) as context:
             context.folder.reuse(self.experiment.reuse or [])
             classifier = self._given or self._train_classifier(context)
+            if not math.isnan(self._accuracy):  # unlabelled images have none
+                context.console.print(f"Clean accuracy on calibration images: {self._accuracy:.1%}")
             trained = {s: self.trainings[s].run(context, classifier) for s in self.roster.stages}
             jury = self.roster.assemble({s: self.trainings[s].module.network for s in trained})
 
@@ -194,7 +198,7 @@ class Pipeline:
         training.run(context)
         assert isinstance(training.module, ClassifierModule)
         classifier = training.module.frozen(training.saved.compile)
-        training.saved.check_accuracy(classifier, self.experiment.data)
+        self._accuracy = training.saved.check_accuracy(classifier, self.experiment.data)
         return classifier
 
     def _jury_of(self, evaluation: Evaluation, jury: Jury) -> Jury:

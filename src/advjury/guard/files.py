@@ -47,6 +47,7 @@ class Stored(NamedTuple):
     natural_scores: Tensor
     rate: float
     measured: list[dict[str, Any]]
+    class_names: dict[int, str]
 
 
 def write(
@@ -78,6 +79,7 @@ def write(
         "false_alarm_rate": guard.false_alarm_rate,
         "threshold": guard.threshold,
         "measured": guard.measured,
+        "class_names": sorted(guard.class_names.items()),
         "shape": guard.shape,
         "preprocessing": dataclasses.asdict(guard.preprocessing),
         "classifier": dataclasses.asdict(spec),
@@ -135,9 +137,8 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
             )
     preprocessing = build(Preprocessing, manifest["preprocessing"], "the guard's preprocessing")
     parts = (classifier, jury, manifest["detector"], preprocessing, shape)
-    return Stored(
-        parts, calibration["natural_scores"], manifest["false_alarm_rate"], manifest["measured"]
-    )
+    rate, names = manifest["false_alarm_rate"], dict(manifest.get("class_names", ()))
+    return Stored(parts, calibration["natural_scores"], rate, manifest["measured"], names)
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

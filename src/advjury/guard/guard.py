@@ -44,6 +44,7 @@ class Guard(nn.Module):
     Attributes:
         detector: The name of the detector, fusion or aggregate that decides.
         preprocessing: `preprocessing.read(path)` makes an input from an image file.
+        class_names: By label, if the run's images were in class folders.
         measured: The false alarms that were counted on the test split, at the saved rate.
     """
 
@@ -60,6 +61,7 @@ class Guard(nn.Module):
         super().__init__()
         self.classifier, self.jury, self.detector = classifier, jury, detector
         self.preprocessing, self.shape = preprocessing, tuple(shape)
+        self.class_names: dict[int, str] = {}
         self.measured: list[dict[str, Any]] = []
         self._detectors = nn.ModuleList(jury.detectors.values())  # so that `to` moves them
         self.register_buffer("natural_scores", torch.empty(0, dtype=torch.float64, device="cpu"))
@@ -86,6 +88,7 @@ class Guard(nn.Module):
             stored = files.read(Path(path), model, members or {})
             guard = cls(*stored.parts)
             guard.natural_scores, guard.measured = stored.natural_scores, stored.measured
+            guard.class_names = stored.class_names
             guard.false_alarm_rate = stored.rate if false_alarm_rate is None else false_alarm_rate
             return guard.to(device)
 
