@@ -34,9 +34,9 @@ detectors:
   margin:
   fusion:
   fusion-cheap: {kind: fusion, members: cheap}
-  # DSS's Table 3.
+  # DSS's Table 3. This c carried over best from FGSM on the calibration split.
   dss-logit: {kind: dss, space: logit}
-  dss-logit+fs+jtla: {kind: fusion, members: [dss-logit, fs, jtla], head: logistic}
+  dss-logit+fs+jtla: {kind: fusion, members: [dss-logit, fs, jtla], head: logistic, c: 0.001}
   agree-all:
   agree-trimmed:
   mean-all:

@@ -26,6 +26,7 @@ from advjury.detectors import (
     LID,
     NSS,
     FeatureSqueezing,
+    Fusion,
     LiBRe,
     Mahalanobis,
     Margin,
@@ -89,8 +90,10 @@ def examples():
     return (torch.randn(120, 4) + y[:, None]).double() * torch.tensor([1, 10, 100, 0.1]), y
 
 
-def test_logistic_head_matches_scikit_learn(examples):
-    head, (x, y) = Logistic(0.3), examples
+@pytest.mark.parametrize("fused", [False, True])
+def test_logistic_head_matches_scikit_learn(examples, fused):
+    x, y = examples
+    head = Fusion({"nss": NSS()}, "logistic", c=0.3).head if fused else Logistic(0.3)
     head.fit(x, y)
     regression = LogisticRegression(C=0.3, class_weight="balanced", tol=1e-10)
     close(head(x), make_pipeline(StandardScaler(), regression).fit(x, y).decision_function(x))

@@ -28,6 +28,8 @@ class Fusion(Detector):
         head: A small `network`, or `logistic` regression.
         width: Of the network's two hidden layers.
         epochs: Of its training.
+        c: The inverse strength of logistic regression's L2 penalty. A small one spreads the weight
+            over the members, which carries over better to attacks that were not fitted on.
     """
 
     def __init__(
@@ -36,10 +38,11 @@ class Fusion(Detector):
         head: Literal["network", "logistic"] = "network",
         width: int = 64,
         epochs: int = 50,
+        c: float = 1.0,
     ) -> None:
         require(members, "A fusion needs at least one member. Name some under `members`.")
         require(head in ("network", "logistic"), "head must be network or logistic.")
-        super().__init__(Network(width, epochs) if head == "network" else Logistic())
+        super().__init__(Network(width, epochs) if head == "network" else Logistic(c))
         self.names = list(members)
         self.members = nn.ModuleList(members.values())
 
