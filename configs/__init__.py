@@ -21,7 +21,7 @@ def locate(name: str | Path, *kinds: str, beside: Path | None = None) -> Path:
     if str(name) in files:
         return files[str(name)]
     if Path(name).suffix or len(Path(name).parts) > 1:
-        raise InputError(
-            f"There is no file '{path}'. Check the path, or use a bundled name: {', '.join(files)}."
-        )
+        meant = Path(name).stem
+        hint = f", or write '{meant}' for the bundled one" if meant in files else ""
+        raise InputError(f"There is no file '{path}'. Check the path{hint}.")
     raise unknown(kinds[0].removesuffix("s"), name, files)

@@ -30,6 +30,7 @@ def test_help_imports_nothing_heavy(arguments):
         ("rnu", "Did you mean 'run'"),
         ("run smok", "Did you mean 'smoke'"),
         ("run mine.yaml", "no file 'mine.yaml'"),
+        ("run demo.yaml", "write 'demo' for the bundled one"),
         ("run smoke --device 2", "Did you mean '--devices'"),
         ("run smoke --devices 0", "at least 1"),
         ("run smoke --logger mlflow", "invalid choice"),
@@ -91,8 +92,9 @@ def test_mistakes_stop_before_any_work(arguments, message, tmp_path, monkeypatch
 
 def test_the_demo_covers_both_protocols():
     demo = Pipeline("demo", read_experiment("demo"))
-    suites = {evaluation.suite.protocol: evaluation.suite for evaluation in demo.evaluations}
-    assert len(suites["mead"].groups) >= 3 and suites["dss"].groups
+    suites = {evaluation.suite.name: evaluation.suite for evaluation in demo.evaluations}
+    assert len(suites["mead"].groups) >= 3 and suites["dss"].protocol == "dss"
+    assert len(suites["adaptive"].groups) == 1
     assert {"agree", "dss", "fusion"} <= set(demo.roster.names)
 
 
