@@ -317,3 +317,12 @@ def test_dss_matches_algorithm_1_image_by_image():
             ]
             expected += [drift.flatten().norm(p) for drift in drifts for p in (1, 2)]
         close(found, expected)
+
+
+def test_a_long_table_is_scored_in_parts(examples):
+    detector, (x, y) = NSS(head="logistic"), examples
+    detector.fit(x, y)
+    long, sizes = x.repeat(100, 1), []
+    detector.head.register_forward_pre_hook(lambda head, inputs: sizes.append(len(inputs[0])))
+    close(detector.score(long), long @ detector.head.weight + detector.head.bias)
+    assert max(sizes) < len(long) / 2

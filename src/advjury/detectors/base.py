@@ -13,6 +13,7 @@ from advjury.detectors.state import Fitted
 from advjury.networks import Classifier
 from advjury.runtime import check_images, full_precision
 
+_MOST_ROWS = 4096  # a head's activations for a whole suite would not fit in memory
 _SMALLEST_SLOPE = 1e-3
 
 
@@ -85,7 +86,7 @@ class Detector(Fitted, ABC):
     def score(self, features: Tensor) -> Tensor:
         """Float64 scores [N] from features [N, F]."""
         with full_precision(features.device):
-            return self.head(features)
+            return torch.cat([self.head(part) for part in features.split(_MOST_ROWS)])
 
     def calibrate(self, features: Tensor, adversarial: Tensor) -> Self:
         """Platt scaling on held-out examples, for equally likely classes.
