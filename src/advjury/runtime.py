@@ -63,3 +63,8 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 def as_tensor(values: Any) -> Tensor:
     """A tensor as it is, or one made from an array or lists. Python's floats stay float64."""
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+
+
+def with_gradient_of(surrogate: Tensor, exact: Tensor) -> Tensor:
+    """The values of `exact`, with the gradient of `surrogate`."""
+    return exact.detach() + (surrogate - surrogate.detach()).to(exact.dtype)

@@ -13,7 +13,7 @@ from advjury.attacks.adaptive import Adaptive
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, Unfinished
 from advjury.errors import require
-from advjury.runtime import per_row
+from advjury.runtime import per_row, with_gradient_of
 
 _LAST_STEP = 0.02  # of the first
 
@@ -96,7 +96,7 @@ class SelectivePGD(_Descent):
             part = problem[rows]
             score = self._score(part, images, logits, part.fooled(logits), step)
             ahead = part.fooled(logits, self.confidence)
-            return _reporting(score, torch.where(ahead, -score, losses.lead(logits, part.y)))
+            return with_gradient_of(torch.where(ahead, -score, losses.lead(logits, part.y)), score)
 
         return problem.gradient(point, objective)
 
@@ -111,7 +111,7 @@ class OrthogonalPGD(SelectivePGD):
     def _probe(self, problem: Problem, point: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
         def hiding(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
             score = self._read(problem, images, logits, step).score
-            return _reporting(score, -score)
+            return with_gradient_of(-score, score)
 
         _, to_fool, logits = problem.gradient(point, problem.lead)
         score, to_hide, _ = problem.gradient(point, hiding)
@@ -148,7 +148,7 @@ class FeatureMatching(_Descent):
             distance = distance + _distance(seen.features, guides.features, chosen[rows])
             shortfall = (-losses.lead(logits, problem.y[rows])).clamp(min=0)
             distance = torch.where(guided[rows], distance, seen.score * (shortfall == 0))
-            return _reporting(seen.score, -distance - shortfall)
+            return with_gradient_of(-distance - shortfall, seen.score)
 
         return problem.gradient(point, objective)
 
@@ -159,8 +159,3 @@ def _distance(values: Tensor, naturals: Tensor, chosen: Tensor) -> Tensor:
     spread = naturals.std(0, correction=0)
     gaps = (values - naturals[chosen]) / torch.where(spread > 1e-6, spread, 1)
     return (gaps.square().mean(1) + 1e-12).sqrt()
-
-
-def _reporting(score: Tensor, aim: Tensor) -> Tensor:
-    """The value of `score` with the gradient of `aim`, so that one pass gives both."""
-    return score.detach() + (aim - aim.detach())

@@ -11,8 +11,9 @@ from torch import Tensor
 from advjury.detectors.layered import LayeredDetector
 from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
-from advjury.detectors.surrogates import is_attacked, with_gradient_of
+from advjury.detectors.surrogates import is_attacked
 from advjury.errors import require
+from advjury.runtime import with_gradient_of
 
 _INPUT_GRID = 8
 _TIE = 1e-9

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advjury.randomness import Draws
-from advjury.runtime import per_row
+from advjury.runtime import per_row, with_gradient_of
 
 _PROBES = 16
 _RADIUS = 0.1  # of the input's spread: wide enough to cross the steps of a tree
@@ -15,11 +15,6 @@ _RADIUS = 0.1  # of the input's spread: wide enough to cross the steps of a tree
 def is_attacked(x: Tensor) -> bool:
     """Whether a gradient in `x` will be asked for."""
     return x.requires_grad and torch.is_grad_enabled()
-
-
-def with_gradient_of(surrogate: Tensor, exact: Tensor) -> Tensor:
-    """The values of `exact`, with the gradient of `surrogate`."""
-    return exact.detach() + (surrogate - surrogate.detach()).to(exact.dtype)
 
 
 def straight_through(step: Callable[..., Tensor], x: Tensor, *settings: float) -> Tensor:

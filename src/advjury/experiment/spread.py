@@ -4,14 +4,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
-from advjury.reports.results import AIMED, ELSEWHERE, Row, counted, percent
-
-_MOST_COLUMNS = 6
+from advjury.reports.results import AIMED, ELSEWHERE, Row, counted, mean_known, percent
+from advjury.reports.terminal import MOST_COLUMNS, plain_table
 
 
 def spread_rows(runs: Mapping[str, Sequence[Row]]) -> list[Row]:
@@ -57,7 +54,7 @@ def print_spread(console: Console, spread: Sequence[Row], runs: Sequence[str]) -
         means: dict[str, dict[str, str]] = {name: {} for name in ("all runs", *runs)}
         for detector in detectors:
             own = [row for row in rows if row["detector"] == detector]
-            each = {run: _moments(row[f"auroc {run}"] for row in own)[0] for run in runs}
+            each = {run: mean_known(row[f"auroc {run}"] for row in own) for run in runs}
             means["all runs"][detector] = _plus_minus(*_moments(each.values()))
             for run, mean in each.items():
                 means[run][detector] = percent(mean)
@@ -70,9 +67,9 @@ def _print_columns(
     console: Console, detectors: Sequence[str], columns: Mapping[str, Mapping[str, str]]
 ) -> None:
     headers = list(columns)
-    for start in range(0, len(headers), _MOST_COLUMNS):
-        shown = headers[start : start + _MOST_COLUMNS]
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for start in range(0, len(headers), MOST_COLUMNS):
+        shown = headers[start : start + MOST_COLUMNS]
+        table = plain_table()
         table.add_column("detector", no_wrap=True)
         for header in shown:
             table.add_column(Text(header), justify="right", overflow="fold")
@@ -88,7 +85,7 @@ def _known(values: Iterable[float]) -> list[float]:
 def _moments(values: Iterable[float]) -> tuple[float, float]:
     """The mean and the sample standard deviation, without the NaNs of groups with no positives."""
     known = _known(values)
-    return fmean(known or [math.nan]), stdev(known) if len(known) > 1 else math.nan
+    return mean_known(known), stdev(known) if len(known) > 1 else math.nan
 
 
 def _plus_minus(mean: float, std: float) -> str:

@@ -15,7 +15,7 @@ from advjury.reports.run import Run
 from advjury.reports.sections.survival import EVADED, failures, paired
 from advjury.tables import ScoreTable
 
-_MOST_COLUMNS = 6
+MOST_COLUMNS = 6
 
 
 def print_results(
@@ -24,8 +24,8 @@ def print_results(
     """A table for each suite's non-adaptive groups, with their counts and budgets under it."""
     for suite, groups in by_suite(tables).items():
         lines = summarise(groups, rows)
-        shown = groups if len(groups) <= _MOST_COLUMNS else []
-        table = _table()
+        shown = groups if len(groups) <= MOST_COLUMNS else []
+        table = plain_table()
         table.add_column("detector", no_wrap=True)
         for header in (*(group.group for group in shown), "mean", "worst", "FPR95", "ms/image"):
             table.add_column(Text(header), justify="right", overflow="fold")
@@ -52,7 +52,7 @@ def print_adaptive(console: Console, run: Run) -> None:
     """Adaptive figures beside non-adaptive ones, and the checks of the attacks."""
     for suite in dict.fromkeys(row["suite"] for row in run.adaptive_rows):
         kinds, lines = paired([row for row in run.adaptive_rows if row["suite"] == suite])
-        table = _table()
+        table = plain_table()
         for header in ("detector", "group"):
             table.add_column(header, overflow="fold")
         table.add_column("images", justify="right", no_wrap=True)
@@ -90,5 +90,6 @@ def _outcome(row: Row) -> str:
     return f"{percent(row['evaded'])}% {percent(row['auroc']):>5}"
 
 
-def _table() -> Table:
+def plain_table() -> Table:
+    """An empty table in the look that all printed results have."""
     return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)

@@ -105,20 +105,18 @@ def _against_budget(rows: Sequence[Row]) -> list[Figure]:
     for row in (row for row in rows if row["norm"] and math.isfinite(row["eps"] or math.nan)):
         panels.setdefault((row["detector"], row["norm"]), []).append(row)
     panels = {key: own for key, own in panels.items() if len({row["eps"] for row in own}) > 1}
-    figures = []
+    figures, kinds = [], paired(rows)[0]
     for metric, name, worst in (("evaded", EVADED.capitalize(), max), ("auroc", "AUROC", min)):
         charts = []
         for (detector, norm), own in panels.items():
             series: list[Series] = []
-            for kind in paired(rows)[0]:
+            for kind in kinds:
                 points: dict[float, list[float]] = {}
                 for row in (r for r in own if r["attacks"] == kind and not math.isnan(r[metric])):
                     points.setdefault(row["eps"], []).append(row[metric])
                 if radii := sorted(points):
-                    line = _PENS.get(kind, pen(len(series) + 5))
-                    series.append(
-                        Series(ATTACKS[kind], radii, [worst(points[eps]) for eps in radii], line)
-                    )
+                    values = [worst(points[eps]) for eps in radii]
+                    series.append(Series(ATTACKS[kind], radii, values, _PENS[kind]))
             x = point_axis(f"{norm_name(norm)} budget", (r["eps"] for r in own), norm == "inf")
             chance = (0.5, 0.5) if metric == "auroc" else None
             charts.append(Chart(detector, x, rate_axis(f"{name}, %"), series, chance))
