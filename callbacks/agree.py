@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torchmetrics.functional.classification import binary_auroc
 from advjury import ranks
 from advjury.aggregation import Solver, agree, agree_log_odds
 from advjury.attacks import load_suite
+from advjury.chunks import by_version
 from advjury.errors import InputError, require, unknown
 from advjury.metrics import detection, hardest
 from advjury.networks import Classifier
@@ -70,11 +72,10 @@ class AgreeCallback(Callback):
     ) -> None:
         for attacked in self._attacked(trainer, pl_module, batch, dataloader_idx):
             copies = 1 + attacked.noisy.shape[1]
-            images = (attacked.images, *attacked.noisy.unbind(1), *attacked.variants.unbind(1))
-            versions = [_log_odds(pl_module, x) for x in images]
-            if not versions[0]:
+            versions = attacked.images[:, None], attacked.noisy, attacked.variants
+            scores = by_version(partial(_log_odds, pl_module), *versions)
+            if not scores:
                 continue
-            scores = {name: torch.stack([v[name] for v in versions], 1) for name in versions[0]}
             scores["agree"] = self._aggregate(torch.stack(list(scores.values()), -1))
             columns = {"fooled": attacked.fooled, "correct": attacked.correct}
             for name, score in scores.items():

@@ -38,7 +38,7 @@ class AtomicCheckpointIO(CheckpointIO):
 
 def stop_if_signalled() -> None:
     """Raise `Interrupted` on every rank if any has got a signal. Every rank must call this."""
-    if number := max(ranks.gather(received())):
+    if number := ranks.largest(received())[0]:
         _stop(number)
 
 
@@ -110,8 +110,8 @@ class Checkpointing(Stopping, Checkpoint):
         self._save(trainer, due=True)
 
     def _save(self, trainer: Trainer, due: bool) -> None:
-        dues, signals = zip(*ranks.gather((due, received())), strict=True)
-        if any(dues) or any(signals):
+        anywhere, signal = ranks.largest(due, received())
+        if anywhere or signal:
             for logger in trainer.loggers:
                 if isinstance(logger, CsvLogger):
                     logger.flush()
@@ -120,8 +120,8 @@ class Checkpointing(Stopping, Checkpoint):
             trainer.save_checkpoint(newest, weights_only=False)
             ranks.on_root(lambda: self._rotate(newest))
             self._saved_at = time.monotonic()
-        if any(signals):
-            _stop(max(signals))
+        if signal:
+            _stop(signal)
 
     def _rotate(self, newest: Path) -> None:
         last = self.folder / LAST

@@ -1,8 +1,9 @@
 """Showing and logging how a stage is getting on."""
 
 import time
-from typing import Any
+from typing import Any, Self
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
@@ -10,19 +11,57 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, Ti
 _QUIET_SECONDS = 60
 
 
+class Bar:
+    """A progress bar. Where output goes to a file, a line a minute instead."""
+
+    def __init__(self, title: str, console: Console, total: float, done: int = 0) -> None:
+        self.title, self.console = title, console
+        self._said_at = time.monotonic()
+        self._bar = Progress(
+            TextColumn("{task.description:<32}", markup=False),
+            BarColumn(12),
+            TextColumn("{task.percentage:>3.0f}%"),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(compact=True),
+            TextColumn("{task.fields[metrics]}", markup=False),
+            console=console,
+            refresh_per_second=4,
+        )
+        self._bar.add_task(title, total=total, completed=done, metrics="")
+        self._bar.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    def show(self, done: int | None, metrics: str | None = None) -> None:
+        """Change what is given."""
+        task = self._bar.tasks[0]
+        metrics = task.fields["metrics"] if metrics is None else metrics
+        self._bar.update(task.id, completed=done, metrics=metrics)
+        if not self.console.is_terminal and time.monotonic() - self._said_at > _QUIET_SECONDS:
+            self.console.print(f"{self.title}: {task.percentage:.0f}% {metrics}")
+            self._said_at = time.monotonic()
+
+    def stop(self) -> None:
+        self._bar.stop()
+
+
 class StageProgress(Callback):
-    """One bar for a whole stage. Where output goes to a file, a line a minute instead."""
+    """One bar for a whole stage."""
 
     def __init__(self, title: str, console: Console) -> None:
         self.title, self.console = title, console
-        self._bar: Progress | None = None
-        self._said_at = time.monotonic()
+        self._bar: Bar | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start(trainer.estimated_stepping_batches, trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self._show(trainer, trainer.global_step)
+        assert self._bar is not None
+        self._bar.show(trainer.global_step, _metrics(trainer) if _logs_now(trainer) else None)
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
@@ -34,15 +73,15 @@ class StageProgress(Callback):
     def on_test_batch_end(
         self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int, *args: Any
     ) -> None:
-        if trainer.state.fn != "fit":
-            self._show(trainer, batch_idx + 1)
+        if trainer.state.fn != "fit" and self._bar is not None:
+            self._bar.show(batch_idx + 1, _metrics(trainer))
 
     on_validation_start = on_predict_start = on_test_start
     on_validation_batch_end = on_predict_batch_end = on_test_batch_end  # type: ignore[assignment]
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._bar is not None:
-            self._bar.update(self._bar.task_ids[0], metrics=_metrics(trainer))
+            self._bar.show(None, _metrics(trainer))
             self._bar.stop()
             self._bar = None
 
@@ -50,49 +89,42 @@ class StageProgress(Callback):
         self.teardown(trainer, pl_module, "")
 
     def _start(self, total: float, done: int) -> None:
-        self._bar = Progress(
-            TextColumn("{task.description:<32}", markup=False),
-            BarColumn(12),
-            TextColumn("{task.percentage:>3.0f}%"),
-            TimeElapsedColumn(),
-            TimeRemainingColumn(compact=True),
-            TextColumn("{task.fields[metrics]}", markup=False),
-            console=self.console,
-            refresh_per_second=4,
-        )
-        self._bar.add_task(self.title, total=total, completed=done, metrics="")
-        self._bar.start()
-
-    def _show(self, trainer: Trainer, done: int) -> None:
-        assert self._bar is not None
-        task = self._bar.tasks[0]
-        self._bar.update(task.id, completed=done, metrics=_metrics(trainer))
-        if not self.console.is_terminal and time.monotonic() - self._said_at > _QUIET_SECONDS:
-            self.console.print(f"{self.title}: {task.percentage:.0f}% {task.fields['metrics']}")
-            self._said_at = time.monotonic()
+        self._bar = Bar(self.title, self.console, total, done)
 
 
 class Vitals(Callback):
     """Logs the learning rate, and the images trained on each second by all ranks."""
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._since = time.perf_counter()
+        self._since, self._images = time.perf_counter(), 0
 
     on_validation_end = on_train_epoch_start = on_train_start
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        seconds, self._since = time.perf_counter() - self._since, time.perf_counter()
-        values = {"train/images_per_second": len(batch) * trainer.world_size / seconds}
+        self._images += len(batch) * trainer.world_size
+        if not _logs_now(trainer):
+            return
+        if pl_module.device.type == "cuda":  # the host is ahead of it
+            torch.cuda.synchronize(pl_module.device)
+        values = {"train/images_per_second": self._images / (time.perf_counter() - self._since)}
         if trainer.lr_scheduler_configs:
             values["train/lr"] = trainer.optimizers[0].param_groups[0]["lr"]
         pl_module.log_dict(values, batch_size=len(batch))
+        self.on_train_start(trainer, pl_module)
+
+
+def _logs_now(trainer: Trainer) -> bool:
+    """Whether the loggers read this step's values. Only then may the host wait for a GPU."""
+    return trainer._logger_connector.should_update_logs
 
 
 def _metrics(trainer: Trainer) -> str:
     """What validation found or, before it has run, the training loss."""
     metrics = dict(trainer.progress_bar_metrics)
+    if "train/loss" in trainer.callback_metrics:
+        metrics["train/loss"] = float(trainer.callback_metrics["train/loss"])
     if len(metrics) > 1:
         metrics = {name: value for name, value in metrics.items() if not name.endswith("/loss")}
     return "  ".join(f"{name} {value:.3f}" for name, value in metrics.items())

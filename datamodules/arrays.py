@@ -32,6 +32,7 @@ class ArrayStore(Store):
         self.count, self.shapes, self._file = len(pixels), [pixels.shape[1:]], file
         self.known_labels = None if labels is None else class_indices(labels, self.count)
         self._pixels = pixels if file else plain_pixels(pixels)
+        self.in_memory = file is None
         if file:
             self._stamp = [file.name, file.stat().st_size, file.stat().st_mtime_ns]
             plain_pixels(pixels[spread(self.count, _SAMPLED)])

@@ -1,5 +1,6 @@
 """Images that are attacked as they arrive on the device."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,18 @@ from torch import nn
 
 from advjury.attacks import Suite, load_suite
 from advjury.datamodules.batches import EvaluationBatches, Step, TrainingBatches
-from advjury.datamodules.cache import AttackCache
+from advjury.datamodules.cache import AttackCache, precision_key
 from advjury.datamodules.classifiers import SavedClassifier
 from advjury.datamodules.images import ImageDataModule
 from advjury.errors import require
 from advjury.networks import Classifier
 from advjury.records import LogitBatch
 from advjury.settings import build
+
+
+def classifier_inputs(classifier: Classifier, shape: Sequence[int]) -> dict[str, str]:
+    """What a stage's key takes from a classifier that is attacked where it now is."""
+    return {"classifier": classifier.fingerprint()} | precision_key(classifier, shape)
 
 
 class AttackedDataModule(ImageDataModule):
@@ -63,7 +69,7 @@ class AttackedDataModule(ImageDataModule):
             self._selections[use] = (split, count or self.suite.images, offset)
 
     def inputs(self, *uses: str) -> dict[str, Any]:
-        return super().inputs(*uses) | {"classifier": self.classifier.fingerprint()}
+        return super().inputs(*uses) | classifier_inputs(self.classifier, self.images.shape)
 
     def setup(self, stage: str) -> None:
         self._remembered.clear()

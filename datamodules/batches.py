@@ -33,12 +33,19 @@ class TrainingBatches:
     Args:
         seed: Of the order, which is new in every epoch. None keeps the images' own order.
         position: The current epoch, and how many of its batches are done.
+        device: Where arrays are kept if they fit, so that no step waits for a copy.
     """
 
     def __init__(
-        self, images: Images, size: int, seed: int | None, position: Callable[[], tuple[int, int]]
+        self,
+        images: Images,
+        size: int,
+        seed: int | None,
+        position: Callable[[], tuple[int, int]],
+        device: torch.device | None = None,
     ) -> None:
         self.images, self.size, self.seed, self.position = images, size, seed, position
+        self._held = None if device is None else images.held_on(device)
 
     def __len__(self) -> int:
         return math.ceil(len(self.images) / self.size)
@@ -50,12 +57,15 @@ class TrainingBatches:
         if self.seed is not None:
             generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch))
             order = torch.randperm(count, generator=generator)
+        source = self.images if self._held is None else self._held
+        order = order.to(source.ids.device)
         for index in range(done % len(self), len(self)):
             start = index * self.size
             # Batch norm needs two images on each rank; a shorter batch borrows from the start.
             stop = max(min(start + self.size, count), start + 2 * world)
-            rows = order[torch.arange(start, stop) % count].tensor_split(world)[ranks.rank()]
-            yield Step(**vars(self.images.batch(rows)), epoch=epoch, index=index)
+            places = torch.arange(start, stop, device=order.device) % count
+            rows = order[places].tensor_split(world)[ranks.rank()]
+            yield Step(**vars(source.batch(rows)), epoch=epoch, index=index)
 
     # The Trainer's own progress is the only state. Having these tells it that resuming is safe.
     def state_dict(self) -> dict[str, Any]:

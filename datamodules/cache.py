@@ -14,8 +14,14 @@ from advjury.records import AttackedBatch, ImageBatch
 from advjury.storage import fingerprint, read_tensors, write_tensors
 
 
+def precision_key(classifier: Classifier, shape: Sequence[int]) -> dict[str, str]:
+    """The precision of searches on images of `shape` (C, H, W). Float32 is no part of a key."""
+    searcher = classifier.searcher(classifier.normalize.mean.new_zeros(1, *shape))
+    return {"precision": searcher.precision} if searcher.rough else {}
+
+
 class AttackCache:
-    """One file for each attack and batch, named by a hash of classifier, images, attack and seed.
+    """One file for each attack and batch, named by a hash of classifier, precision, images and attack.
 
     Files are read from all `folders`, and written to the first.
     """
@@ -27,6 +33,7 @@ class AttackCache:
     def attack(self, group: Group, batch: ImageBatch, noise: bool) -> AttackedBatch:
         """`group.attack`, with only the missing arms run. Every rank must call this."""
         shared = group.describe()
+        shared |= precision_key(self.classifier, batch.images.shape[1:])
         arms = shared.pop("arms")
         source = fingerprint(self._weights, batch.images, batch.labels, batch.ids, shared)
         paths = {

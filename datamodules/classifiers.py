@@ -23,6 +23,7 @@ from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.networks.models import ModelSpec, own_network, unwrapped
 from advjury.networks.outputs import Outputs, find_adapter
+from advjury.networks.precision import Precision
 from advjury.networks.weights import find_weights, load_weights
 from advjury.storage import file_hash, read_checkpoint
 
@@ -50,6 +51,7 @@ class SavedClassifier:
         outputs: `logits` or `probabilities`. By default this is found out.
         output_key: Where those are in a tuple, mapping or object that the model returns.
         min_accuracy: Stop below this clean accuracy. By default, stop near chance.
+        precision: Of attacks' searches, as in `Classifier`.
     """
 
     checkpoint: str | None = None
@@ -64,6 +66,7 @@ class SavedClassifier:
     outputs: Outputs | None = None
     output_key: int | str | None = None
     min_accuracy: float | None = None
+    precision: Precision = "auto"
 
     def __post_init__(self) -> None:
         valid = self.min_accuracy is None or 0 <= self.min_accuracy <= 1
@@ -104,6 +107,7 @@ class SavedClassifier:
             classes = adapter(plain, None, run(x)).shape[1]
         spec = replace(spec, classes=classes, **vars(adapter))
         classifier = spec.classifier(network, self.compile).cpu()
+        classifier.precision = self.precision
         data.label_by(classifier, classes)
         vars(self)["_loaded"] = data, spec
         return classifier

@@ -67,7 +67,9 @@ class ImageDataModule(LightningDataModule):
         return {f"{use} images": self.selection(use).fingerprint() for use in uses}
 
     def train_dataloader(self) -> TrainingBatches:
-        return TrainingBatches(self.selection("train"), self.batch_size, self.seed, self._position)
+        device = None if self.trainer is None else self.trainer.strategy.root_device
+        images = self.selection("train")
+        return TrainingBatches(images, self.batch_size, self.seed, self._position, device)
 
     def val_dataloader(self) -> EvaluationBatches:
         return self._evaluation("val")

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class Store(ABC):
     """[count], `UNKNOWN` where a label is not read yet. None for unlabelled images."""
     shapes: list[Shape]
     """(C, H, W) of a sample of the images as they are kept."""
+    in_memory = False
     prepared = True
     """False for pictures as they were taken, whose size is not yet the classifier's."""
 
@@ -106,6 +107,14 @@ class Images:
         floats = _floats(chosen.pixels)
         return ImageBatch(chosen.ids, chosen._labels(floats), floats)
 
+    def held_on(self, device: torch.device) -> "Held | None":
+        """A copy on a GPU, of images that are in memory and take a quarter of its room at most."""
+        if device.type != "cuda" or not self.store.in_memory:
+            return None
+        if len(self) * self[:1].pixels.nbytes > torch.cuda.mem_get_info(device)[0] // 4:
+            return None
+        return Held(*(tensor.to(device) for tensor in (self.ids, self.labels, self.pixels)))
+
     def fingerprint(self) -> str:
         """A hash of the content or, where that would need a full read, of what identifies it."""
         unlabelled = self.store.known_labels is None
@@ -126,6 +135,18 @@ class Images:
                 "Add labels, or set the classifier's `checkpoint` or `model`."
             )
         return self.predictions
+
+
+class Held(NamedTuple):
+    """`Images` that were read whole."""
+
+    ids: Tensor
+    labels: Tensor
+    pixels: Tensor
+
+    def batch(self, rows: Tensor) -> ImageBatch:
+        """These rows as float images."""
+        return ImageBatch(self.ids[rows], self.labels[rows], _floats(self.pixels[rows]))
 
 
 def _floats(pixels: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.errors import InputError, require, unknown
 from advjury.networks import Classifier
 from advjury.networks.weights import check_weights
-from advjury.randomness import derive_seed
+from advjury.randomness import derive_seed, generators
 from advjury.settings import build, plain
 from advjury.storage import FORMAT_VERSION, read_checkpoint, without_version
 
@@ -46,6 +46,7 @@ class Module(LightningModule):
         super().__init__()
         self._built_for: tuple[list[int], int] | None = None
         self._measured = ranks.GroupedRows()
+        self._callers_states: list[Tensor] = []
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
         """An untrained network for images of `shape` (C, H, W)."""
@@ -126,13 +127,24 @@ class Module(LightningModule):
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor(step / steps))
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
+    def on_train_start(self) -> None:
+        self._callers_states = [generator.get_state() for generator in generators(self.device)]
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Checkpoints hold no generator state; seeding by position makes a resume exact.
-        torch.manual_seed(derive_seed(self.data.seed, self.current_epoch, batch_idx, ranks.rank()))
+        seed = derive_seed(self.data.seed, self.current_epoch, batch_idx, ranks.rank())
+        for generator in generators(self.device):
+            generator.manual_seed(seed)
+
+    def on_train_end(self) -> None:
+        for generator, state in zip(generators(self.device), self._callers_states, strict=False):
+            generator.set_state(state)
 
     def log_loss(self, loss: Tensor, batch: Any) -> Tensor:
         """Log a training step's loss, and return it."""
-        self.log("train/loss", loss, prog_bar=True, batch_size=len(batch))
+        # For its own bar Lightning reads the value after every step, which waits for a GPU.
+        shown = self.trainer.progress_bar_callback is not None
+        self.log("train/loss", loss, prog_bar=shown, batch_size=len(batch))
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advjury.attacks import Attack, load_suite
 from advjury.attacks.adaptive import Adaptive
+from advjury.attacks.base import run_stacked
 from advjury.datamodules.augmentation import augment
 from advjury.errors import require
 from advjury.lightning_modules.base import Module, Optimizer, Schedule
+from advjury.lightning_modules.graphed import graphed
 from advjury.networks import Classifier, build_network
 from advjury.networks.architectures import check_architecture
 from advjury.networks.classifier import Normalize
@@ -52,6 +55,8 @@ class ClassifierModule(Module):
         self.save_hyperparameters(logger=False)
         self.normalize = Normalize(mean, std)
         self._attack = None if attack is None else _one_attack(attack)
+        # While fitting. In a dict, so that they are no submodules.
+        self._helpers: dict[str, Any] = {}
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
         return build_network(self.hparams["architecture"], shape, classes)
@@ -64,16 +69,40 @@ class ClassifierModule(Module):
         """Logits [N, classes] of images [N, C, H, W] in [0, 1]."""
         return self.network(self.normalize(x))
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and self.trainer.strategy.root_device.type == "cuda":
+            self.network.to(memory_format=torch.channels_last)
+
+    def teardown(self, stage: str) -> None:
+        self._helpers.clear()
+        if stage == "fit":  # as it is when loaded, so that both round alike
+            self.network.to(memory_format=torch.contiguous_format)
+
     def training_step(self, batch: ImageBatch, batch_idx: int) -> Tensor:
         x = augment(batch.images, self.hparams["shift"], self.hparams["flip"])
         if self._attack is not None:
             x = self._attacked(self._attack, x, batch.labels)
-        return self.log_loss(F.cross_entropy(self(x), batch.labels), batch)
+        return self.log_loss(F.cross_entropy(self._training_logits(x), batch.labels), batch)
+
+    def _training_logits(self, x: Tensor) -> Tensor:
+        if not x.is_cuda or type(self).forward is not ClassifierModule.forward:
+            return self(x)
+        x, trainer = self.normalize(x).contiguous(memory_format=torch.channels_last), self.trainer
+        # DDP's hooks and gradients that accumulate need the passes as they are.
+        plain = trainer.world_size == trainer.accumulate_grad_batches == 1
+        if not plain or len(x) != self.data.batch_size:
+            return self.network(x)
+        if "graphed" not in self._helpers:
+            self._helpers["graphed"] = graphed(self.network, x)
+        return self._helpers["graphed"](x)
 
     def _attacked(self, attack: Attack, x: Tensor, y: Tensor) -> Tensor:
         attack = replace(attack, seed=derive_seed(attack.seed, self.data.seed, self.global_step))
         self.network.eval()  # the attack's passes must not enter batch norm's statistics
-        found = attack.run(Classifier(self.forward), x, y).images
+        if "target" not in self._helpers:
+            self._helpers["target"] = Classifier(self.forward)
+        found = run_stacked([attack], self._helpers["target"], x, y, trusted=True)[0].images
         self.network.train()
         return x.lerp(found, min(1, 3 * self.global_step / self.trainer.estimated_stepping_batches))
 

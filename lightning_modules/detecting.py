@@ -6,6 +6,7 @@ from torch import Tensor
 
 from advjury.aggregation import agree_log_odds
 from advjury.callbacks import AgreeCallback
+from advjury.chunks import by_version
 from advjury.lightning_modules.base import Module
 from advjury.records import AttackedBatch
 
@@ -23,8 +24,7 @@ class DetectingModule(Module):
 
     def predict_step(self, batch: AttackedBatch, batch_idx: int) -> dict[str, Tensor]:
         """`fooled` and each detector's probability [N, 1 + A]: the clean image, then its variants."""
-        versions = [self.detector_log_odds(x) for x in (batch.images, *batch.variants.unbind(1))]
-        scores = {name: torch.stack([v[name] for v in versions], 1) for name in versions[0]}
+        scores = by_version(self.detector_log_odds, batch.images[:, None], batch.variants)
         if len(scores) > 1:
             scores["agree"] = agree_log_odds(torch.stack(list(scores.values()), -1))
         fooled = torch.cat([~batch.correct[:, None], batch.fooled], 1)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from advjury import ranks
 from advjury.detectors import DSS
+from advjury.detectors.jury import shared_features
 from advjury.errors import require
 from advjury.lightning_modules.detecting import DetectingModule
 from advjury.lightning_modules.inpainter import InpainterModule
@@ -70,12 +71,13 @@ class DSSModule(DetectingModule):
         return torch.optim.SGD([self.anchor], lr=0)
 
     def on_train_start(self) -> None:
+        super().on_train_start()
         require(self._inpainter, "Fitting DSS needs `inpainter`, a checkpoint of InpainterModule.")
 
     def training_step(self, batch: AttackedBatch, batch_idx: int) -> None:
         with torch.no_grad():
-            versions = (batch.images, *batch.noisy.unbind(1), *batch.variants.unbind(1))
-            features = torch.stack([self.network.features(self.classifier, x) for x in versions], 1)
+            versions = batch.images[:, None], batch.noisy, batch.variants
+            features = shared_features({"": self.network}, self.classifier, *versions)[""]
         counts = torch.ones_like(features[..., 0], dtype=torch.bool)
         attacks = batch.fooled.shape[1]
         counts[:, -attacks:] = batch.fooled

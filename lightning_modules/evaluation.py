@@ -1,11 +1,14 @@
 """Running fitted detectors over a split, on any number of devices."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from advjury.attacks.base import predict
+from advjury.chunks import Chunks
 from advjury.detectors import Detector, Observation
 from advjury.detectors.jury import shared_features
 from advjury.networks import Classifier
@@ -22,35 +25,42 @@ class EvaluationModule(LightningModule):
 
     def __init__(self, classifier: Classifier, detectors: Mapping[str, Detector]) -> None:
         super().__init__()
-        self.classifier = classifier
+        # No submodule: the Trainer would move it back to the CPU, and so discard its CUDA graphs.
+        self._classifier = (classifier,)
         self.names = list(detectors)
         self.members = nn.ModuleList(detectors.values())
 
+    @property
+    def classifier(self) -> Classifier:
+        return self._classifier[0]
+
+    def on_test_start(self) -> None:
+        self.classifier.to(self.device)
+
     def test_step(self, batch: AttackedBatch | ImageBatch, batch_idx: int) -> dict[str, Tensor]:
+        if isinstance(batch, AttackedBatch):
+            return self._features(batch)
         with full_precision(self.device):
-            if isinstance(batch, AttackedBatch):
-                return self._features(batch)
-            return self._reference(batch)
+            rows = torch.arange(len(batch), device=self.device)
+            return Chunks(len(batch)).named(partial(self._reference, batch), rows)
 
     def _features(self, batch: AttackedBatch) -> dict[str, Tensor]:
         detectors: dict = dict(zip(self.names, self.members, strict=True))
         noisy = batch.noisy[:, :1]  # one copy for each image keeps the classes in proportion
-        versions = [
-            shared_features(detectors, self.classifier, x.contiguous())
-            for x in (batch.images, *batch.variants.unbind(1), *noisy.unbind(1))
-        ]
+        versions = batch.images[:, None], batch.variants, noisy
+        features = shared_features(detectors, self.classifier, *versions)
         harmless = batch.fooled[:, :0]
         if noisy.shape[1]:
-            harmless = (self.classifier(noisy[:, 0]).argmax(1) == batch.logits.argmax(1))[:, None]
+            predicted = predict(self.classifier, noisy[:, 0]).argmax(1)
+            harmless = (predicted == batch.logits.argmax(1))[:, None]
         masks = {"correct": batch.correct, "fooled": batch.fooled, "stalled": batch.stalled}
-        values = {f"values/{n}": torch.stack([v[n] for v in versions], 1) for n in self.names}
-        return masks | {"harmless": harmless} | values
+        return masks | {"harmless": harmless} | {f"values/{n}": v for n, v in features.items()}
 
-    def _reference(self, batch: ImageBatch) -> dict[str, Tensor]:
-        columns = {"labels": batch.labels}
+    def _reference(self, batch: ImageBatch, rows: Tensor) -> dict[str, Tensor]:
+        x, labels = batch.images[rows], batch.labels[rows]
+        columns = {"labels": labels}
         for name, detector in zip(self.names, self.members, strict=True):
             assert isinstance(detector, Detector)
-            layers = detector.hidden_layers(self.classifier, batch.images)
-            seen = Observation(self.classifier, batch.images, layers)
-            columns |= {f"{name}/{k}": v for k, v in detector.reference(seen, batch.labels).items()}
+            seen = Observation(self.classifier, x, detector.hidden_layers(self.classifier, x))
+            columns |= {f"{name}/{k}": v for k, v in detector.reference(seen, labels).items()}
         return columns

@@ -85,9 +85,15 @@ class ShallowModule(DetectingModule):
         losses = {}
         for loss, network in self.network.items():
             arms = self._arms[batch.group, loss]
-            counts = batch.fooled[:, arms] & batch.correct[:, None]
-            missed = F.softplus(-network(batch.variant_logits[:, arms].float()).float())
+            fooled, logits = (_picked(own, arms) for own in (batch.fooled, batch.variant_logits))
+            counts = fooled & batch.correct[:, None]
+            missed = F.softplus(-network(logits.float()).float())
             alarms = F.softplus(network(batch.logits.float()).float())
             positives = (missed * counts).sum() / counts.sum().clamp(min=1)
             losses[f"shallow-{loss}"] = (alarms.mean() + positives) / 2
         return losses
+
+
+def _picked(values: Tensor, arms: Sequence[int]) -> Tensor:
+    """`values[:, arms]`, which would send the list to a GPU and wait for it."""
+    return torch.cat([values[:, :0], *(values[:, arm, None] for arm in arms)], 1)

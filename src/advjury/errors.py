@@ -41,3 +41,8 @@ def require(condition: object, message: str) -> None:
     """Raise `InputError(message)` unless `condition` holds."""
     if not condition:
         raise InputError(message)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return (str(error).strip() or type(error).__name__).partition("\n")[0][:200]

@@ -41,6 +41,12 @@ def deferred_signals() -> Iterator[None]:
             _received.clear()
 
 
+def ignore_signals() -> None:
+    """For a helper process, which gets a terminal's Ctrl-C together with the run."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def received() -> int:
     """The first signal that this process got, or 0."""
     return _received[0] if _received else 0

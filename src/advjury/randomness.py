@@ -17,6 +17,12 @@ def derive_seed(*labels: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(labels).encode()).digest()[:8]) >> 1
 
 
+def generators(device: torch.device) -> list[torch.Generator]:
+    """torch's global generators that work on `device` draws from."""
+    own = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *own]
+
+
 def _mix(state: Tensor) -> Tensor:
     """SplitMix64's output function, in place. The mask makes torch's signed shift logical."""
     for shift, multiplier in _ROUNDS:

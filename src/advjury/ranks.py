@@ -1,6 +1,8 @@
 """Working with however many processes there are. With one, everything here is a no-op."""
 
+import functools
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +12,9 @@ from torch import Tensor
 from advjury.errors import InputError, SharedError, StorageError
 
 T = TypeVar("T")
+
+PATIENCE = timedelta(hours=4)
+"""The other ranks wait while rank zero fits heads, which can outlast torch's default."""
 
 
 def world_size() -> int:
@@ -30,6 +35,23 @@ def gather(value: T) -> list[T]:
     with torch.inference_mode(False):
         dist.all_gather_object(values, value)
     return values
+
+
+def largest(*numbers: int) -> list[int]:
+    """Each number's maximum over the ranks. The hosts agree on it without waiting for a GPU."""
+    if world_size() == 1:
+        return list(numbers)
+    with torch.inference_mode(False):
+        values = torch.tensor(numbers, dtype=torch.long, device="cpu")
+        dist.all_reduce(values, dist.ReduceOp.MAX, _between_hosts(dist.group.WORLD))
+    return values.tolist()
+
+
+@functools.lru_cache(maxsize=1)
+def _between_hosts(world: Any) -> Any:
+    return (
+        world if "gloo" in dist.get_backend() else dist.new_group(backend="gloo", timeout=PATIENCE)
+    )
 
 
 def on_root(work: Callable[[], T]) -> T:

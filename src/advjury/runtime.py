@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advjury.arithmetic import arithmetic, in_tf32
 from advjury.errors import InputError
 
 _ROUNDING = 1e-4
@@ -15,8 +16,11 @@ _ROUNDING = 1e-4
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """Turn autocast off, so that mixed-precision training does not reach attacks and scores."""
-    with torch.autocast(device.type, enabled=False):
+    """Keep mixed-precision training, and torch's default of TF32, away from attacks and scores.
+
+    TF32 stays on only inside an `arithmetic` block that asked for it.
+    """
+    with torch.autocast(device.type, enabled=False), arithmetic(device, in_tf32()):
         yield
 
 

@@ -17,7 +17,6 @@ from advjury.attacks import (
     OrthogonalPGD,
     Penalised,
     SelectivePGD,
-    base,
     load_suite,
     losses,
 )
@@ -182,7 +181,7 @@ def test_contract(attack, placement, monkeypatch):
     assert torch.equal(torch.get_rng_state(), generator)
     if default == "cpu":
         assert torch.equal(attack(classifier, x, y), found)
-        monkeypatch.setattr(base, "pass_size", lambda _: 6)
+        monkeypatch.setattr(Classifier, "pass_size", lambda self, x: 6)
         assert ((attack(classifier, x, y) - found).abs() < 1e-3).float().mean() > 0.9
 
 

@@ -162,7 +162,7 @@ def test_ignores_chunks_neighbours_and_a_full_memory(attack, monkeypatch):
     model, x = small_cnn().double(), images(5).double()
     y = predictions(model, x)
     whole = attack(model, x, y)
-    monkeypatch.setattr(base, "pass_size", lambda x: 3)
+    monkeypatch.setattr(Classifier, "pass_size", lambda self, x: 3)
     monkeypatch.setattr(base, "_PASSES_PER_BLOCK", 1)
     torch.testing.assert_close(attack(Cramped(model), x.flip(0), y.flip(0)).flip(0), whole)
 
@@ -188,7 +188,7 @@ def test_memory_is_flat_in_the_number_of_steps(attack):
         return max(alive)
 
     try:
-        assert peak(18) <= peak(4) + 10  # one tensor kept for each step would add 14
+        assert peak(26) <= peak(12) + 10  # one tensor kept for each step would add 14
     finally:
         gc.unfreeze()
 

@@ -11,7 +11,7 @@ import torch
 from advjury import Classifier
 from advjury.attacks import BIM, FGSM, PGD, Custom, DeepFool, FromFile, Group, load_suite, norms
 from advjury.attacks.base import Outcome
-from advjury.attacks.chunks import Chunks
+from advjury.chunks import Chunks
 from advjury.errors import InputError
 from tests.attacks.models import batch_for, small_cnn
 
@@ -35,7 +35,7 @@ def test_stacked_arms_equal_single_runs(placement, monkeypatch):
     batch = batch_for(classifier, 5)
     batch = dataclasses.replace(batch, images=batch.images.double()).to(device)
     classifier.to(device)
-    monkeypatch.setattr("advjury.attacks.base.pass_size", lambda x: 4)  # cuts across arms
+    monkeypatch.setattr(Classifier, "pass_size", lambda self, x: 4)  # cuts across arms
     with torch.device(default), torch.inference_mode():
         attacked = Group("g", dict(zip("abcdef", arms, strict=True))).attack(
             classifier, batch, True

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from advjury.attacks import losses
 from advjury.attacks.base import Attack
-from advjury.attacks.chunks import Chunks
 from advjury.attacks.gradient import PGD
 from advjury.attacks.problem import Objective, Problem
 from advjury.attacks.square import Square
+from advjury.chunks import Chunks
 from advjury.errors import InputError
 from advjury.networks import Classifier
 
@@ -60,6 +60,8 @@ class Adaptive(Attack):
             experiment, each of the suite's detectors.
         draws: A random detector is averaged over so many, none of which it is judged on.
     """
+
+    needs_float32: ClassVar[bool] = True
 
     against: str | None = None
     draws: int = 4

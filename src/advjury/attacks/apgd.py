@@ -1,16 +1,19 @@
 """Auto-PGD: projected gradient ascent that chooses its own step size."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from advjury.attacks import losses, norms
 from advjury.attacks.base import Attack
+from advjury.attacks.loops import repeat
 from advjury.attacks.norms import select
-from advjury.attacks.problem import Objective, Problem, in_turn
+from advjury.attacks.problem import Aim, Objective, Problem, in_turn
+from advjury.attacks.steps import Seen, State, Step
 from advjury.errors import unknown
 from advjury.runtime import per_row
 
@@ -62,11 +65,11 @@ class APGD(Attack):
         y = problem.y
         if self.loss == "targeted":
             targets = problem.rivals(problem.logits, rank + 1)[:, rank]
-            return lambda images, logits, rows: losses.dlr(logits, y[rows], targets[rows])
+            return Aim(losses.dlr, (y, targets))
         if self.loss == "dlr":
-            return lambda images, logits, rows: losses.dlr(logits, y[rows])
+            return Aim(losses.dlr, (y,))
         loss = losses.LOSSES["ace" if self.loss == "ce" else self.loss]
-        return lambda images, logits, rows: loss(logits, y[rows], problem.logits[rows])
+        return Aim(loss, (y, problem.logits, problem.rounding))
 
     def search(self, problem: Problem) -> Tensor:
         ranks = min(self.targets, problem.logits.shape[1] - 1) if self.loss == "targeted" else 1
@@ -77,91 +80,126 @@ class APGD(Attack):
         objective, x = self.objective(problem, rank), problem.x
         if self.norm != "1":
             start = x + self.eps * norms.random_direction(x, self.norm, problem.draws)
-            return _with_momentum(problem, objective, start, self.norm, self.eps, self.steps).found
+            path = _with_momentum(problem, objective, start, self.norm, self.eps, self.steps)
+            return path["found"]
         # As in AutoAttack, two larger balls come first, and only the last one's successes count.
         start = x + problem.draws.normal(*x.shape[1:])
         warm_up = 3 * self.steps // 10
         for radius in (3 * self.eps, 2 * self.eps) if warm_up else ():
-            start = _sparse(problem, objective, start, radius, warm_up, radius < 3 * self.eps).best
+            path = _sparse(problem, objective, start, radius, warm_up, radius < 3 * self.eps)
+            start = path["best"]
         steps = self.steps - 2 * warm_up
-        return _sparse(problem, objective, start, self.eps, steps, warm_up > 0).found
+        return _sparse(problem, objective, start, self.eps, steps, warm_up > 0)["found"]
 
 
-class _Path:
-    """A run's current point, its best so far, and its last success."""
+@dataclass(frozen=True)
+class _Move(Step):
+    """Its state is a run's current point, its best so far, and its last success."""
 
-    def __init__(self, problem: Problem, objective: Objective, start: Tensor) -> None:
-        self.problem, self.objective = problem, objective
-        self.value, self.gradient, logits = problem.gradient(start, objective)
-        self.point = self.best = start
-        self.best_value, self.best_gradient = self.value, self.gradient
-        self.found = select(problem.fooled(logits), start, problem.x)
+    rows: ClassVar[Literal["some"]] = "some"
 
-    def move(self, point: Tensor, last: bool) -> None:
-        if last:  # nothing would use its gradient
-            self.value, logits = self.problem.evaluate(point, self.objective)
-        else:
-            self.value, self.gradient, logits = self.problem.gradient(point, self.objective)
-        self.point = point
-        self.found = select(self.problem.fooled(logits), point, self.found)
-        better = self.value > self.best_value
-        self.best = select(better, point, self.best)
-        self.best_gradient = select(better, self.gradient, self.best_gradient)
-        self.best_value = torch.where(better, self.value, self.best_value)
+    norm: str
+    first: bool = False
+    last: bool = False
 
-    def return_to_best(self, rows: Tensor) -> None:
-        self.point = select(rows, self.best, self.point)
-        self.gradient = select(rows, self.best_gradient, self.gradient)
+    @property
+    def differentiates(self) -> bool:
+        return not self.last  # nothing would use its gradient
+
+    def propose(self, state: State) -> Tensor:
+        x, point, eps = state["x"], state["point"], state["eps"]
+        length = per_row(state["length"], x)
+        if self.norm == "1":
+            ascent = norms.sparse_ascent(state["gradient"], point, state["moved"].ceil())
+            return norms.project_l1(point + length * ascent, x, eps)
+        ahead = point + length * norms.ascent(state["gradient"], self.norm)
+        ahead = norms.confine(ahead, x, self.norm, eps)
+        if self.first:
+            return ahead
+        ahead = point + 0.75 * (ahead - point) + 0.25 * (point - state["previous"])
+        return norms.confine(ahead, x, self.norm, eps)
+
+    def update(self, state: State, seen: Seen) -> State:
+        better = seen.value > state["best value"]
+        gradient = state["gradient"] if self.last else seen.gradient
+        return {
+            "previous": state["point"],
+            "point": seen.point,
+            "value": seen.value,
+            "gradient": gradient,
+            "rises": state["rises"] + (seen.value > state["value"]),
+            "found": select(seen.fooled(state["y"]), seen.point, state["found"]),
+            "best": select(better, seen.point, state["best"]),
+            "best gradient": select(better, gradient, state["best gradient"]),
+            "best value": torch.where(better, seen.value, state["best value"]),
+        }
+
+
+def _started(problem: Problem, objective: Objective, start: Tensor, eps: float) -> State:
+    value, gradient, logits = problem.gradient(start, objective)
+    path = dict.fromkeys(("previous", "point", "best"), start)
+    path |= {"value": value, "best value": value, "gradient": gradient, "best gradient": gradient}
+    radius = start.new_full((len(start),), eps)
+    found = select(problem.fooled(logits), start, problem.x)
+    return path | {"found": found, "eps": radius, "rises": torch.zeros_like(radius)}
+
+
+def _moved(
+    move: _Move, problem: Problem, objective: Objective, path: State, span: range, steps: int
+) -> State:
+    """`path` after the `span` of a run's `steps`, which count from 1."""
+
+    def kind(step: int) -> _Move:
+        return replace(move, first=step == 1 and move.norm != "1", last=step == steps)
+
+    for own, alike in itertools.groupby(span, kind):
+        planned = 1 if own.first or own.last else steps
+        path = repeat(own, problem, objective, path, len(list(alike)), planned)
+    return path
+
+
+def _back_to_best(path: State, rows: Tensor) -> State:
+    point = select(rows, path["best"], path["point"])
+    return path | {
+        "point": point,
+        "gradient": select(rows, path["best gradient"], path["gradient"]),
+    }
 
 
 def _with_momentum(
     problem: Problem, objective: Objective, start: Tensor, norm: str, eps: float, steps: int
-) -> _Path:
-    x = problem.x
-    path = _Path(problem, objective, norms.confine(start, x, norm, eps))
-    previous, length = path.point, x.new_full((len(x),), 2 * eps)
+) -> State:
+    path = _started(problem, objective, norms.confine(start, problem.x, norm, eps), eps)
+    path["length"] = 2 * path["eps"]
     gap, shrink, shortest = (max(int(share * steps), 1) for share in (0.22, 0.03, 0.06))
-    checkpoint, checked_value = gap, path.best_value
-    rises, halved = torch.zeros_like(length), torch.ones_like(length, dtype=torch.bool)
-    for step in range(1, steps + 1):
-        point, value = path.point, path.value
-        ahead = point + per_row(length, x) * norms.ascent(path.gradient, norm)
-        ahead = norms.confine(ahead, x, norm, eps)
-        if step > 1:
-            ahead = point + 0.75 * (ahead - point) + 0.25 * (point - previous)
-            ahead = norms.confine(ahead, x, norm, eps)
-        previous = point
-        path.move(ahead, last=step == steps)
-        rises += path.value > value
-        if step == checkpoint:
-            halved = (rises <= 0.75 * gap) | (~halved & (path.best_value <= checked_value))
-            length = torch.where(halved, length / 2, length)
-            path.return_to_best(halved)
-            gap = max(gap - shrink, shortest)
-            checkpoint, checked_value, rises = step + gap, path.best_value, torch.zeros_like(rises)
+    halved, taken = torch.ones_like(problem.correct), 0
+    while taken < steps:
+        checked_value, span = path["best value"], range(taken + 1, min(taken + gap, steps) + 1)
+        path = _moved(_Move(norm), problem, objective, path, span, steps)
+        halved = (path["rises"] <= 0.75 * gap) | (~halved & (path["best value"] <= checked_value))
+        path = _back_to_best(path, halved)
+        path["length"] = torch.where(halved, path["length"] / 2, path["length"])
+        path["rises"] = torch.zeros_like(path["rises"])
+        taken, gap = taken + gap, max(gap - shrink, shortest)
     return path
 
 
 def _sparse(
     problem: Problem, objective: Objective, start: Tensor, eps: float, steps: int, warm: bool
-) -> _Path:
-    x = problem.x
-    path = _Path(problem, objective, norms.project_l1(start, x, eps))
+) -> State:
+    x, gap = problem.x, max(int(0.04 * steps), 1)
+    path = _started(problem, objective, norms.project_l1(start, x, eps), eps)
 
     def support() -> Tensor:
-        return (path.best != x).flatten(1).sum(1)
+        return (path["best"] != x).flatten(1).sum(1)
 
-    length = x.new_full((len(x),), eps)
-    used = support() if warm else torch.full_like(length, x[0].numel())
-    moved = used / 1.5 if warm else used / 5
-    for step in range(1, steps + 1):
-        ascent = norms.sparse_ascent(path.gradient, path.point, moved.ceil())
-        ahead = norms.project_l1(path.point + per_row(length, x) * ascent, x, eps)
-        path.move(ahead, last=step == steps)
-        if step % max(int(0.04 * steps), 1) == 0:
-            before, used = used, support()
-            sparser = used < 0.95 * before
-            moved = used / 1.5
-            length = torch.where(sparser, eps, (length / 1.5).clamp(min=eps / 10))
-            path.return_to_best(sparser)
+    used = support() if warm else torch.full_like(path["eps"], x[0].numel())
+    path |= {"length": path["eps"], "moved": used / 1.5 if warm else used / 5}
+    for taken in range(0, steps, gap):
+        span = range(taken + 1, min(taken + gap, steps) + 1)
+        path = _moved(_Move("1"), problem, objective, path, span, steps)
+        before, used = used, support()
+        sparser = used < 0.95 * before
+        length = torch.where(sparser, eps, (path["length"] / 1.5).clamp(min=eps / 10))
+        path = _back_to_best(path, sparser) | {"length": length, "moved": used / 1.5}
     return path

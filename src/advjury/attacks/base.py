@@ -11,16 +11,21 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from advjury.arithmetic import arithmetic
 from advjury.attacks import norms
-from advjury.attacks.chunks import Chunks, pass_size
+from advjury.attacks.finish import finished
 from advjury.attacks.problem import Problem
+from advjury.chunks import Chunks
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
+from advjury.networks.precision import Searcher
 from advjury.randomness import Draws
 from advjury.runtime import check_images, input_gradients, per_row
 from advjury.settings import parse_number
 
 _PASSES_PER_BLOCK = 16  # a search holds its state for so many chunks at a time
+# Passes times the bytes that each keeps. Compiling takes a minute, and saves 1 µs for every 4 MB.
+_REPAYS_COMPILING = 2.4e14
 
 
 class StalledAttackWarning(UserWarning):
@@ -43,6 +48,10 @@ class Attack(ABC):
 
     family: ClassVar[str]
     """The attack's name in suites."""
+    seeks_boundary: ClassVar[bool] = True
+    """Its search asks what is misclassified, so float32 has to confirm a lower precision's answer."""
+    needs_float32: ClassVar[bool] = False
+    """It never searches in a lower precision."""
 
     seed: int = 0
 
@@ -152,8 +161,9 @@ class Attack(ABC):
 
 @torch.no_grad()
 def predict(classifier: Classifier, x: Tensor) -> Tensor:
-    """The logits [N, classes] of any number of images."""
-    return Chunks(pass_size(x)).map(lambda rows: (classifier(x[rows]),), len(x))[0]
+    """The logits [N, classes] of any number of images, in float32: what judges an attack."""
+    with arithmetic(x.device, tf32=False):
+        return Chunks(classifier.pass_size(x)).map(lambda rows: (classifier(x[rows]),), len(x))[0]
 
 
 def run_stacked(
@@ -163,16 +173,24 @@ def run_stacked(
     y: Tensor,
     logits: Tensor | None = None,
     ids: Tensor | None = None,
+    trusted: bool = False,
 ) -> list[Outcome]:
-    """`Attack.run` for one attack, or for several with the same `stack_key` in one search."""
-    check_images(x)
+    """`Attack.run` for one attack, or for several with the same `stack_key` in one search.
+
+    `trusted` images and labels are not checked, which would make the host wait for a GPU.
+    """
+    if not trusted:
+        check_images(x)
     if len(x) == 0:
         return [Outcome(x.detach().clone(), x.new_zeros(0, dtype=torch.bool)) for _ in arms]
     with input_gradients(x.device), torch.no_grad():
         precision = torch.promote_types(x.dtype, torch.float32)
         clean = x.detach().to(precision, copy=True).contiguous().clamp_(0, 1)
-        clean_logits = predict(classifier, clean) if logits is None else logits
-        labels = _labels(y, clean_logits)
+        searcher, size = _searcher(arms, classifier, clean), classifier.pass_size(clean)
+        clean_logits = (
+            _clean_logits(arms[0], classifier, searcher, clean) if logits is None else logits
+        )
+        labels = y.clone() if trusted else _labels(y, clean_logits)
         sources = torch.arange(len(x), device=x.device) if ids is None else ids.to(x.device)
         draws = [Draws.for_images(clean, sorted(arm.describe().items())) for arm in arms]
 
@@ -186,18 +204,41 @@ def run_stacked(
                 logits=clean_logits[rows].repeat(len(arms), 1),
                 ids=sources[rows].repeat(len(arms)),
                 draws=Draws(torch.cat([stream.keys[rows] for stream in draws])),
-                chunks=Chunks(pass_size(x)),
+                chunks=Chunks(size),
                 stalls=torch.zeros_like(places),
                 places=places,
+                searcher=searcher,
             )
-            found = arms[0].search_stacked(arms, problem).split(len(block))
-            images = [arm._enforce(part, block) for arm, part in zip(arms, found, strict=True)]
-            rounded = [_round_inwards(part, block, x.dtype) for part in images]
-            return *rounded, *(problem.stalls > 0).split(len(block))
+            with searcher.arithmetic(x.device):
+                found = arms[0].search_stacked(arms, problem)
+            images = []
+            for index, arm in enumerate(arms):
+                own = slice(index * len(block), (index + 1) * len(block))
+                part = arm._enforce(found[own], block)
+                part = finished(arm, problem[own], part) if searcher.rough else part
+                images.append(_round_inwards(part, block, x.dtype))
+            return *images, *(problem.stalls > 0).split(len(block))
 
-        blocks = Chunks(max(1, _PASSES_PER_BLOCK * pass_size(x) // len(arms)))
-        results = blocks.map(work, len(x))
+        results = Chunks(max(1, _PASSES_PER_BLOCK * size // len(arms))).map(work, len(x))
     return list(map(Outcome, results[: len(arms)], results[len(arms) :]))
+
+
+def _searcher(arms: Sequence[Attack], classifier: Classifier, x: Tensor) -> Searcher:
+    searcher = classifier.searcher(x)
+    if arms[0].needs_float32:
+        return searcher.exact()
+    passes = max(classifier.planned_passes, len(x) * sum(arm.passes for arm in arms))
+    long = passes * searcher.needs.footprint >= _REPAYS_COMPILING
+    return dataclasses.replace(searcher, long=long)
+
+
+def _clean_logits(arm: Attack, classifier: Classifier, searcher: Searcher, x: Tensor) -> Tensor:
+    """On a GPU a pass in float32 costs as much as eight steps, so only a judgement gets one."""
+    if arm.seeks_boundary or not searcher.rough:
+        return predict(classifier, x)
+    network = searcher.network or classifier
+    with searcher.arithmetic(x.device):
+        return Chunks(classifier.pass_size(x)).map(lambda rows: (network(x[rows]),), len(x))[0]
 
 
 def _labels(y: Tensor, logits: Tensor) -> Tensor:

@@ -1,17 +1,20 @@
 """Carlini and Wagner's attacks: Adam on the logit margin, in a tanh box."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
+from advjury.attacks.loops import repeat
 from advjury.attacks.losses import lead
 from advjury.attacks.norms import select
-from advjury.attacks.problem import Problem, Unfinished
+from advjury.attacks.problem import Aim, Problem, Unfinished
+from advjury.attacks.steps import Seen, State, Step
 from advjury.errors import require
 from advjury.runtime import per_row
 
@@ -80,32 +83,28 @@ class CarliniWagner(Attack):
         return found
 
     def _l2(self, problem: Problem) -> Tensor:
-        x = best = problem.x
+        x, aim, step = problem.x, Aim(lead, (problem.y,)), _Closer(self.confidence)
         distance = x.new_full((len(x),), torch.inf)
         too_small, enough = x.new_zeros(len(x)), distance
-        _, first_gradient, _ = problem.gradient(x, problem.lead)
-        c, rate = self._first_guess(problem, first_gradient)
+        value, gradient, _ = problem.gradient(x, aim)
+        c, rate = self._first_guess(problem, gradient)
+        schedule = _schedule(x, [_cosine(done / self.steps) for done in range(self.steps)])
+        state, clearance = {"best": x, "distance": distance}, problem.clearance(problem.logits)
         for _ in range(self.rounds):
-            adam = _Adam(torch.zeros_like(x), torch.ones_like(x), x)
-            succeeded = torch.zeros_like(c, dtype=torch.bool)
-            for step in range(self.steps):
-                point = adam.point()
-                gradient, logits = first_gradient, problem.logits
-                if step:
-                    _, gradient, logits = problem.gradient(point, problem.lead)
-                fooled, delta = problem.fooled(logits, self.confidence), point - x
-                length = norms.size(delta, "2")
-                closer = fooled & (length < distance)
-                best, distance = select(closer, point, best), torch.where(closer, length, distance)
-                succeeded |= fooled
-                ascent = per_row(c * ~fooled, x) * gradient - 2 * delta
-                adam.step(ascent, per_row(rate, x) * _cosine(step / self.steps))
-            enough = torch.where(succeeded, c, enough)
-            too_small = torch.where(succeeded, too_small, c)
+            state |= _box(torch.zeros_like(x), torch.ones_like(x), x)
+            state |= {"c": c, "rate": rate, "succeeded": torch.zeros_like(problem.correct)}
+            # Every round starts at the clean image, whose gradient is known.
+            first = state | {"x": x, "y": problem.y, "now": schedule[:, 0]}
+            seen = Seen(step.propose(first), value, gradient, problem.logits, clearance)
+            state |= step.update(first, seen)
+            state = repeat(step, problem, aim, state, schedule[:, 1:], self.rounds * self.steps)
+            enough = torch.where(state["succeeded"], c, enough)
+            too_small = torch.where(state["succeeded"], too_small, c)
             c = torch.where(enough.isfinite(), (too_small + enough) / 2, (c * 10).clamp(max=1e10))
             if self.learning_rate is None:
                 rate = torch.where(enough.isfinite(), rate, (2 * rate).clamp(max=_FASTEST))
-        return best if self.eps is None else select(distance <= self.eps, best, x)
+        best = state["best"]
+        return best if self.eps is None else select(state["distance"] <= self.eps, best, x)
 
     def _first_guess(self, problem: Problem, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """c [N] and the learning rate [N]. A linear model's δ is (m + κ)·g / ‖g‖², at c = 2‖δ‖ / ‖g‖."""
@@ -139,46 +138,81 @@ class CarliniWagner(Attack):
         """The first success within `radius` [N] in L∞, or the clean image."""
         x, left = problem.x, Unfinished(problem)
         reach = per_row(radius, x)
-        adam = _Adam((x - reach).clamp(min=0), (x + reach).clamp(max=1), start)
-        found, done = x, torch.zeros_like(radius, dtype=torch.bool)
-        for step in range(self.steps):
-            done, found, adam.state = left.drop(step, done, found, adam.state)
+        state = {"done": torch.zeros_like(problem.correct), "found": x}
+        state |= _box((x - reach).clamp(min=0), (x + reach).clamp(max=1), start)
+        rate = self.learning_rate or (0.01 if self._fixed_box else 6 / self.steps)
+        falling = [1 if self._fixed_box else _cosine(n / self.steps) for n in range(self.steps)]
+        schedule = _schedule(x, [rate * share for share in falling])
+        step, taken, planned = _Inside(self.confidence), 0, round(self.passes / 2)
+        while taken < self.steps:
+            state = dict(zip(state, left.drop(taken, *state.values()), strict=True))
             if not left:
                 break
-            point = adam.point()
-            _, gradient, logits = left.problem.gradient(point, left.problem.lead)
-            fooled = left.problem.fooled(logits, self.confidence) & ~done
-            found, done = select(fooled, point, found), done | fooled
-            if self._fixed_box:
-                adam.step(gradient, self.learning_rate or 0.01)
-            else:
-                rate = self.learning_rate or 6 / self.steps
-                adam.step(gradient, rate * _cosine(step / self.steps))
-        return left.finish(found)
+            part, until = left.problem, left.next_drop(taken)
+            turns = schedule[: len(part), taken:until]
+            state, taken = repeat(step, part, Aim(lead, (part.y,)), state, turns, planned), until
+        return left.finish(state["found"])
 
 
-class _Adam:
-    """Adam's ascent on w, for the image centre + scale·tanh(w) between `low` and `high`."""
+def _box(low: Tensor, high: Tensor, start: Tensor) -> State:
+    """Adam's state on w, for the image centre + scale·tanh(w) between `low` and `high`."""
+    centre, scale = (low + high) / 2, (high - low) / (2 * _EDGE)
+    w = ((start - centre) / scale.clamp(min=1e-30)).clamp(-_EDGE, _EDGE).atanh()
+    zeros = torch.zeros_like(w)
+    return {"centre": centre, "scale": scale, "w": w, "mean": zeros, "square": zeros}
 
-    def __init__(self, low: Tensor, high: Tensor, start: Tensor) -> None:
-        centre, scale = (low + high) / 2, (high - low) / (2 * _EDGE)
-        w = ((start - centre) / scale.clamp(min=1e-30)).clamp(-_EDGE, _EDGE).atanh()
-        # One tensor [N, 5, ...], so that rows are dropped in one place.
-        self.state = torch.stack([centre, scale, w, torch.zeros_like(w), torch.zeros_like(w)], 1)
-        self._steps = 0
 
-    def point(self) -> Tensor:
-        centre, scale, w, _, _ = self.state.unbind(1)
-        return torch.addcmul(centre, scale, w.tanh()).clamp_(0, 1)
+def _schedule(x: Tensor, rates: Sequence[float]) -> Tensor:
+    """[N, steps, 2]: each rate over the bias of Adam's mean, and the bias of its mean square."""
+    rows = [(rate / (1 - 0.9**n), 1 - 0.999**n) for n, rate in enumerate(rates, 1)]
+    return x.new_tensor(rows).expand(len(x), -1, -1)
 
-    def step(self, gradient: Tensor, rate: float | Tensor) -> None:
-        _, scale, w, mean, square = self.state.unbind(1)
-        gradient = gradient * scale * (1 - w.tanh().square())
-        self._steps += 1
-        mean.lerp_(gradient, 0.1)
-        square.lerp_(gradient.square(), 0.001)
-        spread = (square / (1 - 0.999**self._steps)).sqrt_().add_(1e-12)
-        w.addcdiv_(mean * (rate / (1 - 0.9**self._steps)), spread).clamp_(-_LIMIT, _LIMIT)
+
+@dataclass(frozen=True)
+class _Adam(Step):
+    confidence: float
+
+    def propose(self, state: State) -> Tensor:
+        return torch.addcmul(state["centre"], state["scale"], state["w"].tanh()).clamp_(0, 1)
+
+    def _ascended(self, state: State, gradient: Tensor, rate: Tensor) -> State:
+        w, bias = state["w"], per_row(state["now"][:, 1], gradient)
+        gradient = gradient * state["scale"] * (1 - w.tanh().square())
+        mean = state["mean"].lerp(gradient, 0.1)
+        square = state["square"].lerp(gradient.square(), 0.001)
+        spread = (square / bias).sqrt_().add_(1e-12)
+        w = w.addcdiv(mean * per_row(rate, w), spread).clamp_(-_LIMIT, _LIMIT)
+        return {"w": w, "mean": mean, "square": square}
+
+
+@dataclass(frozen=True)
+class _Closer(_Adam):
+    rows: ClassVar[Literal["some"]] = "some"
+
+    def update(self, state: State, seen: Seen) -> State:
+        fooled, delta = seen.fooled(state["y"], self.confidence), seen.point - state["x"]
+        length = norms.size(delta, "2")
+        closer = fooled & (length < state["distance"])
+        ascent = per_row(state["c"] * ~fooled, delta) * seen.gradient - 2 * delta
+        return {
+            **self._ascended(state, ascent, state["rate"] * state["now"][:, 0]),
+            "best": select(closer, seen.point, state["best"]),
+            "distance": torch.where(closer, length, state["distance"]),
+            "succeeded": state["succeeded"] | fooled,
+        }
+
+
+@dataclass(frozen=True)
+class _Inside(_Adam):
+    rows: ClassVar[Literal["fewer"]] = "fewer"
+
+    def update(self, state: State, seen: Seen) -> State:
+        fooled = seen.fooled(state["y"], self.confidence) & ~state["done"]
+        return {
+            **self._ascended(state, seen.gradient, state["now"][:, 0]),
+            "found": select(fooled, seen.point, state["found"]),
+            "done": state["done"] | fooled,
+        }
 
 
 def _cosine(progress: float) -> float:

@@ -41,6 +41,7 @@ class Custom(Attack):
     """
 
     family: ClassVar[str] = "custom"
+    needs_float32: ClassVar[bool] = True
 
     function: Any
     init_args: dict[str, Any] | None = None

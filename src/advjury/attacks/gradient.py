@@ -9,14 +9,18 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
-from advjury.attacks.losses import LOSSES
-from advjury.attacks.problem import Objective, Problem
+from advjury.attacks.loops import repeat
+from advjury.attacks.losses import LOSSES, steering
+from advjury.attacks.problem import Aim, Objective, Problem
+from advjury.attacks.steps import Seen, State, Step
 from advjury.errors import require, unknown
 from advjury.runtime import per_row
 
 
 @dataclass(frozen=True, kw_only=True)
 class _GradientAttack(Attack):
+    seeks_boundary: ClassVar[bool] = False
+
     norm: str = "inf"
     eps: float = 8 / 255
     loss: str = "ace"
@@ -44,13 +48,13 @@ class _GradientAttack(Attack):
 
     @property
     def stack_key(self) -> Hashable:
-        own_search = type(self).search is not _GradientAttack.search
-        return None if own_search else (_GradientAttack, self.norm, self.sparsity)
+        names = ("search", "objective")
+        own = any(getattr(type(self), n) is not getattr(_GradientAttack, n) for n in names)
+        return None if own else (_GradientAttack, self.norm, self.sparsity)
 
     def objective(self, problem: Problem) -> Objective:
         """What the steps raise."""
-        loss = LOSSES[self.loss]
-        return lambda images, logits, rows: loss(logits, problem.y[rows], problem.logits[rows])
+        return Aim(LOSSES[self.loss], (problem.y, problem.logits, problem.rounding))
 
     def search(self, problem: Problem) -> Tensor:
         return _ascend([self], problem)
@@ -62,50 +66,52 @@ class _GradientAttack(Attack):
 
 def _ascend(arms: Sequence[_GradientAttack], problem: Problem) -> Tensor:
     """Run arms of one norm side by side; each leaves the stack after its last step."""
-    count, norm, sparsity = len(problem) // len(arms), arms[0].norm, arms[0].sparsity
+    count, first = len(problem) // len(arms), arms[0]
     parts = [problem[index * count : (index + 1) * count] for index in range(len(arms))]
     points = [
-        norms.random_point(part.x, norm, arm.eps, part.draws) if arm.random_start else part.x
+        norms.random_point(part.x, arm.norm, arm.eps, part.draws) if arm.random_start else part.x
         for arm, part in zip(arms, parts, strict=True)
     ]
     places = torch.arange(len(problem), device=problem.x.device).split(count)
-    taken = 0
-    for until in sorted({arm._schedule[0] for arm in arms}):
+
+    def each(values: Sequence[float], like: Tensor) -> Tensor:
+        return torch.cat([like.new_full((count,), value) for value in values])
+
+    ends, taken = sorted({arm._schedule[0] for arm in arms}), 0
+    for until in ends:
         live = [index for index, arm in enumerate(arms) if arm._schedule[0] >= until]
         stack = problem[torch.cat([places[index] for index in live])]
-        objective = _side_by_side([arms[index].objective(parts[index]) for index in live], count)
-        x, point = stack.x, torch.cat([points[index] for index in live])
-        eps = torch.cat([x.new_full((count,), arms[index].eps) for index in live])
-        length = torch.cat([x.new_full((count,), arms[index]._schedule[1]) for index in live])
-        for _ in range(until - taken):
-            _, gradient, _ = stack.gradient(point, objective)
-            if sparsity is None:
-                point = point + per_row(length, x) * norms.ascent(gradient, norm)
-                point = norms.confine(point, x, norm, eps)
-            else:
-                moved = torch.full_like(eps, round(sparsity * x[0].numel()))
-                point = point + per_row(length, x) * norms.sparse_ascent(gradient, point, moved)
-                point = norms.project_l1(point, x, eps)
-        for index, piece in zip(live, point.split(count), strict=True):
+        if first.stack_key is None:
+            objective = first.objective(stack)
+        else:
+            kinds = each([list(LOSSES).index(arms[index].loss) for index in live], stack.y)
+            objective = Aim(steering, (stack.y, stack.logits, stack.rounding, kinds))
+        state = {
+            "point": torch.cat([points[index] for index in live]),
+            "eps": each([arms[index].eps for index in live], stack.x),
+            "length": each([arms[index]._schedule[1] for index in live], stack.x),
+        }
+        step = _Ascent(first.norm, first.sparsity)
+        state = repeat(step, stack, objective, state, until - taken, planned=ends[-1])
+        for index, piece in zip(live, state["point"].split(count), strict=True):
             points[index] = piece
         taken = until
     return torch.cat(points)
 
 
-def _side_by_side(objectives: Sequence[Objective], count: int) -> Objective:
-    """One objective for a stack in which each of `objectives` has `count` rows."""
+@dataclass(frozen=True)
+class _Ascent(Step):
+    norm: str
+    sparsity: float | None
 
-    def stacked(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
-        values = []
-        for index in range(rows.start // count, (rows.stop - 1) // count + 1):
-            first = index * count
-            start, stop = max(rows.start, first), min(rows.stop, first + count)
-            here = slice(start - rows.start, stop - rows.start)
-            own = slice(start - first, stop - first)
-            values.append(objectives[index](images[here], logits[here], own))
-        return torch.cat(values)
-
-    return stacked
+    def update(self, state: State, seen: Seen) -> State:
+        x, eps, length = state["x"], state["eps"], per_row(state["length"], seen.point)
+        if self.sparsity is None:
+            ahead = seen.point + length * norms.ascent(seen.gradient, self.norm)
+            return {"point": norms.confine(ahead, x, self.norm, eps)}
+        moved = torch.full_like(eps, round(self.sparsity * x[0].numel()))
+        ahead = seen.point + length * norms.sparse_ascent(seen.gradient, seen.point, moved)
+        return {"point": norms.project_l1(ahead, x, eps)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
+from advjury.attacks.finish import STRETCHES
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, Unfinished, in_turn
 from advjury.errors import require
@@ -18,7 +19,8 @@ from advjury.runtime import per_row
 
 _STARTS = 100
 _HALVINGS = 12  # of a jump, before it is given up
-_PROBE_RADIUS = 0.01  # of the distance to the clean image
+# Of the distance to the clean image. In 10 bits, a narrow probe would measure rounding error alone.
+_PROBE_RADIUS, _ROUGH_PROBE_RADIUS = 0.01, 0.2
 _PROBES_AT_ONCE = 16  # fixed, so that the draws and their sum do not depend on the batch
 
 
@@ -70,7 +72,8 @@ class HopSkipJump(Attack):
     def _walk(self, problem: Problem) -> Tensor:
         result = problem.x.clone()
         limit = torch.iinfo(torch.long).max if self.queries is None else self.queries
-        allowance = torch.full_like(problem.y, limit)
+        finish = 2 + len(STRETCHES) if problem.searcher.rough else 0
+        allowance = torch.full_like(problem.y, max(0, limit - finish))
         start, found, allowance = _first_success(problem, allowance, _noise, _STARTS, problem.x)
         rows = found.nonzero()[:, 0]
         if not len(rows):
@@ -78,7 +81,7 @@ class HopSkipJump(Attack):
         problem, allowance = problem[rows], allowance[rows]
         x = problem.x
         # Finer than the probes' reach across the boundary, which is their radius / √d.
-        bisections = math.ceil(math.log2(math.sqrt(x[0].numel()) / _PROBE_RADIUS))
+        bisections = math.ceil(math.log2(math.sqrt(x[0].numel()) / _probe_radius(problem)))
         point, allowance = self._bisect(problem, start[rows], bisections, allowance)
         best = point
         for step in range(1, self.steps + 1):
@@ -115,6 +118,10 @@ class HopSkipJump(Attack):
             fooled = problem.fooled(problem.predict(candidate)) & (allowance >= halving)
             point, scale = select(fooled, candidate, point), torch.where(fooled, tried, scale)
         return point, (allowance - count).clamp(min=0)
+
+
+def _probe_radius(problem: Problem) -> float:
+    return _ROUGH_PROBE_RADIUS if problem.searcher.rough else _PROBE_RADIUS
 
 
 def _noise(problem: Problem, attempt: int, point: Tensor) -> Tensor:
@@ -155,7 +162,7 @@ def _first_success(
 
 def _normal(problem: Problem, point: Tensor, probes: Tensor, most: int) -> Tensor:
     """Σ (φ_b − mean φ)·u_b over `probes` [N] directions u_b, where φ_b = ±1 is the outcome."""
-    radius = _PROBE_RADIUS * norms.size(point - problem.x, "2")
+    radius = _probe_radius(problem) * norms.size(point - problem.x, "2")
     signed, plain = torch.zeros_like(point), torch.zeros_like(point)
     balance = torch.zeros_like(radius)
     for first in range(0, most, _PROBES_AT_ONCE):

@@ -12,41 +12,58 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""(logits [N, C], labels [N], clean logits [N, C]) -> [N]."""
+Loss = Callable[..., Tensor]
+"""(logits [N, C], labels [N], clean logits [N, C], and optionally their rounding [N]) -> [N]."""
 
-_ROUNDING = 1e-4  # of a logit, between two float32 passes over the same image
+ROUNDING = 1e-4  # of a logit, between two float32 passes over the same image
+Rounding = float | Tensor
 
 
-def ace(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+def ace(logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUNDING) -> Tensor:
     """Adversarial cross-entropy, −log q_y (equation 2)."""
     log_q = _log_softmax(logits)
     value = _value("ace", log_q, labels, log_q)
-    return _towards(logits, value, log_q, _log_one_hot(labels, log_q))
+    return value + _towards(logits, log_q, _log_one_hot(labels, log_q))
 
 
-def kl(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+def kl(logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUNDING) -> Tensor:
     """Σ p log(p / q), with p the clean softmax (equation 3). See `_off_the_plateau`."""
     log_q, log_p = _log_softmax(logits), _log_softmax(clean)
-    value = _value("kl", log_q, labels, log_p)
-    return _towards(logits, value, log_q, _off_the_plateau(log_p, log_q, log_p))
+    log_t = _off_the_plateau(log_p, log_q, log_p, rounding)
+    return _value("kl", log_q, labels, log_p) + _towards(logits, log_q, log_t)
 
 
-def fisher_rao(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+def fisher_rao(
+    logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUNDING
+) -> Tensor:
     """2 arccos Σ √(p q) (equation 4). See `_off_the_plateau`."""
     log_q, log_p = _log_softmax(logits), _log_softmax(clean)
-    value, log_root = _value("fr", log_q, labels, log_p), (log_p + log_q) / 2
-    return _towards(logits, value, log_q, _off_the_plateau(log_root.log_softmax(1), log_q, log_p))
+    log_t = _off_the_plateau(_log_root(log_q, log_p), log_q, log_p, rounding)
+    return _value("fr", log_q, labels, log_p) + _towards(logits, log_q, log_t)
 
 
-def gini(logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
+def gini(logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUNDING) -> Tensor:
     """Gini impurity, 1 − √Σq² (equation 5)."""
     log_q = _log_softmax(logits)
     value = _value("gini", log_q, labels, log_q)
-    return _towards(logits, value, log_q, (2 * log_q).log_softmax(1))
+    return value + _towards(logits, log_q, (2 * log_q).log_softmax(1))
 
 
 LOSSES: dict[str, Loss] = {"ace": ace, "kl": kl, "fr": fisher_rao, "gini": gini}
+
+
+def steering(
+    logits: Tensor, labels: Tensor, clean: Tensor, rounding: Tensor, kinds: Tensor
+) -> Tensor:
+    """Zero, with the gradient of each row's own loss. `kinds` [N] are places in `LOSSES`.
+
+    Arms with different losses thus share one step, and one CUDA graph.
+    """
+    log_q, log_p, kinds = _log_softmax(logits), _log_softmax(clean), kinds[:, None]
+    log_t = torch.where(kinds == 1, log_p, _log_root(log_q, log_p))
+    log_t = _off_the_plateau(log_t, log_q, log_p, rounding)
+    log_t = torch.where(kinds == 0, _log_one_hot(labels, log_q), log_t)
+    return _towards(logits, log_q, torch.where(kinds == 3, (2 * log_q).log_softmax(1), log_t))
 
 
 def unscaled(loss: str, logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
@@ -89,7 +106,7 @@ def _value(loss: str, log_q: Tensor, labels: Tensor, log_p: Tensor) -> Tensor:
     return -torch.expm1((2 * log_q).logsumexp(1) / 2)
 
 
-def _off_the_plateau(log_t: Tensor, log_q: Tensor, log_p: Tensor) -> Tensor:
+def _off_the_plateau(log_t: Tensor, log_q: Tensor, log_p: Tensor, rounding: Rounding) -> Tensor:
     """Steer KL and Fisher-Rao to the side on which the prediction can change.
 
     Both have a minimum, and so no gradient, at the clean image. They also rise, but only to a
@@ -97,12 +114,12 @@ def _off_the_plateau(log_t: Tensor, log_q: Tensor, log_p: Tensor) -> Tensor:
     has fallen, the step is that of its cross-entropy. The authors leave the side to chance.
     """
     predicted = log_p.argmax(1)
-    fallen = _log_odds_against(log_q, predicted) > _log_odds_against(log_p, predicted) + _ROUNDING
+    fallen = _log_odds_against(log_q, predicted) > _log_odds_against(log_p, predicted) + rounding
     return torch.where(fallen[:, None], log_t, _log_one_hot(predicted, log_q))
 
 
-def _towards(logits: Tensor, value: Tensor, log_q: Tensor, log_t: Tensor) -> Tensor:
-    """`value`, with a gradient in `logits` along q − t."""
+def _towards(logits: Tensor, log_q: Tensor, log_t: Tensor) -> Tensor:
+    """Zero [N], with a gradient in `logits` along q − t."""
     top = log_q.argmax(1, keepdim=True)
     log_q, log_t = log_q.scatter(1, top, -torch.inf), log_t.scatter(1, top, -torch.inf)
     scale = torch.maximum(log_q, log_t).amax(1, keepdim=True)
@@ -110,11 +127,15 @@ def _towards(logits: Tensor, value: Tensor, log_q: Tensor, log_t: Tensor) -> Ten
     # The entries sum to zero, which gives the top one without subtracting two numbers near 1.
     direction = direction.scatter(1, top, -direction.sum(1, keepdim=True))
     direction = direction * (direction.abs() > 1e-20)  # denormal numbers slow a CPU down
-    return value + (direction * (logits - logits.detach())).sum(1)
+    return (direction * (logits - logits.detach())).sum(1)
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
     return logits.detach().double().log_softmax(1)
+
+
+def _log_root(log_q: Tensor, log_p: Tensor) -> Tensor:
+    return ((log_p + log_q) / 2).log_softmax(1)
 
 
 def _log_one_hot(classes: Tensor, like: Tensor) -> Tensor:

@@ -1,30 +1,45 @@
 """A batch under attack: the only way in which a search reaches the classifier."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from advjury.attacks import losses, norms
-from advjury.attacks.chunks import Chunks
+from advjury.chunks import Chunks
 from advjury.networks import Classifier
+from advjury.networks.precision import Searcher
 from advjury.randomness import Draws
 
 Objective = Callable[[Tensor, Tensor, slice], Tensor]
 """(images [n, C, H, W], their logits [n, classes], their rows in the problem) -> [n], to maximise."""
 
-# Of the largest logit. Two float32 passes differ by less, so a success survives another batch.
-_CLEARANCE = 1e-5
+OVERFLOW = 1 << 32
+"""What a non-finite pass adds to `stalls`. A zero gradient adds 1."""
+
 _STEPS_BETWEEN_SYNCS = 8
+
+
+@dataclass(frozen=True)
+class Aim:
+    """An `Objective` that reads only logits and `columns` [N, ...], so that a graph can hold it."""
+
+    function: Callable[..., Tensor]
+    columns: tuple[Tensor, ...]
+
+    def __call__(self, images: Tensor, logits: Tensor, rows: slice) -> Tensor:
+        return self.function(logits, *(column[rows] for column in self.columns))
 
 
 @dataclass
 class Problem:
     """The images to attack, with what a search needs to know about them.
 
-    Its methods take one point [N, C, H, W] for each row, work in chunks and return no graph.
+    Its methods take one point [N, C, H, W] for each row, work in chunks and in the search's
+    precision, and return no graph.
     """
 
     classifier: Classifier
@@ -42,6 +57,7 @@ class Problem:
     """Counts of zero or non-finite gradients, shared with every part of the whole problem."""
     places: Tensor
     """[N]: where each row counts in `stalls`."""
+    searcher: Searcher = field(default_factory=Searcher)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -59,9 +75,16 @@ class Problem:
         """[N] bool: the clean image is classified correctly."""
         return self.logits.argmax(1) == self.y
 
+    @property
+    def rounding(self) -> Tensor:
+        """[N] float64: by how much a logit of the clean image may differ in the search's passes."""
+        if self.searcher.rough:
+            return self.clearance(self.logits).double()
+        return torch.full_like(self.y, losses.ROUNDING, dtype=torch.float64)
+
     def clearance(self, logits: Tensor) -> Tensor:
         """[N]: the lead that a wrong class needs to be more than rounding error."""
-        return _CLEARANCE * logits.abs().nan_to_num(0, 0, 0).amax(1)
+        return clearance(logits, self.searcher.clearance)
 
     def fooled(self, logits: Tensor, confidence: float = 0) -> Tensor:
         """[N] bool: a wrong class leads by more than `confidence`."""
@@ -77,15 +100,21 @@ class Problem:
         label_last = (ranked == self.y[:, None]).byte().argsort(dim=1, stable=True)
         return ranked.gather(1, label_last[:, :-1])
 
+    def forward(self, images: Tensor, eager: bool = False) -> Tensor:
+        """One pass, with its graph. Ask for `eager` to take more than one gradient."""
+        if self.searcher.network is None:
+            return self.classifier(images, eager=eager)
+        return self.searcher.network(images)
+
     def predict(self, points: Tensor) -> Tensor:
         """Logits [M, classes] for any number of images."""
-        return self.chunks.map(lambda rows: (self.classifier(points[rows]),), len(points))[0]
+        return self.chunks.map(lambda rows: (self.forward(points[rows]),), len(points))[0]
 
     def evaluate(self, point: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
         """The objective [N] and the logits at `point`."""
 
         def work(rows: slice) -> tuple[Tensor, ...]:
-            logits = self.classifier(point[rows])
+            logits = self.forward(point[rows])
             return objective(point[rows], logits, rows), logits
 
         value, logits = self.chunks.map(work, len(point))
@@ -97,9 +126,13 @@ class Problem:
         @torch.enable_grad()
         def work(rows: slice) -> tuple[Tensor, ...]:
             images = point[rows].detach().requires_grad_()
-            logits = self.classifier(images)
+            logits = self.forward(images)
             value = objective(images, logits, rows)
-            return value.detach(), _differentiate(value, images), logits.detach()
+            return (
+                value.detach(),
+                differentiate(value, images, self.searcher.scale),
+                logits.detach(),
+            )
 
         value, gradient, logits = self.chunks.map(work, len(point))
         return value, self._checked(gradient), logits
@@ -109,27 +142,40 @@ class Problem:
 
         @torch.enable_grad()
         def work(rows: slice) -> tuple[Tensor, ...]:
-            images = point[rows].detach().requires_grad_()
-            logits = self.classifier(images, eager=True)
+            images, scale = point[rows].detach().requires_grad_(), self.searcher.scale
+            logits = self.forward(images, eager=True)
             gaps = logits.gather(1, classes[rows]) - logits.gather(1, self.y[rows, None])
-            slopes = [_differentiate(gap, images, again=True) for gap in gaps.unbind(1)]
+            slopes = [differentiate(gap, images, scale, again=True) for gap in gaps.unbind(1)]
             return (gaps - 2 * self.clearance(logits)[:, None]).detach(), torch.stack(slopes, 1)
 
         gaps, slopes = self.chunks.map(work, len(point))
         return gaps.to(point.dtype), self._checked(slopes)
 
     def _checked(self, gradient: Tensor) -> Tensor:
-        largest = norms.size(gradient, "inf")
-        self.stalls.index_add_(0, self.places, ((largest == 0) | ~largest.isfinite()).long())
-        return gradient.nan_to_num(0, 0, 0)
+        gradient, useless = usable(gradient, self.searcher.scale)
+        self.stalls.index_add_(0, self.places, useless)
+        return gradient
 
 
-def _differentiate(value: Tensor, images: Tensor, again: bool = False) -> Tensor:
+def clearance(logits: Tensor, share: float) -> Tensor:
+    """[N]: that `share` of each row's largest finite logit."""
+    return share * logits.abs().nan_to_num(0, 0, 0).amax(1)
+
+
+def differentiate(value: Tensor, images: Tensor, scale: float, again: bool = False) -> Tensor:
+    """`scale` times the gradient of each row's `value` [N] in its image."""
     if not value.requires_grad:
         return torch.zeros_like(images)
-    total = value.sum()
-    (gradient,) = torch.autograd.grad(total, images, retain_graph=again, materialize_grads=True)
-    return gradient.contiguous()
+    weights = torch.full_like(value, scale)
+    return torch.autograd.grad(value, images, weights, again, materialize_grads=True)[0]
+
+
+def usable(gradient: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """`gradient` [N, ...] made finite and divided by `scale`, and what it adds to `stalls` [N]."""
+    largest = norms.size(gradient, "inf")
+    gradient = gradient.contiguous().nan_to_num(0, 0, 0)
+    useless = (largest == 0) + OVERFLOW * ~largest.isfinite()
+    return gradient if scale == 1 else gradient / scale, useless
 
 
 class Unfinished:
@@ -155,6 +201,10 @@ class Unfinished:
         keep = (~done).nonzero()[:, 0]
         self.problem, self._rows = self.problem[keep], self._rows[keep]
         return tuple(tensor[keep] for tensor in (done, point, *state))
+
+    def next_drop(self, step: int) -> int:
+        """The first step after this one at which `drop` looks for finished rows."""
+        return next(n for n in itertools.count(step + 1) if _may_wait(self._rows.device, n))
 
     def finish(self, point: Tensor) -> Tensor:
         """Every row's result, given the last `point` of those that are left."""

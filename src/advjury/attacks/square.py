@@ -2,16 +2,19 @@
 
 import bisect
 import math
+from collections import Counter
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from advjury.attacks import norms
+from advjury.attacks import losses, norms
 from advjury.attacks.base import Attack
+from advjury.attacks.loops import repeat
 from advjury.attacks.norms import select
-from advjury.attacks.problem import Objective, Problem, Unfinished
+from advjury.attacks.problem import Aim, Objective, Problem, Unfinished
+from advjury.attacks.steps import Seen, State, Step
 from advjury.randomness import Draws
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the area, in 10,000 queries
@@ -56,7 +59,7 @@ class Square(Attack):
 
     def objective(self, problem: Problem) -> Objective:
         """What the search raises. An image is finished once that is above 0."""
-        return problem.lead
+        return Aim(losses.lead, (problem.y,))
 
     def _finished(self, problem: Problem) -> Tensor:
         """[N] bool: the images that need no attack."""
@@ -67,22 +70,23 @@ class Square(Attack):
         point, done = problem.x, self._finished(problem)
         value = torch.full_like(problem.logits[:, 0], -torch.inf)
         chance = point.new_empty(len(point), 0)
-        for query in range(self.queries):
+        sides = [0, *(self._side(query, point) for query in range(1, self.queries))]
+        planned, query = Counter(sides), 0
+        while query < self.queries:
             done, point, value, chance = left.drop(query, done, point, value, chance)
             if not left:
                 break
-            part = left.problem
-            if query % _DRAWN_AHEAD == 0:
+            part, side, drawn = left.problem, sides[query], query % _DRAWN_AHEAD
+            if drawn == 0:
                 chance = part.draws.fork(query).uniform(_DRAWN_AHEAD, 5 + point.shape[1])
+            state = {"point": point, "value": value, "done": done}
             if query == 0:
-                proposal = self._start(part.x, part.draws)
-            else:
-                propose = self._recolour if self.norm == "inf" else self._move_mass
-                proposal = propose(point, part.x, query, chance[:, query % _DRAWN_AHEAD])
-            tried, logits = part.evaluate(proposal, self.objective(part))
-            better = (tried > value) & ~done
-            point, value = select(better, proposal, point), torch.where(better, tried, value)
-            done = done | (better & (tried > part.clearance(logits)))
+                state["start"] = self._start(part.x, part.draws)
+            count = sides[query : left.next_drop(query)].count(side)
+            step, ahead = _Query(self.norm, self.eps, side), chance[:, drawn : drawn + count]
+            state = repeat(step, part, self.objective(part), state, ahead, planned[side])
+            point, value, done = state["point"], state["value"], state["done"]
+            query += ahead.shape[1]
         return left.finish(point)
 
     def _side(self, query: int, x: Tensor) -> int:
@@ -108,11 +112,40 @@ class Square(Attack):
         delta[:, :, top : top + down * side, left : left + across * side] = grid
         if self.norm == "1":  # each bump has mass 1, unless that leaves budget unused
             delta = delta * max(1, self.eps / (channels * down * across))
-        return self._spend(delta, x)
+        return _spend(delta, x, self.norm, self.eps)
 
-    def _recolour(self, point: Tensor, x: Tensor, query: int, chance: Tensor) -> Tensor:
+
+@dataclass(frozen=True)
+class _Query(Step):
+    """Try a change to one window of this `side` or, with 0, the state's `start`."""
+
+    rows: ClassVar[Literal["fewer"]] = "fewer"
+
+    norm: str
+    eps: float
+    side: int
+
+    @property
+    def differentiates(self) -> bool:
+        return False
+
+    def propose(self, state: State) -> Tensor:
+        if self.side == 0:
+            return state["start"]
+        change = self._recolour if self.norm == "inf" else self._move_mass
+        return change(state["point"], state["x"], state["now"])
+
+    def update(self, state: State, seen: Seen) -> State:
+        better = (seen.value > state["value"]) & ~state["done"]
+        return {
+            "point": select(better, seen.point, state["point"]),
+            "value": torch.where(better, seen.value, state["value"]),
+            "done": state["done"] | (better & (seen.value > seen.clearance)),
+        }
+
+    def _recolour(self, point: Tensor, x: Tensor, chance: Tensor) -> Tensor:
         """Set one window to ±ε in each channel."""
-        window = _window(x, self._side(query, x), chance[:, :2])
+        window = _window(x, self.side, chance[:, :2])
         clean, current = x.flatten(2).gather(2, window), point.flatten(2).gather(2, window)
         shift = _signs(chance, x) * self.eps
         patch = (clean + shift).clamp(0, 1)
@@ -121,9 +154,9 @@ class Square(Attack):
         patch = select(same, (clean - shift).clamp(0, 1), patch)
         return point.flatten(2).scatter(2, window, patch).reshape(x.shape)
 
-    def _move_mass(self, point: Tensor, x: Tensor, query: int, chance: Tensor) -> Tensor:
+    def _move_mass(self, point: Tensor, x: Tensor, chance: Tensor) -> Tensor:
         """Empty one window, and spend what that frees on a bump in another."""
-        side, power, channels = self._side(query, x), int(self.norm), x.shape[1]
+        side, power, channels = self.side, int(self.norm), x.shape[1]
         receiver, donor = _window(x, side, chance[:, :2]), _window(x, side, chance[:, 2:4])
         delta = (point - x).flatten(2)
         emptied = delta.scatter(2, donor, 0.0).scatter_(2, receiver, 0.0)
@@ -139,12 +172,13 @@ class Square(Attack):
         patch = unit(bumps * _signs(chance, x) + unit(delta.gather(2, receiver))) * freed
         if self.norm == "1":  # too much on purpose: the projection then makes the rest sparser
             patch = patch * channels
-        return self._spend(emptied.scatter_(2, receiver, patch).reshape(x.shape), x)
+        return _spend(emptied.scatter_(2, receiver, patch).reshape(x.shape), x, self.norm, self.eps)
 
-    def _spend(self, delta: Tensor, x: Tensor) -> Tensor:
-        if self.norm == "1":
-            return norms.project_l1(x + delta, x, self.eps * (1 - 1e-6))
-        return (x + self.eps * norms.unit(delta, "2")).clamp(0, 1)
+
+def _spend(delta: Tensor, x: Tensor, norm: str, eps: float) -> Tensor:
+    if norm == "1":
+        return norms.project_l1(x + delta, x, eps * (1 - 1e-6))
+    return (x + eps * norms.unit(delta, "2")).clamp(0, 1)
 
 
 def _signs(chance: Tensor, x: Tensor) -> Tensor:

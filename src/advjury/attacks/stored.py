@@ -41,6 +41,7 @@ class FromFile(Attack):
     """
 
     family: ClassVar[str] = "file"
+    needs_float32: ClassVar[bool] = True
 
     path: Path
     norm: str | None = None

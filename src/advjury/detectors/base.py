@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, Self
 import torch
 from torch import Tensor
 
+from advjury.chunks import Chunks
 from advjury.detectors.heads import FirstFeature, Head, Logistic
 from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
@@ -27,6 +28,9 @@ class Detector(Fitted, ABC):
 
     reference_split: ClassVar[Literal["train", "reference"] | None] = None
     """Its clean images: the classifier's training images, or ones that it has not seen."""
+
+    tolerates_tf32: ClassVar[bool] = False
+    """TF32 was measured to change its AUROC by 0.2 at most, so a run on a GPU may use it."""
 
     calibration: Tensor
     """Slope and intercept from score to log-odds."""
@@ -62,19 +66,24 @@ class Detector(Fitted, ABC):
         """Show clean images `x` [N, C, H, W] with labels `y` [N] to a detector that needs them."""
         check_images(x)
         classifier = Classifier.of(classifier)
+
+        def read(rows: Tensor) -> dict[str, Tensor]:
+            return self.reference(self._observe(classifier, x[rows]), y[rows.to(y.device)])
+
         with torch.no_grad(), full_precision(x.device):
-            parts = [
-                self.reference(self._observe(classifier, images), labels)
-                for images, labels in zip(x.split(batch_size), y.split(batch_size), strict=True)
-            ]
-            self.prepare({key: torch.cat([part[key] for part in parts]) for key in parts[0]}, y)
+            self.prepare(Chunks(batch_size).named(read, torch.arange(len(x), device=x.device)), y)
         return self
 
     def features(self, classifier: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Features [N, F] of images `x` [N, C, H, W] in [0, 1]."""
         check_images(x)
+        wrapped = Classifier.of(classifier)
+
+        def work(rows: slice) -> tuple[Tensor]:
+            return (self.extract(self._observe(wrapped, x[rows])),)
+
         with full_precision(x.device):
-            return self.extract(self._observe(Classifier.of(classifier), x))
+            return Chunks(max(1, len(x))).map(work, len(x))[0]
 
     def fit(self, features: Tensor, adversarial: Tensor) -> Self:
         """Fit the head on features [N, F] and bool labels [N]. An earlier calibration is dropped."""

@@ -48,6 +48,8 @@ class DSS(Detector):
         c: The head's inverse regularisation strength.
     """
 
+    tolerates_tf32 = True
+
     def __init__(
         self,
         inpainter: Inpainter,

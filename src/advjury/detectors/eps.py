@@ -37,6 +37,7 @@ class EPS(Redrawable, Detector):
         seed: Of the noise, which is the same for every image.
     """
 
+    tolerates_tf32 = True
     reference_split = "reference"
 
     bank: Tensor

@@ -88,6 +88,9 @@ class Network(Head):
             setattr(self, name, weight.detach().double())
         self.to(features.device)
 
+    def seconds(self, examples: int) -> float:
+        return 1e-3 * self.epochs * examples / self._BATCH
+
     def forward(self, features: Tensor) -> Tensor:
         self.require_fitted(self.mean, FIT_FIRST)
         weights = [getattr(self, name) for name in self._layers]

@@ -21,6 +21,21 @@ class Head(Fitted, ABC):
     def fit(self, features: Tensor, adversarial: Tensor) -> None:
         """Fit afresh, deterministically, on features [N, F] and bool labels [N]."""
 
+    def seconds(self, examples: int) -> float:
+        """Roughly how long `fit` takes, if that is worth another process; otherwise 0."""
+        return 0
+
+
+def fitted_state(
+    head: Head, features: Tensor, adversarial: Tensor
+) -> dict[str, Tensor] | InputError:
+    """What a worker process does with a head. Its error is returned, to be raised in its turn."""
+    try:
+        head.fit(features, adversarial)
+    except InputError as error:
+        return error
+    return head.state_dict()
+
 
 class FirstFeature(Head):
     """For detectors whose first feature already is their score."""

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from advjury.aggregation import RULES
+from advjury.arithmetic import arithmetic
+from advjury.chunks import by_version
 from advjury.detectors.base import Detector
 from advjury.detectors.fusion import Fusion
 from advjury.detectors.observation import Observation
 from advjury.networks import Classifier
+from advjury.runtime import full_precision
 
 
 @dataclass(frozen=True)
@@ -84,9 +87,23 @@ class Jury:
 
 
 def shared_features(
-    detectors: Mapping[str, Detector], classifier: Classifier, x: Tensor
+    detectors: Mapping[str, Detector], classifier: Classifier, *versions: Tensor
 ) -> dict[str, Tensor]:
-    """Each detector's features [N, F] of images [N, C, H, W], from one shared classifier pass."""
-    layers = [name for d in detectors.values() for name in d.hidden_layers(classifier, x)]
-    seen = Observation(classifier, x, layers)
-    return {name: detector.extract(seen) for name, detector in detectors.items()}
+    """Each detector's features [N, all V, F] of `versions` [N, V, C, H, W], from shared passes.
+
+    Where attacks search in less than float32, the detectors that tolerate TF32 use it.
+    """
+    sample = versions[0][:, 0]
+    rough = sample.is_cuda and classifier.searcher(sample).rough
+
+    def read(x: Tensor) -> dict[str, Tensor]:
+        features: dict[str, Tensor] = {}
+        for tf32 in (True, False):
+            own = {n: d for n, d in detectors.items() if tf32 == (rough and d.tolerates_tf32)}
+            layers = [name for d in own.values() for name in d.hidden_layers(classifier, x)]
+            seen = Observation(classifier, x, layers)
+            with arithmetic(x.device, tf32), full_precision(x.device):
+                features |= {name: detector.extract(seen) for name, detector in own.items()}
+        return {name: features[name] for name in detectors}
+
+    return by_version(read, *versions, size=classifier.pass_size(sample))

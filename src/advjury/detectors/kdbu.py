@@ -36,6 +36,7 @@ class KDBU(Redrawable, LayeredDetector):
         c: The head's inverse regularisation strength.
     """
 
+    tolerates_tf32 = True
     reference_split = "train"
     automatic_layers = 1
 

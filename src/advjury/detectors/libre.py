@@ -21,6 +21,8 @@ class LiBRe(Detector):
         network: The copy that `LiBReModule` tuned.
     """
 
+    tolerates_tf32 = True
+
     def __init__(self, network: CandidateNetwork) -> None:
         super().__init__()
         self.network = network.requires_grad_(False)

@@ -26,6 +26,7 @@ class LID(LayeredDetector):
         c: The head's inverse regularisation strength.
     """
 
+    tolerates_tf32 = True
     reference_split = "reference"
 
     bank: Tensor

@@ -29,6 +29,7 @@ class Mahalanobis(LayeredDetector):
         c: The head's inverse regularisation strength.
     """
 
+    tolerates_tf32 = True
     reference_split = "train"
 
     whitening: Tensor

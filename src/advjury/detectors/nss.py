@@ -33,6 +33,8 @@ class NSS(Detector):
         gamma: The SVM kernel's γ.
     """
 
+    tolerates_tf32 = True
+
     def __init__(
         self, head: Literal["svm", "logistic"] = "svm", c: float = 10.0, gamma: float = 0.01
     ) -> None:

@@ -18,6 +18,8 @@ def shallow_network(classes: int, width: int = 256) -> nn.Module:
 class Shallow(Detector):
     """One network that `ShallowModule` trained. Its only feature is its own log-odds."""
 
+    tolerates_tf32 = True
+
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network.eval().requires_grad_(False)

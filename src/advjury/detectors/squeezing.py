@@ -35,6 +35,8 @@ class FeatureSqueezing(Detector):
         nlm_strength: h, in 8-bit levels.
     """
 
+    tolerates_tf32 = True
+
     def __init__(
         self,
         squeezers: Sequence[Squeezer] | None = None,

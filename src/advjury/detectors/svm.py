@@ -48,6 +48,9 @@ class SVM(Head):
         self.coefficients = x.new_tensor(model.dual_coef_[0])
         self.platt.fit(self._decision(x), y)
 
+    def seconds(self, examples: int) -> float:
+        return min(examples / (2 * _MOST_PER_CLASS), 1) ** 2
+
     def forward(self, features: Tensor) -> Tensor:
         self.require_fitted(self.support, FIT_FIRST)
         return self.platt(self._decision(features.double()))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks.adaptive import Reading
-from advjury.attacks.chunks import Chunks, pass_size
+from advjury.chunks import Chunks
 from advjury.detectors.jury import Jury
 from advjury.detectors.observation import Observation
 from advjury.detectors.redrawing import Redrawable
@@ -71,7 +71,7 @@ class JuryTarget:
             return logits, *self.read(classifier, naturals[rows], logits, 1)
 
         if self._guides is None:
-            logits, *reading = Chunks(pass_size(naturals)).map(work, len(naturals))
+            logits, *reading = Chunks(classifier.pass_size(naturals)).map(work, len(naturals))
             self._guides = logits, Reading(*reading)
         return self._guides
 

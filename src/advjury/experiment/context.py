@@ -86,7 +86,7 @@ def running(
             console.width = 140
         console.soft_wrap = True
         folder = RunFolder(out, console)
-        with folder.locked():
+        with hardware.tuned(), folder.locked():
             yield Context(folder, hardware, Dashboards(logger, folder, config), checkpoint_seconds)
 
 

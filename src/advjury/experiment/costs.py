@@ -8,7 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from advjury.attacks import FGSM
+from advjury.attacks import BIM
+from advjury.attacks.base import predict
 from advjury.detectors.jury import Jury, shared_features
 from advjury.experiment.features import FeatureJob
 from advjury.networks import Classifier
@@ -40,7 +41,7 @@ def detector_costs(juries: Sequence[Jury], classifier: Classifier, x: Tensor) ->
             if parts not in measured:
                 members = {part: jury.detectors[part].to(x.device) for part in parts}
                 measured[parts] = seconds_per_image(
-                    partial(shared_features, members, classifier, x), x
+                    partial(shared_features, members, classifier, x[:, None]), x
                 )
             costs.setdefault(name, measured[parts])
         for detector in jury.members.values():
@@ -52,8 +53,11 @@ def forecast(jobs: Sequence[FeatureJob], jury: Jury, batch: ImageBatch, devices:
     """The size of these groups, and their time if no attack stops early."""
     classifier, x = jobs[0].data.classifier.to(batch.images.device), batch.images
     members = {name: detector.to(x.device) for name, detector in jury.members.items()}
-    features = seconds_per_image(partial(shared_features, members, classifier, x), x)
-    gradient = seconds_per_image(partial(FGSM().run, classifier, x, batch.labels), x)
+    features = seconds_per_image(partial(shared_features, members, classifier, x[:, None]), x)
+    sample = BIM(steps=20 if x.is_cuda else 1)  # enough steps for a graph
+    one_pass = seconds_per_image(partial(sample.run, classifier, x, batch.labels), x)
+    one_pass /= sample.passes + 1  # with the clean logits
+    judgement = seconds_per_image(partial(predict, classifier, x), x) if x.is_cuda else one_pass
     for detector in members.values():
         detector.cpu()
 
@@ -62,11 +66,11 @@ def forecast(jobs: Sequence[FeatureJob], jury: Jury, batch: ImageBatch, devices:
     versions = len(arms) + len(jobs) * (1 + jobs[0].data.noise)
     aims = [getattr(arm, "against", None) or "" for arm in arms]
     costs = detector_costs([jury], classifier, x) if any(aims) else {}
-    # FGSM's run takes the clean logits and one gradient: three passes.
     attacks = sum(
-        arm.passes * (gradient / 3 + costs.get(aim, 0)) for arm, aim in zip(arms, aims, strict=True)
+        arm.passes * (costs.get(aim, 0) + (judgement if arm.needs_float32 else one_pass))
+        for arm, aim in zip(arms, aims, strict=True)
     )
-    seconds = images * (attacks + versions * features) / devices
+    seconds = images * (attacks + versions * (features + judgement)) / devices
     duration = f"{math.ceil(seconds)} s" if seconds < 100 else f"{seconds / 60:.0f} min"
     if seconds > 3 * 3600:
         duration = f"{seconds / 3600:.0f} h"

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from advjury import ranks
+from advjury.datamodules.cache import precision_key
 from advjury.experiment.costs import detector_costs, forecast, seconds_per_image
 from advjury.experiment.publishing import Publisher
 from advjury.experiment.scoring import Scoring
@@ -29,8 +30,9 @@ def evaluate(suites: Sequence[Scoring], about: Mapping[str, Any]) -> list[Row]:
     settings = {section: about["settings"][section] for section in ("detectors", "suites")}
     stage = context.folder.open("evaluation", settings, inputs)
 
-    timed = slice(min(_TIMED_IMAGES, experiment.batch_size))
-    batch = experiment.data["calibration"].batch(timed)
+    timed = fitting.features.batch_size  # a few images would time a GPU's host
+    timed = min(timed, _TIMED_IMAGES) if context.hardware.device.type == "cpu" else timed
+    batch = experiment.data["calibration"].batch(slice(timed))
     for suite, own in zip(suites, jobs, strict=True):
         if ranks.rank() == 0 and (left := [job for job in own if not job.stage.finished]):
             size = forecast(left, suite.jury, batch.to(context.hardware.device), ranks.world_size())
@@ -41,7 +43,7 @@ def evaluate(suites: Sequence[Scoring], about: Mapping[str, Any]) -> list[Row]:
         measured = {
             "costs": detector_costs([suite.jury for suite in suites], classifier, x),
             "classifier_cost": seconds_per_image(partial(classifier, x), x),
-            "environment": context.hardware.describe(),
+            "environment": context.hardware.describe() | precision_key(classifier, x.shape[1:]),
         }
         if traced := trace_dss(zip(suites, jobs, strict=True), classifier, x.device):
             traced.save(stage.folder / _TRAJECTORIES)

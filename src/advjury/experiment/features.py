@@ -9,7 +9,9 @@ import torch
 from advjury import ranks
 from advjury.attacks import Group, Suite
 from advjury.callbacks.writers import RowCollector, TableWriter
+from advjury.chunks import pass_size
 from advjury.datamodules import AttackedDataModule, ImageDataModule
+from advjury.datamodules.attacked import classifier_inputs
 from advjury.detectors import Detector
 from advjury.experiment.config import Experiment
 from advjury.experiment.context import Context
@@ -32,6 +34,18 @@ class Features:
     versions: dict[str, str]
     """By member: a hash of all that its features depend on, apart from the classifier."""
 
+    @property
+    def batch_size(self) -> int:
+        """On a GPU, as many of the experiment's batches as fill a pass under four attacks.
+
+        It follows from the images' shape alone, so results do not depend on the card.
+        """
+        size, device = self.experiment.batch_size, self.context.hardware.device
+        if device.type == "cpu":
+            return size
+        images = torch.empty(0, *self.experiment.data.shape, device=device)
+        return size * max(1, pass_size(images) // (4 * size))
+
     def prepare(self, name: str, detector: Detector) -> None:
         """Show a detector the clean images that it compares with, if it needs any."""
         if detector.reference_split is None:
@@ -39,7 +53,7 @@ class Features:
         data = ImageDataModule(
             **self._selection(detector.reference_split, self.experiment.reference_images)
         )
-        inputs = data.inputs("test") | {"classifier": self.classifier.fingerprint()}
+        inputs = data.inputs("test") | classifier_inputs(self.classifier, data.images.shape)
         inputs[f"detector {name}"] = self.versions[name]
         stage = self.context.folder.open(("reference", name), self._settings(), inputs)
         if not stage.finished:
@@ -89,7 +103,7 @@ class Features:
 
     def _selection(self, split: str, images: int | None) -> dict[str, Any]:
         experiment = self.experiment
-        sizes = {"eval_batch_size": experiment.batch_size, "test_images": images}
+        sizes = {"eval_batch_size": self.batch_size, "test_images": images}
         return {"images": experiment.data, "test_split": split, "seed": experiment.seed} | sizes
 
     def _settings(self) -> dict[str, Any]:

@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import Tensor
 
@@ -12,12 +13,14 @@ from advjury.attacks import Suite
 from advjury.callbacks.writers import describe_arms
 from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
-from advjury.detectors.protocols import Arm, examples
+from advjury.detectors.protocols import Arm, examples, family
 from advjury.detectors.target import MOST_GUIDES, JuryTarget
 from advjury.errors import InputError
 from advjury.experiment.features import STATE, FeatureJob, Features
+from advjury.experiment.folder import Stage
 from advjury.experiment.hardening import balanced
 from advjury.experiment.roster import Roster
+from advjury.experiment.side_by_side import Task, fit_heads
 from advjury.metrics import detection
 from advjury.storage import fingerprint, read_tensors, write_tensors
 from advjury.tables import FeatureTable
@@ -36,28 +39,37 @@ class Fitting:
     """By detector: a hash of its fitted and calibrated state."""
     _jobs: dict[str, list[FeatureJob]] = field(default_factory=dict)
     _rounds: dict[str, list[FeatureJob]] = field(default_factory=dict)
+    _loaded: dict[str, FeatureTable] = field(default_factory=dict)
 
     def run(self) -> None:
         """Fit and calibrate every detector of the jury, or load what was fitted."""
         learners = [name for name, d in self.jury.detectors.items() if d.head.learns]
         if learners:
             self._collect("fit", self.jury.subset(learners))
-        for name in learners:
-            self._stage(("detectors", name), name, "fit", self._fit)
+        stages = {name: self._open(("detectors", name), name, "fit") for name in learners}
+        if left := [name for name in learners if not stages[name].finished]:
+            detectors = self.jury.detectors
+            ranks.on_root(lambda: self._fit("heads", [self._task(n, detectors[n]) for n in left]))
+        for name, stage in stages.items():
+            self._close(stage, name)
         self._collect("calibration", self.jury)
         for name in self.jury.detectors:
             self._stage(("calibration", name), name, "calibration", self._calibrate)
         for name in learners:
             self._harden(name)
 
-    def without(self, names: Sequence[str], excluded: Callable[[Arm], bool]) -> Jury:
-        """A copy of these detectors, fitted and calibrated without the `excluded` attacks."""
-        jury = copy.deepcopy(self.jury.subset(names))
-        for name, detector in jury.detectors.items():
-            if detector.head.learns:
-                self._fit(name, detector, lambda arm: not excluded(arm))
-            self._calibrate(name, detector, lambda arm: not excluded(arm), warn=False)
-        return jury
+    def without(self, names: Sequence[str], families: Sequence[Collection[str]]) -> list[Jury]:
+        """For each set of attack `families`, a copy of these detectors that never met them."""
+        juries = [copy.deepcopy(self.jury.subset(names)) for _ in families]
+        work = [
+            (name, detector, partial(_outside, left_out))
+            for jury, left_out in zip(juries, families, strict=True)
+            for name, detector in jury.detectors.items()
+        ]
+        self._fit("heads for unseen attacks", [self._task(*w) for w in work if w[1].head.learns])
+        for name, detector, use in work:
+            self._calibrate(name, detector, use, warn=False)
+        return juries
 
     def arms(self, name: str) -> list[Arm]:
         """The attacks that a detector's head was fitted on."""
@@ -90,7 +102,7 @@ class Fitting:
         guides = features.experiment.data["fit"].batch(slice(MOST_GUIDES)).images
 
         def refit(name: str, detector: Detector) -> None:
-            self._fit(name, detector)
+            detector.fit(*self._task(name, detector)[2:])
             self._calibrate(name, detector)
 
         for turn in range(plan.rounds):
@@ -108,9 +120,21 @@ class Fitting:
     def _stage(
         self, place: tuple[str, ...], name: str, split: str, work: Callable[[str, Detector], None]
     ) -> None:
-        context, entry = self.features.context, self.roster.entries[name]
-        detector = self.jury.detectors[name]
-        settings = entry.described | {"keep_misclassified": self.suite.keep_misclassified}
+        stage = self._open(place, name, split)
+
+        def fit() -> None:
+            try:
+                work(name, self.jury.detectors[name])
+            except InputError as error:
+                raise InputError(f"In {stage.name}, on the `fitting` suite: {error}") from None
+
+        if not stage.finished:
+            ranks.on_root(fit)
+        self._close(stage, name)
+
+    def _open(self, place: tuple[str, ...], name: str, split: str) -> Stage:
+        settings = self.roster.entries[name].described
+        settings |= {"keep_misclassified": self.suite.keep_misclassified}
         inputs = {
             f"{split} features": fingerprint(
                 [job.stage.result for job in self._chosen(name, split)]
@@ -118,18 +142,14 @@ class Fitting:
             "head": self.results.get(name),
             f"detector {name}": self.features.versions.get(name),  # outside code may be the head
         }
-        stage = context.folder.open(place, settings, inputs)
+        return self.features.context.folder.open(place, settings, inputs)
+
+    def _close(self, stage: Stage, name: str) -> None:
+        """Store what rank zero fitted, unless that is done, and give it to every rank."""
+        detector = self.jury.detectors[name]
         if not stage.finished:
-
-            def fit() -> None:
-                try:
-                    work(name, detector)
-                except InputError as error:
-                    raise InputError(f"In {stage.name}, on the `fitting` suite: {error}") from None
-                write_tensors(stage.folder / STATE, _own_state(detector), {})
-
-            ranks.on_root(fit)
-            context.folder.finish(stage, STATE)
+            ranks.on_root(lambda: write_tensors(stage.folder / STATE, _own_state(detector), {}))
+            self.features.context.folder.finish(stage, STATE)
         detector.load_state_dict(detector.state_dict() | read_tensors(stage.folder / STATE)[0])
         self.results[name] = stage.result
 
@@ -142,11 +162,21 @@ class Fitting:
         return balanced(self._read(self._chosen(name, split)))
 
     def _read(self, jobs: Sequence[FeatureJob]) -> list[FeatureTable]:
-        tables = (job.table() for job in jobs)
-        return [table.rows(table.correct | self.suite.keep_misclassified) for table in tables]
+        for job in jobs:
+            if job.stage.name not in self._loaded:  # every head and calibration reads them all
+                table = job.table()
+                self._loaded[job.stage.name] = table.rows(
+                    table.correct | self.suite.keep_misclassified
+                )
+        return [self._loaded[job.stage.name] for job in jobs]
 
-    def _fit(self, name: str, detector: Detector, use: Callable[[Arm], bool] = bool) -> None:
-        detector.fit(*examples(self.jury, name, self._tables(name, "fit"), use))
+    def _task(self, name: str, detector: Detector, use: Callable[[Arm], bool] = bool) -> Task:
+        found = examples(self.jury, name, self._tables(name, "fit"), use)
+        return Task(f"detectors/{name}", detector, *found)
+
+    def _fit(self, title: str, tasks: Sequence[Task]) -> None:
+        if tasks:
+            fit_heads(tasks, title, self.features.context.console)
 
     def _calibrate(
         self, name: str, detector: Detector, use: Callable[[Arm], bool] = bool, warn: bool = True
@@ -160,6 +190,10 @@ class Fitting:
                 f"Warning: {name} is below chance on the calibration split (AUROC {100 * auroc:.1f}). "
                 "It is not flipped. If it is your own, check its `direction`."
             )
+
+
+def _outside(families: Collection[str], arm: Arm) -> bool:
+    return family(arm) not in families
 
 
 def _own_state(detector: Detector) -> dict[str, Tensor]:

@@ -62,7 +62,7 @@ def guard_stage(
     stage = context.folder.open("guard", asdict(settings) | described, inputs)
 
     def judged(guard: Guard, images: Images, change: Callable[[Tensor], Tensor]) -> Tensor:
-        size = features.experiment.batch_size
+        size = features.batch_size
         batches = (images.batch(slice(i, i + size)).images for i in range(0, len(images), size))
         return torch.cat([guard(change(x).clamp(0, 1)).score for x in batches])
 
@@ -78,9 +78,9 @@ def guard_stage(
             rejected = int((judged(guard, tested, change) > guard.threshold).sum())
             guard.measured.append({"images": condition, "rejected": rejected, "of": len(tested)})
         entries = fitting.roster.entries
-        files.write(
-            stage.folder, guard.cpu(), spec, {n: entries[n].described for n in jury.detectors}
-        )
+        files.write(stage.folder, guard, spec, {n: entries[n].described for n in jury.detectors})
+        for detector in jury.detectors.values():  # the classifier stays, with its fast copy
+            detector.cpu()
 
     if not stage.finished:
         with context.console.status("guard"):

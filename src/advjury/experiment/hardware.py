@@ -5,8 +5,9 @@ import os
 import platform
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from lightning.fabric.plugins.environments import (
 from lightning.fabric.strategies import DDPStrategy
 
 from advjury import ranks
+from advjury.arithmetic import arithmetic
 from advjury.callbacks import AtomicCheckpointIO
 from advjury.errors import require
 from advjury.interrupts import PARENT_PID
@@ -35,7 +37,7 @@ class Hardware:
         accelerator: `auto` takes CUDA if there is any, else the CPU.
         devices: On each node; -1 is all GPUs. By default one, or as many as torchrun or SLURM started.
         num_nodes: By default one, or as many as torchrun or SLURM started.
-        precision: Of training. Attacks and scores are always in float32 or better.
+        precision: Of training. That of attacks is the classifier's `precision`.
     """
 
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
@@ -76,17 +78,20 @@ class Hardware:
 
     def launch(self) -> None:
         """Join the other processes, and start them first if no launcher has."""
-        if self.accelerator == "cuda":
-            torch.backends.cudnn.allow_tf32 = False  # its 10 bits are not float32
-        else:
-            _keep_freed_memory()
         if self._distributed:
             _follow_parent()
-            # The other ranks wait while rank zero fits heads, which can outlast the default.
             placement = self._placement()
-            placement["strategy"] = DDPStrategy(timeout=timedelta(hours=4))
+            placement["strategy"] = DDPStrategy(timeout=ranks.PATIENCE)
             Fabric(**placement, plugins=[_cluster()]).launch()
             assert ranks.world_size() == (self.devices or 1) * (self.num_nodes or 1)
+
+    @contextmanager
+    def tuned(self) -> Iterator[None]:
+        """The process-wide settings of a run, which end with it."""
+        gpus = [self.device] if self.accelerator == "cuda" else []
+        memory = nullcontext() if gpus else _keeping_freed_memory()
+        with memory, arithmetic(self.device, tf32=None), torch.random.fork_rng(gpus):
+            yield
 
     def trainer_arguments(self) -> dict[str, Any]:
         """What every Trainer of the run is given."""
@@ -95,8 +100,10 @@ class Hardware:
 
     @property
     def device(self) -> torch.device:
-        """Rank zero's."""
-        return torch.device("cuda:0" if self.accelerator == "cuda" else "cpu")
+        """This rank's, once it is launched."""
+        if self.accelerator != "cuda":
+            return torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device() if self._distributed else 0)
 
     def describe(self) -> dict[str, str]:
         """Versions and hardware, for the report."""
@@ -138,12 +145,21 @@ def _cluster() -> ClusterEnvironment:
     return SLURMEnvironment(auto_requeue=False) if _started() else LightningEnvironment()
 
 
-def _keep_freed_memory() -> None:
+@contextmanager
+def _keeping_freed_memory() -> Iterator[None]:
     """glibc hands each large tensor back to the system, and the next one faults its pages in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 512 << 20)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3  # from malloc.h
+    libc.mallopt(trim_threshold, 512 << 20)
+    libc.mallopt(mmap_threshold, 32 << 20)
+    try:
+        yield
+    finally:
+        # They cannot be read. 32 and 64 MB are where glibc's own adjustment of them ends.
+        libc.mallopt(trim_threshold, 64 << 20)
+        libc.malloc_trim(0)
 
 
 def _follow_parent() -> None:

@@ -1,6 +1,7 @@
 """An experiment from start to end: check everything, then run the stages in order."""
 
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 from advjury.attacks import Group, load_suite
 from advjury.callbacks.writers import describe_arms
+from advjury.datamodules.cache import precision_key
 from advjury.detectors.jury import Jury
 from advjury.detectors.protocols import family
 from advjury.errors import InputError, require, unknown
@@ -26,6 +28,7 @@ from advjury.experiment.training import MODULES, Training
 from advjury.guard.guard import conformal_rank
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks import Classifier
+from advjury.networks.precision import FallbackWarning
 from advjury.reports.results import Row
 from advjury.settings import build, plain
 from advjury.storage import fingerprint
@@ -62,6 +65,7 @@ class Pipeline:
             classifier = self._given or self._train_classifier(context)
             if not math.isnan(self._accuracy):  # unlabelled images have none
                 context.console.print(f"Clean accuracy on calibration images: {self._accuracy:.1%}")
+            self._place(classifier, context)
             trained = {s: self.trainings[s].run(context, classifier) for s in self.roster.stages}
             jury = self.roster.assemble({s: self.trainings[s].module.network for s in trained})
 
@@ -79,7 +83,9 @@ class Pipeline:
 
             suites = [self._scoring(e, self._jury_of(e, jury), fitting) for e in self.evaluations]
             about = {"name": self.name, "guard": guard, "study": asdict(self.experiment.study)}
-            return evaluate(suites, about | {"settings": self.resolved()})
+            rows = evaluate(suites, about | {"settings": self.resolved()})
+            classifier.cpu()  # which frees its fast copy and its graphs
+            return rows
 
     def resolved(self) -> dict[str, Any]:
         """The settings with their defaults, as plain values."""
@@ -94,6 +100,25 @@ class Pipeline:
         resolved["guard"] = asdict(self.guard)
         resolved["suites"] = {e.suite.name: _outline(e) for e in self.evaluations}
         return plain(resolved)
+
+    def _place(self, classifier: Classifier, context: Context) -> None:
+        """Put the classifier on this rank's device for the whole run, and tell it what is ahead."""
+        data, device = self.experiment.data, context.hardware.device
+        classifier.to(device).precision = self.trainings["classifier"].saved.precision
+        classifier.planned_passes = sum(
+            min(len(data[e.split]), e.suite.images or math.inf) * arm.passes
+            for e in self.evaluations
+            for group in e.suite.groups
+            for arm in group.arms.values()
+        )
+        with warnings.catch_warnings(
+            record=True, action="always", category=FallbackWarning
+        ) as said:
+            rough = precision_key(classifier, data.shape)
+        for warning in said:
+            context.console.print(f"Warning: {warning.message}")
+        if rough:
+            context.console.print(f"Attacks search in {rough['precision']}; float32 judges them.")
 
     def _scoring(self, evaluation: Evaluation, jury: Jury, fitting: Fitting) -> Scoring:
         suite, thresholds = aim(evaluation.suite, jury, fitting, self.guard.false_alarm_rate)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import joblib
 from torch import Tensor
 
 from advjury import ranks
@@ -57,15 +58,21 @@ class Scoring:
                 work = partial(self._folds, job, source)
                 yield self._stage(f"{name}-from-{source.group.name}", job, work, source=source)
 
-        @cache
-        def without(families: frozenset[str]) -> Jury:
-            names = [*self.jury.detectors, *self.jury.aggregates]
-            return self.fitting.without(names, lambda arm: family(arm) in families)
+        left_out = [frozenset(map(family, describe_arms(job.group))) for job in jobs]
+        juries: dict[frozenset[str], Jury] = {}
 
-        for job in jobs if evaluation.leave_families_out else ():
-            families = frozenset(map(family, describe_arms(job.group)))
-            work = partial(self._fixed, job, partial(without, families))
-            yield self._stage(f"{name}-unseen", job, work, left_out=families)
+        def without(first: int) -> Jury:
+            """Those for later groups are fitted beside it, one for each core."""
+            if left_out[first] not in juries:
+                missing = [own for own in dict.fromkeys(left_out[first:]) if own not in juries]
+                ahead = missing[: joblib.cpu_count()]
+                names = [*self.jury.detectors, *self.jury.aggregates]
+                juries.update(zip(ahead, self.fitting.without(names, ahead), strict=True))
+            return juries[left_out[first]]
+
+        for index, job in enumerate(jobs) if evaluation.leave_families_out else ():
+            work = partial(self._fixed, job, partial(without, index))
+            yield self._stage(f"{name}-unseen", job, work, left_out=left_out[index])
 
     def _fixed(self, job: FeatureJob, fitted: Callable[[], Jury]) -> Scored:
         jury, table = fitted(), job.table()

@@ -10,7 +10,8 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from advjury import ranks
 from advjury.callbacks.checkpointing import LAST, PREVIOUS, Checkpointing
 from advjury.callbacks.writers import PredictionWriter
-from advjury.datamodules import ImageDataModule
+from advjury.datamodules import AttackedDataModule, ImageDataModule
+from advjury.datamodules.cache import precision_key
 from advjury.detectors.foreign import identify
 from advjury.errors import InputError
 from advjury.experiment.context import Context, running
@@ -55,6 +56,9 @@ class SingleRun:
             )
         seconds = self.checkpoint_seconds
         with running(self.out, self.hardware, self.logger, self.settings, seconds) as context:
+            if isinstance(self.data, AttackedDataModule):  # its precision depends on the device
+                classifier = self.data.classifier.to(context.hardware.device)
+                inputs |= precision_key(classifier, self.data.images.shape)
             if command == "fit":
                 self._fit(context, inputs)
             else:

@@ -15,7 +15,6 @@ from advjury.detectors.target import MOST_GUIDES, JuryTarget
 from advjury.experiment.fitting import Fitting
 from advjury.experiment.guarding import MOST_NATURALS
 from advjury.guard.guard import conformal_rank
-from advjury.runtime import full_precision
 from advjury.storage import fingerprint, read_tensors, write_tensors
 
 _SCORES = "natural_scores.safetensors"
@@ -75,7 +74,7 @@ def _versions(jury: Jury, name: str, fitting: Fitting) -> list[object]:
 def _natural_scores(suite: str, jury: Jury, fitting: Fitting) -> dict[str, Tensor]:
     """Every detector's scores of the clean images that the guard is calibrated on."""
     features = fitting.features
-    context, size = features.context, features.experiment.batch_size
+    context, size = features.context, features.batch_size
     images = features.experiment.data["calibration"][:MOST_NATURALS]
     inputs = {"classifier": features.classifier.fingerprint(), "images": images.fingerprint()}
     for name in (*jury.detectors, *jury.aggregates):
@@ -87,13 +86,12 @@ def _natural_scores(suite: str, jury: Jury, fitting: Fitting) -> dict[str, Tenso
         device = context.hardware.device
         members = {name: member.to(device) for name, member in jury.members.items()}
         classifier, parts = features.classifier.to(device), []
-        with full_precision(device):
-            for start in range(0, len(images), size):
-                x = images.batch(slice(start, start + size)).images.to(device)
-                parts.append(shared_features(members, classifier, x))
+        for start in range(0, len(images), size):
+            x = images.batch(slice(start, start + size)).images.to(device)
+            parts.append(shared_features(members, classifier, x[:, None]))
         for member in members.values():
             member.cpu()
-        joined = {name: torch.cat([part[name] for part in parts]).cpu() for name in members}
+        joined = {name: torch.cat([part[name] for part in parts])[:, 0].cpu() for name in members}
         write_tensors(stage.folder / _SCORES, jury.score(joined), {})
 
     if not stage.finished:

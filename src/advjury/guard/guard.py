@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from advjury.chunks import Chunks
 from advjury.detectors import Observation
 from advjury.detectors.jury import Jury
 from advjury.detectors.target import JuryTarget
@@ -19,7 +20,8 @@ from advjury.image_files import Preprocessing
 from advjury.networks import Classifier
 from advjury.runtime import check_images, full_precision, per_row
 
-_CHUNK = 64
+_CPU_CHUNK = 64
+_LOGITS = "/logits"  # no detector's name holds a slash
 
 
 @dataclass(frozen=True)
@@ -131,15 +133,12 @@ class Guard(nn.Module):
             )
         device = self.natural_scores.device
         # Detectors need an image to work on, so an empty batch borrows one.
-        chunks = (x if len(x) else x.new_zeros(1, *self.shape)).split(_CHUNK)
+        images = x if len(x) else x.new_zeros(1, *self.shape)
         with torch.no_grad(), full_precision(device):
-            parts = [
-                p for c in chunks for p in self._judged(c.to(device, torch.float32).clamp(0, 1))
-            ]
-        logits = torch.cat([part[0] for part in parts])[: len(x)].to(x.device)
-        scores = {
-            n: torch.cat([p[1][n] for p in parts])[: len(x)].to(x.device) for n in parts[0][1]
-        }
+            size = self.classifier.pass_size(images[:1].to(device, torch.float32))
+            found = Chunks(_CPU_CHUNK if device.type == "cpu" else size).named(self._judged, images)
+        scores = {name: column[: len(x)].to(x.device) for name, column in found.items()}
+        logits = scores.pop(_LOGITS)
 
         finite &= logits.isfinite().all(1)
         label = torch.where(finite, logits.argmax(1), -1)
@@ -149,27 +148,20 @@ class Guard(nn.Module):
         members = {n: scores[n] for n in self.jury.members_of(self.detector) or [self.detector]}
         return Verdict(label, score, ~sound | (score > self._threshold), members)
 
-    def _judged(self, x: Tensor) -> list[tuple[Tensor, dict[str, Tensor]]]:
+    def _judged(self, x: Tensor) -> dict[str, Tensor]:
         """An image on which a user's detector fails must not take its batch with it."""
-        try:
-            return [self._scores(x)]
-        except NonFiniteScoreError:
-            if len(x) > 1:
-                return [part for image in x.split(1) for part in self._judged(image)]
-        worst = x.new_full((1,), math.inf, dtype=torch.float64)
-        return [
-            (
-                self.classifier(x),
-                dict.fromkeys([*self.jury.detectors, *self.jury.aggregates], worst),
-            )
-        ]
-
-    def _scores(self, x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        x = x.to(self.natural_scores.device, torch.float32).clamp(0, 1).contiguous()
         members = self.jury.members
         layers = [n for d in members.values() for n in d.hidden_layers(self.classifier, x)]
-        seen = Observation(self.classifier, x.contiguous(), layers)
-        features = {name: detector.extract(seen) for name, detector in members.items()}
-        return seen.logits, self.jury.score(features)
+        seen = Observation(self.classifier, x, layers)
+        try:
+            scores = self.jury.score({name: own.extract(seen) for name, own in members.items()})
+        except NonFiniteScoreError:
+            if len(x) > 1:
+                return Chunks(1).named(self._judged, x)
+            worst = x.new_full((1,), math.inf, dtype=torch.float64)
+            scores = dict.fromkeys([*self.jury.detectors, *self.jury.aggregates], worst)
+        return scores | {_LOGITS: seen.logits}
 
 
 def conformal_rank(count: int, rate: float) -> int:

@@ -61,7 +61,11 @@ class CandidateNetwork(nn.Module):
         return self.model.get_submodule(f"{self.block}.candidates")
 
     def train(self, mode: bool = True) -> Self:
-        return super().train(False)
+        super().train(False)
+        for module in self.modules():
+            if isinstance(module, nn.RNNBase):  # cuDNN differentiates it only in training mode
+                module.training, module.dropout = True, 0.0
+        return self
 
     def forward(self, x: Tensor, choices: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Logits [N, classes] and the block's outputs [M, N, ...] for images [N, C, H, W].

@@ -3,12 +3,17 @@
 import copy
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor, nn
 
+from advjury.arithmetic import arithmetic, in_tf32
+from advjury.chunks import pass_size
 from advjury.errors import InputError, require, unknown
+from advjury.networks.exported import move_graphs
+from advjury.networks.precision import Needs, Precision, Search, Searcher, fastest, measure_needs
 from advjury.networks.speedups import Speedups, Variant, recording
 from advjury.runtime import full_precision
 from advjury.storage import fingerprint
@@ -55,7 +60,10 @@ class Classifier(nn.Module):
     Args:
         model: Maps images [N, C, H, W] to logits [N, classes], in any float precision.
         mean, std: The normalisation that `model` expects, if any.
-        compile: Run under `torch.compile`, with CUDA graphs on a GPU. The first passes are slow.
+        compile: Always use `torch.compile`, whose first passes are slow. On a GPU, attacks use it
+            unasked where they run long enough to repay that.
+        precision: Of attacks' searches: `float16`, `tf32` or `float32`. `auto` is float16 on a GPU
+            and float32 on a CPU. Success is judged in float32, as is a call of this module.
     """
 
     def __init__(
@@ -64,8 +72,13 @@ class Classifier(nn.Module):
         mean: Statistics = None,
         std: Statistics = None,
         compile: bool = False,
+        precision: Precision = "auto",
     ) -> None:
         super().__init__()
+        if precision not in get_args(Precision):
+            raise unknown("precision", precision, get_args(Precision))
+        self.precision = precision
+        self.planned_passes = 0.0  # of a whole run, which may repay compiling where no call does
         require(callable(model), f"The model must be an nn.Module, not {type(model).__name__}.")
         # Weights made under inference mode could never take part in a backward pass.
         with torch.inference_mode(False):
@@ -85,9 +98,17 @@ class Classifier(nn.Module):
         return super().train(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._speedups.clear()
+        def places() -> list[tuple[Any, ...]]:
+            tensors = itertools.chain(self.parameters(), self.buffers())
+            return [(tensor.device, tensor.dtype, tensor.data_ptr()) for tensor in tensors]
+
+        before = places()
         with torch.inference_mode(False):  # a move inside an evaluation hook must keep gradients
-            return super()._apply(fn, recurse)
+            super()._apply(fn, recurse)
+            if places() != before:  # each of a run's Trainers moves it to where it already is
+                self._speedups.clear()
+                move_graphs(self.model, self.normalize.mean.device)
+        return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._speedups.clear()
@@ -101,8 +122,8 @@ class Classifier(nn.Module):
         x = self._prepared(x)
         variant = self._variant(x)
         if variant is None:
-            return _logits(self.model, x)
-        return _logits(variant.run if eager else variant.compiled, x)
+            return self._logits(self.model, x)
+        return self._logits(variant.run if eager else self._speedups.compiled(variant, x), x)
 
     def with_hidden(self, x: Tensor, layers: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits and, from the same pass, the outputs of the named submodules of the model."""
@@ -119,10 +140,36 @@ class Classifier(nn.Module):
 
         x = self._prepared(x)
         variant = self._variant(x)
+        self._needs(x)  # its probe must not be recorded
         fast = variant is not None and variant.faithful.issuperset(layers)
         module, run = (variant.module, variant.run) if variant and fast else (self.model,) * 2
         with recording(module, layers, record):
-            return _logits(run, x), hidden
+            return self._logits(run, x), hidden
+
+    def pass_size(self, x: Tensor) -> int:
+        """How many images like `x` [N, C, H, W] should go through at once."""
+        return self._needs(self._prepared(x[:1])).size if x.is_cuda else pass_size(x)
+
+    def searcher(self, x: Tensor) -> Searcher:
+        """The form in which attacks search on images like `x` [N, C, H, W]."""
+        asked = self.precision
+        if not x.is_cuda and asked != "float16":
+            return Searcher()
+        prepared = self._prepared(x[:1])
+        # A copy would miss what a subclass or a hook adds, and what changes in a borrowed model.
+        plain = type(self).forward is Classifier.forward and not isinstance(self.model, _Borrowed)
+        hooked = self._forward_hooks or self._forward_pre_hooks
+        variant = self._variant(prepared) if plain and not hooked else None
+        needs = self._needs(prepared)
+
+        def make(probe: Tensor) -> Searcher:
+            network = variant and Search(self.normalize, variant, prepared.dtype)
+            exact = Searcher(network=network, needs=needs, compile=self._speedups.compile)
+            if prepared.dtype != torch.float32:  # the model's own precision stands
+                return exact
+            return fastest(exact, asked, partial(self, eager=True), probe)
+
+        return self._speedups.kept(("searcher", asked, variant is None), x, make)
 
     def fingerprint(self) -> str:
         """A hash of the weights and the normalisation."""
@@ -142,10 +189,17 @@ class Classifier(nn.Module):
             return None
         return self._speedups.variant(self.model, x)
 
+    def _needs(self, x: Tensor) -> Needs:
+        if not x.is_cuda:
+            return Needs()
+        return self._speedups.kept("needs", x, partial(measure_needs, self.model))
 
-def _logits(network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    with full_precision(x.device):
-        logits = network(x)
+    def _logits(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        with full_precision(x.device), arithmetic(x.device, in_tf32(), self._needs(x).cudnn):
+            return _checked(network(x))
+
+
+def _checked(logits: Tensor) -> Tensor:
     if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
         found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise InputError(
@@ -167,6 +221,9 @@ def _private_copy(model: Callable[[Tensor], Tensor]) -> nn.Module:
             return _Borrowed(model)
         for parameter in duplicate.parameters():
             parameter.requires_grad_(False).grad = None
+        for module in duplicate.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()  # cuDNN wants them in one block, which a copy splits
         return duplicate
     return _Borrowed(model)
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from advjury.errors import InputError, require
@@ -40,6 +41,34 @@ def exported_network(path: Path) -> nn.Module:
             node.meta.pop("val", None)
     network.exported_shape = whole.exported_shape
     return network
+
+
+def move_graphs(network: nn.Module, device: torch.device) -> None:
+    """Finish a move to `device`: an exported graph names its device, and holds constants.
+
+    torch's `move_to_device_pass` takes only a whole program, which a module no longer is.
+    """
+
+    def moved(value: Any) -> Any:
+        named = isinstance(value, torch.device) or (isinstance(value, str) and value == "cpu")
+        return device if named else value
+
+    for module in network.modules():
+        graph = (
+            None if isinstance(module, torch.jit.ScriptModule) else getattr(module, "graph", None)
+        )
+        if not isinstance(graph, torch.fx.Graph):
+            continue
+        for node in graph.nodes:
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), moved)
+            if node.op == "get_attr":
+                parent, _, name = node.target.rpartition(".")
+                owner = vars(module.get_submodule(parent))
+                if isinstance(owner.get(name), Tensor):
+                    owner[name] = owner[name].to(device)
+        for holder in (module, getattr(module, "graph_module", None)):
+            if isinstance(holder, torch.fx.GraphModule):
+                holder.recompile()
 
 
 def _trains(node: torch.fx.Node) -> bool:

@@ -5,22 +5,24 @@ import itertools
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from advjury.arithmetic import arithmetic
+from advjury.errors import first_line
 from advjury.randomness import Draws
 from advjury.runtime import full_precision
 
 Network = Callable[[Tensor], Tensor]
+T = TypeVar("T")
 
 _PROBES = 3
 _TOLERANCE = 1e-4  # of the largest output
-_TF32_TOLERANCE = 5e-3  # cuDNN may round each factor to 10 bits, with or without folding
 
 
 class Variant(NamedTuple):
@@ -28,14 +30,13 @@ class Variant(NamedTuple):
 
     module: nn.Module
     run: Network
-    compiled: Network
-    """`run` itself, unless compiling was asked for and worked."""
+    channels_last: bool
     faithful: frozenset[str]
     """The submodules whose outputs are those of the original."""
 
 
 class Speedups:
-    """Makes and keeps a network's variants. A copy or a pickle starts empty."""
+    """Keeps a network's variants, and all else that is made from it. A copy starts empty."""
 
     def __init__(self, compile: bool = False) -> None:
         self.compile = compile
@@ -48,7 +49,7 @@ class Speedups:
     def clear(self) -> None:
         """Forget every variant, because the network has moved or changed."""
         with self._lock:
-            self._variants: dict[tuple[Any, ...], Variant] = {}
+            self._kept: dict[Hashable, Any] = {}
             self._modules: list[nn.Module] = []
             self._tensors: list[Tensor] = []
             self._state: tuple[int, int] | None = None
@@ -65,35 +66,49 @@ class Speedups:
             hooks = sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in self._modules)
             state = sum(tensor._version for tensor in self._tensors), hooks
             if self._state is None or state[0] != self._state[0]:  # weights changed in place
-                self._variants, self._state = {}, state
+                self._kept, self._state = {}, state
             if state != self._state:  # a copy would not call the new hooks
                 return None
-            key = x.device, x.dtype, x.shape[1:]
-            if key not in self._variants:
-                self._variants[key] = _build(model, x, self.compile)
-            return self._variants[key]
+            return self.kept("variant", x, partial(_build, model))
+
+    def compiled(self, variant: Variant, x: Tensor) -> Network:
+        """`variant.run`, under `torch.compile` if that was asked for and works."""
+        if not self.compile:
+            return variant.run
+        return self.kept("compiled", x, partial(_compiled, variant.run))
+
+    def kept(self, name: Hashable, x: Tensor, make: Callable[[Tensor], T]) -> T:
+        """What `make` returned for a few images like `x`, when `name` was first asked for."""
+        key = name, x.device, x.dtype, x.shape[1:]
+        with self._lock:
+            if key not in self._kept:
+                with _probing(x.device):
+                    # Not the caller's images, or the choice would depend on which batch came first.
+                    draws = Draws(torch.arange(_PROBES, device=x.device))
+                    self._kept[key] = make(draws.uniform(*x.shape[1:]).to(x.dtype))
+            return self._kept[key]
 
 
-def _build(model: nn.Module, x: Tensor, compile: bool) -> Variant:
-    variant = Variant(model, model, model, frozenset())
-    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    if not convolves and not compile:
-        return variant
-    accelerators = [] if x.device.type == "cpu" else [x.device]
+@contextmanager
+def _probing(device: torch.device) -> Iterator[None]:
+    accelerators = [] if device.type == "cpu" else [device]
     with (
         torch.inference_mode(False),
         torch.no_grad(),
-        full_precision(x.device),
-        torch.random.fork_rng(accelerators, device_type=x.device.type),  # the model may draw
+        arithmetic(device, tf32=False),
+        full_precision(device),
+        torch.random.fork_rng(accelerators, device_type=device.type),  # the model may draw
     ):
-        # Not the caller's images, or the choice would depend on which batch came first.
-        probe = Draws(torch.arange(_PROBES, device=x.device)).uniform(*x.shape[1:]).to(x.dtype)
-        if convolves and x.dtype in (torch.float32, torch.float64):
-            for fold, channels_last in ((True, True), (True, False), (False, True)):
-                with suppress(Exception):  # such as `view` on channels-last; the original remains
-                    variant = _rearranged(model, probe, fold, channels_last)
-                    break
-        return variant._replace(compiled=_compiled(variant.run, probe)) if compile else variant
+        yield
+
+
+def _build(model: nn.Module, probe: Tensor) -> Variant:
+    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
+    if convolves and probe.dtype in (torch.float32, torch.float64):
+        for fold, channels_last in ((True, True), (True, False), (False, True)):
+            with suppress(Exception):  # such as `view` on channels-last; the original remains
+                return _rearranged(model, probe, fold, channels_last)
+    return Variant(model, model, False, frozenset())
 
 
 def _rearranged(model: nn.Module, probe: Tensor, fold: bool, channels_last: bool) -> Variant:
@@ -107,16 +122,18 @@ def _rearranged(model: nn.Module, probe: Tensor, fold: bool, channels_last: bool
     run: Network = module.requires_grad_(False).eval()
     if channels_last:
         module.to(memory_format=torch.channels_last)
-        run = partial(_channels_last, module)
+        run = partial(in_channels_last, module)
     found, _ = _watch(module, run, probe)
     faithful = {name for name in expected.keys() & found if _agree(found[name], expected[name])}
     if "" not in faithful:
         raise ArithmeticError("the copy's logits differ")
     _gradient(run, probe)
-    return Variant(module, run, run, frozenset(faithful - {conv for conv, _ in pairs if fold}))
+    folded = {conv for conv, _ in pairs if fold}
+    return Variant(module, run, channels_last, frozenset(faithful - folded))
 
 
-def _channels_last(module: nn.Module, x: Tensor) -> Tensor:
+def in_channels_last(module: nn.Module, x: Tensor) -> Tensor:
+    """`module(x)`, with the channels of `x` [N, C, H, W] innermost in memory."""
     # The round trip through a flat shape hands the caller a gradient in the usual layout.
     return module(x.flatten(1).view(x.shape).contiguous(memory_format=torch.channels_last))
 
@@ -169,10 +186,9 @@ def _watch(
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:
-    tolerance = _TF32_TOLERANCE if found.is_cuda else _TOLERANCE
     if found.shape != expected.shape or not found.is_floating_point() or not found.numel():
         return False
-    tolerance = max(tolerance, 4 * torch.finfo(found.dtype).eps)
+    tolerance = max(_TOLERANCE, 4 * torch.finfo(found.dtype).eps)
     return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
 
 
@@ -187,21 +203,20 @@ def _gradient(run: Network, probe: Tensor) -> Tensor:
 
 
 def _compiled(run: Network, probe: Tensor) -> Network:
-    """`run` under `torch.compile`, with CUDA graphs on a GPU; `run` itself if that fails."""
+    """`run` under `torch.compile`; `run` itself if that fails."""
 
     def padded(x: Tensor) -> Tensor:
-        # Each batch size records a CUDA graph of its own, and a size of 1 compiles again.
-        size = max(2, 1 << (len(x) - 1).bit_length() if x.is_cuda else len(x))
-        batch = torch.cat([x, x.new_zeros(size - len(x), *x.shape[1:])])
+        # A size of 1 would compile again.
+        batch = torch.cat([x, x.new_zeros(max(0, 2 - len(x)), *x.shape[1:])])
         torch._dynamo.maybe_mark_dynamic(batch, 0)
-        return compiled(batch)[: len(x)].clone()  # a graph's next run reuses its output
+        return compiled(batch)[: len(x)]
 
     try:
-        compiled = torch.compile(run, mode="reduce-overhead" if probe.is_cuda else None)
+        compiled = torch.compile(run)
         if _agree(_gradient(padded, probe), run(probe)):
             return padded
         cause = "its logits differ"
     except Exception as error:  # compilers raise errors of many kinds
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
     warnings.warn(f"The classifier runs uncompiled: {cause}", stacklevel=2)
     return run

@@ -1,0 +1,114 @@
+"""What lower precision costs: the attacks' strength in float16, and detectors' AUROC in TF32.
+
+    python benchmarks/precision.py attacks --data-dir DIR --device cuda
+    python benchmarks/precision.py detectors --data-dir DIR --out FOLDER
+
+DIR holds CIFAR-10's `test.npz` and `train.npz`, and Idelbayev's `resnet20-12fca82f.th`.
+docs/gpu.md has the method.
+"""
+
+import argparse
+import fnmatch
+import shutil
+import time
+from pathlib import Path
+
+import torch
+
+import advjury
+from advjury.attacks import APGD, BIM, FAB, PGD, CarliniWagner, DeepFool, HopSkipJump, Square, norms
+from advjury.attacks.base import predict
+from advjury.datamodules import Data, SavedClassifier
+from advjury.detectors.registry import CLASSES
+
+CLASSIFIER = {
+    "architecture": "resnet20",
+    "checkpoint": "resnet20-12fca82f.th",
+    "mean": [0.485, 0.456, 0.406],
+    "std": [0.229, 0.224, 0.225],
+}
+ATTACKS = {
+    "pgd-linf": PGD(eps=1 / 255, steps=20),
+    "pgd-gini": PGD(eps=1 / 255, steps=20, loss="gini"),
+    "bim-kl": BIM(eps=1 / 255, steps=20, loss="kl"),
+    "pgd-l2": PGD(norm="2", eps=0.1, steps=20),
+    "pgd-l1": PGD(norm="1", eps=3, steps=20),
+    "apgd": APGD(eps=1 / 255, steps=20),
+    "square": Square(queries=500),
+    "deepfool": DeepFool(),
+    "cw": CarliniWagner(steps=50, rounds=3),
+    "fab": FAB(norm="2", steps=20, candidates=3),
+    "hop": HopSkipJump(steps=30, probes=10, max_probes=100),
+}
+
+
+def attacks(options: argparse.Namespace) -> None:
+    whole = {"held_out": 10_000, "fit": 0, "calibration": 0, "reference": 0, "shuffle": False}
+    data = Data("test.npz", data_dir=options.data_dir, **whole)
+    exact, rough = (
+        SavedClassifier(**CLASSIFIER, precision=precision).load(data).to(options.device)
+        for precision in ("float32", "float16")
+    )
+    batch = data["test"].batch(slice(options.images)).to(options.device)
+    correct = predict(exact, batch.images).argmax(1) == batch.labels
+    x, y = batch.images[correct], batch.labels[correct]
+    print(f"{len(x)} images. Success in percent and median distance: float32, then float16")
+    for name, attack in ATTACKS.items():
+        if not any(fnmatch.fnmatch(name, pattern) for pattern in options.rows):
+            continue
+        cells = []
+        for classifier in (exact, rough):
+            start, found = time.perf_counter(), attack(classifier, x, y)
+            fooled = predict(exact, found).argmax(1) != y
+            distance = norms.size(found - x, attack.norm).where(fooled, torch.inf).median()
+            median = f", {distance:.4g}" if attack.ball[1] is None else ""
+            seconds = time.perf_counter() - start
+            cells.append(f"{100 * fooled.float().mean():.1f}{median} ({seconds:.0f} s)")
+        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+
+
+def detectors(options: argparse.Namespace) -> None:
+    """The same attacked images twice, on the calibration split: the test split chooses nothing."""
+    suite = {"split": "calibration", "images": options.images}
+    sections = {
+        "data": {"source": "test.npz", "train_source": "train.npz", "data_dir": options.data_dir},
+        "classifier": CLASSIFIER,
+        "trainer": {"accelerator": options.device.type, "devices": 1},
+        "batch_size": 100,
+        "cache_attacks": str(options.out / "attacks"),
+        "suites": [{"mead": {"base": "mead-light"} | suite}],
+    }
+    sections["data"] |= {"calibration": options.images}
+    aurocs = []
+    for tf32 in (True, False):
+        for kind in set(CLASSES.values()) - {CLASSES["custom"]}:
+            kind.tolerates_tf32 = tf32
+        out = options.out / ("tf32" if tf32 else "float32")
+        for stage in (
+            () if tf32 else ("shallow", "inpainter", "libre", "score_network", "reference")
+        ):
+            shutil.copytree(options.out / "tf32" / stage, out / stage, dirs_exist_ok=True)
+        rows = advjury.run("cifar10-cpu", out=out, **sections)
+        aurocs.append({(row["detector"], row["cell"]): 100 * row["auroc"] for row in rows})
+    print("The largest and the mean change of AUROC over the groups, in points")
+    for name in dict.fromkeys(name for name, _ in aurocs[0]):
+        changes = [abs(v - aurocs[1][key]) for key, v in aurocs[0].items() if key[0] == name]
+        print(f"| `{name}` | {max(changes):.3f} | {sum(changes) / len(changes):.3f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("table", choices=["attacks", "detectors"])
+    parser.add_argument("--data-dir", required=True)
+    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--images", type=int, default=1000)
+    parser.add_argument(
+        "--rows", nargs="+", default=["*"], help=f"patterns for {', '.join(ATTACKS)}"
+    )
+    parser.add_argument("--out", type=Path, default=Path("runs/precision"))
+    options = parser.parse_args()
+    (attacks if options.table == "attacks" else detectors)(options)
+
+
+if __name__ == "__main__":
+    main()

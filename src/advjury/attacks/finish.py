@@ -1,0 +1,72 @@
+"""Confirming in float32 what a search found in a lower precision."""
+
+import dataclasses
+import warnings
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from advjury.attacks import losses
+from advjury.attacks.problem import OVERFLOW, Problem
+from advjury.networks.precision import FallbackWarning
+
+if TYPE_CHECKING:
+    from advjury.attacks.base import Attack
+
+STRETCHES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
+
+
+def finished(arm: "Attack", problem: Problem, found: Tensor) -> Tensor:
+    """`found` [N, C, H, W], with each success that float32 denies mended or searched for again.
+
+    So is each image on which float16 overflowed or lost its gradient.
+    """
+    device, half = found.device, problem.searcher.precision == "float16"
+    if not half and not arm.seeks_boundary:
+        return found
+    exact = dataclasses.replace(problem, searcher=problem.searcher.exact())
+    stalls = problem.stalls[problem.places] * half
+    again = broken = stalls > 0
+    if arm.seeks_boundary:
+        with problem.searcher.arithmetic(device):
+            logits = problem.predict(found)
+        claimed = (losses.lead(logits, problem.y) > 0) & (found != problem.x).flatten(1).any(1)
+        # A zero gradient on the way to a success did no harm. DLR has one where the label is third.
+        broken = (broken & ~claimed) | (stalls >= OVERFLOW) | ~logits.amax(1).isfinite()
+        with exact.searcher.arithmetic(device):
+            found, denied = _stretched(arm, exact, found, claimed)
+        again = broken | denied
+    rows = again.nonzero()[:, 0]
+    if not len(rows):
+        return found
+    part = exact[rows]
+    part.stalls[part.places] = 0
+    with exact.searcher.arithmetic(device):
+        part.logits = part.predict(part.x)
+        found[rows] = arm._enforce(arm.search_stacked([arm], part), part.x)
+    if (broken[rows] & (part.stalls[part.places] == 0)).any():
+        message = "float16 overflowed or vanished on some images. They were searched in float32."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+    return found
+
+
+def _stretched(
+    arm: "Attack", exact: Problem, found: Tensor, claimed: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Lengthen each `claimed` [N] perturbation until it is clear; also which still do not fool."""
+    found, denied = found.clone(), torch.zeros_like(claimed)
+    rows = claimed.nonzero()[:, 0]
+    # A transform cannot be lengthened.
+    for stretch in (0, *STRETCHES) if arm.ball[0] else (0,):
+        if not len(rows):
+            break
+        part, tried = exact[rows], found[rows]
+        if stretch:
+            tried = arm._enforce(part.x.lerp(tried, 1 + stretch), part.x)
+        logits = part.predict(tried)
+        clear = part.fooled(logits, getattr(arm, "confidence", 0))
+        denied[rows] = denied[rows] & ~clear if stretch else logits.argmax(1) == part.y
+        found[rows[clear]] = tried[clear]
+        rows = rows[~clear]
+    return found, denied

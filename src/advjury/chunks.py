@@ -1,0 +1,85 @@
+"""Cutting work into pieces that suit the device, and into smaller ones when memory runs out."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+# Pixel values in one pass: what keeps a CPU's activations in its cache, and a GPU busy.
+_CPU_VALUES = 64 * 3 * 32 * 32
+_ACCELERATOR_VALUES = 2048 * 3 * 32 * 32
+# Networks for large images shrink them at once, and so need more pixels to be busy.
+_LARGE_IMAGES, _LARGE_VALUES = 256, 256 * 3 * 224 * 224
+
+
+def pass_size(x: Tensor, footprint: int = 0) -> int:
+    """How many images like `x` [N, C, H, W] go through the classifier at once.
+
+    On a GPU, where each takes `footprint` bytes, they get at most half of the free memory. The
+    size is a power of two, so that a little more or less of it leaves the results as they are.
+    """
+    values = max(1, math.prod(x.shape[1:]))
+    if x.device.type == "cpu":
+        return max(4, _CPU_VALUES * max(1, torch.get_num_threads() // 2) // values)
+    size = max(4, _ACCELERATOR_VALUES // values, min(_LARGE_IMAGES, _LARGE_VALUES // values))
+    if footprint:
+        cached = torch.cuda.memory_reserved(x.device) - torch.cuda.memory_allocated(x.device)
+        size = min(size, max(1, (torch.cuda.mem_get_info(x.device)[0] + cached) // 2 // footprint))
+    return 1 << (size.bit_length() - 1)
+
+
+class Chunks:
+    """Runs a function on at most `size` rows at a time. Running out of memory halves `size`."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def map(self, work: Callable[[slice], tuple[Tensor, ...]], count: int) -> tuple[Tensor, ...]:
+        """`work`'s results for rows 0 to `count`, joined along the first dimension."""
+        parts: list[tuple[Tensor, ...]] = []
+        start = 0
+        while start < count or not parts:
+            left = count - start
+            length = math.ceil(left / max(1, math.ceil(left / self.size)))  # no tiny last piece
+            try:
+                parts.append(work(slice(start, start + length)))
+                start += length
+            except (RuntimeError, MemoryError) as error:
+                if length <= 1 or not out_of_memory(error):
+                    raise
+                self.size = length // 2
+        return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    def named(self, read: Callable[[Tensor], Mapping[str, Tensor]], x: Tensor) -> dict[str, Tensor]:
+        """`read(x)`, for a function that gives one row of each result for each row of `x`."""
+        names: list[str] = []
+
+        def work(rows: slice) -> tuple[Tensor, ...]:
+            results = read(x[rows])
+            names[:] = results
+            return tuple(results.values())
+
+        columns = self.map(work, len(x))
+        return dict(zip(names, columns, strict=True))
+
+
+def by_version(
+    read: Callable[[Tensor], Mapping[str, Tensor]], *versions: Tensor, size: int | None = None
+) -> dict[str, Tensor]:
+    """`read`'s results [N, all V, ...] on `versions` [N, V, C, H, W] of N images, in shared passes.
+
+    A pass takes `size` images, and on a CPU no fewer than N.
+    """
+    images = torch.cat([own.transpose(0, 1) for own in versions])
+    flat = images.flatten(0, 1)
+    size = max(size or pass_size(flat), images.shape[1] * flat.is_cpu)
+    results = Chunks(size).named(read, flat)
+    return {name: v.unflatten(0, images.shape[:2]).transpose(0, 1) for name, v in results.items()}
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. Only CUDA's allocator has an error class for that."""
+    texts = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+    known = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return known or any(text in str(error) for text in texts)

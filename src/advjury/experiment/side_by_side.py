@@ -1,0 +1,62 @@
+"""Fitting many heads at once, in as many processes as repay their start."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import joblib
+from rich.console import Console
+from torch import Tensor
+
+from advjury.callbacks.progress import Bar
+from advjury.detectors import Detector
+from advjury.detectors.heads import fitted_state
+from advjury.errors import InputError
+from advjury.interrupts import ignore_signals
+
+_START_SECONDS = 6  # a worker imports torch
+
+
+class Task(NamedTuple):
+    """A detector, with the features [N, F] and bool labels [N] that its head learns from."""
+
+    name: str
+    detector: Detector
+    features: Tensor
+    adversarial: Tensor
+
+
+def fit_heads(tasks: Sequence[Task], title: str, console: Console) -> None:
+    """`Detector.fit` for each task. A head gets the same weights in any process."""
+    costs = [task.detector.head.seconds(len(task.features)) for task in tasks]
+    workers = max(1, min(joblib.cpu_count(), sum(cost > 0 for cost in costs)))
+    saving = sum(costs) - max([*costs, sum(costs) / workers])
+    away = [
+        task for task, cost in zip(tasks, costs, strict=True) if cost and saving > _START_SECONDS
+    ]
+    with Bar(title, console, len(tasks)) as bar:
+        states = _elsewhere(away, workers)
+        for done, task in enumerate(tasks, 1):
+            try:
+                if any(task is own for own in away):
+                    task.detector.head.load_state_dict(next(states))
+                    task.detector.calibration = task.features.new_empty(0)
+                else:
+                    task.detector.fit(task.features, task.adversarial)
+            except InputError as error:
+                raise InputError(f"In {task.name}, on the `fitting` suite: {error}") from None
+            bar.show(done)
+        next(states, None)
+
+
+def _elsewhere(tasks: Sequence[Task], workers: int) -> Iterator[dict[str, Tensor]]:
+    if not tasks:
+        return
+    # The run decides when to stop. Idle workers end by themselves, also after it is killed.
+    settings = {"initializer": ignore_signals, "idle_worker_timeout": 10}
+    with joblib.parallel_config("loky", inner_max_num_threads=1, **settings):
+        pool = joblib.Parallel(workers, return_as="generator", batch_size=1, pre_dispatch="all")
+        states = pool(joblib.delayed(fitted_state)(t.detector.head, *t[2:]) for t in tasks)
+    for state in states:
+        if isinstance(state, InputError):
+            raise state
+        yield state
