@@ -11,6 +11,7 @@ import torch
 from advjury import Classifier
 from advjury.attacks import BIM, FGSM, PGD, Custom, DeepFool, FromFile, Group, load_suite, norms
 from advjury.attacks.base import Outcome
+from advjury.attacks.sharing import SharedSearches
 from advjury.chunks import Chunks
 from advjury.errors import InputError
 from tests.attacks.models import batch_for, small_cnn
@@ -46,6 +47,26 @@ def test_stacked_arms_equal_single_runs(placement, monkeypatch):
         assert torch.equal(attacked.fooled[:, index], classifier(alone).argmax(1) != batch.labels)
         sizes = (norms.size(v - batch.images, arm.norm) for v in (attacked.noisy[:, index], alone))
         torch.testing.assert_close(*sizes, rtol=0.25, atol=0)
+
+
+def test_groups_that_share_searches_take_fewer_passes_to_the_same_images():
+    model, sizes = small_cnn().double().eval(), []
+    classifier = Classifier(lambda x: sizes.append(len(x) * x.requires_grad) or model(x))
+    batch = batch_for(small_cnn())
+    batch.images = batch.images.double()
+    groups = [
+        Group(str(eps), {loss: PGD(eps=eps, steps=2, loss=loss) for loss in ("ace", "kl")})
+        for eps in (0.01, 0.02, 0.03)
+    ]
+    alone = [group.attack(classifier, batch).variants for group in groups]
+    assert [size for size in sizes if size] == [8] * 6
+    for first in (0, 1):  # as after a resume
+        shared = SharedSearches((group.arms.values() for group in groups), room=5)
+        sizes.clear()
+        for group, expected in list(zip(groups, alone, strict=True))[first:]:
+            found = dataclasses.replace(group, _shared=shared).attack(classifier, batch)
+            torch.testing.assert_close(found.variants, expected)
+        assert [size for size in sizes if size] == [16, 16, 8, 8]
 
 
 def test_known_arms_do_not_run(classifier):

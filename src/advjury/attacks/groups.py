@@ -11,6 +11,7 @@ from torch import Tensor
 from advjury.attacks import norms
 from advjury.attacks.base import Attack, Outcome, predict, run_stacked
 from advjury.attacks.external import as_attack
+from advjury.attacks.sharing import SharedSearches
 from advjury.networks import Classifier
 from advjury.randomness import Draws, derive_seed
 from advjury.records import AttackedBatch, ImageBatch
@@ -29,6 +30,7 @@ class Group:
     name: str
     arms: Mapping[str, Attack]
     quantize: bool = False
+    _shared: SharedSearches | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "arms", {name: as_attack(arm) for name, arm in self.arms.items()})
@@ -120,7 +122,8 @@ class Group:
         outcomes = dict(known)
         for names in stacks.values():
             arms = [self.arms[name] for name in names]
-            found = run_stacked(arms, classifier, batch.images, batch.labels, logits, batch.ids)
+            run = run_stacked if self._shared is None else self._shared.run
+            found = run(arms, classifier, batch.images, batch.labels, logits, batch.ids)
             outcomes.update(zip(names, found, strict=True))
         return [outcomes[name] for name in self.arms]
 

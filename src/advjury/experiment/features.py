@@ -1,13 +1,14 @@
 """The stages that run detectors over images, on all devices."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from advjury import ranks
 from advjury.attacks import Group, Suite
+from advjury.attacks.sharing import SharedSearches
 from advjury.callbacks.writers import RowCollector, TableWriter
 from advjury.chunks import pass_size
 from advjury.datamodules import AttackedDataModule, ImageDataModule
@@ -40,11 +41,15 @@ class Features:
 
         It follows from the images' shape alone, so results do not depend on the card.
         """
-        size, device = self.experiment.batch_size, self.context.hardware.device
-        if device.type == "cpu":
+        size = self.experiment.batch_size
+        if self.context.hardware.device.type == "cpu":
             return size
-        images = torch.empty(0, *self.experiment.data.shape, device=device)
-        return size * max(1, pass_size(images) // (4 * size))
+        return size * max(1, self._pass_size // (4 * size))
+
+    @property
+    def _pass_size(self) -> int:
+        shape = self.experiment.data.shape
+        return pass_size(torch.empty(0, *shape, device=self.context.hardware.device))
 
     def prepare(self, name: str, detector: Detector) -> None:
         """Show a detector the clean images that it compares with, if it needs any."""
@@ -72,6 +77,16 @@ class Features:
             self.context.folder.finish(stage, STATE)
         detector.load_state_dict(read_tensors(stage.folder / STATE)[0])
         self.versions[name] = fingerprint(self.versions[name], stage.result)
+
+    def sharing(self, groups: Sequence[Group], split: str, images: int | None) -> Sequence[Group]:
+        """`groups` of the same images. If those are one batch on a GPU, they share its passes."""
+        data, device = self.experiment.data, self.context.hardware.device
+        count = min(len(data[split]), images or len(data[split]))
+        if device.type == "cpu" or count > self.batch_size:
+            return groups
+        seeded = (group.seeded(self.experiment.seed).arms.values() for group in groups)
+        shared = SharedSearches(seeded, self._pass_size // count)
+        return [replace(group, _shared=shared) for group in groups]
 
     def open(
         self,

@@ -41,7 +41,8 @@ class Scoring:
         suite, split = self.evaluation.suite, self.evaluation.split
         open_stage = partial(self.fitting.features.open, ("suites", suite.name), self.jury.members)
         noise = suite.protocol == "dss"
-        return [open_stage(group, split, suite.images, noise=noise) for group in suite.groups]
+        groups = self.fitting.features.sharing(suite.groups, split, suite.images)
+        return [open_stage(group, split, suite.images, noise=noise) for group in groups]
 
     def run(self, jobs: Sequence[FeatureJob]) -> Iterator[Path]:
         """Finish each group in turn, and yield its score table's file."""
