@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import advjury
-from advjury.aggregation import slsqp
+from advjury.detectors.aggregation import slsqp
 
 
 def main() -> None:

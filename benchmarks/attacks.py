@@ -24,8 +24,8 @@ from torch import Tensor, nn
 from advjury.attacks import norms
 from advjury.networks import build_network
 from advjury.networks.classifier import Normalize
-from advjury.networks.weights import load_weights
-from advjury.storage import read_checkpoint
+from advjury.networks.loading.weights import load_weights
+from advjury.support.storage import read_checkpoint
 
 
 def load(folder: Path, device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:

@@ -22,14 +22,14 @@ from lightning.pytorch import Callback, Trainer
 from torch import Tensor, nn
 
 from advjury import Classifier
-from advjury.arithmetic import arithmetic
 from advjury.attacks import PGD, Group, load_suite
 from advjury.datamodules import ImageDataModule
 from advjury.detectors.jury import shared_features
 from advjury.experiment.roster import Roster
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks import Inpainter, build_network
-from advjury.records import ImageBatch
+from advjury.support.arithmetic import arithmetic
+from advjury.support.records import ImageBatch
 
 STEPS, MEAD_IMAGES = 20, 10_000
 SMALL = (3, 32, 32)

@@ -11,15 +11,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torchmetrics.functional.classification import binary_auroc
 
-from advjury import ranks
-from advjury.aggregation import Solver, agree, agree_log_odds
 from advjury.attacks import load_suite
-from advjury.chunks import by_version
+from advjury.detectors.aggregation import Solver, agree, agree_log_odds
 from advjury.errors import InputError, require, unknown
-from advjury.metrics import detection, hardest
+from advjury.evaluation.metrics import detection, hardest
 from advjury.networks import Classifier
-from advjury.records import AttackedBatch, ImageBatch
-from advjury.runtime import full_precision
+from advjury.support import ranks
+from advjury.support.chunks import by_version
+from advjury.support.records import AttackedBatch, ImageBatch
+from advjury.support.runtime import full_precision
 
 _NO_DETECTORS = (
     "AgreeCallback needs the module to have `detector_probabilities(images)` or "

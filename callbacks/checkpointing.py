@@ -12,11 +12,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import CheckpointIO
 
-from advjury import ranks
 from advjury.callbacks.csv_logger import CsvLogger
 from advjury.errors import DamagedFileError, SharedError
-from advjury.interrupts import Interrupted, deferred_signals, received
-from advjury.storage import read_checkpoint, write_bytes, writing
+from advjury.support import ranks
+from advjury.support.interrupts import Interrupted, deferred_signals, received
+from advjury.support.storage import read_checkpoint, write_bytes, writing
 
 LAST, PREVIOUS = "last.ckpt", "previous.ckpt"
 

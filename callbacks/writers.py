@@ -7,14 +7,14 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from advjury import ranks
 from advjury.attacks import Group
 from advjury.attacks.adaptive import Adaptive
-from advjury.records import AttackedBatch
+from advjury.evaluation.tables import FeatureTable
 from advjury.reports.pictures import to_bytes
-from advjury.reports.sheets import csv_text
-from advjury.storage import write_bytes
-from advjury.tables import FeatureTable
+from advjury.support import ranks
+from advjury.support.records import AttackedBatch
+from advjury.support.sheets import csv_text
+from advjury.support.storage import write_bytes
 
 _EXAMPLES = 3
 

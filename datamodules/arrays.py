@@ -12,7 +12,7 @@ from torch import Tensor
 
 from advjury.datamodules.stores import Store, spread
 from advjury.errors import InputError, require
-from advjury.image_files import Preprocessing
+from advjury.support.image_files import Preprocessing
 
 _IMAGE_KEYS = ("images", "x", "data", "imgs", "image", "inputs", "arr_0")
 _LABEL_KEYS = ("labels", "y", "targets", "label", "target", "arr_1")

@@ -13,8 +13,8 @@ from advjury.datamodules.classifiers import SavedClassifier
 from advjury.datamodules.images import ImageDataModule
 from advjury.errors import require
 from advjury.networks import Classifier
-from advjury.records import LogitBatch
-from advjury.settings import build
+from advjury.support.records import LogitBatch
+from advjury.support.settings import build
 
 
 def classifier_inputs(classifier: Classifier, shape: Sequence[int]) -> dict[str, str]:

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from advjury import ranks
 from advjury.datamodules.stores import Images
-from advjury.randomness import derive_seed
-from advjury.records import ImageBatch
+from advjury.support import ranks
+from advjury.support.randomness import derive_seed
+from advjury.support.records import ImageBatch
 
 
 @dataclass

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from advjury import ranks
 from advjury.attacks import Group
 from advjury.attacks.base import Outcome
 from advjury.errors import DamagedFileError
 from advjury.networks import Classifier
-from advjury.records import AttackedBatch, ImageBatch
-from advjury.storage import fingerprint, read_tensors, write_tensors
+from advjury.support import ranks
+from advjury.support.records import AttackedBatch, ImageBatch
+from advjury.support.storage import fingerprint, read_tensors, write_tensors
 
 
 def precision_key(classifier: Classifier, shape: Sequence[int]) -> dict[str, str]:

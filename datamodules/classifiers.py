@@ -14,18 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advjury.datamodules.pretrained import is_published, look_up
 from advjury.datamodules.sources import find_file
 from advjury.datamodules.splits import Data
 from advjury.datamodules.stores import predict
-from advjury.detectors.foreign import identify
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
-from advjury.networks.models import ModelSpec, own_network, unwrapped
-from advjury.networks.outputs import Outputs, find_adapter
+from advjury.networks.loading.hubs import is_published, look_up
+from advjury.networks.loading.models import ModelSpec, own_network, unwrapped
+from advjury.networks.loading.outputs import Outputs, find_adapter
+from advjury.networks.loading.weights import find_weights, load_weights
 from advjury.networks.precision import Precision
-from advjury.networks.weights import find_weights, load_weights
-from advjury.storage import file_hash, read_checkpoint
+from advjury.support.identity import identify
+from advjury.support.storage import file_hash, read_checkpoint
 
 _PROBES = 3
 _CHECKED_IMAGES, _CHECKED_AT_ONCE = 256, 32

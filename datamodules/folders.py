@@ -12,7 +12,7 @@ from torch import Tensor
 from advjury.datamodules.arrays import stacked
 from advjury.datamodules.stores import Shape, Store, spread
 from advjury.errors import InputError, require
-from advjury.image_files import Preprocessing, find_images, open_image
+from advjury.support.image_files import Preprocessing, find_images, open_image
 
 _UNSEEN = ("test", "val", "valid", "validation")
 _CHECKED_FILES = 1000

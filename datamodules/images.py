@@ -10,7 +10,7 @@ from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
 from advjury.datamodules.splits import Data
 from advjury.datamodules.stores import Images
 from advjury.errors import require
-from advjury.settings import build
+from advjury.support.settings import build
 
 
 class ImageDataModule(LightningDataModule):

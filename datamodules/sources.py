@@ -20,8 +20,8 @@ from advjury.datamodules.folders import read_folder
 from advjury.datamodules.stores import Store
 from advjury.datamodules.torch_datasets import DatasetStore
 from advjury.errors import InputError, require, unknown
-from advjury.imports import make_imported
-from advjury.storage import writing
+from advjury.support.imports import make_imported
+from advjury.support.storage import writing
 
 _TORCHVISION = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100", "svhn": "SVHN"}
 _KINDS = "a folder, an .npz or .npy file, a torch Dataset, or arrays (images, labels)"

@@ -14,8 +14,8 @@ from advjury.datamodules.folders import FolderStore, label_folders
 from advjury.datamodules.sources import find_file, read_source
 from advjury.datamodules.stores import Images, Predictions, Store
 from advjury.errors import require, unknown
-from advjury.image_files import Interpolation, Preprocessing, Resize
 from advjury.networks import Classifier
+from advjury.support.image_files import Interpolation, Preprocessing, Resize
 
 SPLITS = ("train", "fit", "calibration", "reference", "test")
 _USUAL_SIDE = 224

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from advjury.errors import InputError
-from advjury.image_files import Preprocessing
 from advjury.networks import Classifier
-from advjury.records import ImageBatch
-from advjury.storage import fingerprint
+from advjury.support.image_files import Preprocessing
+from advjury.support.records import ImageBatch
+from advjury.support.storage import fingerprint
 
 Shape = tuple[int, ...]
 UNKNOWN = -1

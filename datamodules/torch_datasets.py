@@ -21,8 +21,8 @@ from advjury.datamodules.arrays import (
 from advjury.datamodules.folders import picture_shape
 from advjury.datamodules.stores import UNKNOWN, Store, spread
 from advjury.errors import InputError, require
-from advjury.image_files import Preprocessing
-from advjury.storage import fingerprint
+from advjury.support.image_files import Preprocessing
+from advjury.support.storage import fingerprint
 
 _SAMPLED = 64
 _IMAGE_KEYS = ("image", "img", "pixel_values", "images", "x")

@@ -9,14 +9,14 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from advjury import ranks
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.errors import InputError, require, unknown
 from advjury.networks import Classifier
-from advjury.networks.weights import check_weights
-from advjury.randomness import derive_seed, generators
-from advjury.settings import build, plain
-from advjury.storage import FORMAT_VERSION, read_checkpoint, without_version
+from advjury.networks.loading.weights import check_weights
+from advjury.support import ranks
+from advjury.support.randomness import derive_seed, generators
+from advjury.support.settings import build, plain
+from advjury.support.storage import FORMAT_VERSION, read_checkpoint, without_version
 
 Optimizer = Literal["adam", "sgd"]
 Schedule = Literal["constant", "cosine", "steps"]

@@ -18,8 +18,8 @@ from advjury.lightning_modules.graphed import graphed
 from advjury.networks import Classifier, build_network
 from advjury.networks.architectures import check_architecture
 from advjury.networks.classifier import Normalize
-from advjury.randomness import derive_seed
-from advjury.records import ImageBatch
+from advjury.support.randomness import derive_seed
+from advjury.support.records import ImageBatch
 
 
 class ClassifierModule(Module):

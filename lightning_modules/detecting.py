@@ -4,11 +4,11 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
-from advjury.aggregation import agree_log_odds
 from advjury.callbacks import AgreeCallback
-from advjury.chunks import by_version
+from advjury.detectors.aggregation import agree_log_odds
 from advjury.lightning_modules.base import Module
-from advjury.records import AttackedBatch
+from advjury.support.chunks import by_version
+from advjury.support.records import AttackedBatch
 
 
 class DetectingModule(Module):

@@ -6,15 +6,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from advjury import ranks
 from advjury.detectors import DSS
 from advjury.detectors.jury import shared_features
 from advjury.errors import require
 from advjury.lightning_modules.detecting import DetectingModule
 from advjury.lightning_modules.inpainter import InpainterModule
 from advjury.networks import Inpainter
-from advjury.records import AttackedBatch
-from advjury.storage import fingerprint
+from advjury.support import ranks
+from advjury.support.records import AttackedBatch
+from advjury.support.storage import fingerprint
 
 
 class DSSModule(DetectingModule):

@@ -8,12 +8,12 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from advjury.attacks.base import predict
-from advjury.chunks import Chunks
 from advjury.detectors import Detector, Observation
 from advjury.detectors.jury import shared_features
 from advjury.networks import Classifier
-from advjury.records import AttackedBatch, ImageBatch
-from advjury.runtime import full_precision
+from advjury.support.chunks import Chunks
+from advjury.support.records import AttackedBatch, ImageBatch
+from advjury.support.runtime import full_precision
 
 
 class EvaluationModule(LightningModule):

@@ -9,9 +9,9 @@ from advjury.callbacks.dashboards import log_images
 from advjury.errors import require
 from advjury.lightning_modules.base import Module, Optimizer, Schedule
 from advjury.networks import Inpainter
-from advjury.randomness import Draws
-from advjury.records import ImageBatch
-from advjury.runtime import per_row
+from advjury.support.randomness import Draws
+from advjury.support.records import ImageBatch
+from advjury.support.runtime import per_row
 
 
 class InpainterModule(Module):

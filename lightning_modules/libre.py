@@ -14,12 +14,12 @@ from advjury.lightning_modules.base import Module, Optimizer, Schedule
 from advjury.networks import Classifier
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block
-from advjury.networks.weights import check_weights
-from advjury.randomness import Draws
-from advjury.records import ImageBatch
-from advjury.runtime import input_gradients
-from advjury.settings import build
-from advjury.storage import read_checkpoint
+from advjury.networks.loading.weights import check_weights
+from advjury.support.randomness import Draws
+from advjury.support.records import ImageBatch
+from advjury.support.runtime import input_gradients
+from advjury.support.settings import build
+from advjury.support.storage import read_checkpoint
 
 
 class LiBReModule(Module):

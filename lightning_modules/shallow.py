@@ -13,8 +13,8 @@ from advjury.detectors.shallow import shallow_network
 from advjury.errors import require
 from advjury.lightning_modules.base import Optimizer, Schedule
 from advjury.lightning_modules.detecting import DetectingModule
-from advjury.records import LogitBatch
-from advjury.runtime import full_precision
+from advjury.support.records import LogitBatch
+from advjury.support.runtime import full_precision
 
 
 class ShallowModule(DetectingModule):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from advjury.cli import main
-from advjury.storage import read_tensors
+from advjury.support.storage import read_tensors
 
 ROOT = Path(__file__).parents[1]
 ADVJURY = [sys.executable, "-m", "advjury"]

@@ -2,8 +2,8 @@
 
 import torch
 
-from advjury.storage import write_json
-from advjury.tables import ScoreTable
+from advjury.evaluation.tables import ScoreTable
+from advjury.support.storage import write_json
 
 
 def arm(attack="pgd", eps=8 / 255, norm="inf", **adaptive):

@@ -18,7 +18,7 @@ from advjury import agree
 from advjury.callbacks.writers import PredictionWriter
 from advjury.cli import aggregate
 from advjury.errors import InputError
-from advjury.metrics import mead
+from advjury.evaluation.metrics import mead
 from tests.helpers import read_csv
 
 

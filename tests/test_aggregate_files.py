@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from advjury.errors import InputError
-from advjury.reports.scores import files as score_files
-from advjury.reports.scores import packed, spreadsheets
-from advjury.reports.scores.files import read_scores
+from advjury.scorefiles import files as score_files
+from advjury.scorefiles import packed, spreadsheets
+from advjury.scorefiles.files import read_scores
 
 NOTES = ["café", "a, b", "x;y", 'say "hi"', "two\nlines", "tab\there", "", "5 €", "a|b"]
 

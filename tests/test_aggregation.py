@@ -4,7 +4,7 @@ import torch
 from scipy.special import entr, expit, logit
 
 import advjury
-from advjury.aggregation import RULES
+from advjury.detectors.aggregation import RULES
 
 
 @pytest.mark.parametrize(

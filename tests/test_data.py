@@ -11,12 +11,12 @@ import scipy.io
 import torch
 from torchvision import datasets
 
-from advjury import ranks
 from advjury.datamodules import Data
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
 from advjury.datamodules.splits import SPLITS
 from advjury.errors import InputError
+from advjury.support import ranks
 from tests.helpers import write_shapes
 
 WHOLE = {"shuffle": False, "fit": 0, "calibration": 0, "reference": 0}

@@ -9,14 +9,15 @@ import sys
 import pytest
 import torch
 
-from advjury import configs, storage
+from advjury import configs
 from advjury.datamodules import Data
 from advjury.errors import InputError
+from advjury.evaluation.tables import ScoreTable
 from advjury.experiment.config import read_experiment
 from advjury.experiment.hardware import Hardware
 from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.evaluation import EvaluationModule
-from advjury.tables import ScoreTable
+from advjury.support import storage
 from tests.helpers import (
     ADVJURY,
     Signal,

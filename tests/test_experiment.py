@@ -17,10 +17,10 @@ from advjury.attacks import Group
 from advjury.datamodules import Data
 from advjury.detectors import Fusion, Margin
 from advjury.detectors.fusion import Network
+from advjury.evaluation.results import result_rows
+from advjury.evaluation.tables import FeatureTable, ScoreTable
 from advjury.experiment.config import read_experiment
-from advjury.reports.results import result_rows
-from advjury.storage import read_tensors
-from advjury.tables import FeatureTable, ScoreTable
+from advjury.support.storage import read_tensors
 from tests.helpers import command, read_csv, smoke
 
 COLUMNS = (

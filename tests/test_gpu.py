@@ -13,12 +13,10 @@ from torch import nn
 from torch.backends import cuda, cudnn
 
 import advjury
-from advjury import Classifier, Guard, ranks
-from advjury.arithmetic import arithmetic
+from advjury import Classifier, Guard
 from advjury.attacks import PGD, DeepFool, graphs
 from advjury.callbacks import AtomicCheckpointIO, Checkpointing
 from advjury.callbacks.progress import StageProgress, Vitals
-from advjury.chunks import pass_size
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.detectors import NSS, Fusion, Mahalanobis, Margin
 from advjury.detectors.jury import shared_features
@@ -27,7 +25,11 @@ from advjury.lightning_modules import ClassifierModule, EPSModule, InpainterModu
 from advjury.lightning_modules import classifier as classifier_module
 from advjury.networks import precision
 from advjury.networks.exported import exported_network
-from advjury.runtime import full_precision
+from advjury.networks.loading.models import unwrapped
+from advjury.support import ranks
+from advjury.support.arithmetic import arithmetic
+from advjury.support.chunks import pass_size
+from advjury.support.runtime import full_precision
 from tests.attacks.models import predictions, small_cnn
 from tests.helpers import assert_same_run, command, smoke, write_shapes
 
@@ -70,7 +72,7 @@ def test_blocks_nest_and_the_strictest_thread_decides(monkeypatch):
 def test_either_of_torchs_ways_to_choose_tf32_is_put_back(choice):
     script = f"""
 import torch, torch.backends as b
-from advjury.arithmetic import arithmetic
+from advjury.support.arithmetic import arithmetic
 {choice}
 read = lambda: [o.fp32_precision for o in (b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul)]
 before = read(), torch.get_float32_matmul_precision()
@@ -177,7 +179,7 @@ def test_a_model_exported_on_a_cpu_moves(device, whole, tmp_path):
     program = torch.export.export(model, (x,))
     torch.export.save(program, tmp_path / "net.pt2")
     network = exported_network(tmp_path / "net.pt2")
-    network = advjury.networks.models.unwrapped(program.module()) if whole else network
+    network = unwrapped(program.module()) if whole else network
     classifier = Classifier(network).to(device)
     logits = (classifier if device == "cuda" else classifier.model)(x.to(device))
     assert logits.device.type == device

@@ -6,7 +6,7 @@ import torch
 from sklearn.metrics import roc_auc_score, roc_curve
 
 import advjury
-from advjury.metrics import auroc_interval, roc
+from advjury.evaluation.metrics import auroc_interval, roc
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -18,8 +18,8 @@ from advjury.errors import InputError
 from advjury.lightning_modules import ClassifierModule, DSSModule, InpainterModule, ShallowModule
 from advjury.lightning_modules.base import Module
 from advjury.networks import build_network
-from advjury.records import LogitBatch
-from advjury.storage import read_checkpoint
+from advjury.support.records import LogitBatch
+from advjury.support.storage import read_checkpoint
 from tests.helpers import Signal, command, forked, read_csv, signal_at, write_shapes
 
 ATTACKS = {

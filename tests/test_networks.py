@@ -5,7 +5,7 @@ import torch
 
 from advjury.errors import InputError
 from advjury.networks import ARCHITECTURES, build_network
-from advjury.networks.weights import load_weights
+from advjury.networks.loading.weights import load_weights
 
 # Millions of weights for CIFAR-10, from He et al.'s Table 6 and the architectures' definitions.
 SIZES = {"resnet20": 0.27, "resnet32": 0.46, "resnet44": 0.66, "resnet56": 0.85}

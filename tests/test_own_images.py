@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from advjury.datamodules import Data, SavedClassifier, folders
 from advjury.errors import InputError
-from advjury.image_files import Preprocessing, find_images
+from advjury.support.image_files import Preprocessing, find_images
 
 WHOLE = {"held_out": 12, "fit": 0, "calibration": 0, "reference": 0}
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 6, 8, 3), dtype=np.uint8)

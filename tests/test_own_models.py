@@ -19,7 +19,7 @@ from advjury.errors import InputError
 from advjury.networks import build_network
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block, find_layers
-from advjury.networks.models import ModelSpec, own_network
+from advjury.networks.loading.models import ModelSpec, own_network
 
 X = torch.rand(40, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 Named = namedtuple("Named", "features logits")

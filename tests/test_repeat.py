@@ -9,10 +9,10 @@ import pytest
 from rich.console import Console
 
 from advjury.errors import InputError
-from advjury.experiment.context import Context
 from advjury.experiment.repeats import repeated
-from advjury.experiment.scoring import Scoring
+from advjury.experiment.runner import Context
 from advjury.experiment.spread import print_spread, spread_rows
+from advjury.experiment.stages.score import Scoring
 from tests.helpers import command, forked, read_csv, signal_at, smoke
 
 KEY = "suites.dss.eps"

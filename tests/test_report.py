@@ -8,10 +8,11 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import advjury
-from advjury.aggregation import agree_weights
 from advjury.datamodules import Data
+from advjury.detectors.aggregation import agree_weights
+from advjury.evaluation import results
 from advjury.experiment.config import read_experiment
-from advjury.reports import results, svg
+from advjury.reports import svg
 from advjury.reports.blocks import as_cell, walk
 from advjury.reports.charts import pen
 from advjury.reports.comparison import compare

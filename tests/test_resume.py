@@ -12,11 +12,11 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
 import advjury
-from advjury import storage
 from advjury.datamodules import Data, SavedClassifier
 from advjury.detectors import Custom, Mahalanobis
 from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.evaluation import EvaluationModule
+from advjury.support import storage
 from tests.helpers import Signal, assert_same_run, command, forked, read_csv, signal_at, smoke
 
 

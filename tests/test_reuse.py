@@ -8,10 +8,10 @@ import torch
 from rich.console import Console
 
 from advjury.attacks import Group
-from advjury.experiment.context import Context
+from advjury.evaluation.tables import ScoreTable
 from advjury.experiment.folder import RunFolder
-from advjury.storage import file_hash, read_json
-from advjury.tables import ScoreTable
+from advjury.experiment.runner import Context
+from advjury.support.storage import file_hash, read_json
 from tests.helpers import assert_same_run, command, smoke
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from advjury.errors import InputError
 from advjury.experiment.config import read_experiment
-from advjury.settings import build, parse_number, read_yaml
+from advjury.support.settings import build, parse_number, read_yaml
 
 
 @dataclass

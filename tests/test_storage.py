@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from advjury import storage
 from advjury.errors import DamagedFileError, InputError, StorageError
+from advjury.support import storage
 
 
 def flip_a_bit(path):

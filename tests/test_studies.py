@@ -15,9 +15,9 @@ from advjury.errors import InputError
 from advjury.experiment.config import Experiment, evaluations, overlaid, read_experiment, with_bases
 from advjury.experiment.repeats import repeated
 from advjury.experiment.roster import Roster
-from advjury.experiment.training import MODULES, Training
+from advjury.experiment.stages.train import MODULES, Training
 from advjury.networks import build_network
-from advjury.settings import build
+from advjury.support.settings import build
 from tests.helpers import write_shapes
 from tests.test_data import write_official
 

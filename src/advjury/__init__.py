@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from advjury.aggregation import agree, agree_log_odds, agree_weights
+    from advjury.detectors.aggregation import agree, agree_log_odds, agree_weights
+    from advjury.evaluation.metrics import mead
     from advjury.experiment.api import run
     from advjury.guard import Guard
-    from advjury.metrics import mead
     from advjury.networks import Classifier
 
 __all__ = ["Classifier", "Guard", "agree", "agree_log_odds", "agree_weights", "mead", "run"]
@@ -17,10 +17,10 @@ _HOMES = {
     "Classifier": "advjury.networks",
     "Guard": "advjury.guard",
     "run": "advjury.experiment.api",
-    "agree": "advjury.aggregation",
-    "agree_log_odds": "advjury.aggregation",
-    "agree_weights": "advjury.aggregation",
-    "mead": "advjury.metrics",
+    "agree": "advjury.detectors.aggregation",
+    "agree_log_odds": "advjury.detectors.aggregation",
+    "agree_weights": "advjury.detectors.aggregation",
+    "mead": "advjury.evaluation.metrics",
 }
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from advjury.records import ImageBatch
+from advjury.support.records import ImageBatch
 
 SHAPE = (3, 6, 6)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from scipy import stats
 
-from advjury.randomness import Draws, derive_seed
+from advjury.support.randomness import Draws, derive_seed
 
 
 def test_streams_follow_the_image_and_the_labels():

@@ -12,8 +12,8 @@ from advjury import Classifier
 from advjury.attacks import BIM, FGSM, PGD, Custom, DeepFool, FromFile, Group, load_suite, norms
 from advjury.attacks.base import Outcome
 from advjury.attacks.sharing import SharedSearches
-from advjury.chunks import Chunks
 from advjury.errors import InputError
+from advjury.support.chunks import Chunks
 from tests.attacks.models import batch_for, small_cnn
 
 

@@ -12,7 +12,7 @@ from advjury.errors import InputError, NotFittedError
 from advjury.networks import Inpainter
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.denoiser import Denoiser
-from advjury.storage import fingerprint
+from advjury.support.storage import fingerprint
 from tests.detectors.support import tiny_problem
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from advjury.detectors import Custom
 from advjury.errors import InputError
-from advjury.settings import build
+from advjury.support.settings import build
 from tests.detectors.support import tiny_problem
 
 SOURCE = """

@@ -38,7 +38,7 @@ from advjury.detectors.svm import SVM
 from advjury.networks import Inpainter
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.inpainter import PartialConv2d
-from advjury.randomness import Draws
+from advjury.support.randomness import Draws
 from tests.detectors.support import tiny_problem, vectors
 
 

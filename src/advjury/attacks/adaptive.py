@@ -14,9 +14,9 @@ from advjury.attacks.base import Attack
 from advjury.attacks.gradient import PGD
 from advjury.attacks.problem import Objective, Problem
 from advjury.attacks.square import Square
-from advjury.chunks import Chunks
 from advjury.errors import InputError
 from advjury.networks import Classifier
+from advjury.support.chunks import Chunks
 
 _TIER = 2000  # more than asinh spans in float64
 

@@ -15,7 +15,7 @@ from advjury.attacks.norms import select
 from advjury.attacks.problem import Aim, Objective, Problem, in_turn
 from advjury.attacks.steps import Seen, State, Step
 from advjury.errors import unknown
-from advjury.runtime import per_row
+from advjury.support.runtime import per_row
 
 _LOSSES = ("ce", "dlr", "targeted", *losses.LOSSES)
 

@@ -11,17 +11,17 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from advjury.arithmetic import arithmetic
 from advjury.attacks import norms
 from advjury.attacks.finish import finished
 from advjury.attacks.problem import Problem
-from advjury.chunks import Chunks
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.networks.precision import Searcher
-from advjury.randomness import Draws
-from advjury.runtime import check_images, input_gradients, per_row
-from advjury.settings import parse_number
+from advjury.support.arithmetic import arithmetic
+from advjury.support.chunks import Chunks
+from advjury.support.randomness import Draws
+from advjury.support.runtime import check_images, input_gradients, per_row
+from advjury.support.settings import parse_number
 
 _PASSES_PER_BLOCK = 16  # a search holds its state for so many chunks at a time
 # Passes times the bytes that each keeps. Compiling takes a minute, and saves 1 µs for every 4 MB.

@@ -16,7 +16,7 @@ from advjury.attacks.norms import select
 from advjury.attacks.problem import Aim, Problem, Unfinished
 from advjury.attacks.steps import Seen, State, Step
 from advjury.errors import require
-from advjury.runtime import per_row
+from advjury.support.runtime import per_row
 
 # The box ends where tanh reaches this, not at 1, where a saturated pixel could never move again.
 _EDGE = 0.9

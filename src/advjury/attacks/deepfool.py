@@ -10,7 +10,7 @@ from advjury.attacks import norms
 from advjury.attacks.base import Attack
 from advjury.attacks.problem import Problem, Unfinished
 from advjury.errors import require
-from advjury.runtime import per_row
+from advjury.support.runtime import per_row
 
 
 @dataclass(frozen=True, kw_only=True)

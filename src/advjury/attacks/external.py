@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from advjury.attacks.base import Attack
 from advjury.attacks.problem import Problem
 from advjury.errors import InputError, require
-from advjury.imports import import_object
 from advjury.networks import Classifier
-from advjury.randomness import derive_seed
-from advjury.settings import parse_number
-from advjury.storage import fingerprint
+from advjury.support.imports import import_object
+from advjury.support.randomness import derive_seed
+from advjury.support.settings import parse_number
+from advjury.support.storage import fingerprint
 
 
 @dataclass(frozen=True, kw_only=True)

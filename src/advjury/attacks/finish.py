@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import TYPE_CHECKING
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -11,13 +11,21 @@ from advjury.attacks import losses
 from advjury.attacks.problem import OVERFLOW, Problem
 from advjury.networks.precision import FallbackWarning
 
-if TYPE_CHECKING:
-    from advjury.attacks.base import Attack
-
 STRETCHES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 
 
-def finished(arm: "Attack", problem: Problem, found: Tensor) -> Tensor:
+class _Arm(Protocol):
+    seeks_boundary: ClassVar[bool]
+
+    @property
+    def ball(self) -> tuple[str | None, float | None]: ...
+
+    def search_stacked(self, arms: Any, problem: Problem) -> Tensor: ...
+
+    def _enforce(self, candidates: Tensor, x: Tensor) -> Tensor: ...
+
+
+def finished(arm: _Arm, problem: Problem, found: Tensor) -> Tensor:
     """`found` [N, C, H, W], with each success that float32 denies mended or searched for again.
 
     So is each image on which float16 overflowed or lost its gradient.
@@ -51,9 +59,7 @@ def finished(arm: "Attack", problem: Problem, found: Tensor) -> Tensor:
     return found
 
 
-def _stretched(
-    arm: "Attack", exact: Problem, found: Tensor, claimed: Tensor
-) -> tuple[Tensor, Tensor]:
+def _stretched(arm: _Arm, exact: Problem, found: Tensor, claimed: Tensor) -> tuple[Tensor, Tensor]:
     """Lengthen each `claimed` [N] perturbation until it is clear; also which still do not fool."""
     found, denied = found.clone(), torch.zeros_like(claimed)
     rows = claimed.nonzero()[:, 0]

@@ -14,7 +14,7 @@ from advjury.attacks.losses import LOSSES, steering
 from advjury.attacks.problem import Aim, Objective, Problem
 from advjury.attacks.steps import Seen, State, Step
 from advjury.errors import require, unknown
-from advjury.runtime import per_row
+from advjury.support.runtime import per_row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from advjury.attacks.problem import Aim
 from advjury.attacks.steps import Reading, State, Step, conclude, take, turns
-from advjury.chunks import out_of_memory
 from advjury.errors import first_line
 from advjury.networks.precision import FallbackWarning, Searcher, disagreement
+from advjury.support.chunks import out_of_memory
 
 _WORTH_RECORDING, _WORTH_COMPILING = 5, 50  # planned steps
 _MOST_RECORDINGS = 48  # each keeps a copy of its state

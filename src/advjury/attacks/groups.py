@@ -13,9 +13,9 @@ from advjury.attacks.base import Attack, Outcome, predict, run_stacked
 from advjury.attacks.external import as_attack
 from advjury.attacks.sharing import SharedSearches
 from advjury.networks import Classifier
-from advjury.randomness import Draws, derive_seed
-from advjury.records import AttackedBatch, ImageBatch
-from advjury.runtime import check_images, per_row
+from advjury.support.randomness import Draws, derive_seed
+from advjury.support.records import AttackedBatch, ImageBatch
+from advjury.support.runtime import check_images, per_row
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from advjury.attacks.finish import STRETCHES
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, Unfinished, in_turn
 from advjury.errors import require
-from advjury.runtime import per_row
+from advjury.support.runtime import per_row
 
 _STARTS = 100
 _HALVINGS = 12  # of a jump, before it is given up

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from advjury.errors import InputError
-from advjury.randomness import Draws
-from advjury.runtime import per_row
+from advjury.support.randomness import Draws
+from advjury.support.runtime import per_row
 
 Radius = float | Tensor
 """One radius for all images, or one each [N]."""

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import losses, norms
-from advjury.chunks import Chunks
 from advjury.networks import Classifier
 from advjury.networks.precision import Searcher
-from advjury.randomness import Draws
+from advjury.support.chunks import Chunks
+from advjury.support.randomness import Draws
 
 Objective = Callable[[Tensor, Tensor, slice], Tensor]
 """(images [n, C, H, W], their logits [n, classes], their rows in the problem) -> [n], to maximise."""

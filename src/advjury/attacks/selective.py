@@ -13,7 +13,7 @@ from advjury.attacks.adaptive import Adaptive
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, Unfinished
 from advjury.errors import require
-from advjury.runtime import per_row, with_gradient_of
+from advjury.support.runtime import per_row, with_gradient_of
 
 _LAST_STEP = 0.02  # of the first
 

@@ -15,7 +15,7 @@ from advjury.attacks.loops import repeat
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Aim, Objective, Problem, Unfinished
 from advjury.attacks.steps import Seen, State, Step
-from advjury.randomness import Draws
+from advjury.support.randomness import Draws
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the area, in 10,000 queries
 _DRAWN_AHEAD = 64  # queries; drawing for one alone costs as much as a small model's pass

@@ -16,8 +16,8 @@ from advjury.attacks import norms
 from advjury.attacks.base import Attack
 from advjury.attacks.problem import Problem
 from advjury.errors import DamagedFileError, InputError, require
-from advjury.runtime import check_images
-from advjury.storage import file_hash, read_checkpoint
+from advjury.support.runtime import check_images
+from advjury.support.storage import file_hash, read_checkpoint
 
 
 class _Contents(NamedTuple):

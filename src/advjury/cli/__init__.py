@@ -10,7 +10,7 @@ from typing import NoReturn
 from advjury import configs
 from advjury.cli import aggregate, detect, report
 from advjury.errors import InputError, SharedError, StorageError, unknown
-from advjury.interrupts import PARENT_PID, Interrupted
+from advjury.support.interrupts import PARENT_PID, Interrupted
 
 MODULE_COMMANDS = {
     "fit": "train one LightningModule",
@@ -120,7 +120,7 @@ def _run(options: argparse.Namespace) -> None:
     name = configs.locate(options.experiment, "experiments").stem
     from advjury.experiment.config import read_experiment
     from advjury.experiment.repeats import plan
-    from advjury.settings import merge
+    from advjury.support.settings import merge
 
     settings = read_experiment(options.experiment, options.overlay, options.set)
     if options.data_dir is not None:

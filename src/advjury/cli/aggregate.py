@@ -13,7 +13,7 @@ from advjury.errors import InputError, StorageError, require
 if TYPE_CHECKING:
     import numpy as np
 
-    from advjury.reports.scores.files import ScoreFile
+    from advjury.scorefiles.files import ScoreFile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _aggregate(options: argparse.Namespace) -> None:
-    from advjury.reports.scores.files import choose, read_scores
+    from advjury.scorefiles.files import choose, read_scores
 
     _check_outputs(options)
     table = read_scores(options.scores, options.ignore)
@@ -73,9 +73,9 @@ def _aggregate(options: argparse.Namespace) -> None:
         raise InputError("--metrics needs attacks. Mark them in an 'attack' column.")
 
     # Only now, so that a refusal does not wait for torch.
-    from advjury.reports.scores.judging import judge
-    from advjury.reports.sheets import csv_text
-    from advjury.storage import write_bytes
+    from advjury.scorefiles.judging import judge
+    from advjury.support.sheets import csv_text
+    from advjury.support.storage import write_bytes
 
     signs = {name: -1 if name in flipped else 1 for name in table.scores if name in raw}
     calibrated, method = _calibrate(table, signs, options.calibration_file)
@@ -123,8 +123,8 @@ def _calibrate(
     """The raw columns' log-odds, and in words where the scaling came from."""
     if not signs:
         return {}, "none"
-    from advjury.reports.scores.calibration import FOLDS, cross_validated, from_file
-    from advjury.reports.scores.files import read_scores
+    from advjury.scorefiles.calibration import FOLDS, cross_validated, from_file
+    from advjury.scorefiles.files import read_scores
 
     if path is None:
         return cross_validated(table, signs), f"{FOLDS}-fold cross-validation by id"

@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
     import torch
 
     from advjury.guard import Guard
-    from advjury.image_files import find_images
+    from advjury.support.image_files import find_images
 
     for member in options.member:
         require("=" in member, f"--member needs NAME=IMPORT_PATH, not '{member}'.")
@@ -91,7 +91,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _rate(text: str | None) -> float | None:
-    from advjury.settings import parse_number
+    from advjury.support.settings import parse_number
 
     if text is None:
         return None
@@ -112,7 +112,7 @@ def _table(rows: list[dict[str, Any]]) -> None:
 
 
 def _csv(rows: list[dict[str, Any]]) -> None:
-    from advjury.reports.sheets import csv_text
+    from advjury.support.sheets import csv_text
 
     flat = [
         {key: value for key, value in row.items() if key != "members"}

@@ -17,8 +17,8 @@ from advjury.datamodules import Data
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.single import SingleRun
-from advjury.settings import build, merge, read_yaml
-from advjury.storage import safe_name
+from advjury.support.settings import build, merge, read_yaml
+from advjury.support.storage import safe_name
 
 # Trainer arguments that change how a run is shown or placed, but not what it learns.
 _INCIDENTAL = (

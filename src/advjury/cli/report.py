@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
     from advjury.reports.outline import outline
     from advjury.reports.page import render_page
     from advjury.reports.run import Run
-    from advjury.storage import write_bytes
+    from advjury.support.storage import write_bytes
 
     runs = [Run.load(folder) for folder in folders]
     report = outline(runs[0]) if len(runs) == 1 else compare(runs)

@@ -7,12 +7,12 @@ from typing import ClassVar, Literal, Self
 import torch
 from torch import Tensor
 
-from advjury.chunks import Chunks
 from advjury.detectors.heads import FirstFeature, Head, Logistic
 from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
 from advjury.networks import Classifier
-from advjury.runtime import check_images, full_precision
+from advjury.support.chunks import Chunks
+from advjury.support.runtime import check_images, full_precision
 
 _MOST_ROWS = 4096  # a head's activations for a whole suite would not fit in memory
 _SMALLEST_SLOPE = 1e-3

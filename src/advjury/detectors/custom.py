@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from advjury.detectors.base import Detector
-from advjury.detectors.foreign import identify
 from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples
 from advjury.detectors.observation import Observation
 from advjury.detectors.surrogates import estimated, is_attacked
 from advjury.errors import InputError, NonFiniteScoreError, require
-from advjury.imports import import_object
 from advjury.networks import Classifier
-from advjury.networks.weights import load_weights
-from advjury.runtime import input_gradients
-from advjury.storage import fingerprint, read_checkpoint
+from advjury.networks.loading.weights import load_weights
+from advjury.support.identity import identify
+from advjury.support.imports import import_object
+from advjury.support.runtime import input_gradients
+from advjury.support.storage import fingerprint, read_checkpoint
 
 _SCORERS = ("decision_function", "predict_proba", "score_samples", "predict")
 

@@ -14,7 +14,7 @@ from advjury.detectors.observation import Observation
 from advjury.detectors.surrogates import is_attacked
 from advjury.errors import require
 from advjury.networks import Classifier, Inpainter
-from advjury.runtime import input_gradients
+from advjury.support.runtime import input_gradients
 
 
 class Loop(NamedTuple):

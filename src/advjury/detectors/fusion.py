@@ -14,7 +14,7 @@ from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples, s
 from advjury.detectors.observation import Observation
 from advjury.errors import require
 from advjury.networks import Classifier
-from advjury.runtime import input_gradients
+from advjury.support.runtime import input_gradients
 
 
 class Fusion(Detector):

@@ -13,7 +13,7 @@ from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
 from advjury.detectors.surrogates import is_attacked
 from advjury.errors import require
-from advjury.runtime import with_gradient_of
+from advjury.support.runtime import with_gradient_of
 
 _INPUT_GRID = 8
 _TIE = 1e-9

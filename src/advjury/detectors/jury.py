@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from advjury.aggregation import RULES
-from advjury.arithmetic import arithmetic
-from advjury.chunks import by_version
+from advjury.detectors.aggregation import RULES
 from advjury.detectors.base import Detector
 from advjury.detectors.fusion import Fusion
 from advjury.detectors.observation import Observation
 from advjury.networks import Classifier
-from advjury.runtime import full_precision
+from advjury.support.arithmetic import arithmetic
+from advjury.support.chunks import by_version
+from advjury.support.runtime import full_precision
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from advjury.detectors.layered import LayeredDetector
 from advjury.detectors.numerics import finite_log, squared_distances
 from advjury.detectors.observation import Observation
 from advjury.errors import require
-from advjury.runtime import input_gradients
+from advjury.support.runtime import input_gradients
 
 _NULL_VARIANCE = 1e-10  # relative to the largest; below it lies float32's rounding
 

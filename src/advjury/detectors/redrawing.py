@@ -4,7 +4,7 @@ from typing import Self
 
 import torch
 
-from advjury.randomness import Draws, derive_seed
+from advjury.support.randomness import Draws, derive_seed
 
 
 class Redrawable:

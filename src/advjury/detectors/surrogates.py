@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from advjury.randomness import Draws
-from advjury.runtime import per_row, with_gradient_of
+from advjury.support.randomness import Draws
+from advjury.support.runtime import per_row, with_gradient_of
 
 _PROBES = 16
 _RADIUS = 0.1  # of the input's spread: wide enough to cross the steps of a tree

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from advjury.attacks.adaptive import Reading
-from advjury.chunks import Chunks
 from advjury.detectors.jury import Jury
 from advjury.detectors.observation import Observation
 from advjury.detectors.redrawing import Redrawable
 from advjury.detectors.shallow import Shallow
 from advjury.networks import Classifier
-from advjury.randomness import derive_seed
+from advjury.support.chunks import Chunks
+from advjury.support.randomness import derive_seed
 
 MOST_GUIDES = 100
 

@@ -17,10 +17,10 @@ from typing import Any
 import filelock
 from rich.console import Console
 
-from advjury import ranks
 from advjury.callbacks.checkpointing import stop_if_signalled
 from advjury.errors import DamagedFileError, InputError, require
-from advjury.storage import (
+from advjury.support import ranks
+from advjury.support.storage import (
     PARTIAL_SUFFIX,
     file_hash,
     fingerprint,

@@ -13,8 +13,8 @@ from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
 from advjury.detectors.target import JuryTarget
 from advjury.errors import require
-from advjury.settings import build
-from advjury.tables import FeatureTable
+from advjury.evaluation.tables import FeatureTable
+from advjury.support.settings import build
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,12 @@ from lightning.fabric.plugins.environments import (
 )
 from lightning.fabric.strategies import DDPStrategy
 
-from advjury import ranks
-from advjury.arithmetic import arithmetic
 from advjury.callbacks import AtomicCheckpointIO
 from advjury.errors import require
-from advjury.interrupts import PARENT_PID
-from advjury.reports.results import counted
+from advjury.evaluation.results import counted
+from advjury.support import ranks
+from advjury.support.arithmetic import arithmetic
+from advjury.support.interrupts import PARENT_PID
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
-from advjury import ranks
 from advjury.callbacks.csv_logger import CsvLogger
 from advjury.experiment.folder import RunFolder, Stage
-from advjury.storage import fingerprint
+from advjury.support import ranks
+from advjury.support.storage import fingerprint
 
 _PATIENCE = 30  # seconds that W&B may take to start or to finish
 

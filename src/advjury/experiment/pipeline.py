@@ -13,25 +13,25 @@ from advjury.attacks import Group, load_suite
 from advjury.callbacks.writers import describe_arms
 from advjury.datamodules.cache import precision_key
 from advjury.detectors.jury import Jury
-from advjury.detectors.protocols import family
 from advjury.errors import InputError, require, unknown
+from advjury.evaluation.protocols import family
+from advjury.evaluation.results import Row
 from advjury.experiment.config import Evaluation, Experiment, evaluations
-from advjury.experiment.context import Context, running
-from advjury.experiment.evaluating import evaluate
-from advjury.experiment.features import Features
-from advjury.experiment.fitting import Fitting
-from advjury.experiment.guarding import MOST_NATURALS, GuardSettings, guard_stage
 from advjury.experiment.roster import Roster
-from advjury.experiment.scoring import Scoring
-from advjury.experiment.targets import adaptive_arms, against_each, aim
-from advjury.experiment.training import MODULES, Training
+from advjury.experiment.runner import Context, running
+from advjury.experiment.stages.aim import adaptive_arms, against_each, aim
+from advjury.experiment.stages.evaluate import evaluate
+from advjury.experiment.stages.features import Features
+from advjury.experiment.stages.fit import Fitting
+from advjury.experiment.stages.guard import MOST_NATURALS, GuardSettings, guard_stage
+from advjury.experiment.stages.score import Scoring
+from advjury.experiment.stages.train import MODULES, Training
 from advjury.guard.guard import conformal_rank
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks import Classifier
 from advjury.networks.precision import FallbackWarning
-from advjury.reports.results import Row
-from advjury.settings import build, plain
-from advjury.storage import fingerprint
+from advjury.support.settings import build, plain
+from advjury.support.storage import fingerprint
 
 
 class Pipeline:

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from advjury import ranks
 from advjury.errors import InputError, require
+from advjury.evaluation.results import Row
 from advjury.experiment.config import assigned
-from advjury.experiment.context import running
 from advjury.experiment.folder import SPREAD_FILE
 from advjury.experiment.pipeline import Pipeline
+from advjury.experiment.runner import running
 from advjury.experiment.spread import print_spread, spread_rows
-from advjury.reports.results import Row
-from advjury.reports.sheets import csv_text
-from advjury.storage import safe_name, write_bytes, writing
+from advjury.support import ranks
+from advjury.support.sheets import csv_text
+from advjury.support.storage import safe_name, write_bytes, writing
 
 
 def plan(name: str, settings: Mapping[str, Any]) -> "Pipeline | Repeats":

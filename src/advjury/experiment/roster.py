@@ -8,15 +8,15 @@ from typing import Any
 from torch import nn
 
 from advjury.detectors import Custom, Detector, Fusion
-from advjury.detectors.foreign import identify
 from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.registry import CLASSES, NETWORK_ARGUMENTS, SHALLOW
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import named_entries
 from advjury.experiment.hardening import Hardening
-from advjury.networks.models import own_network
-from advjury.settings import arguments, build, plain
-from advjury.storage import fingerprint
+from advjury.networks.loading.models import own_network
+from advjury.support.identity import identify
+from advjury.support.settings import arguments, build, plain
+from advjury.support.storage import fingerprint
 
 # The stage that trains a detector's network.
 _STAGES = {"dss": "inpainter", "libre": "libre", "eps": "score_network"}

@@ -11,7 +11,7 @@ from advjury.callbacks.progress import Bar
 from advjury.detectors import Detector
 from advjury.detectors.heads import fitted_state
 from advjury.errors import InputError
-from advjury.interrupts import ignore_signals
+from advjury.support.interrupts import ignore_signals
 
 _START_SECONDS = 6  # a worker imports torch
 

@@ -7,16 +7,16 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule
 
-from advjury import ranks
 from advjury.callbacks.checkpointing import LAST, PREVIOUS, Checkpointing
 from advjury.callbacks.writers import PredictionWriter
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.cache import precision_key
-from advjury.detectors.foreign import identify
 from advjury.errors import InputError
-from advjury.experiment.context import Context, running
 from advjury.experiment.hardware import Hardware
-from advjury.storage import file_hash, read_checkpoint, write_bytes
+from advjury.experiment.runner import Context, running
+from advjury.support import ranks
+from advjury.support.identity import identify
+from advjury.support.storage import file_hash, read_checkpoint, write_bytes
 
 _PREDICTIONS = "predictions.csv"
 

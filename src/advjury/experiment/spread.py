@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from rich.console import Console
 from rich.text import Text
 
-from advjury.reports.results import AIMED, ELSEWHERE, Row, counted, mean_known, percent
+from advjury.evaluation.results import AIMED, ELSEWHERE, Row, counted, mean_known, percent
 from advjury.reports.terminal import MOST_COLUMNS, plain_table
 
 

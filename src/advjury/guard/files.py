@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +15,16 @@ from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.registry import CLASSES, NETWORK_ARGUMENTS
 from advjury.detectors.shallow import shallow_network
 from advjury.errors import DamagedFileError, InputError, require, unknown
-from advjury.image_files import Preprocessing
-from advjury.imports import import_object
 from advjury.networks import Classifier, Inpainter
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.denoiser import Denoiser
-from advjury.networks.models import ModelSpec, own_network
-from advjury.networks.weights import check_weights
-from advjury.randomness import Draws
-from advjury.settings import build
-from advjury.storage import (
+from advjury.networks.loading.models import ModelSpec, own_network
+from advjury.networks.loading.weights import check_weights
+from advjury.support.image_files import Preprocessing
+from advjury.support.imports import import_object
+from advjury.support.randomness import Draws
+from advjury.support.settings import build
+from advjury.support.storage import (
     file_hash,
     fingerprint,
     read_json,
@@ -32,9 +32,6 @@ from advjury.storage import (
     write_json,
     write_tensors,
 )
-
-if TYPE_CHECKING:
-    from advjury.guard.guard import Guard
 
 MANIFEST = "guard.json"
 TENSOR_FILES = ("classifier.safetensors", "detectors.safetensors", "calibration.safetensors")
@@ -51,7 +48,7 @@ class Stored(NamedTuple):
 
 
 def write(
-    folder: Path, guard: "Guard", spec: ModelSpec, settings: Mapping[str, Mapping[str, Any]]
+    folder: Path, guard: Any, spec: ModelSpec, settings: Mapping[str, Mapping[str, Any]]
 ) -> None:
     """Store `guard`, whose classifier `spec` describes and whose detectors have these `settings`."""
     jury, detectors, states = guard.jury, {}, {}

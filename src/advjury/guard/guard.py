@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advjury.chunks import Chunks
 from advjury.detectors import Observation
 from advjury.detectors.jury import Jury
 from advjury.detectors.target import JuryTarget
 from advjury.errors import InputError, NonFiniteScoreError, require, unknown
 from advjury.guard import files
-from advjury.image_files import Preprocessing
 from advjury.networks import Classifier
-from advjury.runtime import check_images, full_precision, per_row
+from advjury.support.chunks import Chunks
+from advjury.support.image_files import Preprocessing
+from advjury.support.runtime import check_images, full_precision, per_row
 
 _CPU_CHUNK = 64
 _LOGITS = "/logits"  # no detector's name holds a slash

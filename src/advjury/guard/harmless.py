@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from advjury.randomness import Draws
+from advjury.support.randomness import Draws
 
 
 def _noise(x: Tensor) -> Tensor:

@@ -9,14 +9,14 @@ from typing import Any, Self, get_args
 import torch
 from torch import Tensor, nn
 
-from advjury.arithmetic import arithmetic, in_tf32
-from advjury.chunks import pass_size
 from advjury.errors import InputError, require, unknown
 from advjury.networks.exported import move_graphs
 from advjury.networks.precision import Needs, Precision, Search, Searcher, fastest, measure_needs
 from advjury.networks.speedups import Speedups, Variant, recording
-from advjury.runtime import full_precision
-from advjury.storage import fingerprint
+from advjury.support.arithmetic import arithmetic, in_tf32
+from advjury.support.chunks import pass_size
+from advjury.support.runtime import full_precision
+from advjury.support.storage import fingerprint
 
 Statistics = float | Sequence[float] | Tensor | None
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advjury.errors import require
-from advjury.runtime import per_row
+from advjury.support.runtime import per_row
 
 TIME_LABELS = 999
 """Score-SDE's networks take the time t in [0, 1] as the label 999·t."""

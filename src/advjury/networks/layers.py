@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from advjury.errors import InputError, unknown
 from advjury.networks.classifier import Classifier
-from advjury.runtime import full_precision
+from advjury.support.runtime import full_precision
 
 _PROBES = 3  # a batch size that no token or channel count is likely to equal
 _WIDEST = 2048  # keeps a covariance matrix at 32 MB

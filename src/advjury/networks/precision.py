@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from advjury.arithmetic import arithmetic
-from advjury.chunks import out_of_memory, pass_size
 from advjury.errors import first_line
 from advjury.networks.speedups import Network, Variant, in_channels_last
+from advjury.support.arithmetic import arithmetic
+from advjury.support.chunks import out_of_memory, pass_size
 
 Precision = Literal["auto", "float32", "tf32", "float16"]
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from advjury.arithmetic import arithmetic
 from advjury.errors import first_line
-from advjury.randomness import Draws
-from advjury.runtime import full_precision
+from advjury.support.arithmetic import arithmetic
+from advjury.support.randomness import Draws
+from advjury.support.runtime import full_precision
 
 Network = Callable[[Tensor], Tensor]
 T = TypeVar("T")

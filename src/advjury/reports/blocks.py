@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from advjury.evaluation.results import Row, fitted_here, percent
 from advjury.reports.charts import Figure
-from advjury.reports.results import Row, fitted_here, percent
 
 
 class Cell(NamedTuple):

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import stdev
 from typing import Any
 
+from advjury.evaluation.results import Row, counted, mean_known, percent, worst_row
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.outline import Report
-from advjury.reports.results import Row, counted, mean_known, percent, worst_row
 from advjury.reports.run import Run
 from advjury.reports.sections.answer import findings
 from advjury.reports.sections.suites import STARRED

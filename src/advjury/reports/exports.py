@@ -7,7 +7,7 @@ from pathlib import Path
 
 from advjury.reports.blocks import Cell, Note, Section, Table, as_cell, walk
 from advjury.reports.outline import Report
-from advjury.storage import safe_name, write_bytes
+from advjury.support.storage import safe_name, write_bytes
 
 _LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}

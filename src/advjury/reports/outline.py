@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import yaml
 
+from advjury.evaluation.results import percent
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table
-from advjury.reports.results import percent
 from advjury.reports.run import Run
 from advjury.reports.sections.answer import answer
 from advjury.reports.sections.loops import loops

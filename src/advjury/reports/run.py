@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from advjury.errors import require
-from advjury.reports.adaptive import Check, adaptive_rows, checks
+from advjury.evaluation.adaptive import Check, adaptive_rows, checks
+from advjury.evaluation.results import Row, by_suite, is_adaptive, result_rows
+from advjury.evaluation.tables import ScoreTable
 from advjury.reports.charts import BOLD, Pen, pen
-from advjury.reports.results import Row, by_suite, is_adaptive, result_rows
 from advjury.reports.trajectories import Trajectories
-from advjury.storage import file_hash, read_json
-from advjury.tables import ScoreTable
+from advjury.support.storage import file_hash, read_json
 
 
 class Run:

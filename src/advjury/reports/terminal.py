@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from advjury.reports.adaptive import ATTACKS
-from advjury.reports.results import Row, by_suite, counted, fitted_here, percent, summarise
+from advjury.evaluation.adaptive import ATTACKS
+from advjury.evaluation.results import Row, by_suite, counted, fitted_here, percent, summarise
+from advjury.evaluation.tables import ScoreTable
 from advjury.reports.run import Run
 from advjury.reports.sections.survival import EVADED, failures, paired
-from advjury.tables import ScoreTable
 
 MOST_COLUMNS = 6
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from advjury.errors import DamagedFileError
-from advjury.storage import read_tensors, write_tensors
+from advjury.support.storage import read_tensors, write_tensors
 
 
 class Drift(NamedTuple):

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from advjury.evaluation.results import Row, counted, percent, summarise, worst_row
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell
-from advjury.reports.results import Row, counted, percent, summarise, worst_row
 from advjury.reports.run import Run
 from advjury.reports.sections.survival import EVADED, evaded_cell, headline, outcomes
 

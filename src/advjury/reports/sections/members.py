@@ -6,12 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from advjury.aggregation import agree_weights
-from advjury.metrics import hardest
+from advjury.detectors.aggregation import agree_weights
+from advjury.evaluation.metrics import hardest
+from advjury.evaluation.results import percent
+from advjury.evaluation.tables import ScoreTable
 from advjury.reports.blocks import Cell, Line, Section, Table
-from advjury.reports.results import percent
 from advjury.reports.run import Run
-from advjury.tables import ScoreTable
 
 _WEIGHTS = (
     "The mean weight in percent on successful attacks and, under it, on natural images. Only an "

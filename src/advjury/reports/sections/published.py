@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from advjury.reports.adaptive import ATTACKS
+from advjury.evaluation.adaptive import ATTACKS
+from advjury.evaluation.results import counted, mean_known
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.charts import BOLD, Chart, Figure, Series, auroc_axis, pen, point_axis
-from advjury.reports.results import counted, mean_known
 from advjury.reports.run import Run
 from advjury.reports.sections.suites import STARRED
 from advjury.reports.sections.survival import outcomes

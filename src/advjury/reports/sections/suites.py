@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+from advjury.evaluation.results import Summary, attack_rows, counted, percent, summarise, worst_row
+from advjury.evaluation.tables import ScoreTable
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.charts import Chart, Figure, Series, auroc_axis, point_axis
-from advjury.reports.results import Summary, attack_rows, counted, percent, summarise, worst_row
 from advjury.reports.run import Run
 from advjury.reports.sections.groups import group_section, norm_name
 from advjury.reports.sections.members import member_sections
-from advjury.tables import ScoreTable
 
 STARRED = "The ranges are 95% intervals. * Fitted on this group's attacks, or some of them."
 

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from advjury.reports.adaptive import ATTACKS, VERY_LARGE
+from advjury.evaluation.adaptive import ATTACKS, VERY_LARGE
+from advjury.evaluation.results import Row, percent
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell
 from advjury.reports.charts import BOLD, Chart, Figure, Series, pen, point_axis, rate_axis
-from advjury.reports.results import Row, percent
 from advjury.reports.run import Run
 from advjury.reports.sections.groups import group_section, norm_name
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from advjury.errors import InputError, require, unknown
-from advjury.reports.scores.numerals import Numbers, is_number, read_numbers
-from advjury.reports.scores.packed import ROWS, Packed
-from advjury.reports.scores.spreadsheets import Sheet, quoted, read_sheet
-from advjury.reports.sheets import csv_text
+from advjury.scorefiles.numerals import Numbers, is_number, read_numbers
+from advjury.scorefiles.packed import ROWS, Packed
+from advjury.scorefiles.spreadsheets import Sheet, quoted, read_sheet
+from advjury.support.sheets import csv_text
 
 AGGREGATE = "agree"
 MAX_CELLS = 1_000

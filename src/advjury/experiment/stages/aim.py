@@ -7,15 +7,15 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from advjury import ranks
 from advjury.attacks import Attack, Group, Suite
 from advjury.attacks.adaptive import Adaptive
 from advjury.detectors.jury import Jury, shared_features
 from advjury.detectors.target import MOST_GUIDES, JuryTarget
-from advjury.experiment.fitting import Fitting
-from advjury.experiment.guarding import MOST_NATURALS
+from advjury.experiment.stages.fit import Fitting
+from advjury.experiment.stages.guard import MOST_NATURALS
 from advjury.guard.guard import conformal_rank
-from advjury.storage import fingerprint, read_tensors, write_tensors
+from advjury.support import ranks
+from advjury.support.storage import fingerprint, read_tensors, write_tensors
 
 _SCORES = "natural_scores.safetensors"
 

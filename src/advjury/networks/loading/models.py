@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from advjury.errors import InputError, require, unknown
-from advjury.imports import make_imported
 from advjury.networks.architectures import build_network
 from advjury.networks.classifier import Classifier, _Borrowed
 from advjury.networks.exported import FixedBatches, exported_network
-from advjury.networks.outputs import Adapter, Holder, Outputs
-from advjury.storage import fingerprint
+from advjury.networks.loading.outputs import Adapter, Holder, Outputs
+from advjury.support.imports import make_imported
+from advjury.support.storage import fingerprint
 
 
 @dataclass(frozen=True)

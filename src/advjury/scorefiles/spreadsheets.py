@@ -12,8 +12,8 @@ from itertools import islice
 from pathlib import Path
 
 from advjury.errors import InputError, require
-from advjury.reports.scores.numerals import is_number
-from advjury.reports.scores.packed import ROWS, Packed
+from advjury.scorefiles.numerals import is_number
+from advjury.scorefiles.packed import ROWS, Packed
 
 MAX_BYTES = 1_000_000_000
 MAX_LINES = 20_000_000

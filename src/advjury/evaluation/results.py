@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from advjury.metrics import auroc_interval, detection, hardest
-from advjury.reports.adaptive import targets
-from advjury.tables import FeatureTable, ScoreTable
+from advjury.evaluation.adaptive import targets
+from advjury.evaluation.metrics import auroc_interval, detection, hardest
+from advjury.evaluation.tables import FeatureTable, ScoreTable
 
 Row = dict[str, Any]
 

@@ -5,7 +5,7 @@ import torch
 
 from advjury.detectors import Margin
 from advjury.errors import InputError
-from advjury.reports.scores.files import Marks, ScoreFile, choose
+from advjury.scorefiles.files import Marks, ScoreFile, choose
 
 FOLDS = 5
 _ENOUGH = 20_000  # examples of each class, for two parameters

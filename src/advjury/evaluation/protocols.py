@@ -11,7 +11,7 @@ from advjury.detectors.base import Detector
 from advjury.detectors.heads import Logistic
 from advjury.detectors.jury import Jury
 from advjury.detectors.shallow import Shallow
-from advjury.tables import FeatureTable
+from advjury.evaluation.tables import FeatureTable
 
 FOLDS = 5
 

@@ -13,13 +13,13 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from rich.console import Console
 
-from advjury import ranks
 from advjury.callbacks.checkpointing import Checkpointing, Stopping
 from advjury.callbacks.progress import StageProgress, Vitals
 from advjury.experiment.folder import RunFolder, Stage
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.loggers import Dashboards
-from advjury.interrupts import deferred_signals
+from advjury.support import ranks
+from advjury.support.interrupts import deferred_signals
 
 
 @dataclass

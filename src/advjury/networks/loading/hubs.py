@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from advjury.errors import InputError
-from advjury.networks.models import import_timm, timm_config, torchvision_weights
+from advjury.networks.loading.models import import_timm, timm_config, torchvision_weights
 
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos")
 

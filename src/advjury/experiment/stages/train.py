@@ -7,18 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from advjury import lightning_modules, ranks
+from advjury import lightning_modules
 from advjury.attacks import Group, Suite, load_suite
 from advjury.attacks.losses import LOSSES
 from advjury.datamodules import AttackedDataModule, ImageDataModule, SavedClassifier
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import Experiment
-from advjury.experiment.context import Context
 from advjury.experiment.hardening import aimed_at_shallow, with_adaptive_arms
+from advjury.experiment.runner import Context
 from advjury.lightning_modules.base import Module
 from advjury.networks import Classifier
-from advjury.settings import arguments, build, parse_number
-from advjury.storage import read_tensors, write_tensors
+from advjury.support import ranks
+from advjury.support.settings import arguments, build, parse_number
+from advjury.support.storage import read_tensors, write_tensors
 
 _WEIGHTS = "weights.safetensors"
 MODULES: dict[str, type[Module]] = {

@@ -11,10 +11,10 @@ from torch import Tensor
 from advjury.attacks import BIM
 from advjury.attacks.base import predict
 from advjury.detectors.jury import Jury, shared_features
-from advjury.experiment.features import FeatureJob
+from advjury.evaluation.results import counted
+from advjury.experiment.stages.features import FeatureJob
 from advjury.networks import Classifier
-from advjury.records import ImageBatch
-from advjury.reports.results import counted
+from advjury.support.records import ImageBatch
 
 
 def seconds_per_image(work: Callable[[], object], x: Tensor) -> float:

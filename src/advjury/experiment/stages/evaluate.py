@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from advjury import ranks
 from advjury.datamodules.cache import precision_key
-from advjury.experiment.costs import detector_costs, forecast, seconds_per_image
-from advjury.experiment.publishing import Publisher
-from advjury.experiment.scoring import Scoring
-from advjury.experiment.tracing import trace_dss
-from advjury.reports.results import Row
-from advjury.storage import fingerprint, read_json, write_json
+from advjury.evaluation.results import Row
+from advjury.experiment.stages.costs import detector_costs, forecast, seconds_per_image
+from advjury.experiment.stages.publish import Publisher
+from advjury.experiment.stages.score import Scoring
+from advjury.experiment.stages.trace import trace_dss
+from advjury.support import ranks
+from advjury.support.storage import fingerprint, read_json, write_json
 
 _COSTS, _TRAJECTORIES = "costs.json", "trajectories.safetensors"
 _TIMED_IMAGES = 50

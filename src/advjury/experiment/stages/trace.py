@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from advjury.detectors import DSS
-from advjury.experiment.features import FeatureJob
-from advjury.experiment.scoring import Scoring
+from advjury.evaluation.results import is_adaptive
+from advjury.evaluation.tables import FeatureTable
+from advjury.experiment.stages.features import FeatureJob
+from advjury.experiment.stages.score import Scoring
 from advjury.networks import Classifier
 from advjury.reports.pictures import to_bytes
-from advjury.reports.results import is_adaptive
 from advjury.reports.trajectories import Drift, Trace, Trajectories
-from advjury.tables import FeatureTable
 
 _TRACES = 3
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advjury.arithmetic import arithmetic, in_tf32
 from advjury.errors import InputError
+from advjury.support.arithmetic import arithmetic, in_tf32
 
 _ROUNDING = 1e-4
 

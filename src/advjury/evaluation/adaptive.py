@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from advjury.metrics import mead
-from advjury.tables import ScoreTable
+from advjury.evaluation.metrics import mead
+from advjury.evaluation.tables import ScoreTable
 
 Row = dict[str, Any]
 Arm = dict[str, Any]

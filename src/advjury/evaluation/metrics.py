@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advjury.errors import InputError, require
-from advjury.runtime import as_tensor
+from advjury.support.runtime import as_tensor
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from advjury.aggregation import agree, agree_log_odds
-from advjury.metrics import detection
-from advjury.reports.scores.files import AGGREGATE, Marks, ScoreFile
+from advjury.detectors.aggregation import agree, agree_log_odds
+from advjury.evaluation.metrics import detection
+from advjury.scorefiles.files import AGGREGATE, Marks, ScoreFile
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,22 @@ from functools import partial
 
 from torch import Tensor
 
-from advjury import ranks
 from advjury.attacks import Suite
 from advjury.callbacks.writers import describe_arms
 from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
-from advjury.detectors.protocols import Arm, examples, family
 from advjury.detectors.target import MOST_GUIDES, JuryTarget
 from advjury.errors import InputError
-from advjury.experiment.features import STATE, FeatureJob, Features
+from advjury.evaluation.metrics import detection
+from advjury.evaluation.protocols import Arm, examples, family
+from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.folder import Stage
 from advjury.experiment.hardening import balanced
 from advjury.experiment.roster import Roster
 from advjury.experiment.side_by_side import Task, fit_heads
-from advjury.metrics import detection
-from advjury.storage import fingerprint, read_tensors, write_tensors
-from advjury.tables import FeatureTable
+from advjury.experiment.stages.features import STATE, FeatureJob, Features
+from advjury.support import ranks
+from advjury.support.storage import fingerprint, read_tensors, write_tensors
 
 
 @dataclass

@@ -7,17 +7,17 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 
 from advjury.callbacks.dashboards import log_images, log_picture, log_table
+from advjury.evaluation.adaptive import adaptive_rows
+from advjury.evaluation.results import Row, attack_rows, is_adaptive, result_rows, summarise
+from advjury.evaluation.tables import ScoreTable
 from advjury.experiment.folder import RunFolder
-from advjury.reports.adaptive import adaptive_rows
 from advjury.reports.charts import pen
 from advjury.reports.outline import outline
 from advjury.reports.page import render_page
-from advjury.reports.results import Row, attack_rows, is_adaptive, result_rows, summarise
 from advjury.reports.run import Run
 from advjury.reports.sections import groups
-from advjury.reports.sheets import csv_text
 from advjury.reports.terminal import print_adaptive, print_guard, print_results
-from advjury.tables import ScoreTable
+from advjury.support.sheets import csv_text
 
 
 class Publisher:

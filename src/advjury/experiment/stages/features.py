@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 
-from advjury import ranks
 from advjury.attacks import Group, Suite
 from advjury.attacks.sharing import SharedSearches
 from advjury.callbacks.writers import RowCollector, TableWriter
-from advjury.chunks import pass_size
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.attacked import classifier_inputs
 from advjury.detectors import Detector
+from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.config import Experiment
-from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
+from advjury.experiment.runner import Context
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks import Classifier
-from advjury.storage import fingerprint, read_tensors, write_tensors
-from advjury.tables import FeatureTable
+from advjury.support import ranks
+from advjury.support.chunks import pass_size
+from advjury.support.storage import fingerprint, read_tensors, write_tensors
 
 STATE, _FEATURES = "state.safetensors", "features.safetensors"
 

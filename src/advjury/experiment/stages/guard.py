@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advjury import ranks
 from advjury.datamodules.stores import Images
 from advjury.detectors.jury import Jury
 from advjury.errors import require
-from advjury.experiment.fitting import Fitting
+from advjury.evaluation.metrics import mead
+from advjury.experiment.stages.fit import Fitting
 from advjury.guard import Guard, files
 from advjury.guard.harmless import CHANGES
-from advjury.metrics import mead
-from advjury.networks.models import ModelSpec
-from advjury.storage import fingerprint, read_json
+from advjury.networks.loading.models import ModelSpec
+from advjury.support import ranks
+from advjury.support.storage import fingerprint, read_json
 
 MOST_NATURALS = 5000  # beyond this, more images hardly move a quantile
 

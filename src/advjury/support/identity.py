@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from advjury.storage import fingerprint
+from advjury.support.storage import fingerprint
 
 _INSTALLED = {"site-packages", "dist-packages"}
 

@@ -9,16 +9,17 @@ from typing import Any
 import joblib
 from torch import Tensor
 
-from advjury import ranks
 from advjury.callbacks.writers import describe_arms
-from advjury.detectors import EPS, Shallow, protocols
+from advjury.detectors import EPS, Shallow
 from advjury.detectors.jury import Jury
-from advjury.detectors.protocols import Arm, family
+from advjury.evaluation import protocols
+from advjury.evaluation.protocols import Arm, family
+from advjury.evaluation.tables import FeatureTable, ScoreTable
 from advjury.experiment.config import Evaluation
-from advjury.experiment.features import FeatureJob
-from advjury.experiment.fitting import Fitting
-from advjury.storage import fingerprint
-from advjury.tables import FeatureTable, ScoreTable
+from advjury.experiment.stages.features import FeatureJob
+from advjury.experiment.stages.fit import Fitting
+from advjury.support import ranks
+from advjury.support.storage import fingerprint
 
 _SCORES = "scores.safetensors"
 

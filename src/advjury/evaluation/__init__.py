@@ -1,0 +1,1 @@
+"""Score tables, MEAD and DSS's protocol, their metrics, and the rows of results."""

@@ -1,0 +1,87 @@
+"""What is stored for each attack group: detectors' features, and their scores."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from advjury.errors import DamagedFileError
+from advjury.support.storage import read_tensors, write_tensors
+
+
+@dataclass
+class FeatureTable:
+    """N source images under one group's A attacks, with M noisy copies each (0 or 1).
+
+    The versions of an image are always in the order clean, attacked, noisy.
+    """
+
+    group: str
+    budget: str
+    arms: list[dict[str, Any]]
+    """Each attack's `name`, `attack`, `norm` and `eps`; an adaptive one's `against` and `steps`."""
+    ids: Tensor
+    """[N]."""
+    correct: Tensor
+    """[N] bool: the clean image is classified correctly."""
+    fooled: Tensor
+    """[N, A] bool."""
+    stalled: Tensor
+    """[N, A] bool: the attack met a zero or non-finite gradient."""
+    harmless: Tensor
+    """[N, M] bool: the noise left the prediction as it was."""
+    examples: Tensor
+    """[E, 1 + A, C, H, W] uint8: the first few images and their variants."""
+    values: dict[str, Tensor]
+    """By detector, the features [N, 1 + A + M, F]."""
+
+    def versions(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Split `values` into the clean [N, 1, ...], attacked [N, A, ...] and noisy images'."""
+        sizes = [1, self.fooled.shape[1], self.harmless.shape[1]]
+        clean, attacked, noisy = values.split(sizes, 1)
+        return clean, attacked, noisy
+
+    def rows(self, keep: Tensor) -> Self:
+        """The table of the images where `keep` [N] is true."""
+        columns = ("ids", "correct", "fooled", "stalled", "harmless")
+        return dataclasses.replace(
+            self,
+            values={name: value[keep] for name, value in self.values.items()},
+            **{name: getattr(self, name)[keep] for name in columns},
+        )
+
+    def save(self, path: Path) -> None:
+        """Write one safetensors file."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        about = {name: value for name, value in vars(self).items() if name not in tensors}
+        about["values"] = list(self.values)
+        tensors |= {f"values/{name}": value for name, value in self.values.items()}
+        write_tensors(path, tensors, about)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Read what `save` wrote."""
+        tensors, about = read_tensors(path)
+        try:
+            about["values"] = {name: tensors.pop(f"values/{name}") for name in about["values"]}
+            about.update(tensors)
+            return cls(**about)
+        except (KeyError, TypeError):
+            raise DamagedFileError(f"'{path}' is no {cls.__name__}. Check the path.") from None
+
+
+@dataclass
+class ScoreTable(FeatureTable):
+    """As a `FeatureTable`, but `values` are float64 scores [N, 1 + A + M].
+
+    Metrics and reports read nothing else.
+    """
+
+    suite: str
+    protocol: str
+    keep_misclassified: bool
+    detectors: dict[str, dict[str, Any]]
+    """By detector: `fitted_on`; a member's `calibration`, the slope and intercept from score to
+    log-odds; an aggregate's or fusion's `members`; and, under adaptive attacks, the `threshold`."""

@@ -1,0 +1,1 @@
+"""The stages of a run. `experiment/pipeline.py` has their order."""

@@ -1,0 +1,1 @@
+"""Making a classifier from checkpoints, hubs and users' code."""

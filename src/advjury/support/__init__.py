@@ -1,0 +1,1 @@
+"""What every layer uses: files, identities, random draws, ranks and settings."""
