@@ -7,7 +7,7 @@ from advjury import configs
 from advjury.cli.modules import read_command
 from advjury.experiment.config import read_experiment
 from advjury.experiment.pipeline import Pipeline
-from advjury.support.settings import read_yaml
+from advjury.support.yaml_files import read_yaml
 from tests.helpers import ROOT, command
 
 

@@ -21,7 +21,7 @@ from advjury.datamodules import Data, ImageDataModule
 from advjury.experiment import api, repeats
 from advjury.experiment.config import overlaid, with_bases
 from advjury.support.imports import import_object
-from advjury.support.settings import parse_yaml
+from advjury.support.yaml_files import parse_yaml
 from tests.helpers import ROOT, command
 from tests.test_data import write_official
 from tests.test_studies import shrunk, write_inputs

@@ -6,7 +6,8 @@ import pytest
 
 from advjury.errors import InputError
 from advjury.experiment.config import read_experiment
-from advjury.support.settings import build, parse_number, read_yaml
+from advjury.support.settings import build, parse_number
+from advjury.support.yaml_files import read_yaml
 
 
 @dataclass

@@ -24,7 +24,8 @@ from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
 from advjury.attacks.stored import FromFile
 from advjury.errors import InputError, require, unknown
-from advjury.support.settings import build, merge, read_yaml
+from advjury.support.settings import build, merge
+from advjury.support.yaml_files import read_yaml
 
 # A suite's `eps` reaches the first kind only.
 _BOUNDED: tuple[type[Attack], ...] = (FGSM, BIM, PGD, APGD, FAB, Square, AutoAttack)

@@ -17,8 +17,9 @@ from advjury.datamodules import Data
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.single import SingleRun
-from advjury.support.settings import build, merge, read_yaml
+from advjury.support.settings import build, merge
 from advjury.support.storage import safe_name
+from advjury.support.yaml_files import read_yaml
 
 # Trainer arguments that change how a run is shown or placed, but not what it learns.
 _INCIDENTAL = (

@@ -14,7 +14,8 @@ from advjury.detectors import Detector
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.hardware import Hardware
 from advjury.reports.study import Study
-from advjury.support.settings import build, merge, parse_yaml, read_yaml
+from advjury.support.settings import build, merge
+from advjury.support.yaml_files import parse_yaml, read_yaml
 
 _SINGLY = "one_at_a_time"
 

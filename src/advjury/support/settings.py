@@ -1,10 +1,9 @@
-"""From YAML to objects. A constructor's signature is its schema."""
+"""From settings to objects. A constructor's signature is its schema."""
 
 import dataclasses
 import inspect
 import json
 import math
-import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -12,13 +11,10 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import pydantic
-import yaml
 
-from advjury.errors import InputError, require, unknown
+from advjury.errors import InputError, unknown
 
 T = TypeVar("T")
-
-_MOST_BYTES, _MOST_LEVELS, _MOST_VALUES = 1_000_000, 50, 1_000_000
 
 
 def parse_number(value: Any, name: str) -> float:
@@ -34,78 +30,6 @@ def parse_number(value: Any, name: str) -> float:
     if isinstance(value, bool) or not math.isfinite(number):
         raise InputError(f"{name} must be a number such as 0.03 or 8/255, not {value!r}.")
     return number
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars, so `no` is text, `010` is ten and `1e-3` a number; no duplicate keys."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    problem = f"'{key.value}' appears twice; merge the two"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.yaml_implicit_resolvers = {}
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?\d+(_\d{3})*",
-    "float": r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|\.inf",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
-
-
-def parse_yaml(text: str | bytes, source: object) -> Any:
-    """The value of a YAML text. Bytes may be UTF-8 or, with a byte order mark, UTF-16."""
-    try:
-        depth = 0
-        for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            require(
-                depth <= _MOST_LEVELS, f"{source} nests over {_MOST_LEVELS} levels. Flatten it."
-            )
-        content = yaml.load(text, _Loader)
-        _check_expanded_size(content, source)
-        return content
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise InputError(f"{source}{line} is not valid YAML: {error.problem}.{hint}") from None
-    except yaml.YAMLError:
-        raise InputError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def _check_expanded_size(content: Any, source: object) -> None:
-    """Aliases can make a short text stand for an endless value."""
-    pending, count = [content], 0
-    while pending:
-        item = pending.pop()
-        if isinstance(item, dict | list):
-            pending += item.values() if isinstance(item, dict) else item
-            count += len(item)
-        if count > _MOST_VALUES:
-            raise InputError(f"The aliases in {source} expand to over a million values. Use fewer.")
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping that a YAML file holds."""
-    try:
-        small = path.stat().st_size <= _MOST_BYTES
-        require(small, f"{path} is over 1 MB, too large for settings. Is it the right file?")
-        content = parse_yaml(path.read_bytes(), path)
-    except OSError as error:
-        raise InputError(f"Cannot read '{path}': {error.strerror}. Check the path.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold `key: value` settings, but holds {content!r:.40}.")
-    return content
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
