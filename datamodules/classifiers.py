@@ -10,21 +10,20 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from advjury.datamodules.sources import find_file
 from advjury.datamodules.splits import Data
 from advjury.datamodules.stores import predict
-from advjury.errors import InputError, require
+from advjury.errors import InputError, first_line, require
 from advjury.networks import Classifier
 from advjury.networks.loading.hubs import is_published, look_up
 from advjury.networks.loading.models import ModelSpec, own_network, unwrapped
 from advjury.networks.loading.outputs import Outputs, find_adapter
 from advjury.networks.loading.weights import find_weights, load_weights
 from advjury.networks.precision import Precision
-from advjury.support.identity import identify
+from advjury.support.identity import identify_network
 from advjury.support.storage import file_hash, read_checkpoint
 
 _PROBES = 3
@@ -206,7 +205,7 @@ class SavedClassifier:
         if path:
             load_weights(network, checkpoint, path, self.checkpoint_key)
         data.prepare_for(_shape_wishes(getattr(network, "exported_shape", None)))
-        code = code or identify([self.init_args, *map(_outline, network.modules())])
+        code = code or identify_network(network, self.init_args)
         return ModelSpec(None, data.shape, _MARKER, self.mean, self.std, code=code), network
 
     def _width(self, spec: ModelSpec, checkpoint: Any, path: Path) -> int:
@@ -232,23 +231,6 @@ def _shape_wishes(shape: Any) -> dict[str, Any]:
     return {"channels": shape[0], "size": list(shape[1:])} if shape else {}
 
 
-def _outline(module: nn.Module) -> list[Any]:
-    """A module's class and plain attributes: what decides its outputs beside its state dict."""
-
-    def plain(value: Any) -> bool:
-        if isinstance(value, list | tuple):
-            return all(map(plain, value))
-        if isinstance(value, Tensor):
-            return value.grad_fn is None
-        return isinstance(value, int | float | str | np.ndarray)
-
-    own = {k: v for k, v in vars(module).items() if k != "training" and k[0] != "_" and plain(v)}
-    unsaved = {
-        name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)
-    }
-    return [type(module), own, unsaved]
-
-
 @contextmanager
 def _trying(data: Data) -> Iterator[None]:
     try:
@@ -256,8 +238,7 @@ def _trying(data: Data) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # a user's model can raise anything
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:160]
         raise InputError(
-            f"The classifier fails on images of shape {list(data.shape)} ({cause}). "
+            f"The classifier fails on images of shape {list(data.shape)} ({first_line(error)}). "
             "Set `data.size` and `data.channels` to what it takes."
         ) from error

@@ -193,6 +193,12 @@ def test_import_paths_and_changed_code(tmp_path):
     assert load(model="my_nets.py:make", **settings).fingerprint() != first.fingerprint()
 
 
+def test_a_networks_code_has_the_hash_that_the_first_release_stored(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.6.0")  # torch's own layers count by it
+    network = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
+    assert SavedClassifier(model=network).spec(Data(X)).code == "555b91fbfe8c7a37"
+
+
 @pytest.mark.parametrize("kind", [Net, Rigid])
 def test_exported_with_a_static_batch(kind):
     network, data = kind().eval(), Data(X)

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -183,6 +185,31 @@ def test_a_callables_description_follows_its_code_and_settings():
     )
     assert len(described(*different)) == 6
     assert len(described(closure(1), closure(1), Shifter(1), Shifter(1))) == 2
+
+
+def test_an_installed_attack_is_described_by_the_settings_that_it_encloses():
+    def installed(by):
+        def attack(model, x, y):
+            return x + by
+
+        attack.__module__ = "torch"
+        return Custom(function=attack).describe()
+
+    assert installed(1) == installed(1) != installed(2)
+
+
+def test_a_callables_description_follows_its_helpers_and_not_the_process(tmp_path):
+    code = (
+        "def step(x, kind): return x + %s * (kind in {'a', 'b', 'c'})\n"
+        "def attack(model, x, y, kinds): return step(x, min(kinds))"
+    )
+    settings = {"function": f"{tmp_path}/mine.py:attack", "init_args": {"kinds": {"a", "b", "c"}}}
+    (tmp_path / "mine.py").write_text(code % 0.1)
+    first = Custom(**settings).describe()
+    script = f"from advjury.attacks import Custom; print(Custom(**{settings}).describe())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == f"{first}\n"
+    (tmp_path / "mine.py").write_text(code % 0.2)
+    assert Custom(**settings).describe() != first
 
 
 def test_bad_callables_are_explained(classifier):

@@ -4,8 +4,7 @@ import functools
 import inspect
 import random
 import re
-import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,10 +17,10 @@ from advjury.attacks.base import Attack
 from advjury.attacks.problem import Problem
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
+from advjury.support.identity import identify
 from advjury.support.imports import import_object
 from advjury.support.randomness import derive_seed
-from advjury.support.settings import parse_number
-from advjury.support.storage import fingerprint
+from advjury.support.settings import parse_number, plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +60,10 @@ class Custom(Attack):
                 inspect.signature(target).bind_partial(**self._arguments())
             except TypeError as error:
                 raise InputError(f"{_name(target)} {error}. Check init_args.") from None
+        # An installed function counts by name, but the values that it closes over are settings.
+        enclosed = inspect.getclosurevars(target).nonlocals if inspect.isfunction(target) else None
         # Taken now, since an attack object may keep notes on itself as it runs.
-        object.__setattr__(self, "_contents", fingerprint(_contents([target, self.init_args])))
+        object.__setattr__(self, "_contents", identify([target, enclosed, self.init_args]))
 
     @property
     def effort(self) -> str:
@@ -73,7 +74,7 @@ class Custom(Attack):
         return 100
 
     def describe(self) -> dict[str, Any]:
-        own = {"function": self.effort, "init_args": _contents(self.init_args)}
+        own = {"function": self.effort, "init_args": plain(self.init_args)}
         return super().describe() | own | {"contents": vars(self)["_contents"]}
 
     def search(self, problem: Problem) -> Tensor:
@@ -151,43 +152,3 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
 def _name(value: Any) -> str:
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{named.__module__}.{named.__qualname__}"
-
-
-def _contents(value: Any, depth: int = 0) -> Any:
-    """Plain values that change with a callable's code and settings, but not between processes."""
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, Tensor):
-        return fingerprint(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return fingerprint(repr(value.tolist()))
-    if isinstance(value, types.ModuleType):
-        return value.__name__
-    if depth > 8:
-        return _name(value)
-    inner = functools.partial(_contents, depth=depth + 1)
-    if isinstance(value, Mapping):
-        return {str(key): inner(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [inner(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(repr(inner(item)) for item in value)
-    if isinstance(value, types.CodeType):
-        return [value.co_code.hex(), inner(value.co_consts), list(value.co_names)]
-    if isinstance(value, types.FunctionType):
-        used = inspect.getclosurevars(value)
-        constants = {k: v for k, v in used.globals.items() if isinstance(v, int | float | str)}
-        return inner(
-            [value.__code__, value.__defaults__, value.__kwdefaults__, used.nonlocals, constants]
-        )
-    if isinstance(value, types.MethodType):
-        return inner([value.__func__, value.__self__])
-    if isinstance(value, functools.partial):
-        return inner([value.func, value.args, value.keywords])
-    if inspect.isclass(value):
-        methods = {k: v.__code__ for k, v in vars(value).items() if inspect.isfunction(v)}
-        return [_name(value), inner(methods)]
-    if isinstance(value, nn.Module):
-        settings = {k: v for k, v in vars(value).items() if not k.startswith("_")}
-        return inner([type(value), settings, value.state_dict()])
-    return inner([type(value), getattr(value, "__dict__", None)])

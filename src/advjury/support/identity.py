@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from advjury.support.storage import fingerprint
 
@@ -34,6 +34,28 @@ def identify(thing: Any, ignored: Iterable[Any] = ()) -> str:
             parts = list(_parts(item))
             pending += [*parts, len(parts)]
     return digest.hexdigest()[:16]
+
+
+def identify_network(network: nn.Module, init_args: Mapping[str, Any] | None) -> str:
+    """A hash of a network's code and settings, which its weights and its mode leave unchanged."""
+    return identify([init_args, *map(_outline, network.modules())])
+
+
+def _outline(module: nn.Module) -> list[Any]:
+    """A module's class and plain attributes: what decides its outputs beside its state dict."""
+
+    def plain(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(plain, value))
+        if isinstance(value, Tensor):
+            return value.grad_fn is None
+        return isinstance(value, int | float | str | np.ndarray)
+
+    own = {k: v for k, v in vars(module).items() if k != "training" and k[0] != "_" and plain(v)}
+    unsaved = {
+        name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)
+    }
+    return [type(module), own, unsaved]
 
 
 def _parts(item: Any) -> Iterator[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from advjury.errors import InputError
+from advjury.errors import InputError, first_line
 from advjury.networks.loading.models import import_timm, timm_config, torchvision_weights
 
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos")
@@ -77,8 +77,7 @@ def _downloading(architecture: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each library's HTTP client has errors of its own
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0][:120]
         raise InputError(
-            f"The weights of {architecture} could not be downloaded ({cause}). "
+            f"The weights of {architecture} could not be downloaded ({first_line(error)}). "
             "Check the network, or name a `checkpoint`."
         ) from None
