@@ -1,12 +1,16 @@
+import shlex
 import subprocess
 import sys
 
 import pytest
+import yaml
 
 from advjury import configs
 from advjury.cli.modules import read_command
+from advjury.datamodules import Data
 from advjury.experiment.config import read_experiment
 from advjury.experiment.pipeline import Pipeline
+from advjury.support.storage import fingerprint
 from advjury.support.yaml_files import read_yaml
 from tests.helpers import ROOT, command
 
@@ -76,7 +80,15 @@ def test_help_imports_nothing_heavy(arguments):
         ),
         ("fit --config classifier --trainer.max_epoch 1", "Did you mean 'max_epochs'"),
         ("fit --config classifier --data.images.sorce x", "Did you mean 'source'"),
-        ("fit --config classifier --model.lr x", "In model.lr: Expected a float"),
+        ("fit --config classifier --model.lr x", "model.lr must be a number such as 0.03 or 8/255"),
+        ("fit --config classifier --model.lr", "--model.lr needs a value"),
+        ("fit --config classifier --model Clasifier", "Did you mean 'ClassifierModule'"),
+        ("fit --config classifier --model torch.nn.Linear", "is no LightningModule"),
+        ("fit --model ClassifierModule", "data.class_path is missing"),
+        (
+            "fit --config classifier --trainer.callbacks=Timer --trainer.callbacks.duraton=1",
+            "Did you mean 'duration'",
+        ),
         ("fit --config classifier --ckpt_path none.ckpt", "no checkpoint at 'none.ckpt'"),
         ("fit --config shallow", "Train the classifier first"),
         ("test --config classifier", "Run `fit` first"),
@@ -107,3 +119,126 @@ def test_a_sweep_trial_gets_its_settings_and_its_own_folder(smoke_run, monkeypat
     run = read_command(sweep["command"][3], [*sweep["command"][4:-1], *flags, classifier])
     assert run.out.parts == ("runs", "shallow", "trial7") and run.logger == "wandb"
     assert run.module.hparams["width"] == run.module.hparams["lr"] == 64
+
+
+def read(arguments):
+    return read_command("fit", shlex.split(arguments))
+
+
+@pytest.mark.parametrize(
+    ("section", "mistake"),
+    [
+        ("model", "lr=fast"),
+        ("model", "lr=8/0"),
+        ("model", "lr=null"),
+        ("model", "shift=1.5"),
+        ("model", "shift=true"),
+        ("model", "shfit=1"),
+        ("model", "mean=grey"),
+        ("model", "optimizer=adma"),
+        ("model", "attack.attack=pdg"),
+        ("data.images", "sorce=mnist"),
+        ("data.images", "fit=half"),
+        ("data.images", "resize=corp"),
+    ],
+)
+def test_run_and_fit_explain_a_mistake_alike(section, mistake, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    place = {"model": "classifier", "data.images": "data"}[section]
+    assert command("run", "smoke", "--set", f"{place}.{mistake}") == 2
+    expected = capsys.readouterr().err.replace(place, section, 1)
+    assert command("fit", "--config", "classifier", f"--{section}.{mistake}") == 2
+    assert capsys.readouterr().err == expected
+
+
+def test_run_and_fit_read_fractions(tmp_path):
+    settings = read_experiment("smoke", [], ["data.fit=64/255"])
+    pipeline = Pipeline("smoke", settings)
+    assert pipeline.experiment.data.fit == 64 / 255
+    (tmp_path / "a.yaml").write_text("model: {init_args: {momentum: 1/2}}")
+    run = read(f"-c classifier -c {tmp_path}/a.yaml --model.lr 8/255 --data.images.fit 1/4")
+    assert (run.module.hparams.lr, run.module.hparams.momentum) == (8 / 255, 0.5)
+    assert run.data.images.fit == 0.25
+    as_decimals = f"--model.lr {8 / 255} --model.momentum 0.5 --data.images.fit 0.25"
+    assert run.settings == read(f"-c classifier {as_decimals}").settings
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "value"),
+    [
+        ("--model.init_args.lr=2", "lr", 2),
+        ("--model.init_args '{lr: 2}'", "lr", 2),
+        ("--model '{class_path: ClassifierModule, init_args: {lr: 2}}'", "shift", 2),
+        ("--model InpainterModule --model.width 4", "lr", 3e-3),
+        ("--model advjury.lightning_modules.EPSModule", "lr", 3e-3),
+        ("--model.flip yes", "flip", True),
+        ("--model.mean [0.5] --model.mean+ 0.25", "mean", [0.5, 0.25]),
+        ("--model.lr .inf", "lr", float("inf")),
+    ],
+)
+def test_lightning_clis_notations(flags, name, value):
+    assert read(f"--config classifier {flags}").module.hparams[name] == value
+
+
+def test_a_dataclass_changes_by_field_and_text_stays_text():
+    flags = "--data.images.fit 9 --data.images '{seed: 3}' --data.images.data_dir 1.10"
+    assert read(f"--config classifier {flags}").data.images == Data(fit=9, seed=3, data_dir="1.10")
+
+
+OWN = """
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.cli import OptimizerCallable
+from advjury.datamodules import ImageDataModule
+
+class Mine(LightningModule):
+    def __init__(
+        self, body: torch.nn.Module, optimizer: OptimizerCallable, eps: float = 0, **kwargs
+    ):
+        super().__init__()
+        self.body, self.eps, self.rest = body, eps, kwargs
+        self.optimizer = optimizer(body.parameters())
+
+class Images(ImageDataModule):
+    def __init__(self, share: float = 1, **kwargs):
+        super().__init__(seed=7, **kwargs)
+        self.share = share
+"""
+
+
+def test_own_classes_take_objects_fractions_and_their_parents_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "own_classes.py").write_text(OWN)
+    body = {"class_path": "torch.nn.Linear", "init_args": {"in_features": 2, "out_features": 3}}
+    model = {"init_args": {"body": body, "eps": "8/255"}, "dict_kwargs": {"extra": 1}}
+    config = {"model": {"class_path": "own_classes.Mine"} | model, "data": "own_classes.py:Images"}
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump(config))
+    run = read(
+        "-c a.yaml --model.body.out_features 5 --model.optimizer SGD --model.optimizer.lr 0.3 "
+        "--data.share 1/2 --data.batch_size 6 "
+        "--trainer.callbacks+ LearningRateMonitor"
+    )
+    assert run.module.body.weight.shape == (5, 2) and run.module.optimizer.defaults["lr"] == 0.3
+    assert (run.module.eps, run.module.rest) == (8 / 255, {"extra": 1})
+    assert (run.data.share, run.data.batch_size, run.data.seed) == (0.5, 6, 7)
+    assert run.settings["model"]["body"]["init_args"]["out_features"] == 5
+    assert [type(callback).__name__ for callback in run.trainer["callbacks"]] == [
+        "LearningRateMonitor"
+    ]
+
+
+def test_a_printed_config_gives_the_same_run(tmp_path, capsys):
+    assert command("fit", "--config", "classifier", "--model.lr", "1/4", "--print_config") == 0
+    (tmp_path / "a.yaml").write_text(capsys.readouterr().out)
+    assert read_yaml(tmp_path / "a.yaml")["model"]["init_args"]["lr"] == 0.25
+    assert read(f"-c {tmp_path}/a.yaml").settings == read("-c classifier --model.lr 0.25").settings
+    assert command("fit", "--model.help", "ClassifierModule") == 0
+    assert "Mirror half of the training images" in capsys.readouterr().out
+
+
+def test_a_fit_has_the_settings_that_the_first_release_keyed_it_by():
+    assert (
+        fingerprint(read("--config classifier --trainer.accelerator cpu").settings)
+        == "bc69351998ef1641"
+    )

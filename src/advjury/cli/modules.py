@@ -4,7 +4,6 @@ import inspect
 import json
 import os
 import re
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,11 +11,12 @@ import jsonargparse
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from advjury import configs
-from advjury.datamodules import Data
+from advjury import configs, datamodules, lightning_modules  # noqa: F401 (for short class names)
+from advjury.cli.sections import Section
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.single import SingleRun
+from advjury.support.imports import import_object
 from advjury.support.settings import build, merge
 from advjury.support.storage import safe_name
 from advjury.support.yaml_files import read_yaml
@@ -30,26 +30,43 @@ _INCIDENTAL = (
     "enable_model_summary",
 )
 _HARDWARE = tuple(inspect.signature(Hardware).parameters)
+_BASES: dict[str, Any] = {"model": LightningModule, "data": LightningDataModule}
 
 
 def read_command(command: str, arguments: list[str]) -> SingleRun:
     """Parse the arguments, and make the module and datamodule that they describe."""
-    files, rest = _config_files(arguments)
     parser = _parser(command)
+    names, rest = _take(arguments, r"-c|--config")
+    if any(re.match(r"(-h|--help|--[\w.]+\.help)(=|$)", word) for word in rest):
+        parser.parse_args(rest)  # prints and exits
+    flags, rest = _take(rest, r"--(model|data)(\..+)?")
+    require(
+        names or any(flag.startswith("--model") for flag, _ in flags),
+        f"{command} needs --config: a YAML file, or one of {', '.join(configs.bundled('modules'))}.",
+    )
+    files = [configs.locate(name, "modules", "overlays") for _, name in names]
     given: dict[str, Any] = {}
     for file in files:
         given = merge(given, read_yaml(file))
-    if not {"-h", "--help"} & {*rest} and not any(flag.endswith(".help") for flag in rest):
-        require(
-            files or any(flag.startswith("--model") for flag in rest),
-            f"{command} needs --config: a YAML file, or one of {', '.join(configs.bundled('modules'))}.",
-        )
+    sections = {where: Section(where, base) for where, base in _BASES.items()}
+    for where, section in sections.items():
+        section.read("", given.pop(where, None))
+    for flag, text in flags:
+        where, _, key = flag.removeprefix("--").partition(".")
+        sections[where].read_flag(key, text)
+
+    rest = ["--config", json.dumps(given), *rest] if given else rest
     try:
-        options = parser.parse_args(["--config", json.dumps(given), *rest] if given else rest)
+        options = parser.parse_args([w for w in rest if not w.startswith("--print_config")])
         if options.data_dir is not None:
-            options["data.init_args.images.data_dir"] = options.data_dir
-        plain = json.loads(parser.dump(options, format="json"))
+            sections["data"].read("images.data_dir", options.data_dir)
+        model, make_model = sections["model"].checked()
+        data, make_data = sections["data"].checked()
+        # With every default filled in, as --print_config shows it and as a stage's key holds it.
+        whole = parser.parse_args(rest, parser.parse_object({"model": model, "data": data}))
+        plain = json.loads(parser.dump(whole, format="json"))
         made = parser.instantiate(options)
+        module, datamodule = make_model(), make_data()
     except (jsonargparse.ArgumentError, ValueError) as error:
         raise _short(error, parser) from None
 
@@ -74,12 +91,12 @@ def read_command(command: str, arguments: list[str]) -> SingleRun:
     if "WANDB_SWEEP_ID" in os.environ:  # each trial of a sweep needs a folder of its own
         out /= safe_name(os.environ.get("WANDB_RUN_ID", "trial"))
     trainer = {k: plain["trainer"][k] for k in changed if k not in _INCIDENTAL and changed[k] != []}
-    settings = {section: _settings(plain[section]) for section in ("model", "data")}
+    settings = {where: _settings(plain[where]) for where in sections}
     settings["trainer"] = trainer | {"precision": hardware.precision}
     checkpoint = Path(options.ckpt_path) if options.ckpt_path else None
     return SingleRun(
-        made.model,
-        made.data,
+        module,
+        datamodule,
         hardware,
         changed,
         settings,
@@ -108,23 +125,26 @@ def _parser(command: str) -> LightningArgumentParser:
     )
     parser.add_argument("--checkpoint_seconds", type=float, default=120, help="Within an epoch.")
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, sub_configs=True)
-    parser.add_lightning_class_args(LightningModule, "model", subclass_mode=True)
-    parser.add_lightning_class_args(LightningDataModule, "data", subclass_mode=True)
+    for where, base in _BASES.items():  # a `Section` reads, checks and makes these
+        parser.add_lightning_class_args(base, where, subclass_mode=True, required=False)
     return parser
 
 
-def _config_files(arguments: list[str]) -> tuple[list[Path], list[str]]:
-    """Take `--config` out: those files get the same care as an experiment's."""
-    files, rest, words = [], [], iter(arguments)
+def _take(arguments: list[str], pattern: str) -> tuple[list[tuple[str, str]], list[str]]:
+    """The flags that match `pattern`, each with its value, and all the other words."""
+    taken, rest, words = [], [], iter(arguments)
     for word in words:
-        flag, equals, value = word.partition("=")
-        if flag in ("-c", "--config"):
-            value = value if equals else next(words, "")
-            require(value, "--config needs a file or a bundled name after it.")
-            files.append(configs.locate(value, "modules", "overlays"))
+        flag, equals, text = word.partition("=")
+        if re.fullmatch(pattern, flag):
+            value = text if equals else next(words, None)
+            if flag in ("-c", "--config"):
+                require(value, "--config needs a file or a bundled name after it.")
+            if value is None or (value.startswith("--") and not equals):
+                raise InputError(f"{flag} needs a value after it.")
+            taken.append((flag, value))
         else:
             rest.append(word)
-    return files, rest
+    return taken, rest
 
 
 def _settings(section: dict[str, Any]) -> dict[str, Any]:
@@ -149,8 +169,7 @@ def _short(error: BaseException, parser: LightningArgumentParser) -> InputError:
         name = (stray[1] or stray[2]).rpartition(".")[2]
         named = re.search(r"class_path '([\w.]+)'", text)
         if named:
-            module, _, attribute = named[1].rpartition(".")
-            owners = [*getattr(import_module(module), attribute).__mro__, Data]
+            owners = import_object(named[1]).__mro__
             known = [
                 key for owner in owners for key in inspect.signature(owner.__init__).parameters
             ]
