@@ -4,8 +4,6 @@ import copy
 import json
 import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -98,12 +96,20 @@ class SavedClassifier:
         weights = (value for value in plain.model.state_dict().values() if torch.is_tensor(value))
         dtype = next((w.dtype for w in weights if w.is_floating_point()), x.dtype)
 
+        @torch.no_grad()
         def run(images: Tensor) -> Any:
             return plain.model(plain.normalize(images).to(dtype))
 
-        with torch.no_grad(), _trying(data):
+        try:
             adapter = find_adapter(run, x, self.outputs, self.output_key)
             classes = adapter(plain, None, run(x)).shape[1]
+        except InputError:
+            raise
+        except Exception as error:  # a user's model can raise anything
+            raise InputError(
+                f"The classifier fails on images of shape {list(data.shape)} "
+                f"({first_line(error)}). Set `data.size` and `data.channels` to what it takes."
+            ) from error
         spec = replace(spec, classes=classes, **vars(adapter))
         classifier = spec.classifier(network, self.compile).cpu()
         classifier.precision = self.precision
@@ -229,16 +235,3 @@ class SavedClassifier:
 
 def _shape_wishes(shape: Any) -> dict[str, Any]:
     return {"channels": shape[0], "size": list(shape[1:])} if shape else {}
-
-
-@contextmanager
-def _trying(data: Data) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # a user's model can raise anything
-        raise InputError(
-            f"The classifier fails on images of shape {list(data.shape)} ({first_line(error)}). "
-            "Set `data.size` and `data.channels` to what it takes."
-        ) from error

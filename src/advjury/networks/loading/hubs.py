@@ -1,7 +1,5 @@
 """What torchvision and timm know about their models, and their published weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,13 +28,18 @@ class Published:
     def download(self) -> nn.Module:
         """The network with its published weights, which the library keeps for the next time."""
         library, _, name = self.architecture.partition(":")
-        with _downloading(self.architecture):
+        try:
             if library == "timm":
                 return import_timm().create_model(name, pretrained=True)
             from torchvision.models import get_model  # slow to import
 
             weights = torchvision_weights(name)
             return get_model(name.partition(".")[0], weights=weights, progress=False)
+        except Exception as error:  # each library's HTTP client has errors of its own
+            raise InputError(
+                f"The weights of {self.architecture} could not be downloaded "
+                f"({first_line(error)}). Check the network, or name a `checkpoint`."
+            ) from None
 
 
 def is_published(architecture: str | None) -> bool:
@@ -70,14 +73,3 @@ def _wishes(shape: tuple[int, ...], crop: float, interpolation: str) -> dict[str
         "crop": min(crop, 1.0),
         "interpolation": interpolation if interpolation in _INTERPOLATIONS else "bilinear",
     }
-
-
-@contextmanager
-def _downloading(architecture: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each library's HTTP client has errors of its own
-        raise InputError(
-            f"The weights of {architecture} could not be downloaded ({first_line(error)}). "
-            "Check the network, or name a `checkpoint`."
-        ) from None
