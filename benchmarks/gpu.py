@@ -24,7 +24,6 @@ from torch import Tensor, nn
 from advjury import Classifier
 from advjury.attacks import PGD, Group, load_suite
 from advjury.datamodules import ImageDataModule
-from advjury.detectors.jury import shared_features
 from advjury.experiment.roster import Roster
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks import Inpainter, build_network
@@ -119,9 +118,8 @@ def mead(module: ClassifierModule, batch: ImageBatch, suite: str) -> None:
     device, groups = batch.images.device, load_suite(suite).groups
     classifier = module.frozen().to(device)
     classifier.planned_passes = MEAD_IMAGES * sum(a.passes for g in groups for a in g.arms.values())
-    members = Roster(["fusion"]).assemble({"inpainter": Inpainter(3)}).members
-    for member in members.values():
-        member.to(device)
+    jury = Roster(["fusion"]).assemble({"inpainter": Inpainter(3)}).to(device)
+    for member in jury.members.values():
         if member.reference_split:
             member.fit_reference(classifier, batch.images, batch.labels % 2)
 
@@ -130,7 +128,7 @@ def mead(module: ClassifierModule, batch: ImageBatch, suite: str) -> None:
         found = []
         attacks = seconds(lambda: found.append(group.attack(classifier, batch)), device)
         versions = batch.images[:, None], found[0].variants
-        return attacks, seconds(partial(shared_features, members, classifier, *versions), device)
+        return attacks, seconds(partial(jury.features, classifier, *versions), device)
 
     timed, once, attacks, detectors = {}, 0.0, 0.0, 0.0
     for group in groups:

@@ -81,7 +81,7 @@ def detectors(options: argparse.Namespace) -> None:
     sections["data"] |= {"calibration": options.images}
     aurocs = []
     for tf32 in (True, False):
-        for kind in set(CLASSES.values()) - {CLASSES["custom"]}:
+        for kind in (own for own in CLASSES.values() if not own.wraps_code):
             kind.tolerates_tf32 = tf32
         out = options.out / ("tf32" if tf32 else "float32")
         for stage in (

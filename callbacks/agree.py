@@ -13,8 +13,11 @@ from torchmetrics.functional.classification import binary_auroc
 
 from advjury.attacks import load_suite
 from advjury.detectors.aggregation import Solver, agree, agree_log_odds
+from advjury.detectors.jury import Jury
 from advjury.errors import InputError, require, unknown
-from advjury.evaluation.metrics import detection, hardest
+from advjury.evaluation.metrics import Classes, detection
+from advjury.evaluation.results import mean_known
+from advjury.evaluation.tables import FeatureTable
 from advjury.networks import Classifier
 from advjury.support import ranks
 from advjury.support.chunks import by_version
@@ -31,7 +34,8 @@ class AgreeCallback(Callback):
     """Aggregates a module's detectors and logs MEAD's metrics, at validation and at test.
 
     The module offers its detectors through `detector_probabilities(images)` or, to avoid ties near
-    0 and 1, `detector_log_odds(images)`. Either returns `{name: tensor [N]}`.
+    0 and 1, `detector_log_odds(images)`. Either returns `{name: tensor [N]}`. A module with a fitted
+    `jury` and its `classifier` needs neither: all its members, fusions and aggregates are judged.
 
     For each detector and for `agree` it logs `val/<group>/<detector>/auroc` and `.../fpr95`, and
     their means over the groups as `val/<detector>/auroc` and `.../fpr95`.
@@ -54,11 +58,13 @@ class AgreeCallback(Callback):
         self.suite = None if attacks is None else load_suite(attacks, "attacks")
         self.classifier, self.solver = classifier, solver
         self._rows = ranks.GroupedRows()
+        self.means: dict[str, float] = {}
+        """The latest means over the groups, as `DETECTOR/METRIC`."""
         self._seen = 0
         self._target: Classifier | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        offers = ("detector_log_odds", "detector_probabilities")
+        offers = ("jury", "detector_log_odds", "detector_probabilities")
         require(any(hasattr(pl_module, name) for name in offers), _NO_DETECTORS)
 
     def on_validation_batch_end(
@@ -71,17 +77,10 @@ class AgreeCallback(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         for attacked in self._attacked(trainer, pl_module, batch, dataloader_idx):
-            copies = 1 + attacked.noisy.shape[1]
-            versions = attacked.images[:, None], attacked.noisy, attacked.variants
-            scores = by_version(partial(_log_odds, pl_module), *versions)
-            if not scores:
-                continue
-            scores["agree"] = self._aggregate(torch.stack(list(scores.values()), -1))
-            columns = {"fooled": attacked.fooled, "correct": attacked.correct}
-            for name, score in scores.items():
-                columns[f"negatives/{name}"] = score[:, :copies]
-                columns[f"positives/{name}"] = hardest(score[:, copies:], attacked.fooled)
-            self._rows[attacked.group].add(attacked.ids, columns)
+            if scores := self._scores(pl_module, attacked):
+                columns = {f"scores/{name}": own for name, own in scores.items()}
+                masks = {"fooled": attacked.fooled, "correct": attacked.correct}
+                self._rows[attacked.group].add(attacked.ids, columns | masks)
 
     on_test_batch_end = on_validation_batch_end
 
@@ -91,21 +90,30 @@ class AgreeCallback(Callback):
         values, by_detector = {}, defaultdict(list)
         for group, rows in self._rows.join().items():
             keep = rows["correct"] | (suite is None or suite.keep_misclassified)
-            positive = rows["fooled"].any(1) & keep
-            values[f"{group}/attack_success"] = float(positive.sum() / keep.sum())
-            for name in (k.removeprefix("positives/") for k in rows if k.startswith("positives/")):
-                negatives = rows[f"negatives/{name}"][keep].flatten()
-                for metric, value in _judge(negatives, rows[f"positives/{name}"][positive]).items():
+            for name in (k.removeprefix("scores/") for k in rows if k.startswith("scores/")):
+                classes = Classes.of(rows[f"scores/{name}"], rows["fooled"], keep)
+                values[f"{group}/attack_success"] = float(classes.is_positive.float().mean())
+                for metric, value in _judge(*classes.flat).items():
                     values[f"{group}/{name}/{metric}"] = value
                     by_detector[f"{name}/{metric}"].append(value)
-        values |= {name: float(torch.tensor(each).nanmean()) for name, each in by_detector.items()}
+        self.means = {name: mean_known(each) for name, each in by_detector.items()}
         self._rows.clear()
         self._seen, self._target = 0, None
-        for name, value in values.items():
+        for name, value in (values | self.means).items():
             shown = name == "agree/auroc"
             pl_module.log(f"{prefix}/{name}", value, prog_bar=shown, sync_dist=True)
 
     on_test_epoch_end = on_validation_epoch_end
+
+    def _scores(self, module: Any, batch: AttackedBatch | FeatureTable) -> dict[str, Tensor]:
+        """[N, 1 + A + M] by detector."""
+        if isinstance(batch, FeatureTable):
+            return module.jury.score(batch.values)
+        versions = batch.images[:, None], batch.variants, batch.noisy
+        if isinstance(getattr(module, "jury", None), Jury):
+            return module.jury.score(module.jury.features(module.classifier, *versions))
+        scores = by_version(partial(_log_odds, module), *versions)
+        return scores and scores | {"agree": self._aggregate(torch.stack([*scores.values()], -1))}
 
     def _aggregate(self, log_odds: Tensor) -> Tensor:
         if self.solver == "slsqp":
@@ -114,8 +122,8 @@ class AgreeCallback(Callback):
 
     def _attacked(
         self, trainer: Trainer, module: LightningModule, batch: Any, loader: int
-    ) -> Iterator[AttackedBatch]:
-        if isinstance(batch, AttackedBatch):
+    ) -> Iterator[AttackedBatch | FeatureTable]:
+        if isinstance(batch, AttackedBatch | FeatureTable):
             require(self.suite is None, "These batches are already attacked. Leave `attacks` out.")
             yield batch
             return

@@ -33,12 +33,14 @@ class RowCollector(Callback):
     on_predict_batch_end = on_test_batch_end  # type: ignore[assignment]
 
 
-class TableWriter(RowCollector):
-    """Writes what `EvaluationModule` found on one group, from which its scores are made."""
+class TableCollector(RowCollector):
+    """Makes a `table` of what `EvaluationModule` found on one group."""
 
-    def __init__(self, path: Path, group: Group) -> None:
+    table: FeatureTable
+
+    def __init__(self, group: Group) -> None:
         super().__init__()
-        self.path, self.group = path, group
+        self.group = group
         self._examples: Tensor | None = None
 
     def on_test_batch_start(
@@ -50,10 +52,10 @@ class TableWriter(RowCollector):
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._examples is not None
-        rows = self.rows[self.group.name].join()
+        rows = self.rows.pop(self.group.name).join()
         names = [key for key in rows if key.startswith("values/")]
         values = {name.removeprefix("values/"): rows.pop(name) for name in names}
-        table = FeatureTable(
+        self.table = FeatureTable(
             self.group.name,
             self.group.budget,
             describe_arms(self.group),
@@ -61,7 +63,6 @@ class TableWriter(RowCollector):
             values=values,
             **rows,
         )
-        ranks.on_root(lambda: table.save(self.path))
 
 
 class PredictionWriter(RowCollector):

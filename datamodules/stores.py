@@ -1,6 +1,7 @@
 """Where images are kept, and selections of them that are read only when asked for."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -106,6 +107,10 @@ class Images:
         chosen = self[rows]
         floats = _floats(chosen.pixels)
         return ImageBatch(chosen.ids, chosen._labels(floats), floats)
+
+    def batches(self, size: int) -> Iterator[ImageBatch]:
+        """All of them, `size` at a time."""
+        return (self.batch(slice(start, start + size)) for start in range(0, len(self), size))
 
     def held_on(self, device: torch.device) -> "Held | None":
         """A copy on a GPU, of images that are in memory and take a quarter of its room at most."""

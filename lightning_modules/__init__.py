@@ -1,5 +1,6 @@
 """The LightningModules. Each works alone, with a datamodule from `advjury.datamodules`."""
 
+from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.classifier import ClassifierModule
 from advjury.lightning_modules.dss import DSSModule
 from advjury.lightning_modules.eps import EPSModule
@@ -13,5 +14,6 @@ __all__ = [
     "EPSModule",
     "InpainterModule",
     "LiBReModule",
+    "Module",
     "ShallowModule",
 ]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from lightning.pytorch import LightningModule
@@ -41,6 +41,8 @@ class Module(LightningModule):
     """
 
     network: nn.Module
+    curriculum: ClassVar[type | None] = None
+    """For a module that learns from attacks: a class like `ShallowAttacks`, made from its section."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,6 +56,14 @@ class Module(LightningModule):
 
     def measure(self, batch: Any) -> dict[str, Tensor]:
         """Per-image values [N], whose means are logged at validation and test."""
+        return {}
+
+    def starting_from(self, classifier: Classifier) -> Self:
+        """Take note of the classifier, if the network is made from it."""
+        return self
+
+    def inputs(self) -> dict[str, str]:
+        """Hashes of what decides the weights, beside the settings and the data."""
         return {}
 
     def build(self, shape: Sequence[int], classes: int, seed: int = 0) -> Self:
@@ -202,7 +212,10 @@ class Module(LightningModule):
         """The module that a checkpoint holds. Unlike Lightning's, this imports nothing it names."""
         checkpoint = read_checkpoint(Path(checkpoint_path))
         about = cls._about(checkpoint, checkpoint_path)
+        classifier = changes.pop("classifier", None)
         module = build(cls, checkpoint.get("hyper_parameters", {}) | changes, str(checkpoint_path))
+        if classifier is not None:
+            module.starting_from(classifier)
         module.adopt(about)
         check_weights(module.state_dict(), checkpoint["state_dict"], checkpoint_path)
         module.load_state_dict(checkpoint["state_dict"])

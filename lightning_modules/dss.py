@@ -1,14 +1,16 @@
 """DSS as a LightningModule: features over the epoch, logistic regression at its end."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from advjury.detectors import DSS
-from advjury.detectors.jury import shared_features
+from advjury.detectors.jury import Jury
 from advjury.errors import require
+from advjury.evaluation.protocols import example_rows, feature_columns, joined_examples
+from advjury.evaluation.tables import FeatureTable
 from advjury.lightning_modules.detecting import DetectingModule
 from advjury.lightning_modules.inpainter import InpainterModule
 from advjury.networks import Inpainter
@@ -55,6 +57,14 @@ class DSSModule(DetectingModule):
         # DDP refuses a module with nothing to train.
         self.anchor = nn.Parameter(torch.zeros(()))
 
+    @classmethod
+    def around(cls, detector: DSS, shape: Sequence[int], classes: int) -> Self:
+        """A module that fits `detector` itself, also from tables that hold its features alone."""
+        module = cls()
+        module.network, module._inpainter = detector, (detector.inpainter,)
+        module._built_for = list(shape), classes
+        return module
+
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
         return DSS(self._inpainter[0] if self._inpainter else Inpainter(shape[0]), **self.hparams)
 
@@ -74,18 +84,16 @@ class DSSModule(DetectingModule):
         super().on_train_start()
         require(self._inpainter, "Fitting DSS needs `inpainter`, a checkpoint of InpainterModule.")
 
-    def training_step(self, batch: AttackedBatch, batch_idx: int) -> None:
-        with torch.no_grad():
-            versions = batch.images[:, None], batch.noisy, batch.variants
-            features = shared_features({"": self.network}, self.classifier, *versions)[""]
-        counts = torch.ones_like(features[..., 0], dtype=torch.bool)
-        attacks = batch.fooled.shape[1]
-        counts[:, -attacks:] = batch.fooled
-        if not self.attacked_data.train_suite.keep_misclassified:
-            counts &= batch.correct[:, None]
-        adversarial = torch.zeros_like(counts)
-        adversarial[:, -attacks:] = True
-        rows = {"features": features, "counts": counts, "adversarial": adversarial}
+    def training_step(self, batch: AttackedBatch | FeatureTable, batch_idx: int) -> None:
+        if isinstance(batch, FeatureTable):
+            (features,) = batch.values.values()
+            rows = example_rows(features, batch.fooled, batch.harmless)
+        else:
+            with torch.no_grad():
+                found = feature_columns(Jury({"dss": self.network}), self.classifier, batch)
+            rows = example_rows(found["values/dss"], batch.fooled, found["harmless"])
+            keep = batch.correct | self.attacked_data.train_suite.keep_misclassified
+            rows["counts"] &= keep[:, None]
         self._rows[batch.group].add(batch.ids, rows)
         self._collecting = True
         self.log("train/attack_success", batch.fooled.float().mean(), batch_size=len(batch))
@@ -101,12 +109,8 @@ class DSSModule(DetectingModule):
 
     def _fit_head(self) -> None:
         if self._collecting:
-            groups = self._rows.join().values()
-            features, adversarial = (
-                torch.cat([rows[name][rows["counts"]] for rows in groups]).to(self.device)
-                for name in ("features", "adversarial")
-            )
-            self.network.fit(features, adversarial)
+            examples = joined_examples(list(self._rows.join().values()))
+            self.network.fit(*(tensor.to(self.device) for tensor in examples))
             self._collecting = False
 
     def detector_log_odds(self, images: Tensor) -> dict[str, Tensor]:
@@ -116,8 +120,7 @@ class DSSModule(DetectingModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        inpainter = self.network.inpainter
-        checkpoint["advjury"]["inpainter"] = [inpainter.channels, inpainter.width, inpainter.levels]
+        checkpoint["advjury"]["inpainter"] = self.network.network_sizes()
         checkpoint["advjury"]["rows"] = self._rows.join() if self._collecting else {}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

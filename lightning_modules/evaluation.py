@@ -1,66 +1,44 @@
 """Running fitted detectors over a split, on any number of devices."""
 
-from collections.abc import Mapping
-from functools import partial
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 
-from advjury.attacks.base import predict
-from advjury.detectors import Detector, Observation
-from advjury.detectors.jury import shared_features
+from advjury.detectors.jury import Columns, Jury
+from advjury.evaluation.protocols import feature_columns
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks
 from advjury.support.records import AttackedBatch, ImageBatch
-from advjury.support.runtime import full_precision
 
 
 class EvaluationModule(LightningModule):
-    """`test_step` returns per-image columns for a `RowCollector`.
+    """A jury for the Trainer. At validation an `AgreeCallback` judges it.
 
-    On attacked batches these are the columns of a `FeatureTable`, and on clean ones what the
-    detectors' `prepare` needs.
+    `test_step` returns per-image columns for a `RowCollector`. On attacked batches these are the
+    columns of a `FeatureTable`, and on clean ones what the jury's `prepare` needs.
     """
 
-    def __init__(self, classifier: Classifier, detectors: Mapping[str, Detector]) -> None:
+    def __init__(self, classifier: Classifier, jury: Jury) -> None:
         super().__init__()
         # No submodule: the Trainer would move it back to the CPU, and so discard its CUDA graphs.
         self._classifier = (classifier,)
-        self.names = list(detectors)
-        self.members = nn.ModuleList(detectors.values())
+        self.jury = jury
 
     @property
     def classifier(self) -> Classifier:
-        return self._classifier[0]
+        return self._classifier[0].to(self.device)
 
-    def on_test_start(self) -> None:
-        self.classifier.to(self.device)
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        """The callback does the work."""
 
-    def test_step(self, batch: AttackedBatch | ImageBatch, batch_idx: int) -> dict[str, Tensor]:
+    def test_step(self, batch: AttackedBatch | ImageBatch, batch_idx: int) -> Columns:
         if isinstance(batch, AttackedBatch):
-            return self._features(batch)
-        with full_precision(self.device):
-            rows = torch.arange(len(batch), device=self.device)
-            return Chunks(len(batch)).named(partial(self._reference, batch), rows)
+            return feature_columns(self.jury, self.classifier, batch)
 
-    def _features(self, batch: AttackedBatch) -> dict[str, Tensor]:
-        detectors: dict = dict(zip(self.names, self.members, strict=True))
-        noisy = batch.noisy[:, :1]  # one copy for each image keeps the classes in proportion
-        versions = batch.images[:, None], batch.variants, noisy
-        features = shared_features(detectors, self.classifier, *versions)
-        harmless = batch.fooled[:, :0]
-        if noisy.shape[1]:
-            predicted = predict(self.classifier, noisy[:, 0]).argmax(1)
-            harmless = (predicted == batch.logits.argmax(1))[:, None]
-        masks = {"correct": batch.correct, "fooled": batch.fooled, "stalled": batch.stalled}
-        return masks | {"harmless": harmless} | {f"values/{n}": v for n, v in features.items()}
+        def read(rows: Tensor) -> Columns:
+            return self.jury.reference(self.classifier, batch.images[rows], batch.labels[rows])
 
-    def _reference(self, batch: ImageBatch, rows: Tensor) -> dict[str, Tensor]:
-        x, labels = batch.images[rows], batch.labels[rows]
-        columns = {"labels": labels}
-        for name, detector in zip(self.names, self.members, strict=True):
-            assert isinstance(detector, Detector)
-            seen = Observation(self.classifier, x, detector.hidden_layers(self.classifier, x))
-            columns |= {f"{name}/{k}": v for k, v in detector.reference(seen, labels).items()}
-        return columns
+        rows = torch.arange(len(batch), device=self.device)
+        return Chunks(len(batch)).named(read, rows) | {"labels": batch.labels}

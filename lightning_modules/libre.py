@@ -14,12 +14,9 @@ from advjury.lightning_modules.base import Module, Optimizer, Schedule
 from advjury.networks import Classifier
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block
-from advjury.networks.loading.weights import check_weights
 from advjury.support.randomness import Draws
 from advjury.support.records import ImageBatch
 from advjury.support.runtime import input_gradients
-from advjury.support.settings import build
-from advjury.support.storage import read_checkpoint
 
 
 class LiBReModule(Module):
@@ -64,6 +61,9 @@ class LiBReModule(Module):
         """Tune a copy of `classifier`. A datamodule of clean images then suffices."""
         self._given = [Classifier.of(classifier)]
         return self
+
+    def inputs(self) -> dict[str, str]:
+        return {"classifier": self.classifier.fingerprint()} if self._given else {}
 
     @property
     def classifier(self) -> Classifier:
@@ -127,13 +127,9 @@ class LiBReModule(Module):
         require(
             classifier is not None, "LiBRe needs `classifier=`, the one that it was tuned from."
         )
-        assert classifier is not None
-        checkpoint = read_checkpoint(Path(checkpoint_path))
-        module = build(cls, checkpoint.get("hyper_parameters", {}) | changes, str(checkpoint_path))
-        module.starting_from(classifier).adopt(cls._about(checkpoint, checkpoint_path))
-        check_weights(module.state_dict(), checkpoint["state_dict"], checkpoint_path)
-        module.load_state_dict(checkpoint["state_dict"])
-        return module.to(map_location or "cpu")
+        return super().load_from_checkpoint(
+            checkpoint_path, map_location, classifier=classifier, **changes
+        )
 
     def _classifier_hash(self) -> str:
         return self.classifier.fingerprint()

@@ -1,20 +1,71 @@
 """Training AGREE's shallow detectors."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from advjury.attacks import Group, Penalised, load_suite
 from advjury.attacks.losses import LOSSES
 from advjury.detectors import Shallow
+from advjury.detectors.jury import Jury
 from advjury.detectors.shallow import shallow_network
+from advjury.detectors.target import JuryTarget
 from advjury.errors import require
 from advjury.lightning_modules.base import Optimizer, Schedule
 from advjury.lightning_modules.detecting import DetectingModule
 from advjury.support.records import LogitBatch
-from advjury.support.runtime import full_precision
+from advjury.support.settings import build, parse_number
+
+# The authors' attack for training: 5 steps of ε/8, from the clean image.
+_ATTACK = {"attack": "bim", "eps": 0.125, "steps": 5, "loss": list(LOSSES)}
+
+
+class ShallowAttacks:
+    """What the shallow detectors learn from in a run: the `attack` and `harden` of their section."""
+
+    def __init__(self, attack: Any = None, harden: Any = None) -> None:
+        require(isinstance(attack, dict | None), "shallow.attack must hold an attack's settings.")
+        attack = _ATTACK | (attack or {})
+        if attack["attack"] == "fgsm":
+            del attack["steps"]
+        elif "step_size" not in attack:
+            attack["step_size"] = parse_number(attack["eps"], "shallow.attack.eps") / 8
+        (self.first,) = load_suite({"groups": {"training": attack}}, "shallow.attack").groups
+        losses = {getattr(arm, "loss", None) for arm in self.first.arms.values()}
+        require(losses >= LOSSES.keys(), "shallow.attack needs all four losses. Leave `loss` out.")
+        require(
+            isinstance(harden, Mapping | None),
+            "shallow.harden must hold settings, as {alpha: 0.1}.",
+        )
+        norm, eps = next(iter(self.first.arms.values())).ball
+        # For each loss, the paper's adaptive attack on that loss's detector.
+        self._adaptive = {
+            f"penalised-{loss}": build(
+                Penalised,
+                {"norm": norm, "eps": eps, **harden},
+                "shallow.harden",
+                loss=loss,
+                against=f"shallow-{loss}",
+            )
+            for loss in (() if harden is None else LOSSES)
+        }
+        self.all = replace(self.first, arms={**self.first.arms, **self._adaptive})
+
+    def second(self, module: "ShallowModule", version: str) -> Group | None:
+        """With `harden`, all the attacks, ready to run against what `module` has learnt so far."""
+        jury = Jury(module.detectors())
+        for detector in jury.detectors.values():  # their scores are log-odds already
+            detector.calibration = torch.tensor([1.0, 0.0], dtype=torch.float64, device="cpu")
+        aimed = {
+            name: arm.aimed_at(JuryTarget(jury, str(arm.against), version=version))
+            for name, arm in self._adaptive.items()
+        }
+        return replace(self.first, arms={**self.first.arms, **aimed}) if aimed else None
 
 
 class ShallowModule(DetectingModule):
@@ -29,6 +80,7 @@ class ShallowModule(DetectingModule):
     """
 
     network: nn.ModuleDict
+    curriculum = ShallowAttacks
 
     def __init__(
         self,
@@ -76,9 +128,9 @@ class ShallowModule(DetectingModule):
 
     def detector_log_odds(self, images: Tensor) -> dict[str, Tensor]:
         """Each detector's log-odds [N] for images [N, C, H, W]."""
-        logits = self.classifier(images).float()
-        with full_precision(images.device):
-            return {f"shallow-{loss}": network(logits) for loss, network in self.network.items()}
+        jury = Jury(self.detectors())
+        features = jury.extract(jury.observe(self.classifier, images))
+        return {name: own[:, 0] for name, own in features.items()}
 
     def _losses(self, batch: LogitBatch) -> dict[str, Tensor]:
         """Balanced binary cross-entropy. Masks keep every weight in the graph, which DDP needs."""

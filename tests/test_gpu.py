@@ -19,7 +19,7 @@ from advjury.callbacks import AtomicCheckpointIO, Checkpointing
 from advjury.callbacks.progress import StageProgress, Vitals
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.detectors import NSS, Fusion, Mahalanobis, Margin
-from advjury.detectors.jury import shared_features
+from advjury.detectors.jury import Jury
 from advjury.experiment import side_by_side
 from advjury.lightning_modules import ClassifierModule, EPSModule, InpainterModule, ShallowModule
 from advjury.lightning_modules import classifier as classifier_module
@@ -113,7 +113,7 @@ def test_detectors_and_the_guard_survive_a_full_memory(smoke_run):
     found = []
     for classifier in (Classifier(model), Classifier(nn.Sequential(*model, Cramped()))):
         detector = Mahalanobis(["2"]).fit_reference(classifier, x, torch.arange(10) % 2)
-        shared = shared_features({"": detector}, classifier, x.view(5, 2, 3, 6, 6))[""]
+        shared = Jury({"": detector}).features(classifier, x.view(5, 2, 3, 6, 6))[""]
         torch.testing.assert_close(shared.flatten(0, 1), detector.features(classifier, x))
         found.append(shared)
     torch.testing.assert_close(*found)

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from advjury.errors import InputError
 from advjury.experiment.repeats import repeated
-from advjury.experiment.runner import Context
+from advjury.experiment.runner import Runner
 from advjury.experiment.spread import print_spread, spread_rows
 from advjury.experiment.stages.score import Scoring
 from tests.helpers import command, forked, read_csv, signal_at, smoke
@@ -85,7 +85,7 @@ def test_runs_without_positives_are_left_out_of_the_spread(capsys):
 
 
 def test_repeats_resume_and_agree_on_any_number_of_devices(smoke_copy, monkeypatch, capsys):
-    monkeypatch.setattr(Context, "fit", lambda _, stage, *__, **___: pytest.fail(stage.name))
+    monkeypatch.setattr(Runner, "fit", lambda _, stage, *__, **___: pytest.fail(stage.name))
     out = smoke_copy.with_name("repeats")
     arguments = smoke(out, *SMALL, "reuse=run")
     with monkeypatch.context() as patch:

@@ -9,8 +9,8 @@ from rich.console import Console
 
 from advjury.attacks import Group
 from advjury.evaluation.tables import ScoreTable
-from advjury.experiment.folder import RunFolder
-from advjury.experiment.runner import Context
+from advjury.experiment.folder import RunFolder, Stage
+from advjury.experiment.runner import Runner
 from advjury.support.storage import file_hash, read_json
 from tests.helpers import assert_same_run, command, smoke
 
@@ -18,13 +18,13 @@ from tests.helpers import assert_same_run, command, smoke
 def opened(path, reuse=(), size=1):
     folder = RunFolder(path, Console())
     folder.reuse(reuse)
-    return folder, folder.open("work", {"size": size}, {})
+    return folder, folder.open(Stage(("work",), {"size": size}, {}, ["out"]))
 
 
 def finished(path, text, size=1):
     folder, stage = opened(path, size=size)
     (stage.folder / "out").write_text(text)
-    folder.finish(stage, "out")
+    folder.finish(stage, 0)
     return stage.folder
 
 
@@ -63,7 +63,7 @@ def test_a_name_that_matches_nothing_is_mentioned(tmp_path, capsys):
 
 
 def test_an_equal_run_computes_nothing_and_then_stands_alone(smoke_run, smoke_copy, monkeypatch):
-    monkeypatch.setattr(Context, "trainer", lambda _, stage, *__, **___: pytest.fail(stage.name))
+    monkeypatch.setattr(Runner, "trainer", lambda _, stage, *__, **___: pytest.fail(stage.name))
     mine = smoke_copy.with_name("mine")
     before = {path: path.stat().st_mtime_ns for path in smoke_copy.rglob("*")}
     assert command(*smoke(mine, "reuse=run")) == 0

@@ -15,13 +15,14 @@ from advjury.errors import InputError
 from advjury.experiment.config import Experiment, evaluations, overlaid, read_experiment, with_bases
 from advjury.experiment.repeats import repeated
 from advjury.experiment.roster import Roster
-from advjury.experiment.stages.train import MODULES, Training
+from advjury.experiment.stages.train import ClassifierSection, trainings
 from advjury.networks import build_network
 from advjury.support.settings import build
 from tests.helpers import write_shapes
 from tests.test_data import write_official
 
 BUNDLED = list(configs.bundled("experiments"))
+SECTIONS = ("classifier", "shallow", "inpainter", "libre", "score_network")
 EFFORT = {"steps": 2, "rounds": 1, "queries": 4, "probes": 2, "max_probes": 2, "targets": 1}
 EFFORT |= {"candidates": 2, "draws": 1, "shifts": 1, "angles": 2}
 LIGHTER = {"dss": {"loops": 1}, "eps": {"steps": 2, "kernel_steps": 2}, "fusion": {"epochs": 1}}
@@ -50,8 +51,9 @@ def test_settings_parse_and_published_figures_name_what_is_run(name):
     for own in repeated(settings).values() if settings.get("repeat") else [settings]:
         experiment = build(Experiment, own, "")
         load_suite(experiment.fitting)
-        for section in MODULES:
-            Training(section, experiment)
+        ClassifierSection(experiment)
+        for training in trainings(experiment, Roster(experiment.detectors)).values():
+            assert training.module.hparams == training.arguments
     suites, detectors = suites_of(settings), set(Roster(experiment.detectors).names)
     for values in experiment.study.sweeps.values():
         assert values.keys() <= detectors
@@ -112,13 +114,15 @@ def shrunk(settings, data_dir, side=None):
         "fitting": thinned(load_suite(settings.get("fitting", "mixture")), fit_on),
         "repeat": {key: values[:2] for key, values in (settings.get("repeat") or {}).items()},
     }
-    changes = {section: {"epochs": 1, "images": 4, "batch_size": 4} for section in MODULES}
+    changes = {section: {"epochs": 1, "images": 4, "batch_size": 4} for section in SECTIONS}
     changes["classifier"] |= {"min_accuracy": 0, "lr": 1e-4}  # 0.1 overflows on four images
     changes["shallow"]["attack"] = {"steps": 1}
     changes["libre"]["candidates"] = 2
     changes |= {
         "data": {"data_dir": str(data_dir), "fit": 4, "calibration": 4, "reference": 6, "test": 3},
-        "detectors": {n: LIGHTER[e.kind] for n, e in roster.entries.items() if e.kind in LIGHTER},
+        "detectors": {
+            n: LIGHTER[e.spec.kind] for n, e in roster.entries.items() if e.spec.kind in LIGHTER
+        },
         "guard": {"false_alarm_rate": 0.25, "images": 1},
         "trainer": {"accelerator": "cpu", "devices": 1},
         "batch_size": 3,

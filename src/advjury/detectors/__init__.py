@@ -2,6 +2,7 @@
 
 from advjury.detectors.base import Detector
 from advjury.detectors.custom import Custom
+from advjury.detectors.description import TrainedNetwork
 from advjury.detectors.dss import DSS
 from advjury.detectors.eps import EPS
 from advjury.detectors.fusion import Fusion
@@ -32,4 +33,5 @@ __all__ = [
     "Margin",
     "Observation",
     "Shallow",
+    "TrainedNetwork",
 ]

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from advjury.detectors.description import Described
 from advjury.detectors.heads import FirstFeature, Head, Logistic
+from advjury.detectors.jury import Jury
 from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
 from advjury.networks import Classifier
@@ -18,19 +20,14 @@ _MOST_ROWS = 4096  # a head's activations for a whole suite would not fit in mem
 _SMALLEST_SLOPE = 1e-3
 
 
-class Detector(Fitted, ABC):
+class Detector(Fitted, Described, ABC):
     """images → `features` → `score` (higher is more suspicious) → `probability`.
 
     A detector does not own the classifier, keeps all fitted state in its `state_dict`, and scores
     each image independently of its batch. Subclasses write `extract` and choose a head. One that
     compares with clean images also sets `reference_split` and writes `reference` and `prepare`.
+    `Described` has all that a class can say of itself.
     """
-
-    reference_split: ClassVar[Literal["train", "reference"] | None] = None
-    """Its clean images: the classifier's training images, or ones that it has not seen."""
-
-    tolerates_tf32: ClassVar[bool] = False
-    """TF32 was measured to change its AUROC by 0.2 at most, so a run on a GPU may use it."""
 
     calibration: Tensor
     """Slope and intercept from score to log-odds."""
@@ -65,25 +62,20 @@ class Detector(Fitted, ABC):
     ) -> Self:
         """Show clean images `x` [N, C, H, W] with labels `y` [N] to a detector that needs them."""
         check_images(x)
-        classifier = Classifier.of(classifier)
+        jury, wrapped = Jury({"": self}), Classifier.of(classifier)
 
         def read(rows: Tensor) -> dict[str, Tensor]:
-            return self.reference(self._observe(classifier, x[rows]), y[rows.to(y.device)])
+            return jury.reference(wrapped, x[rows], y[rows.to(y.device)])
 
-        with torch.no_grad(), full_precision(x.device):
-            self.prepare(Chunks(batch_size).named(read, torch.arange(len(x), device=x.device)), y)
+        jury.prepare(Chunks(batch_size).named(read, torch.arange(len(x), device=x.device)), y)
         return self
 
     def features(self, classifier: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Features [N, F] of images `x` [N, C, H, W] in [0, 1]."""
         check_images(x)
-        wrapped = Classifier.of(classifier)
-
-        def work(rows: slice) -> tuple[Tensor]:
-            return (self.extract(self._observe(wrapped, x[rows])),)
-
-        with full_precision(x.device):
-            return Chunks(max(1, len(x))).map(work, len(x))[0]
+        jury, wrapped = Jury({"": self}), Classifier.of(classifier)
+        chunks = Chunks(max(1, len(x)))
+        return chunks.named(lambda own: jury.extract(jury.observe(wrapped, own)), x)[""]
 
     def fit(self, features: Tensor, adversarial: Tensor) -> Self:
         """Fit the head on features [N, F] and bool labels [N]. An earlier calibration is dropped."""
@@ -130,5 +122,18 @@ class Detector(Fitted, ABC):
         """Scores [N] of images [N, C, H, W]."""
         return self.score(self.features(classifier, x))
 
-    def _observe(self, classifier: Classifier, x: Tensor) -> Observation:
-        return Observation(classifier, x, self.hidden_layers(classifier, x))
+    def redraw(self, seed: int | None = None) -> Self:
+        """Switch to other random draws, if it uses any."""
+        return self
+
+    @property
+    def is_random(self) -> bool:
+        """Whether its features depend on draws that an attacker does not know."""
+        return type(self).redraw is not Detector.redraw
+
+    def own_state(self) -> dict[str, Tensor]:
+        """Its `state_dict` without its members', which are stored under their own names."""
+        state = self.state_dict()
+        return {
+            k: v for k, v in state.items() if not (self.takes_members and k.startswith("members."))
+        }

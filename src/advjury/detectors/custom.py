@@ -1,9 +1,11 @@
 """Other people's detectors: a function, an `nn.Module` or a scikit-learn estimator."""
 
 import copy
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Literal
 
 import numpy as np
@@ -45,6 +47,8 @@ class Custom(Detector):
         weights: A checkpoint to load into a module.
     """
 
+    wraps_code = True
+
     def __init__(
         self,
         detector: Any,
@@ -68,6 +72,12 @@ class Custom(Detector):
         super().__init__(_Refitted(made, sign) if is_estimator and not _is_fitted(made) else None)
         self.detector, self.input, self._sign, self._is_estimator = made, input, sign, is_estimator
         self._code = identify(made, ignored=self._weights().values())
+
+    @classmethod
+    def with_code(cls, settings: Mapping[str, Any], code: Any) -> dict[str, Any]:
+        to_make = isinstance(code, type | FunctionType)
+        init_args = settings["init_args"] if to_make else None
+        return {**settings, "detector": code, "weights": None, "init_args": init_args}
 
     def fingerprint(self) -> str:
         """A hash of the code, the settings and the weights, but not of what `fit` learns."""

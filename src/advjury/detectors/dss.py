@@ -1,14 +1,15 @@
 """The dynamically stable system (DSS, Algorithm 1): mask, inpaint, and watch the image drift."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from advjury.attacks.losses import ace
 from advjury.attacks.norms import parse_norm, size
 from advjury.detectors.base import Detector
+from advjury.detectors.description import TrainedNetwork
 from advjury.detectors.heads import Logistic
 from advjury.detectors.observation import Observation
 from advjury.detectors.surrogates import is_attacked
@@ -49,6 +50,11 @@ class DSS(Detector):
     """
 
     tolerates_tf32 = True
+    head_settings = ("c",)
+    head_module = "advjury.lightning_modules.DSSModule"
+    trained_network = TrainedNetwork(
+        "inpainter", "advjury.lightning_modules.InpainterModule", argument="inpainter"
+    )
 
     def __init__(
         self,
@@ -67,6 +73,22 @@ class DSS(Detector):
         self.inpainter = inpainter.eval().requires_grad_(False)
         self.loops, self.ratio, self.space = loops, ratio, space
         self.norms = [parse_norm(norm) for norm in norms]
+
+    def network_sizes(self) -> list[int]:
+        return [self.inpainter.channels, self.inpainter.width, self.inpainter.levels]
+
+    @classmethod
+    def blank_network(
+        cls, sizes: Sequence[int], classifier: Classifier, state: Mapping[str, Tensor]
+    ) -> nn.Module:
+        return Inpainter(*sizes)
+
+    def drifts(self, features: Tensor) -> tuple[str, dict[str, Tensor]]:
+        """A norm and, by space, the composed image's distances [..., loops] among `features`."""
+        spaces = ("pixel", "logit") if self.space == "both" else (self.space,)
+        norm = "2" if "2" in self.norms else self.norms[0]
+        each = features.unflatten(-1, (self.loops, len(spaces), 2, len(self.norms)))
+        return norm, dict(zip(spaces, each[..., 0, self.norms.index(norm)].unbind(-1), strict=True))
 
     def trajectory(self, classifier: Classifier, x: Tensor) -> Iterator[Loop]:
         """The states after each loop, starting from images `x` [N, C, H, W]."""

@@ -1,20 +1,23 @@
 """The expected perturbation score (Zhang et al., 2023)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from advjury.attacks import FGSM
 from advjury.detectors.base import Detector
+from advjury.detectors.description import TrainedNetwork
 from advjury.detectors.kernel import DeepKernel
 from advjury.detectors.layered import REFERENCE_FIRST
 from advjury.detectors.numerics import evenly_spaced, finite_log
 from advjury.detectors.observation import Observation
 from advjury.detectors.redrawing import Redrawable
 from advjury.errors import InputError, require
-from advjury.networks.denoiser import TIME_LABELS, diffuse, noise_scale
+from advjury.networks import Classifier
+from advjury.networks.denoiser import TIME_LABELS, Denoiser, diffuse, noise_scale
 
 _LARGEST_SIDE = 64  # bounds the memory that the references take
 
@@ -39,6 +42,9 @@ class EPS(Redrawable, Detector):
 
     tolerates_tf32 = True
     reference_split = "reference"
+    trained_network = TrainedNetwork(
+        "score_network", "advjury.lightning_modules.EPSModule", pretrained=True
+    )
 
     bank: Tensor
     """[references, C, H, W]: S of clean images."""
@@ -63,6 +69,29 @@ class EPS(Redrawable, Detector):
         self.kernel_steps, self.kernel_eps = kernel_steps, kernel_eps
         self.kernel = DeepKernel()
         self.declare("bank", "embedded_bank")
+
+    @classmethod
+    def check_training(
+        cls, settings: Mapping[str, Any], module: Mapping[str, Any], where: str
+    ) -> None:
+        require(
+            settings["steps"] <= module["steps"],
+            f"{where}.steps exceeds score_network.steps ({module['steps']}). Raise that too.",
+        )
+
+    def network_sizes(self) -> list[int]:
+        network = self.network
+        assert isinstance(network, Denoiser)
+        return [network.channels, network.stem.out_channels, len(network.body) + 1]
+
+    @classmethod
+    def blank_network(
+        cls, sizes: Sequence[int], classifier: Classifier, state: Mapping[str, Tensor]
+    ) -> nn.Module:
+        return Denoiser(*sizes)
+
+    def reference_attacks(self) -> list[dict[str, Any]]:
+        return [{"attack": "fgsm", "norm": "inf", "eps": self.kernel_eps}]
 
     def reference(self, seen: Observation, labels: Tensor) -> dict[str, Tensor]:
         attacked = FGSM(eps=self.kernel_eps)(seen.classifier, seen.images, labels)

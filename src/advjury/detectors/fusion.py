@@ -32,6 +32,8 @@ class Fusion(Detector):
             over the members, which carries over better to attacks that were not fitted on.
     """
 
+    takes_members = True
+
     def __init__(
         self,
         members: Mapping[str, Detector],
@@ -45,6 +47,9 @@ class Fusion(Detector):
         super().__init__(Network(width, epochs) if head == "network" else Logistic(c))
         self.names = list(members)
         self.members = nn.ModuleList(members.values())
+
+    def member_names(self) -> Sequence[str]:
+        return self.names
 
     def hidden_layers(self, classifier: Classifier, images: Tensor) -> Sequence[str]:
         return [

@@ -1,19 +1,25 @@
-"""Detectors that work together: members, fusions of their features, aggregates of their scores."""
+"""Detectors that work together: the one way from images to scores."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from advjury.detectors.aggregation import RULES
-from advjury.detectors.base import Detector
-from advjury.detectors.fusion import Fusion
 from advjury.detectors.observation import Observation
 from advjury.networks import Classifier
 from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import by_version
 from advjury.support.runtime import full_precision
+
+if TYPE_CHECKING:
+    from advjury.detectors.base import Detector
+
+Columns = dict[str, Tensor]
+"""By name, one row for each image."""
 
 
 @dataclass(frozen=True)
@@ -26,24 +32,35 @@ class Aggregate:
     """False takes the members' scores as log-odds, as the paper does with its shallow detectors."""
 
 
-@dataclass
-class Jury:
-    """Named detectors, fusions among them, and aggregates."""
+class Jury(nn.Module):
+    """Named members, fusions of their features, and aggregates of their scores.
 
-    detectors: dict[str, Detector]
-    aggregates: dict[str, Aggregate] = field(default_factory=dict)
+    It checks no input and owns no classifier. The first that it meets is the one it is bound to.
+    """
+
+    def __init__(
+        self, detectors: Mapping[str, "Detector"], aggregates: Mapping[str, Aggregate] | None = None
+    ) -> None:
+        super().__init__()
+        self.detectors, self.aggregates = dict(detectors), dict(aggregates or {})
+        self._held = nn.ModuleList(detectors.values())  # a ModuleDict refuses a dot in a name
+        self._layers: dict[str, tuple[str, ...]] = {}
 
     @property
-    def members(self) -> dict[str, Detector]:
+    def names(self) -> list[str]:
+        """Of all that give a score."""
+        return [*self.detectors, *self.aggregates]
+
+    @property
+    def members(self) -> dict[str, "Detector"]:
         """The detectors that look at images themselves."""
-        return {name: d for name, d in self.detectors.items() if not isinstance(d, Fusion)}
+        return {name: own for name, own in self.detectors.items() if not self.members_of(name)}
 
     def members_of(self, name: str) -> list[str]:
-        """Those that a fusion or an aggregate is made of; none for a member."""
+        """Those of this jury that a fusion or an aggregate is made of; none for a member."""
         if name in self.aggregates:
             return list(self.aggregates[name].members or self.members)
-        detector = self.detectors[name]
-        return detector.names if isinstance(detector, Fusion) else []
+        return [part for part in self.detectors[name].member_names() if part in self.detectors]
 
     def subset(self, names: Iterable[str]) -> "Jury":
         """These, with the members that they name. An aggregate of all takes whichever remain."""
@@ -57,6 +74,79 @@ class Jury:
             {name: aggregate for name, aggregate in self.aggregates.items() if name in wanted},
         )
 
+    def behind(self, name: str) -> "Jury":
+        """All that the score `name` draws on."""
+        return self.subset([name, *self.members_of(name)])
+
+    @contextmanager
+    def on(self, device: torch.device) -> Iterator[Self]:
+        """Move to `device` for a block. Between stages a jury is on the CPU, with its tables."""
+        try:
+            yield self.to(device)
+        finally:
+            self.cpu()
+
+    def bind(self, classifier: Classifier, x: Tensor) -> Self:
+        """Settle which of the classifier's layers each member reads in images like `x`."""
+        self._layers = {n: tuple(d.hidden_layers(classifier, x)) for n, d in self.members.items()}
+        return self
+
+    def forward(self, classifier: Classifier, x: Tensor) -> tuple[Tensor, Columns]:
+        """The logits [N, classes] and every score [N] of images [N, C, H, W]."""
+        seen = self.observe(classifier, x)
+        scores = self.score(self.extract(seen))
+        return seen.logits, scores
+
+    def observe(
+        self, classifier: Classifier, x: Tensor, logits: Tensor | None = None
+    ) -> Observation:
+        """The one pass that all members share. It runs when the first asks for it."""
+        if not self._layers:
+            self.bind(classifier, x)
+        return Observation(classifier, x, [n for own in self._layers.values() for n in own], logits)
+
+    def extract(self, seen: Observation, names: Iterable[str] | None = None) -> Columns:
+        """The features [N, F] of these members, or of all."""
+        with full_precision(seen.images.device):
+            return {
+                n: self.detectors[n].extract(seen)
+                for n in (self.members if names is None else names)
+            }
+
+    def reference(self, classifier: Classifier, x: Tensor, labels: Tensor) -> Columns:
+        """What the members' `prepare` needs of clean images, as `MEMBER/KEY`."""
+        seen = self.observe(classifier, x)
+        with torch.no_grad(), full_precision(x.device):
+            parts = {name: own.reference(seen, labels) for name, own in self.members.items()}
+        return {f"{name}/{key}": rows for name, own in parts.items() for key, rows in own.items()}
+
+    def prepare(self, rows: Mapping[str, Tensor], labels: Tensor) -> None:
+        """Fit the members' statistics of clean images, from all batches of `reference` joined."""
+        for name, member in self.members.items():
+            own = {
+                k.removeprefix(f"{name}/"): v for k, v in rows.items() if k.startswith(f"{name}/")
+            }
+            with torch.no_grad(), full_precision(labels.device):
+                member.prepare(own, labels)
+
+    def features(self, classifier: Classifier, *versions: Tensor) -> Columns:
+        """Each member's features [N, all V, F] of `versions` [N, V, C, H, W], in passes that fit.
+
+        Where attacks search in less than float32, the members that tolerate TF32 use it.
+        """
+        sample, members = versions[0][:, 0], self.members
+        rough = sample.is_cuda and classifier.searcher(sample).rough
+
+        def read(x: Tensor) -> Columns:
+            found: Columns = {}
+            for tf32 in (True, False):
+                names = [n for n, own in members.items() if tf32 == (rough and own.tolerates_tf32)]
+                with arithmetic(x.device, tf32):
+                    found |= self.extract(self.observe(classifier, x), names)
+            return {name: found[name] for name in members}
+
+        return by_version(read, *versions, size=classifier.pass_size(sample))
+
     def inputs(self, name: str, features: Mapping[str, Tensor]) -> Tensor:
         """A detector's features [..., F], from those of the members."""
         parts = self.members_of(name)
@@ -64,19 +154,22 @@ class Jury:
             torch.cat([features[part].double() for part in parts], -1) if parts else features[name]
         )
 
-    def score(self, features: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def score(self, features: Mapping[str, Tensor]) -> Columns:
         """Every score [...] from the members' features [..., F], once fitted and calibrated."""
-        scores, log_odds = {}, {}
+        scores = {}
         for name, detector in self.detectors.items():
             inputs = self.inputs(name, features)
             scores[name] = detector.score(inputs.flatten(0, -2)).reshape(inputs.shape[:-1])
-            slope, intercept = detector.calibration
-            log_odds[name] = slope * scores[name] + intercept
-        return scores | self.aggregate(scores, log_odds)
+        return scores | self.aggregate(scores, self.log_odds(scores))
 
-    def aggregate(
-        self, scores: Mapping[str, Tensor], log_odds: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def log_odds(self, scores: Mapping[str, Tensor]) -> Columns:
+        """Each detector's calibrated log-odds [...], from its scores."""
+        lines = {name: detector.calibration for name, detector in self.detectors.items()}
+        return {
+            name: slope * scores[name] + intercept for name, (slope, intercept) in lines.items()
+        }
+
+    def aggregate(self, scores: Mapping[str, Tensor], log_odds: Mapping[str, Tensor]) -> Columns:
         """Each aggregate's log-odds [...], from the detectors' scores and log-odds [...]."""
         combined = {}
         for name, aggregate in self.aggregates.items():
@@ -84,26 +177,3 @@ class Jury:
             members = torch.stack([source[member] for member in self.members_of(name)], -1)
             combined[name] = RULES[aggregate.rule](members)
         return combined
-
-
-def shared_features(
-    detectors: Mapping[str, Detector], classifier: Classifier, *versions: Tensor
-) -> dict[str, Tensor]:
-    """Each detector's features [N, all V, F] of `versions` [N, V, C, H, W], from shared passes.
-
-    Where attacks search in less than float32, the detectors that tolerate TF32 use it.
-    """
-    sample = versions[0][:, 0]
-    rough = sample.is_cuda and classifier.searcher(sample).rough
-
-    def read(x: Tensor) -> dict[str, Tensor]:
-        features: dict[str, Tensor] = {}
-        for tf32 in (True, False):
-            own = {n: d for n, d in detectors.items() if tf32 == (rough and d.tolerates_tf32)}
-            layers = [name for d in own.values() for name in d.hidden_layers(classifier, x)]
-            seen = Observation(classifier, x, layers)
-            with arithmetic(x.device, tf32), full_precision(x.device):
-                features |= {name: detector.extract(seen) for name, detector in own.items()}
-        return {name: features[name] for name in detectors}
-
-    return by_version(read, *versions, size=classifier.pass_size(sample))

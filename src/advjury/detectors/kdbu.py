@@ -37,6 +37,7 @@ class KDBU(Redrawable, LayeredDetector):
     """
 
     tolerates_tf32 = True
+    head_settings = ("c",)
     reference_split = "train"
     automatic_layers = 1
 

@@ -1,11 +1,15 @@
 """Lightweight Bayesian refinement (Deng et al., 2021)."""
 
+from collections.abc import Mapping, Sequence
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from advjury.detectors.base import Detector
+from advjury.detectors.description import TrainedNetwork
 from advjury.detectors.numerics import finite_log
 from advjury.detectors.observation import Observation
+from advjury.networks import Classifier
 from advjury.networks.candidates import CandidateNetwork
 
 
@@ -22,10 +26,18 @@ class LiBRe(Detector):
     """
 
     tolerates_tf32 = True
+    trained_network = TrainedNetwork("libre", "advjury.lightning_modules.LiBReModule")
 
     def __init__(self, network: CandidateNetwork) -> None:
         super().__init__()
         self.network = network.requires_grad_(False)
+
+    @classmethod
+    def blank_network(
+        cls, sizes: Sequence[int], classifier: Classifier, state: Mapping[str, Tensor]
+    ) -> nn.Module:
+        tuned = {key.removeprefix("network."): value for key, value in state.items() if "." in key}
+        return CandidateNetwork.from_state(classifier, tuned)
 
     def extract(self, seen: Observation) -> Tensor:
         outputs = self.network(seen.images)[1].flatten(2)

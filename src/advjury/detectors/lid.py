@@ -27,6 +27,7 @@ class LID(LayeredDetector):
     """
 
     tolerates_tf32 = True
+    head_settings = ("c",)
     reference_split = "reference"
 
     bank: Tensor

@@ -30,6 +30,7 @@ class Mahalanobis(LayeredDetector):
     """
 
     tolerates_tf32 = True
+    head_settings = ("c",)
     reference_split = "train"
 
     whitening: Tensor

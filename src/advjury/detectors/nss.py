@@ -34,6 +34,7 @@ class NSS(Detector):
     """
 
     tolerates_tf32 = True
+    head_settings = ("head", "c", "gamma")
 
     def __init__(
         self, head: Literal["svm", "logistic"] = "svm", c: float = 10.0, gamma: float = 0.01

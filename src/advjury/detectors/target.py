@@ -8,9 +8,6 @@ from torch import Tensor
 
 from advjury.attacks.adaptive import Reading
 from advjury.detectors.jury import Jury
-from advjury.detectors.observation import Observation
-from advjury.detectors.redrawing import Redrawable
-from advjury.detectors.shallow import Shallow
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks
 from advjury.support.randomness import derive_seed
@@ -36,29 +33,27 @@ class JuryTarget:
         version: str = "",
     ) -> None:
         with torch.inference_mode(False):  # autograd refuses a state made under inference mode
-            self._jury = copy.deepcopy(jury.subset([name, *jury.members_of(name)]))
+            self._jury = copy.deepcopy(jury.behind(name))
         self._name, self._naturals, self.floor, self.version = name, naturals, floor, version
         self._guides: tuple[Tensor, Reading] | None = None
 
     def move(self, device: torch.device) -> None:
-        for detector in self._jury.detectors.values():
-            detector.to(device)
+        self._jury.to(device)
         if self._naturals is not None and self._naturals.device != device:
             self._naturals, self._guides = self._naturals.to(device), None
 
     def read(
         self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, label: int = 0
     ) -> Reading:
-        members = self._jury.members
-        layers = [name for d in members.values() for name in d.hidden_layers(classifier, images)]
-        seen = Observation(classifier, images, layers, logits)
-        random = {name: d for name, d in members.items() if isinstance(d, Redrawable)}
-        features = {name: d.extract(seen) for name, d in members.items() if name not in random}
+        jury = self._jury
+        random = [name for name, member in jury.members.items() if member.is_random]
+        seen = jury.observe(classifier, images, logits)
+        features = jury.extract(seen, [name for name in jury.members if name not in random])
         readings = []
         for draw in range(draws if random else 1):
-            for name, detector in random.items():
-                features[name] = detector.redraw(derive_seed("attacker", label, draw)).extract(seen)
-            readings.append(self._reading(features))
+            for name in random:
+                jury.detectors[name].redraw(derive_seed("attacker", label, draw))
+            readings.append(self._reading(features | jury.extract(seen, random)))
         return Reading(*(torch.stack(parts).mean(0) for parts in zip(*readings, strict=True)))
 
     @torch.no_grad()
@@ -78,11 +73,8 @@ class JuryTarget:
     def _reading(self, features: dict[str, Tensor]) -> Reading:
         jury = self._jury
         scores, aggregate = jury.score(features), jury.aggregates.get(self._name)
-        votes = []
-        for name in jury.members_of(self._name) if aggregate else [self._name]:
-            detector = jury.detectors[name]
-            slope, intercept = detector.calibration
-            raw = not aggregate.calibrated if aggregate else isinstance(detector, Shallow)
-            votes.append(scores[name] if raw else slope * scores[name] + intercept)
+        raw = not aggregate.calibrated if aggregate else jury.detectors[self._name].gives_log_odds
+        log_odds = scores if raw else jury.log_odds(scores)
+        votes = [log_odds[n] for n in (jury.members_of(self._name) if aggregate else [self._name])]
         joined = torch.cat([features[name].double() for name in jury.members], 1)
         return Reading(scores[self._name], torch.stack(votes, 1), joined)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from advjury.evaluation.metrics import mead
+from advjury.evaluation.metrics import Classes, detection
 from advjury.evaluation.tables import ScoreTable
 
 Row = dict[str, Any]
@@ -143,11 +143,10 @@ def _kinds(table: ScoreTable, detector: str) -> dict[str, Callable[[Arm], bool]]
 
 
 def _outcome(table: ScoreTable, detector: str, chosen: Callable[[Arm], bool]) -> Row:
-    table = table.rows(table.correct | table.keep_misclassified)
-    clean, attacked, _ = table.versions(table.values[detector])
     fooled = table.fooled & torch.tensor(list(map(chosen, table.arms)), device=table.fooled.device)
-    found = mead(clean[:, 0], attacked, fooled)
-    evaded = (fooled & (attacked <= table.detectors[detector]["threshold"])).any(1)
+    scores = Classes.of(table.values[detector], fooled, table.correct | table.keep_misclassified)
+    found = detection(*scores.flat)
+    evaded = scores.is_positive & (scores.lowest <= table.detectors[detector]["threshold"])
     rates = {"auroc": found.auroc, "evaded": float(evaded.double().mean())}
     counts = {"positives": found.positives, "images": len(evaded)}
     return {name: round(rate, 6) for name, rate in rates.items()} | counts

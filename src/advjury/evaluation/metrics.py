@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,34 @@ class Detection:
     negatives: int
 
 
+class Classes(NamedTuple):
+    """MEAD's negatives and positives among the versions of N images."""
+
+    negatives: Tensor
+    """[N, 1 + M]: the clean image and its noisy copies."""
+    lowest: Tensor
+    """[N]: the lowest score among its successful attacks; infinity if there is none."""
+    is_positive: Tensor
+    """[N]."""
+
+    @classmethod
+    def of(cls, scores: Tensor, fooled: Tensor, keep: Tensor | None = None) -> "Classes":
+        """From `scores` [N, 1 + A + M] and `fooled` [N, A], for the images to `keep` [N]."""
+        if keep is not None:
+            scores, fooled = scores[keep], fooled[keep]
+        attacks = fooled.shape[1]
+        sizes = [1, attacks, scores.shape[1] - 1 - attacks]
+        clean, attacked, noisy = scores.detach().double().split(sizes, 1)
+        masked = torch.where(fooled, attacked, math.inf)
+        lowest = torch.nn.functional.pad(masked, (0, 1), value=math.inf).amin(1)
+        return cls(torch.cat([clean, noisy], 1), lowest, fooled.any(1))
+
+    @property
+    def flat(self) -> tuple[Tensor, Tensor]:
+        """All negatives' scores and all positives'."""
+        return self.negatives.flatten(), self.lowest[self.is_positive]
+
+
 def mead(natural: Any, attacked: Any, fooled: Any) -> Detection:
     """Judge one detector under simultaneous attacks (AGREE, section 4.1).
 
@@ -39,13 +67,8 @@ def mead(natural: Any, attacked: Any, fooled: Any) -> Detection:
         raise InputError(f"mead needs natural [N], attacked [N, A], fooled [N, A], not {shapes}.")
     require(((fooled == 0) | (fooled == 1)).all(), "fooled must hold only True and False.")
     fooled = fooled.bool().to(attacked.device)
-    return detection(natural.to(attacked.device), hardest(attacked, fooled)[fooled.any(1)])
-
-
-def hardest(attacked: Tensor, fooled: Tensor) -> Tensor:
-    """Each image's lowest score [N] among its successful attacks [N, A]; infinity if none."""
-    masked = torch.where(fooled, attacked.detach().double(), math.inf)
-    return torch.nn.functional.pad(masked, (0, 1), value=math.inf).amin(1)
+    scores = torch.cat([natural.to(attacked.device).double()[:, None], attacked.double()], 1)
+    return detection(*Classes.of(scores, fooled).flat)
 
 
 def detection(negatives: Tensor, positives: Tensor) -> Detection:

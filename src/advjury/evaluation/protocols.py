@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advjury.attacks.base import predict
 from advjury.detectors.base import Detector
 from advjury.detectors.heads import Logistic
-from advjury.detectors.jury import Jury
-from advjury.detectors.shallow import Shallow
+from advjury.detectors.jury import Columns, Jury
 from advjury.evaluation.tables import FeatureTable
+from advjury.networks import Classifier
+from advjury.support.records import AttackedBatch
 
 FOLDS = 5
 
@@ -24,30 +26,53 @@ def family(arm: Arm) -> str:
     return f"{algorithm} L{arm['norm']}" if arm["norm"] else algorithm
 
 
-def examples(
-    jury: Jury,
-    name: str,
-    tables: Sequence[FeatureTable],
-    use: Callable[[Arm], bool] = lambda arm: True,
-) -> tuple[Tensor, Tensor]:
-    """A detector's features [N, F] to fit on, and their bool labels [N].
+def feature_columns(jury: Jury, classifier: Classifier, batch: AttackedBatch) -> Columns:
+    """The columns of a `FeatureTable` for one batch, with the features as `values/MEMBER`."""
+    noisy = batch.noisy[:, :1]  # one copy for each image keeps the classes in proportion
+    features = jury.features(classifier, batch.images[:, None], batch.variants, noisy)
+    harmless = batch.fooled[:, :0]
+    if noisy.shape[1]:
+        harmless = (predict(classifier, noisy[:, 0]).argmax(1) == batch.logits.argmax(1))[:, None]
+    masks = {"correct": batch.correct, "fooled": batch.fooled, "stalled": batch.stalled}
+    return masks | {"harmless": harmless} | {f"values/{n}": v for n, v in features.items()}
 
-    The negatives are each clean image, once, and its harmless noisy copies. The positives are the
-    successful attacks among the arms to `use`.
+
+def example_rows(features: Tensor, fooled: Tensor, harmless: Tensor) -> Columns:
+    """`features` [N, 1 + A + M, F], which of them a head learns from, and their labels.
+
+    The negatives are the clean image and its harmless noisy copies, and the positives are the
+    successful attacks.
     """
-    negatives, positives = [], []
-    seen = tables[0].ids[:0]
-    for table in tables:
-        clean, attacked, noisy = table.versions(jury.inputs(name, table.values))
-        used = torch.tensor([use(arm) for arm in table.arms], device=table.fooled.device)
-        negatives.append(clean[~torch.isin(table.ids, seen), 0])
-        if used[0]:  # the noise has the first arm's size
-            negatives.append(noisy[table.harmless])
-        positives.append(attacked[table.fooled & used])
-        seen = torch.cat([seen, table.ids])
-    features = torch.cat(negatives + positives)
-    first_positive = sum(map(len, negatives))
+    clean = fooled.new_ones(len(fooled), 1)
+    adversarial = torch.cat([~clean, torch.ones_like(fooled), torch.zeros_like(harmless)], 1)
+    counts = torch.cat([clean, fooled, harmless], 1)
+    return {"features": features, "counts": counts, "adversarial": adversarial}
+
+
+def joined_examples(parts: Sequence[Columns]) -> tuple[Tensor, Tensor]:
+    """Features [N, F] and bool labels [N] from `example_rows` with `ids`. A clean image counts once."""
+    negatives, positives, seen = [], [], parts[0]["ids"][:0]
+    for rows in parts:
+        features, natural = rows["features"], rows["counts"] & ~rows["adversarial"]
+        negatives.append(features[natural[:, 0] & ~torch.isin(rows["ids"], seen), 0])
+        negatives.append(features[:, 1:][natural[:, 1:]])
+        positives.append(features[rows["counts"] & rows["adversarial"]])
+        seen = torch.cat([seen, rows["ids"]])
+    features, first_positive = torch.cat(negatives + positives), sum(map(len, negatives))
     return features, torch.arange(len(features), device=features.device) >= first_positive
+
+
+def examples(
+    jury: Jury, name: str, tables: Sequence[FeatureTable], use: Callable[[Arm], bool] = bool
+) -> tuple[Tensor, Tensor]:
+    """A detector's `joined_examples` in these tables, under the arms to `use`."""
+    parts = []
+    for table in tables:
+        used = torch.tensor([use(arm) for arm in table.arms], device=table.fooled.device)
+        harmless = table.harmless & used[0]  # the noise has the first arm's size
+        rows = example_rows(jury.inputs(name, table.values), table.fooled & used, harmless)
+        parts.append(rows | {"ids": table.ids})
+    return joined_examples(parts)
 
 
 @torch.no_grad()
@@ -55,8 +80,8 @@ def cross_validate(jury: Jury, table: FeatureTable, fitting: FeatureTable) -> di
     """DSS's protocol: log-odds [N, versions] for `table`, from heads fitted on `fitting`.
 
     Both hold the same source images. Each fifth of them is scored by heads that saw only the other
-    four. A detector with a plain score gets logistic regression on it, as in the paper. The shallow
-    detectors have no head, and stay as they were trained.
+    four. A detector with a plain score gets logistic regression on it, as in the paper. One that was
+    trained as a detector stays as it is.
     """
     assert torch.equal(table.ids, fitting.ids)
     folds = torch.arange(len(table.ids), device=table.ids.device) % FOLDS
@@ -72,7 +97,7 @@ def cross_validate(jury: Jury, table: FeatureTable, fitting: FeatureTable) -> di
 
 
 def _refitted(detector: Detector, features: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
-    if isinstance(detector, Shallow):
+    if detector.gives_log_odds:
         return detector.score
     if labels.all() or not labels.any():  # no attack succeeded: nothing is known, so even odds
         return lambda rows: rows.new_zeros(len(rows), dtype=torch.float64)

@@ -5,11 +5,8 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
 from advjury.evaluation.adaptive import targets
-from advjury.evaluation.metrics import auroc_interval, detection, hardest
+from advjury.evaluation.metrics import Classes, auroc_interval, detection
 from advjury.evaluation.tables import FeatureTable, ScoreTable
 
 Row = dict[str, Any]
@@ -18,28 +15,11 @@ Row = dict[str, Any]
 AIMED, ELSEWHERE = "adaptive; ", "adaptive against other detectors; "
 
 
-class Classes(NamedTuple):
-    """One detector's scores under the table's protocol, for the N images that take part."""
-
-    negatives: Tensor
-    """[N, 1 + M]: clean and noisy."""
-    lowest: Tensor
-    """[N]: the lowest among the successful attacks."""
-    is_positive: Tensor
-    """[N]."""
-
-    @property
-    def flat(self) -> tuple[Tensor, Tensor]:
-        """All negatives' scores and all positives'."""
-        return self.negatives.flatten(), self.lowest[self.is_positive]
-
-
 def classes(table: ScoreTable, detector: str) -> Classes:
     """The scores that the metrics compare."""
-    keep = table.correct | table.keep_misclassified
-    clean, attacked, noisy = table.versions(table.values[detector][keep])
-    fooled = table.fooled[keep]
-    return Classes(torch.cat([clean, noisy], 1), hardest(attacked, fooled), fooled.any(1))
+    return Classes.of(
+        table.values[detector], table.fooled, table.correct | table.keep_misclassified
+    )
 
 
 def is_adaptive(table: FeatureTable) -> bool:

@@ -37,6 +37,9 @@ class FeatureTable:
     values: dict[str, Tensor]
     """By detector, the features [N, 1 + A + M, F]."""
 
+    def __len__(self) -> int:
+        return len(self.ids)
+
     def versions(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Split `values` into the clean [N, 1, ...], attacked [N, A, ...] and noisy images'."""
         sizes = [1, self.fooled.shape[1], self.harmless.shape[1]]
@@ -51,6 +54,11 @@ class FeatureTable:
             values={name: value[keep] for name, value in self.values.items()},
             **{name: getattr(self, name)[keep] for name in columns},
         )
+
+    def without_noise(self) -> Self:
+        """The table of the clean and the attacked images alone."""
+        values = {name: v[:, : 1 + self.fooled.shape[1]] for name, v in self.values.items()}
+        return dataclasses.replace(self, values=values, harmless=self.harmless[:, :0])
 
     def save(self, path: Path) -> None:
         """Write one safetensors file."""

@@ -6,7 +6,6 @@ resumed, and changed means moved to `superseded/` and redone.
 
 import glob
 import json
-import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from typing import Any
 
 import filelock
 from rich.console import Console
+from torch import Tensor
 
 from advjury.callbacks.checkpointing import stop_if_signalled
 from advjury.errors import DamagedFileError, InputError, require
@@ -25,6 +25,7 @@ from advjury.support.storage import (
     file_hash,
     fingerprint,
     read_json,
+    read_tensors,
     safe_name,
     write_bytes,
     write_json,
@@ -40,22 +41,37 @@ _RESERVED = (
     *("run.json", "superseded", "attacks", "guard", "evaluation", "scores", "features"),
     *("classifier", "shallow", "inpainter", "libre", "score_network"),
     *("reference", "detectors", "calibration", "fit", "validate", "test", "predict"),
-    *("hardening", "thresholds"),
+    *("hardening", "thresholds", "networks"),
 )
 
 
 @dataclass
 class Stage:
-    """One step of a run. `stage.json` in its folder holds the same fields."""
+    """One step of a run, as it states itself. `Runner.run` does the rest.
 
-    name: str
-    folder: Path
-    settings: dict[str, Any]
-    inputs: dict[str, Any]
-    outputs: dict[str, str] | None = None
-    """Once finished: the hash of each file that later stages read."""
-    seconds: float = 0.0
-    started: float = field(default_factory=time.monotonic)
+    Args:
+        place: The parts of its name, which is also its folder.
+        settings, inputs: Plain values and hashes that decide its outcome, and so make its key.
+        files: What it leaves for later stages.
+        together: The work that takes every rank, such as a Trainer's.
+        work: What rank zero does after that. Tensors that it returns become the first file.
+    """
+
+    place: tuple[str, ...]
+    settings: Mapping[str, Any]
+    inputs: Mapping[str, Any]
+    files: Sequence[str] = ()
+    together: Callable[["Stage"], object] | None = None
+    work: Callable[["Stage"], Mapping[str, Tensor] | None] | None = None
+    folder: Path = field(init=False)
+    """Once it is open."""
+    outputs: dict[str, str] | None = field(init=False, default=None)
+    """Once it is finished: the hash of each file."""
+    seconds: float = field(init=False, default=0.0)
+
+    @property
+    def name(self) -> str:
+        return "/".join(self.place)
 
     @property
     def key(self) -> str:
@@ -71,9 +87,9 @@ class Stage:
         assert self.outputs is not None
         return fingerprint(self.outputs)
 
-    def restart_clock(self) -> None:
-        """For a stage that was opened long before its work starts."""
-        self.started = time.monotonic()
+    def tensors(self) -> dict[str, Tensor]:
+        """What `work` returned, on whichever rank and in whichever run."""
+        return read_tensors(self.folder / self.files[0])[0]
 
     def save(self) -> None:
         names = ("name", "key", "settings", "inputs", "outputs", "seconds")
@@ -110,24 +126,22 @@ class RunFolder:
                 self.console.print(f"reuse: no run matches '{pattern}'", style="dim")
             self.donors += [p for p in found if p not in (self.path.resolve(), *self.donors)]
 
-    def open(
-        self, name: str | tuple[str, ...], settings: Mapping[str, Any], inputs: Mapping[str, Any]
-    ) -> Stage:
-        """The stage `name`, with a folder that holds work for these settings and inputs only."""
+    def open(self, stage: Stage) -> Stage:
+        """Give `stage` a folder that holds work for its settings and inputs only."""
         stop_if_signalled()
-        parts = (name,) if isinstance(name, str) else name
-        folder = self.path.joinpath(*map(safe_name, parts))
-        stage = Stage("/".join(parts), folder, *json.loads(json.dumps([settings, inputs])))
+        stage.folder = self.path.joinpath(*map(safe_name, stage.place))
+        stage.settings, stage.inputs = json.loads(json.dumps([stage.settings, stage.inputs]))
         stage.outputs, stage.seconds = ranks.on_root(lambda: self._prepare(stage))
         self.stages.append(stage)
         return stage
 
-    def finish(self, stage: Stage, *files: str) -> None:
-        """Record that `stage` is done, and that it made these files."""
+    def finish(self, stage: Stage, seconds: float) -> None:
+        """Record that `stage` is done, with those of its files that it made."""
 
         def record() -> dict[str, str]:
-            stage.outputs = {name: file_hash(stage.folder / name) for name in files}
-            stage.seconds = round(time.monotonic() - stage.started, 2)
+            made = (name for name in stage.files if (stage.folder / name).exists())
+            stage.outputs = {name: file_hash(stage.folder / name) for name in made}
+            stage.seconds = round(seconds, 2)
             stage.save()
             return stage.outputs
 
@@ -289,7 +303,7 @@ def _changes(old: Mapping[str, Any], stage: Stage) -> str:
         if before.get(key, ...) != after.get(key, ...)
     ]
     inputs = [
-        k for k in old["inputs"] | stage.inputs if old["inputs"].get(k) != stage.inputs.get(k)
+        k for k in {**old["inputs"], **stage.inputs} if old["inputs"].get(k) != stage.inputs.get(k)
     ]
     changes += [f"the {key} changed" for key in inputs]
     return "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if changes[3:] else "")

@@ -1,20 +1,13 @@
 """Teaching detectors the attacks that were made against them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
-from advjury.attacks import Attack, Group, Penalised, load_suite
+from advjury.attacks import Group, load_suite
 from advjury.attacks.adaptive import Adaptive, Target
-from advjury.attacks.losses import LOSSES
-from advjury.detectors import Detector
-from advjury.detectors.jury import Jury
-from advjury.detectors.target import JuryTarget
 from advjury.errors import require
 from advjury.evaluation.tables import FeatureTable
-from advjury.support.settings import build
 
 
 @dataclass(frozen=True)
@@ -55,29 +48,3 @@ def balanced(tables: Sequence[FeatureTable]) -> list[FeatureTable]:
     adaptive = [table for table in tables if any("against" in arm for arm in table.arms)]
     every, few = (sum(int(table.fooled.sum()) for table in some) for some in (tables, adaptive))
     return [*tables, *adaptive * max(0, round((every - few) / (2 * max(1, few))) - 1)]
-
-
-def with_adaptive_arms(group: Group, settings: Any) -> Group:
-    """The shallow detectors' attacks, and for each the paper's adaptive one with its own loss."""
-    norm, eps = next(iter(group.arms.values())).ball
-    require(isinstance(settings, Mapping), "shallow.harden must hold settings, as {alpha: 0.1}.")
-    arms = dict(group.arms)
-    for loss in LOSSES:
-        own = {"norm": norm, "eps": eps, **settings}
-        arms[f"penalised-{loss}"] = build(
-            Penalised, own, "shallow.harden", loss=loss, against=f"shallow-{loss}"
-        )
-    return replace(group, arms=arms)
-
-
-def aimed_at_shallow(group: Group, detectors: Mapping[str, Detector], version: str) -> Group:
-    """`group`, ready to run against these trained shallow detectors."""
-    for detector in detectors.values():  # their scores are log-odds already
-        detector.calibration = torch.tensor([1.0, 0.0], dtype=torch.float64, device="cpu")
-
-    def aimed(arm: Attack) -> Attack:
-        if not isinstance(arm, Adaptive) or arm.against is None:
-            return arm
-        return arm.aimed_at(JuryTarget(Jury(dict(detectors)), arm.against, version=version))
-
-    return replace(group, arms={name: aimed(arm) for name, arm in group.arms.items()})

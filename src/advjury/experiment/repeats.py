@@ -42,17 +42,17 @@ class Repeats:
             with writing(path):
                 path.unlink(missing_ok=True)
 
-        with running(out, self.hardware, logger, {}, 0) as context:
+        with running(out, self.hardware, logger, {}, 0) as runner:
             ranks.on_root(retire)
             results = {}
             for number, (run, settings) in enumerate(self.runs.items(), 1):
-                context.console.print(f"\nRun {number} of {len(self.runs)}: {run}", style="bold")
+                runner.console.print(f"\nRun {number} of {len(self.runs)}: {run}", style="bold")
                 pipeline = Pipeline(f"{self.name} {run}", self._reusing(settings, out))
                 results[run] = pipeline.run(out / safe_name(run), logger)
             spread = spread_rows(results)
             ranks.on_root(lambda: write_bytes(path, csv_text(spread).encode()))
-            print_spread(context.console, spread, list(results))
-            context.console.print(f"Spread, with counts and budgets: {path}")
+            print_spread(runner.console, spread, list(results))
+            runner.console.print(f"Spread, with counts and budgets: {path}")
         return spread
 
     def _reusing(self, settings: dict[str, Any], out: Path) -> dict[str, Any]:

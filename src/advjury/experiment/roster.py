@@ -1,70 +1,48 @@
-"""The `detectors` section: which detectors an experiment has, and how they are made."""
+"""The `detectors` section: which detectors an experiment has."""
 
-import copy
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from torch import nn
 
-from advjury.detectors import Custom, Detector, Fusion
+from advjury.detectors import Detector
 from advjury.detectors.jury import Aggregate, Jury
-from advjury.detectors.registry import CLASSES, NETWORK_ARGUMENTS, SHALLOW
+from advjury.detectors.registry import AGGREGATES, CLASSES, PRESETS
+from advjury.detectors.specs import OWN, Spec, is_detector_class
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import named_entries
 from advjury.experiment.hardening import Hardening
-from advjury.networks.loading.models import own_network
-from advjury.support.identity import identify
-from advjury.support.settings import arguments, build, plain
+from advjury.support.imports import import_object
+from advjury.support.settings import build, plain
 from advjury.support.storage import fingerprint
 
-# The stage that trains a detector's network.
-_STAGES = {"dss": "inpainter", "libre": "libre", "eps": "score_network"}
-_STAGES |= dict.fromkeys(SHALLOW, "shallow")
-_AGGREGATES = {
-    "agree": Aggregate("agree", SHALLOW, calibrated=False),
-    "agree-all": Aggregate("agree"),
-    "agree-trimmed": Aggregate("trimmed"),
-    "mean-all": Aggregate("mean"),
-    "max-all": Aggregate("max"),
-}
-_PRESETS = {"cheap": ["margin", "nss", "mahalanobis", "fs"]}
-_PRESETS["full"] = [*_PRESETS["cheap"], "dss"]
-# For members that the experiment does not list itself. Non-local means doubles the cheap preset's cost.
-_PRESET_SETTINGS = {"fs": {"squeezers": ["depth", "median"]}}
-_KINDS = [*CLASSES, *_AGGREGATES]
-_OF_THE_HEAD = ("head", "c", "gamma", "fit_on", "harden")
+_KINDS = [*CLASSES, *AGGREGATES]
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A member or a fusion, with its checked settings. Kind `own` is a ready `Detector` object."""
+    """A member or a fusion, with its checked settings."""
 
-    kind: str
-    settings: dict[str, Any]
+    spec: Spec
     fit_on: list[str] | None = None
     """The groups of the fitting suite that its head learns from; None is all."""
     harden: Hardening | None = None
-
-    @property
-    def trained_by(self) -> str | None:
-        """The stage that trains its network, unless it brings one."""
-        return None if "network" in self.settings else _STAGES.get(self.kind)
+    training: Any = None
+    """The training section of a network that has none at the experiment's top level."""
 
     @property
     def described(self) -> dict[str, Any]:
         """Its settings as plain values, for a stage's key."""
         harden = {} if self.harden is None else {"harden": asdict(self.harden)}
-        return plain({"kind": self.kind, **self.settings, "fit_on": self.fit_on, **harden})
+        return plain(
+            {"kind": self.spec.kind, **self.spec.settings, "fit_on": self.fit_on, **harden}
+        )
 
     def version(self, detector: Detector) -> str:
         """A hash of the settings and outside code that its features depend on."""
-        settings = {k: v for k, v in self.described.items() if k not in _OF_THE_HEAD}
-        if isinstance(detector, Custom):
-            return fingerprint(settings, detector.fingerprint())
-        if self.kind == "own" or "network" in self.settings:
-            return fingerprint(settings, identify(detector))
-        return fingerprint(settings)
+        spec = self.spec
+        return fingerprint(plain({"kind": spec.kind, **spec.without_head()}), *spec.code(detector))
 
 
 class Roster:
@@ -87,32 +65,14 @@ class Roster:
         """Those that the section names itself."""
         return list(self._given)
 
-    @property
-    def stages(self) -> list[str]:
-        """The training stages that the detectors need."""
-        return list(dict.fromkeys(e.trained_by for e in self.entries.values() if e.trained_by))
-
     def assemble(self, networks: Mapping[str, nn.Module]) -> Jury:
-        """Unfitted detectors around the networks that these stages made."""
+        """Unfitted detectors around the networks that these training sections made."""
         made: dict[str, Detector] = {}
         for name, entry in self.entries.items():
-            settings, supplied = dict(entry.settings), dict[str, Any]()
-            if entry.kind == "own":
-                made[name] = copy.deepcopy(settings["detector"])
-                continue
-            if entry.kind == "fusion":
-                supplied["members"] = {member: made[member] for member in settings.pop("members")}
-            elif "network" in settings:
-                given = settings.pop("network")
-                made_here = isinstance(given, str)
-                supplied["network"] = own_network(given) if made_here else copy.deepcopy(given)
-            elif entry.trained_by:
-                network = networks[entry.trained_by]
-                if isinstance(network, nn.ModuleDict):
-                    network = network[entry.kind.removeprefix("shallow-")]
-                supplied[NETWORK_ARGUMENTS[entry.kind]] = network
-            made[name] = build(CLASSES[entry.kind], settings, f"detectors.{name}", **supplied)
-        return Jury(made, dict(self.aggregates))
+            needs = entry.spec.trained_network
+            network = networks[needs.section].get_submodule(needs.part) if needs else None
+            made[name] = entry.spec.make(f"detectors.{name}", made, network)
+        return Jury(made, self.aggregates)
 
     def _add(self, name: str, default: Mapping[str, Any] | None = None) -> None:
         if name in self.entries or name in self.aggregates:
@@ -121,53 +81,54 @@ class Roster:
         require("/" not in name, f"A detector's name may not hold a slash. Rename '{name}'.")
         if isinstance(given, Detector):
             require(
-                not isinstance(given, Fusion),
+                not given.takes_members,
                 f"In {where}: list a fusion's members beside it, and give it as "
                 "{'kind': 'fusion', 'members': [names]}.",
             )
-            self.entries[name] = Entry("own", {"detector": given})
+            self.entries[name] = Entry(Spec(OWN, {"detector": given}))
             return
         settings = {"kind": given} if isinstance(given, str) else dict(given)
-        kind = str(settings.pop("kind", self._kind(name, settings))).lower()
+        own = name.lower() not in _KINDS and settings.keys() & {"detector", "direction"}
+        kind = str(settings.pop("kind", "custom" if own else name)).lower()
         if kind not in _KINDS:
             raise InputError(f"In detectors: {unknown('detector', kind, _KINDS)}")
-        if kind in _AGGREGATES:
+        if kind in AGGREGATES:
             self.aggregates[name] = build(self._aggregate, settings, where, kind=kind)
-            return
-        fit_on = settings.pop("fit_on", None)
+        else:
+            self.entries[name] = self._entry(kind, settings, where)
+
+    def _entry(self, kind: str, settings: dict[str, Any], where: str) -> Entry:
+        fit_on, harden = settings.pop("fit_on", None), settings.pop("harden", None)
         fit_on = [fit_on] if isinstance(fit_on, str) else fit_on
         require(fit_on is None or _are_names(fit_on), f"{where}.fit_on must list groups by name.")
-        harden = settings.pop("harden", None)
         harden = None if harden is None else build(Hardening, harden, f"{where}.harden")
-        if kind == "fusion":
-            members = settings.pop("members", "full")
-            settings = arguments(Fusion, settings, where, ("members",))
-            settings["members"] = self._members(members, where)
-        else:
-            network = settings.pop("network", None) if kind == "eps" else None
-            supplied = (NETWORK_ARGUMENTS[kind],) if kind in NETWORK_ARGUMENTS else ()
-            settings = arguments(CLASSES[kind], settings, where, supplied)
-            settings |= {} if network is None else {"network": network}
-        self.entries[name] = Entry(kind, settings, fit_on, harden)
-
-    def _kind(self, name: str, settings: Mapping[str, Any]) -> str:
-        own = name.lower() not in _KINDS and settings.keys() & {"detector", "direction"}
-        return "custom" if own else name
+        if CLASSES[kind].wraps_code and "direction" not in settings:
+            named = settings.get("detector")
+            if is_detector_class(
+                found := import_object(named) if isinstance(named, str) else named
+            ):
+                entry = build(_own_class, settings | {"detector": found}, where)
+                return replace(entry, fit_on=fit_on, harden=harden)
+        if not CLASSES[kind].takes_members:
+            return Entry(Spec(kind, settings).checked(where), fit_on, harden)
+        members = settings.pop("members", "full")
+        spec = Spec(kind, settings).checked(where)
+        spec.settings["members"] = self._members(members, where)
+        return Entry(spec, fit_on, harden)
 
     def _aggregate(self, kind: str, members: list[str] | None = None) -> Aggregate:
-        default = _AGGREGATES[kind]
+        default = AGGREGATES[kind]
         named = members or default.members
         chosen = tuple(self._members(list(named), "members")) if named else None
-        return Aggregate(
-            default.rule, chosen, default.calibrated or not set(chosen or ()) <= {*SHALLOW}
-        )
+        raw = all(self.entries[name].spec.cls.gives_log_odds for name in chosen or ())
+        return Aggregate(default.rule, chosen, default.calibrated or not raw)
 
     def _members(self, members: Any, where: str) -> list[str]:
-        defaults = _PRESET_SETTINGS if isinstance(members, str) else {}
+        defaults: Mapping[str, Any] = {}
         if isinstance(members, str):
-            if members not in _PRESETS:
-                raise InputError(f"In {where}: {unknown('preset', members, _PRESETS)}")
-            members = _PRESETS[members]
+            if members not in PRESETS:
+                raise InputError(f"In {where}: {unknown('preset', members, PRESETS)}")
+            members = list(defaults := PRESETS[members])
         require(
             _are_names(members),
             f"{where}.members must list names. Give members their settings under `detectors`.",
@@ -175,13 +136,20 @@ class Roster:
         for member in members:
             require(member not in self._removed, f"{where} needs '{member}', which is turned off.")
             given = self._given.get(member, {})
-            kind = given.get("kind", member) if isinstance(given, Mapping) else given
+            kind = str(given.get("kind", member) if isinstance(given, Mapping) else given)
             require(
-                kind not in (*_AGGREGATES, "fusion"),
+                kind not in AGGREGATES and not CLASSES.get(kind, Detector).takes_members,
                 f"'{member}' combines detectors itself, and cannot be a member. Name its members.",
             )
             self._add(member, defaults.get(member))
         return list(members)
+
+
+def _own_class(
+    detector: Any, init_args: dict[str, Any] | None = None, training: Any = None
+) -> Entry:
+    spec = Spec(OWN, {"detector": detector, "init_args": init_args})
+    return Entry(spec.checked("init_args"), training=training)
 
 
 def _are_names(given: Any) -> bool:

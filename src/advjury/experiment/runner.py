@@ -1,6 +1,7 @@
-"""What every stage of a run works with."""
+"""The one stage runner: it keys, skips, resumes and times stages, and decides who does their work."""
 
 import logging
+import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,10 +21,11 @@ from advjury.experiment.hardware import Hardware
 from advjury.experiment.loggers import Dashboards
 from advjury.support import ranks
 from advjury.support.interrupts import deferred_signals
+from advjury.support.storage import write_tensors
 
 
 @dataclass
-class Context:
+class Runner:
     """A locked folder, running processes and dashboards."""
 
     folder: RunFolder
@@ -35,6 +37,27 @@ class Context:
     def console(self) -> Console:
         """Prints on rank zero only."""
         return self.folder.console
+
+    def open(self, stage: Stage) -> Stage:
+        """`stage` with its folder, where it has to be known beforehand whether it is finished."""
+        return stage if hasattr(stage, "folder") else self.folder.open(stage)
+
+    def run(self, stage: Stage, again: bool = False) -> Stage:
+        """Do the work of `stage`, unless it is finished and not wanted `again`."""
+        if self.open(stage).finished and not again:
+            return stage
+        started = time.monotonic()
+
+        def work() -> None:
+            tensors = stage.work and stage.work(stage)
+            if tensors is not None:
+                write_tensors(stage.folder / stage.files[0], tensors, {})
+
+        if stage.together:
+            stage.together(stage)
+        ranks.on_root(work)
+        self.folder.finish(stage, time.monotonic() - started)
+        return stage
 
     def trainer(self, stage: Stage, callbacks: Sequence[Callback] = (), **settings: Any) -> Trainer:
         """A Trainer that works in the stage's folder and stops cleanly on a signal."""
@@ -77,7 +100,7 @@ class Context:
 @contextmanager
 def running(
     out: Path, hardware: Hardware, logger: str, config: Mapping[str, Any], checkpoint_seconds: float
-) -> Iterator[Context]:
+) -> Iterator[Runner]:
     """Start the processes and lock the folder. Check all settings before this."""
     with deferred_signals(), _quiet_lightning():
         hardware.launch()
@@ -87,7 +110,7 @@ def running(
         console.soft_wrap = True
         folder = RunFolder(out, console)
         with hardware.tuned(), folder.locked():
-            yield Context(folder, hardware, Dashboards(logger, folder, config), checkpoint_seconds)
+            yield Runner(folder, hardware, Dashboards(logger, folder, config), checkpoint_seconds)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Fitting many heads at once, in as many processes as repay their start."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import joblib
@@ -36,16 +37,25 @@ def fit_heads(tasks: Sequence[Task], title: str, console: Console) -> None:
     with Bar(title, console, len(tasks)) as bar:
         states = _elsewhere(away, workers)
         for done, task in enumerate(tasks, 1):
-            try:
+            with on_the_fitting_suite(task.name):
                 if any(task is own for own in away):
                     task.detector.head.load_state_dict(next(states))
                     task.detector.calibration = task.features.new_empty(0)
                 else:
                     task.detector.fit(task.features, task.adversarial)
-            except InputError as error:
-                raise InputError(f"In {task.name}, on the `fitting` suite: {error}") from None
             bar.show(done)
         next(states, None)
+
+
+@contextmanager
+def on_the_fitting_suite(name: str) -> Iterator[None]:
+    """Say which head an error is about, unless an inner block has."""
+    try:
+        yield
+    except InputError as error:
+        if "`fitting` suite" in str(error):
+            raise
+        raise InputError(f"In {name}, on the `fitting` suite: {error}") from None
 
 
 def _elsewhere(tasks: Sequence[Task], workers: int) -> Iterator[dict[str, Tensor]]:

@@ -12,8 +12,10 @@ from advjury.callbacks.writers import PredictionWriter
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.cache import precision_key
 from advjury.errors import InputError
+from advjury.experiment.folder import Stage
 from advjury.experiment.hardware import Hardware
-from advjury.experiment.runner import Context, running
+from advjury.experiment.runner import Runner, running
+from advjury.experiment.stages.train import module_inputs
 from advjury.support import ranks
 from advjury.support.identity import identify
 from advjury.support.storage import file_hash, read_checkpoint, write_bytes
@@ -41,11 +43,9 @@ class SingleRun:
         """Check the inputs, start the processes and do `command`."""
         uses = {"fit": ("train", "val"), "validate": ("val",)}.get(command, ("test",))
         inputs = self.data.inputs(*uses) if isinstance(self.data, ImageDataModule) else {}
-        if hasattr(self.module, "inputs"):
-            inputs |= self.module.inputs()  # type: ignore[operator]
-        for name, own in (("module", type(self.module)), ("datamodule", type(self.data))):
-            if not own.__module__.startswith("advjury."):
-                inputs[f"{name}'s code"] = identify(own)
+        inputs |= module_inputs(self.module)
+        if not type(self.data).__module__.startswith("advjury."):
+            inputs["datamodule's code"] = identify(type(self.data))
         if self.checkpoint is not None:
             read_checkpoint(self.checkpoint)
         elif command != "fit" and not any(
@@ -55,52 +55,56 @@ class SingleRun:
                 f"There is no checkpoint in '{self.out / 'fit'}'. Run `fit` first, or give --ckpt_path."
             )
         seconds = self.checkpoint_seconds
-        with running(self.out, self.hardware, self.logger, self.settings, seconds) as context:
+        with running(self.out, self.hardware, self.logger, self.settings, seconds) as runner:
             if isinstance(self.data, AttackedDataModule):  # its precision depends on the device
-                classifier = self.data.classifier.to(context.hardware.device)
+                classifier = self.data.classifier.to(runner.hardware.device)
                 inputs |= precision_key(classifier, self.data.images.shape)
             if command == "fit":
-                self._fit(context, inputs)
+                self._fit(runner, inputs)
             else:
-                self._evaluate(context, command, inputs)
+                self._evaluate(runner, command, inputs)
 
-    def _fit(self, context: Context, inputs: dict[str, Any]) -> None:
+    def _fit(self, runner: Runner, inputs: dict[str, Any]) -> None:
         last = self.out / "fit" / LAST
         # Read first: changed settings move the folder that may hold this very file.
         start = ranks.on_root(lambda: self.checkpoint.read_bytes() if self.checkpoint else None)
         if self.checkpoint is not None and self.checkpoint.resolve() != last.resolve():
             inputs["starting checkpoint"] = file_hash(self.checkpoint)
-        stage = context.folder.open("fit", self.settings, inputs)
-        if not stage.finished:
 
-            def place_start() -> None:
-                if start is not None and not any(stage.folder.glob("*.ckpt")):
-                    write_bytes(last, start)
+        def place_start(stage: Stage) -> None:
+            if start is not None and not any(stage.folder.glob("*.ckpt")):
+                write_bytes(last, start)
 
-            ranks.on_root(place_start)
-            context.fit(stage, self.module, self.data, **self.trainer)
-            context.folder.finish(stage, *([LAST] if last.exists() else []))
-        context.console.print(f"Checkpoint: {last}")
+        def fit(stage: Stage) -> None:
+            ranks.on_root(lambda: place_start(stage))
+            runner.fit(stage, self.module, self.data, **self.trainer)
 
-    def _evaluate(self, context: Context, command: str, inputs: dict[str, Any]) -> None:
+        runner.run(Stage(("fit",), self.settings, inputs, [LAST], together=fit))
+        runner.console.print(f"Checkpoint: {last}")
+
+    def _evaluate(self, runner: Runner, command: str, inputs: dict[str, Any]) -> None:
         checkpoint = self.checkpoint or ranks.on_root(Checkpointing(self.out / "fit").latest)
         if checkpoint is None:
             raise InputError(f"No checkpoint in '{self.out / 'fit'}' is whole. Run `fit` again.")
         inputs["checkpoint"] = file_hash(checkpoint)
-        stage = context.folder.open(command, self.settings, inputs)
-        settings = dict(self.trainer)
-        callbacks = [*settings.pop("callbacks", [])]
-        if command == "predict":
-            callbacks.append(PredictionWriter(stage.folder / _PREDICTIONS))
-        with context.dashboards.open(stage) as loggers:
-            settings["logger"] = [*loggers, *settings.get("logger", [])]
-            trainer = context.trainer(stage, callbacks, **settings)
-            quiet = {"return_predictions": False} if command == "predict" else {"verbose": False}
-            getattr(trainer, command)(
-                self.module, datamodule=self.data, ckpt_path=checkpoint, **quiet
-            )
-        context.folder.finish(stage)
-        for name, value in trainer.callback_metrics.items():
-            context.console.print(f"{name:<56} {float(value):.4f}")
+
+        def evaluate(stage: Stage) -> None:
+            settings = dict(self.trainer)
+            callbacks = [*settings.pop("callbacks", [])]
+            if command == "predict":
+                callbacks.append(PredictionWriter(stage.folder / _PREDICTIONS))
+            with runner.dashboards.open(stage) as loggers:
+                settings["logger"] = [*loggers, *settings.get("logger", [])]
+                trainer = runner.trainer(stage, callbacks, **settings)
+                quiet = (
+                    {"return_predictions": False} if command == "predict" else {"verbose": False}
+                )
+                getattr(trainer, command)(
+                    self.module, datamodule=self.data, ckpt_path=checkpoint, **quiet
+                )
+            for name, value in trainer.callback_metrics.items():
+                runner.console.print(f"{name:<56} {float(value):.4f}")
+
+        stage = runner.run(Stage((command,), self.settings, inputs, together=evaluate), again=True)
         written = _PREDICTIONS if command == "predict" else "metrics.csv"
-        context.console.print(f"Written to {stage.folder / written}")
+        runner.console.print(f"Written to {stage.folder / written}")

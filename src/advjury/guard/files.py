@@ -4,26 +4,23 @@ import copy
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from advjury.detectors import Detector, Fusion, Shallow
+from advjury.detectors import Detector
 from advjury.detectors.jury import Aggregate, Jury
-from advjury.detectors.registry import CLASSES, NETWORK_ARGUMENTS
-from advjury.detectors.shallow import shallow_network
+from advjury.detectors.registry import CLASSES
+from advjury.detectors.specs import OWN, Spec
 from advjury.errors import DamagedFileError, InputError, require, unknown
-from advjury.networks import Classifier, Inpainter
-from advjury.networks.candidates import CandidateNetwork
-from advjury.networks.denoiser import Denoiser
+from advjury.networks import Classifier
 from advjury.networks.loading.models import ModelSpec, own_network
 from advjury.networks.loading.weights import check_weights
 from advjury.support.image_files import Preprocessing
 from advjury.support.imports import import_object
 from advjury.support.randomness import Draws
-from advjury.support.settings import build
+from advjury.support.settings import build, plain
 from advjury.support.storage import (
     file_hash,
     fingerprint,
@@ -47,20 +44,16 @@ class Stored(NamedTuple):
     class_names: dict[int, str]
 
 
-def write(
-    folder: Path, guard: Any, spec: ModelSpec, settings: Mapping[str, Mapping[str, Any]]
-) -> None:
-    """Store `guard`, whose classifier `spec` describes and whose detectors have these `settings`."""
-    jury, detectors, states = guard.jury, {}, {}
+def write(folder: Path, guard: Any, spec: ModelSpec, specs: Mapping[str, Spec]) -> None:
+    """Store a `Guard`, whose classifier `spec` describes and whose detectors have these `specs`."""
+    jury, detectors, states = guard.jury, {}, dict[str, Tensor]()
     for name, detector in jury.detectors.items():
-        own = {
-            key: value for key, value in settings[name].items() if key not in ("fit_on", "harden")
-        }
-        detectors[name] = {"kind": own.pop("kind"), "sizes": _sizes(detector), "settings": own}
-        for key, tensor in detector.state_dict().items():
-            if not (isinstance(detector, Fusion) and key.startswith("members.")):
-                states[f"{name}/{key}"] = tensor
-    foreign = [name for name, entry in detectors.items() if _is_foreign(entry)]
+        sizes = detector.network_sizes() if specs[name].trained_network else []
+        detectors[name] = plain(
+            {"kind": specs[name].kind, "sizes": sizes, "settings": specs[name].settings}
+        )
+        states |= {f"{name}/{key}": tensor for key, tensor in detector.own_state().items()}
+    foreign = [name for name in jury.detectors if specs[name].uses_own_code]
     calibration = {"natural_scores": guard.natural_scores}
     calibration |= _probe(guard.classifier, jury, foreign, guard.shape, guard.natural_scores.device)
     contents = (spec.weights(guard.classifier), states, calibration)
@@ -94,7 +87,10 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     weights, states, calibration = (read_tensors(folder / file)[0] for file in TENSOR_FILES)
     spec = build(ModelSpec, manifest["classifier"], "the guard's classifier")
     entries = manifest["detectors"]
-    foreign = [name for name, entry in entries.items() if _is_foreign(entry)]
+    specs = {name: Spec(entry["kind"], entry["settings"]) for name, entry in entries.items()}
+    for kind in {own.kind for own in specs.values()} - {*CLASSES, OWN}:
+        raise InputError(f"This guard has a detector of kind '{kind}'. Upgrade advjury.")
+    foreign = [name for name, own in specs.items() if own.uses_own_code]
     for name in members.keys() - foreign:
         raise InputError(f"{unknown('own detector', name, foreign)} The guard holds the others.")
     needs = ["`model=` (--model IMPORT_PATH)"] * (spec.architecture is None and model is None)
@@ -108,15 +104,18 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
 
     classifier = spec.classifier(_network(spec, model, weights, folder / TENSOR_FILES[0]))
     made: dict[str, Detector] = {}
-    for name, entry in entries.items():
+    for name, own in specs.items():
         state = {
             k.removeprefix(f"{name}/"): v for k, v in states.items() if k.rpartition("/")[0] == name
         }
-        made[name] = detector = _detector(entry, members.get(name), made, classifier, state)
-        if isinstance(detector, Fusion):
-            state = detector.state_dict() | state
-        check_weights(detector.state_dict(), state, f"{folder / TENSOR_FILES[1]}, for {name}")
-        detector.load_state_dict(state)
+        if name in foreign:
+            code = members[name]
+            own = own.with_code(import_object(code) if isinstance(code, str) else code)
+        sizes = entries[name]["sizes"]
+        network = own.cls.blank_network(sizes, classifier, state) if own.trained_network else None
+        made[name] = own.make(f"the guard's {own.kind}", made, network)
+        check_weights(made[name].own_state(), state, f"{folder / TENSOR_FILES[1]}, for {name}")
+        made[name].load_state_dict(made[name].state_dict() | state)
     aggregates = {
         name: Aggregate(**rule | {"members": tuple(rule["members"])})
         for name, rule in manifest["aggregates"].items()
@@ -164,59 +163,6 @@ def _network(spec: ModelSpec, model: Any, weights: dict[str, Tensor], source: Pa
     check_weights(network.state_dict(), weights, source)
     network.load_state_dict(weights)
     return network.cpu()
-
-
-def _is_foreign(entry: Mapping[str, Any]) -> bool:
-    return entry["kind"] in ("custom", "own") or entry["settings"].get("network") is not None
-
-
-def _sizes(detector: Detector) -> list[int]:
-    """The arguments that remake a detector's bundled network."""
-    network = getattr(detector, "inpainter", getattr(detector, "network", None))
-    if isinstance(network, Inpainter):
-        return [network.channels, network.width, network.levels]
-    if isinstance(network, Denoiser):
-        return [network.channels, network.stem.out_channels, len(network.body) + 1]
-    if isinstance(detector, Shallow):
-        width, classes = next(detector.network.parameters()).shape
-        return [classes, width]
-    return []
-
-
-def _detector(
-    entry: Mapping[str, Any],
-    own: Any,
-    made: Mapping[str, Detector],
-    classifier: Classifier,
-    state: Mapping[str, Tensor],
-) -> Detector:
-    kind, settings = entry["kind"], dict(entry["settings"])
-    own = import_object(own) if isinstance(own, str) else own
-    supplied: dict[str, Any] = {}
-    if kind == "own":
-        detector = copy.deepcopy(own) if isinstance(own, Detector) else own()
-        require(
-            isinstance(detector, Detector), f"{own} is no advjury Detector. Pass the right one."
-        )
-        return detector
-    if kind not in CLASSES:
-        raise InputError(f"This guard has a detector of kind '{kind}'. Upgrade advjury.")
-    if kind == "custom":
-        del settings["detector"], settings["weights"]  # never act on a stored path
-        supplied["detector"] = own
-        if not isinstance(own, type | FunctionType):  # already made
-            settings["init_args"] = None
-    elif kind == "fusion":
-        supplied["members"] = {name: made[name] for name in settings.pop("members")}
-    elif settings.pop("network", None) is not None:
-        supplied["network"] = copy.deepcopy(own) if isinstance(own, nn.Module) else own()
-    elif kind == "libre":
-        tuned = {key.removeprefix("network."): value for key, value in state.items() if "." in key}
-        supplied["network"] = CandidateNetwork.from_state(classifier, tuned)
-    elif kind in NETWORK_ARGUMENTS:
-        factory: Any = {"dss": Inpainter, "eps": Denoiser}.get(kind, shallow_network)
-        supplied[NETWORK_ARGUMENTS[kind]] = factory(*entry["sizes"])
-    return build(CLASSES[kind], settings, f"the guard's {kind}", **supplied)
 
 
 @torch.no_grad()

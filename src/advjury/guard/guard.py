@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advjury.detectors import Observation
 from advjury.detectors.jury import Jury
 from advjury.detectors.target import JuryTarget
 from advjury.errors import InputError, NonFiniteScoreError, require, unknown
@@ -65,7 +64,6 @@ class Guard(nn.Module):
         self.preprocessing, self.shape = preprocessing, tuple(shape)
         self.class_names: dict[int, str] = {}
         self.measured: list[dict[str, Any]] = []
-        self._detectors = nn.ModuleList(jury.detectors.values())  # so that `to` moves them
         self.register_buffer("natural_scores", torch.empty(0, dtype=torch.float64, device="cpu"))
         self._rate, self._threshold = math.nan, -math.inf
 
@@ -101,8 +99,7 @@ class Guard(nn.Module):
 
     @false_alarm_rate.setter
     def false_alarm_rate(self, rate: float) -> None:
-        rank = conformal_rank(len(self.natural_scores), rate)
-        self._rate, self._threshold = rate, float(self.natural_scores.sort().values[rank - 1])
+        self._rate, self._threshold = rate, threshold_at(self.natural_scores, rate)
 
     @property
     def threshold(self) -> float:
@@ -111,11 +108,10 @@ class Guard(nn.Module):
 
     def as_target(self, name: str | None, naturals: Tensor) -> JuryTarget:
         """What an adaptive attack needs of the detector `name`, by default the one that decides."""
-        known = [*self.jury.detectors, *self.jury.aggregates]
         if name is None or name == self.detector:
             return JuryTarget(self.jury, self.detector, naturals, float(self.natural_scores.min()))
-        if name not in known:
-            raise unknown("detector", name, known)
+        if name not in self.jury.names:
+            raise unknown("detector", name, self.jury.names)
         return JuryTarget(self.jury, name, naturals)
 
     def forward(self, x: Tensor) -> Verdict:
@@ -151,17 +147,19 @@ class Guard(nn.Module):
     def _judged(self, x: Tensor) -> dict[str, Tensor]:
         """An image on which a user's detector fails must not take its batch with it."""
         x = x.to(self.natural_scores.device, torch.float32).clamp(0, 1).contiguous()
-        members = self.jury.members
-        layers = [n for d in members.values() for n in d.hidden_layers(self.classifier, x)]
-        seen = Observation(self.classifier, x, layers)
         try:
-            scores = self.jury.score({name: own.extract(seen) for name, own in members.items()})
+            logits, scores = self.jury(self.classifier, x)
         except NonFiniteScoreError:
             if len(x) > 1:
                 return Chunks(1).named(self._judged, x)
             worst = x.new_full((1,), math.inf, dtype=torch.float64)
-            scores = dict.fromkeys([*self.jury.detectors, *self.jury.aggregates], worst)
-        return scores | {_LOGITS: seen.logits}
+            logits, scores = self.classifier(x), dict.fromkeys(self.jury.names, worst)
+        return scores | {_LOGITS: logits}
+
+
+def threshold_at(natural_scores: Tensor, rate: float) -> float:
+    """The score that a new natural image exceeds with probability at most `rate`."""
+    return float(natural_scores.sort().values[conformal_rank(len(natural_scores), rate) - 1])
 
 
 def conformal_rank(count: int, rate: float) -> int:

@@ -9,15 +9,14 @@ from torch import Tensor
 
 from advjury.attacks import Attack, Group, Suite
 from advjury.attacks.adaptive import Adaptive
-from advjury.detectors.jury import Jury, shared_features
+from advjury.detectors.jury import Jury
 from advjury.detectors.target import MOST_GUIDES, JuryTarget
+from advjury.experiment.config import Evaluation
+from advjury.experiment.folder import Stage
 from advjury.experiment.stages.fit import Fitting
 from advjury.experiment.stages.guard import MOST_NATURALS
-from advjury.guard.guard import conformal_rank
-from advjury.support import ranks
-from advjury.support.storage import fingerprint, read_tensors, write_tensors
-
-_SCORES = "natural_scores.safetensors"
+from advjury.guard.guard import threshold_at
+from advjury.support.storage import fingerprint
 
 
 def adaptive_arms(suite: Suite) -> list[Adaptive]:
@@ -41,10 +40,13 @@ def against_each(suite: Suite, detectors: Sequence[str]) -> Suite:
     return replace(suite, groups=tuple(map(expanded, suite.groups)))
 
 
-def aim(suite: Suite, jury: Jury, fitting: Fitting, rate: float) -> tuple[Suite, dict[str, float]]:
-    """The suite ready to run, and each detector's threshold as a guard at this `rate` would have it."""
+def aim(
+    evaluation: Evaluation, jury: Jury, fitting: Fitting, rate: float
+) -> tuple[Evaluation, dict[str, float]]:
+    """A suite ready to run, and each detector's threshold as a guard at this `rate` would have it."""
+    suite = evaluation.suite
     if not adaptive_arms(suite):
-        return suite, {}
+        return evaluation, {}
     naturals = _natural_scores(suite.name, jury, fitting)
     guides = fitting.features.experiment.data["calibration"][:MOST_GUIDES]
     images = guides.batch(slice(None)).images
@@ -58,11 +60,8 @@ def aim(suite: Suite, jury: Jury, fitting: Fitting, rate: float) -> tuple[Suite,
         return arm.aimed_at(target(arm.against)) if isinstance(arm, Adaptive) else arm
 
     groups = (replace(g, arms={n: aimed(arm) for n, arm in g.arms.items()}) for g in suite.groups)
-    thresholds = {
-        name: float(scores.sort().values[conformal_rank(len(scores), rate) - 1])
-        for name, scores in naturals.items()
-    }
-    return replace(suite, groups=tuple(groups)), thresholds
+    thresholds = {name: threshold_at(scores, rate) for name, scores in naturals.items()}
+    return replace(evaluation, suite=replace(suite, groups=tuple(groups))), thresholds
 
 
 def _versions(jury: Jury, name: str, fitting: Fitting) -> list[object]:
@@ -74,28 +73,18 @@ def _versions(jury: Jury, name: str, fitting: Fitting) -> list[object]:
 def _natural_scores(suite: str, jury: Jury, fitting: Fitting) -> dict[str, Tensor]:
     """Every detector's scores of the clean images that the guard is calibrated on."""
     features = fitting.features
-    context, size = features.context, features.batch_size
+    runner, size = features.runner, features.batch_size
     images = features.experiment.data["calibration"][:MOST_NATURALS]
     inputs = {"classifier": features.classifier.fingerprint(), "images": images.fingerprint()}
-    for name in (*jury.detectors, *jury.aggregates):
+    for name in jury.names:
         inputs[f"detector {name}"] = fingerprint(_versions(jury, name, fitting))
-    stage = context.folder.open(("thresholds", suite), {}, inputs)
 
     @torch.no_grad()
-    def write() -> None:
-        device = context.hardware.device
-        members = {name: member.to(device) for name, member in jury.members.items()}
-        classifier, parts = features.classifier.to(device), []
-        for start in range(0, len(images), size):
-            x = images.batch(slice(start, start + size)).images.to(device)
-            parts.append(shared_features(members, classifier, x[:, None]))
-        for member in members.values():
-            member.cpu()
-        joined = {name: torch.cat([part[name] for part in parts])[:, 0].cpu() for name in members}
-        write_tensors(stage.folder / _SCORES, jury.score(joined), {})
+    def score(stage: Stage) -> dict[str, Tensor]:
+        with runner.console.status(stage.name), jury.on(runner.hardware.device):
+            batches = (own.images.to(runner.hardware.device) for own in images.batches(size))
+            parts = [jury.features(features.classifier, x[:, None]) for x in batches]
+        return jury.score({n: torch.cat([part[n] for part in parts])[:, 0].cpu() for n in parts[0]})
 
-    if not stage.finished:
-        with context.console.status(stage.name):
-            ranks.on_root(write)
-        context.folder.finish(stage, _SCORES)
-    return read_tensors(stage.folder / _SCORES)[0]
+    stage = Stage(("thresholds", suite), {}, inputs, ["natural_scores.safetensors"], work=score)
+    return runner.run(stage).tensors()

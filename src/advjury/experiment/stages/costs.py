@@ -10,7 +10,7 @@ from torch import Tensor
 
 from advjury.attacks import BIM
 from advjury.attacks.base import predict
-from advjury.detectors.jury import Jury, shared_features
+from advjury.detectors.jury import Jury
 from advjury.evaluation.results import counted
 from advjury.experiment.stages.features import FeatureJob
 from advjury.networks import Classifier
@@ -32,34 +32,30 @@ def seconds_per_image(work: Callable[[], object], x: Tensor) -> float:
 
 def detector_costs(juries: Sequence[Jury], classifier: Classifier, x: Tensor) -> dict[str, float]:
     """Seconds an image for each detector's features, with the classifier pass if it needs one."""
-    classifier.to(x.device)
     costs: dict[str, float] = {}
     measured: dict[frozenset[str], float] = {}
     for jury in juries:
-        for name in (*jury.detectors, *jury.aggregates):
+        for name in jury.names:
             parts = frozenset(jury.members_of(name) or [name])
             if parts not in measured:
-                members = {part: jury.detectors[part].to(x.device) for part in parts}
-                measured[parts] = seconds_per_image(
-                    partial(shared_features, members, classifier, x[:, None]), x
-                )
+                measured[parts] = _feature_seconds(jury.subset(parts), classifier, x)
             costs.setdefault(name, measured[parts])
-        for detector in jury.members.values():
-            detector.cpu()
     return costs
+
+
+def _feature_seconds(jury: Jury, classifier: Classifier, x: Tensor) -> float:
+    with jury.on(x.device):
+        return seconds_per_image(partial(jury.features, classifier, x[:, None]), x)
 
 
 def forecast(jobs: Sequence[FeatureJob], jury: Jury, batch: ImageBatch, devices: int) -> str:
     """The size of these groups, and their time if no attack stops early."""
-    classifier, x = jobs[0].data.classifier.to(batch.images.device), batch.images
-    members = {name: detector.to(x.device) for name, detector in jury.members.items()}
-    features = seconds_per_image(partial(shared_features, members, classifier, x[:, None]), x)
+    classifier, x = jobs[0].data.classifier, batch.images
+    features = _feature_seconds(jury, classifier, x)
     sample = BIM(steps=20 if x.is_cuda else 1)  # enough steps for a graph
     one_pass = seconds_per_image(partial(sample.run, classifier, x, batch.labels), x)
     one_pass /= sample.passes + 1  # with the clean logits
     judgement = seconds_per_image(partial(predict, classifier, x), x) if x.is_cuda else one_pass
-    for detector in members.values():
-        detector.cpu()
 
     arms = [arm for job in jobs for arm in job.group.arms.values()]
     images = len(jobs[0].data.selection("test"))

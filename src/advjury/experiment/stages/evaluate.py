@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from advjury.datamodules.cache import precision_key
 from advjury.evaluation.results import Row
+from advjury.experiment.folder import Stage
 from advjury.experiment.stages.costs import detector_costs, forecast, seconds_per_image
 from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring
-from advjury.experiment.stages.trace import trace_dss
+from advjury.experiment.stages.trace import trace
 from advjury.support import ranks
 from advjury.support.storage import fingerprint, read_json, write_json
 
@@ -18,47 +20,53 @@ _COSTS, _TRAJECTORIES = "costs.json", "trajectories.safetensors"
 _TIMED_IMAGES = 50
 
 
-def evaluate(suites: Sequence[Scoring], about: Mapping[str, Any]) -> list[Row]:
-    """Finish each suite, and publish. `about` has the run's `name`, `guard` and `settings`."""
+def evaluate(
+    suites: Sequence[Scoring], name: str, guard: Mapping[str, Any], resolved: Mapping[str, Any]
+) -> list[Row]:
+    """Finish each suite, and publish the results with the run's name, guard and settings."""
     fitting = suites[0].fitting
-    context, experiment = fitting.features.context, fitting.features.experiment
+    runner, experiment = fitting.features.runner, fitting.features.experiment
     jobs = [suite.jobs() for suite in suites]
     inputs = {
         "features": fingerprint([job.stage.key for own in jobs for job in own]),
         "fitted detectors": fingerprint(fitting.results),
     }
-    settings = {section: about["settings"][section] for section in ("detectors", "suites")}
-    stage = context.folder.open("evaluation", settings, inputs)
+    settings = {section: resolved[section] for section in ("detectors", "suites")}
+    stage = runner.open(Stage(("evaluation",), settings, inputs, [_COSTS, _TRAJECTORIES]))
 
     timed = fitting.features.batch_size  # a few images would time a GPU's host
-    timed = min(timed, _TIMED_IMAGES) if context.hardware.device.type == "cpu" else timed
+    timed = min(timed, _TIMED_IMAGES) if runner.hardware.device.type == "cpu" else timed
     batch = experiment.data["calibration"].batch(slice(timed))
     for suite, own in zip(suites, jobs, strict=True):
         if ranks.rank() == 0 and (left := [job for job in own if not job.stage.finished]):
-            size = forecast(left, suite.jury, batch.to(context.hardware.device), ranks.world_size())
-            context.console.print(f"{suite.evaluation.suite.name}: {size}")
+            size = forecast(left, suite.jury, batch.to(runner.hardware.device), ranks.world_size())
+            runner.console.print(f"{suite.evaluation.suite.name}: {size}")
 
-    def measure() -> list[str]:
-        classifier, x = fitting.features.classifier, batch.images.to(context.hardware.device)
+    def measure(stage: Stage) -> None:
+        classifier, x = fitting.features.classifier, batch.images.to(runner.hardware.device)
         measured = {
             "costs": detector_costs([suite.jury for suite in suites], classifier, x),
             "classifier_cost": seconds_per_image(partial(classifier, x), x),
-            "environment": context.hardware.describe() | precision_key(classifier, x.shape[1:]),
+            "environment": runner.hardware.describe() | precision_key(classifier, x.shape[1:]),
         }
-        if traced := trace_dss(zip(suites, jobs, strict=True), classifier, x.device):
+        if traced := trace(zip(suites, jobs, strict=True), classifier, x.device):
             traced.save(stage.folder / _TRAJECTORIES)
             measured["trajectories"] = f"{stage.name}/{_TRAJECTORIES}"
         write_json(stage.folder / _COSTS, measured)
-        return [_COSTS, _TRAJECTORIES] if traced else [_COSTS]
 
     with ExitStack() as stack:
-        loggers = [] if stage.finished else stack.enter_context(context.dashboards.open(stage))
-        publisher = Publisher(context.folder, loggers)
+        loggers = [] if stage.finished else stack.enter_context(runner.dashboards.open(stage))
+        publisher = Publisher(runner.folder, loggers)
         for suite, own in zip(suites, jobs, strict=True):
             for path in suite.run(own):
                 ranks.on_root(partial(publisher.add, path))
-        made = [] if stage.finished else ranks.on_root(measure)
-        ranks.on_root(partial(publisher.finish, {**about, **read_json(stage.folder / _COSTS)}))
-    if not stage.finished:
-        context.folder.finish(stage, *made)
+        stage.work = measure
+        about = {
+            "name": name,
+            "guard": guard,
+            "study": asdict(experiment.study),
+            "settings": resolved,
+        }
+        about |= read_json(runner.run(stage).folder / _COSTS)
+        ranks.on_root(partial(publisher.finish, about))
     return publisher.rows

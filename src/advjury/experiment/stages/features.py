@@ -1,26 +1,27 @@
 """The stages that run detectors over images, on all devices."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from advjury.attacks import Group, Suite
 from advjury.attacks.sharing import SharedSearches
-from advjury.callbacks.writers import RowCollector, TableWriter
+from advjury.callbacks.writers import RowCollector, TableCollector
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.attacked import classifier_inputs
-from advjury.detectors import Detector
+from advjury.detectors.jury import Jury
 from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.config import Experiment
 from advjury.experiment.folder import Stage
-from advjury.experiment.runner import Context
+from advjury.experiment.roster import Entry
+from advjury.experiment.runner import Runner
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks import Classifier
-from advjury.support import ranks
 from advjury.support.chunks import pass_size
-from advjury.support.storage import fingerprint, read_tensors, write_tensors
+from advjury.support.storage import fingerprint
 
 STATE, _FEATURES = "state.safetensors", "features.safetensors"
 
@@ -29,10 +30,10 @@ STATE, _FEATURES = "state.safetensors", "features.safetensors"
 class Features:
     """Makes feature tables for the detectors of one experiment."""
 
-    context: Context
+    runner: Runner
     experiment: Experiment
     classifier: Classifier
-    versions: dict[str, str]
+    versions: dict[str, str] = field(default_factory=dict)
     """By member: a hash of all that its features depend on, apart from the classifier."""
 
     @property
@@ -42,17 +43,22 @@ class Features:
         It follows from the images' shape alone, so results do not depend on the card.
         """
         size = self.experiment.batch_size
-        if self.context.hardware.device.type == "cpu":
+        if self.runner.hardware.device.type == "cpu":
             return size
         return size * max(1, self._pass_size // (4 * size))
 
     @property
     def _pass_size(self) -> int:
         shape = self.experiment.data.shape
-        return pass_size(torch.empty(0, *shape, device=self.context.hardware.device))
+        return pass_size(torch.empty(0, *shape, device=self.runner.hardware.device))
 
-    def prepare(self, name: str, detector: Detector) -> None:
-        """Show a detector the clean images that it compares with, if it needs any."""
+    def prepare(self, jury: Jury, entry: Entry, trained: Mapping[str, str]) -> None:
+        """Note the version of a jury's one member, and show it clean images if it needs any.
+
+        `trained` has the result of each training section.
+        """
+        ((name, detector),), needs = jury.members.items(), entry.spec.trained_network
+        self.versions[name] = fingerprint(entry.version(detector), needs and trained[needs.section])
         if detector.reference_split is None:
             return
         data = ImageDataModule(
@@ -60,27 +66,23 @@ class Features:
         )
         inputs = data.inputs("test") | classifier_inputs(self.classifier, data.images.shape)
         inputs[f"detector {name}"] = self.versions[name]
-        stage = self.context.folder.open(("reference", name), self._settings(), inputs)
-        if not stage.finished:
-            collector = RowCollector()
-            module = EvaluationModule(self.classifier, {name: detector})
-            self.context.trainer(stage, [collector]).test(module, data, verbose=False)
-            rows = collector.rows[""].join()
+        rows: dict[str, Tensor] = {}
 
-            def fit() -> None:
-                own = {k.removeprefix(f"{name}/"): v for k, v in rows.items() if "/" in k}
-                with torch.no_grad():
-                    detector.prepare(own, rows["labels"])
-                write_tensors(stage.folder / STATE, detector.state_dict(), {})
+        def collect(stage: Stage) -> None:
+            self._test(stage, jury, data, collector := RowCollector())
+            rows.update(collector.rows[""].join())
 
-            ranks.on_root(fit)
-            self.context.folder.finish(stage, STATE)
-        detector.load_state_dict(read_tensors(stage.folder / STATE)[0])
+        def fit(stage: Stage) -> dict[str, Tensor]:
+            jury.prepare(rows, rows["labels"])
+            return detector.state_dict()
+
+        stage = Stage(("reference", name), self._settings(), inputs, [STATE], collect, fit)
+        detector.load_state_dict(self.runner.run(stage).tensors())
         self.versions[name] = fingerprint(self.versions[name], stage.result)
 
     def sharing(self, groups: Sequence[Group], split: str, images: int | None) -> Sequence[Group]:
         """`groups` of the same images. If those are one batch on a GPU, they share its passes."""
-        data, device = self.experiment.data, self.context.hardware.device
+        data, device = self.experiment.data, self.runner.hardware.device
         count = min(len(data[split]), images or len(data[split]))
         if device.type == "cpu" or count > self.batch_size:
             return groups
@@ -91,18 +93,18 @@ class Features:
     def open(
         self,
         name: tuple[str, ...],
-        members: Mapping[str, Detector],
+        jury: Jury,
         group: Group,
         split: str,
         images: int | None,
         offset: int = 0,
         noise: bool = False,
     ) -> "FeatureJob":
-        """The stage for these members' features of `group` on part of a split."""
+        """The stage for this jury's features of `group` on part of a split."""
         cache = self.experiment.cache_attacks
         if cache is True:
-            cache = str(self.context.folder.path / "attacks")
-        others = [str(donor / "attacks") for donor in self.context.folder.donors]
+            cache = str(self.runner.folder.path / "attacks")
+        others = [str(donor / "attacks") for donor in self.runner.folder.donors]
         data = AttackedDataModule(
             self.classifier,
             Suite(group.name, (group,)),
@@ -112,9 +114,24 @@ class Features:
             **self._selection(split, images),
         )
         settings = group.describe() | {"noise": noise} | self._settings()
-        inputs = data.inputs("test") | {f"detector {n}": self.versions[n] for n in members}
-        stage = self.context.folder.open(("features", *name, group.name), settings, inputs)
-        return FeatureJob(self.context, stage, EvaluationModule(self.classifier, members), data)
+        inputs = data.inputs("test") | {f"detector {n}": self.versions[n] for n in jury.members}
+        collectors: list[TableCollector] = []  # until it is saved, since it holds the whole table
+
+        def extract(stage: Stage) -> None:
+            collectors.append(TableCollector(group))
+            self._test(stage, jury.subset(jury.members), data, collectors[0])
+
+        def save(stage: Stage) -> None:
+            collectors.pop().table.save(stage.folder / _FEATURES)
+
+        stage = Stage(("features", *name, group.name), settings, inputs, [_FEATURES], extract, save)
+        return FeatureJob(self.runner.open(stage), data)
+
+    def _test(
+        self, stage: Stage, jury: Jury, data: ImageDataModule, collector: RowCollector
+    ) -> None:
+        module = EvaluationModule(self.classifier, jury)
+        self.runner.trainer(stage, [collector]).test(module, data, verbose=False)
 
     def _selection(self, split: str, images: int | None) -> dict[str, Any]:
         experiment = self.experiment
@@ -129,24 +146,13 @@ class Features:
 class FeatureJob:
     """One group's attacks and features."""
 
-    context: Context
     stage: Stage
-    module: EvaluationModule
     data: AttackedDataModule
 
     @property
     def group(self) -> Group:
         return self.data.suite.groups[0]
 
-    def run(self) -> str:
-        """Attack and extract, unless that is done, and return the stage's result."""
-        if not self.stage.finished:
-            self.stage.restart_clock()
-            writer = TableWriter(self.stage.folder / _FEATURES, self.group)
-            self.context.trainer(self.stage, [writer]).test(self.module, self.data, verbose=False)
-            self.context.folder.finish(self.stage, _FEATURES)
-        return self.stage.result
-
     def table(self) -> FeatureTable:
-        """What `run` stored."""
+        """What the finished stage stored."""
         return FeatureTable.load(self.stage.folder / _FEATURES)

@@ -2,28 +2,29 @@
 
 import copy
 import math
+import pkgutil
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
 
 from torch import Tensor
 
 from advjury.attacks import Suite
 from advjury.callbacks.writers import describe_arms
+from advjury.datamodules.stored import TableDataModule
 from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
 from advjury.detectors.target import MOST_GUIDES, JuryTarget
-from advjury.errors import InputError
 from advjury.evaluation.metrics import detection
 from advjury.evaluation.protocols import Arm, examples, family
 from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.folder import Stage
 from advjury.experiment.hardening import balanced
 from advjury.experiment.roster import Roster
-from advjury.experiment.side_by_side import Task, fit_heads
+from advjury.experiment.side_by_side import Task, fit_heads, on_the_fitting_suite
 from advjury.experiment.stages.features import STATE, FeatureJob, Features
-from advjury.support import ranks
-from advjury.support.storage import fingerprint, read_tensors, write_tensors
+from advjury.support.storage import fingerprint
 
 
 @dataclass
@@ -46,15 +47,11 @@ class Fitting:
         learners = [name for name, d in self.jury.detectors.items() if d.head.learns]
         if learners:
             self._collect("fit", self.jury.subset(learners))
-        stages = {name: self._open(("detectors", name), name, "fit") for name in learners}
-        if left := [name for name in learners if not stages[name].finished]:
-            detectors = self.jury.detectors
-            ranks.on_root(lambda: self._fit("heads", [self._task(n, detectors[n]) for n in left]))
-        for name, stage in stages.items():
-            self._close(stage, name)
+        self._fit_heads(learners)
         self._collect("calibration", self.jury)
-        for name in self.jury.detectors:
-            self._stage(("calibration", name), name, "calibration", self._calibrate)
+        for name, detector in self.jury.detectors.items():
+            work = partial(self._calibrate, name, detector)
+            self._finish(self._stage(("calibration", name), name, "calibration", work), name)
         for name in learners:
             self._harden(name)
 
@@ -89,9 +86,34 @@ class Fitting:
         self._jobs[split] = []
         for index, group in enumerate(self.suite.groups):
             offset = index * (images or 0)
-            job = self.features.open((split,), jury.members, group, split, images, offset, True)
-            job.run()
+            job = self.features.open((split,), jury, group, split, images, offset, True)
+            self.features.runner.run(job.stage)
             self._jobs[split].append(job)
+
+    def _fit_heads(self, names: Sequence[str]) -> None:
+        """Each in its own LightningModule if it has one. The rest are fitted side by side."""
+        detectors, runner = self.jury.detectors, self.features.runner
+
+        @cache
+        def fit_the_rest() -> None:
+            left = [n for n in names if not (stages[n].finished or detectors[n].head_module)]
+            self._fit("heads", [self._task(name, detectors[name]) for name in left])
+
+        stages = {
+            n: runner.open(self._stage(("detectors", n), n, "fit", fit_the_rest)) for n in names
+        }
+        for name, stage in stages.items():
+            if path := detectors[name].head_module:
+                stage.together = partial(self._fit_in_module, name, pkgutil.resolve_name(path))
+            self._finish(stage, name)
+
+    def _fit_in_module(self, name: str, kind: Any, stage: Stage) -> None:
+        data = self.features.experiment.data
+        tables = [replace(t, values={name: t.values[name]}) for t in self._tables(name, "fit")]
+        module = kind.around(self.jury.detectors[name], data.shape, data.classes)
+        trainer = self.features.runner.trainer(stage, max_epochs=1, limit_val_batches=0)
+        with on_the_fitting_suite(stage.name):
+            trainer.fit(module, TableDataModule(data, tables))
 
     def _harden(self, name: str) -> None:
         """Attack the detector as it stands, fit it again with those images too, and repeat."""
@@ -101,8 +123,9 @@ class Fitting:
         jury = self.jury.subset([name])
         guides = features.experiment.data["fit"].batch(slice(MOST_GUIDES)).images
 
-        def refit(name: str, detector: Detector) -> None:
-            detector.fit(*self._task(name, detector)[2:])
+        def refit() -> None:
+            detector = jury.detectors[name]
+            detector.fit(*examples(jury, name, self._tables(name, "fit")))
             self._calibrate(name, detector)
 
         for turn in range(plan.rounds):
@@ -112,27 +135,20 @@ class Fitting:
             )
             group = plan.group(f"round-{turn + 1}", name, target)
             place, offset = ("hardening", name), turn * plan.images
-            job = features.open(place, jury.members, group, "fit", plan.images, offset)
-            job.run()
+            job = features.open(place, jury, group, "fit", plan.images, offset)
+            features.runner.run(job.stage)
             self._rounds.setdefault(name, []).append(job)
-            self._stage((*place, group.name), name, "fit", refit)
+            self._finish(self._stage((*place, group.name), name, "fit", refit), name)
 
     def _stage(
-        self, place: tuple[str, ...], name: str, split: str, work: Callable[[str, Detector], None]
-    ) -> None:
-        stage = self._open(place, name, split)
+        self, place: tuple[str, ...], name: str, split: str, work: Callable[[], None]
+    ) -> Stage:
+        def fitted(stage: Stage) -> dict[str, Tensor]:
+            with on_the_fitting_suite(stage.name):
+                work()
+            state = self.jury.detectors[name].state_dict()
+            return {k: v for k, v in state.items() if k.split(".")[0] in ("head", "calibration")}
 
-        def fit() -> None:
-            try:
-                work(name, self.jury.detectors[name])
-            except InputError as error:
-                raise InputError(f"In {stage.name}, on the `fitting` suite: {error}") from None
-
-        if not stage.finished:
-            ranks.on_root(fit)
-        self._close(stage, name)
-
-    def _open(self, place: tuple[str, ...], name: str, split: str) -> Stage:
         settings = self.roster.entries[name].described
         settings |= {"keep_misclassified": self.suite.keep_misclassified}
         inputs = {
@@ -142,15 +158,11 @@ class Fitting:
             "head": self.results.get(name),
             f"detector {name}": self.features.versions.get(name),  # outside code may be the head
         }
-        return self.features.context.folder.open(place, settings, inputs)
+        return Stage(place, settings, inputs, [STATE], work=fitted)
 
-    def _close(self, stage: Stage, name: str) -> None:
-        """Store what rank zero fitted, unless that is done, and give it to every rank."""
+    def _finish(self, stage: Stage, name: str) -> None:
         detector = self.jury.detectors[name]
-        if not stage.finished:
-            ranks.on_root(lambda: write_tensors(stage.folder / STATE, _own_state(detector), {}))
-            self.features.context.folder.finish(stage, STATE)
-        detector.load_state_dict(detector.state_dict() | read_tensors(stage.folder / STATE)[0])
+        detector.load_state_dict(detector.state_dict() | self.features.runner.run(stage).tensors())
         self.results[name] = stage.result
 
     def _chosen(self, name: str, split: str) -> list[FeatureJob]:
@@ -176,7 +188,7 @@ class Fitting:
 
     def _fit(self, title: str, tasks: Sequence[Task]) -> None:
         if tasks:
-            fit_heads(tasks, title, self.features.context.console)
+            fit_heads(tasks, title, self.features.runner.console)
 
     def _calibrate(
         self, name: str, detector: Detector, use: Callable[[Arm], bool] = bool, warn: bool = True
@@ -186,7 +198,7 @@ class Fitting:
         scores = detector.score(features)
         auroc = detection(scores[~adversarial], scores[adversarial]).auroc
         if warn and auroc < 0.5:
-            self.features.context.console.print(
+            self.features.runner.console.print(
                 f"Warning: {name} is below chance on the calibration split (AUROC {100 * auroc:.1f}). "
                 "It is not flipped. If it is your own, check its `direction`."
             )
@@ -194,9 +206,3 @@ class Fitting:
 
 def _outside(families: Collection[str], arm: Arm) -> bool:
     return family(arm) not in families
-
-
-def _own_state(detector: Detector) -> dict[str, Tensor]:
-    """What fitting and calibration change."""
-    state = detector.state_dict()
-    return {key: state[key] for key in state if key.split(".")[0] in ("head", "calibration")}

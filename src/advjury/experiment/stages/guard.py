@@ -1,23 +1,23 @@
 """The stage that chooses a detector, sets its threshold and writes `guard/`."""
 
-import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from advjury.callbacks import AgreeCallback
+from advjury.datamodules.stored import TableDataModule
 from advjury.datamodules.stores import Images
 from advjury.detectors.jury import Jury
 from advjury.errors import require
-from advjury.evaluation.metrics import mead
+from advjury.experiment.folder import Stage
 from advjury.experiment.stages.fit import Fitting
 from advjury.guard import Guard, files
 from advjury.guard.harmless import CHANGES
+from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks.loading.models import ModelSpec
-from advjury.support import ranks
 from advjury.support.storage import fingerprint, read_json
 
 MOST_NATURALS = 5000  # beyond this, more images hardly move a quantile
@@ -41,12 +41,12 @@ class GuardSettings:
         require(self.images >= 1, f"images must be at least 1, not {self.images}.")
 
 
-def guard_stage(
+def make_guard(
     fitting: Fitting, candidates: Jury, settings: GuardSettings, spec: ModelSpec
 ) -> dict[str, Any]:
     """Write the guard, unless that is done, and return what the report says of it."""
     features = fitting.features
-    context, data = features.context, features.experiment.data
+    runner, data = features.runner, features.experiment.data
     naturals, tested = data["calibration"][:MOST_NATURALS], data["test"][: settings.images]
     inputs = {
         "classifier": features.classifier.fingerprint(),
@@ -59,43 +59,41 @@ def guard_stage(
     described = {"aggregates": aggregates, "preprocessing": asdict(data.preprocessing)}
     if names := data.folder_names:
         inputs["class names"] = fingerprint(sorted(names.items()))
-    stage = context.folder.open("guard", asdict(settings) | described, inputs)
+    validation, device = AgreeCallback(), runner.hardware.device
+
+    def validate(stage: Stage) -> None:
+        """On the fitting suite's groups in the calibration split, under MEAD, which has no noise."""
+        tables = [table.without_noise() for table in fitting.calibration_tables()]
+        module = EvaluationModule(features.classifier, candidates)
+        trainer = runner.trainer(stage, [validation])
+        trainer.validate(module, TableDataModule(data, tables), verbose=False)
+
+    def write(stage: Stage) -> None:
+        # The first of equals, which torchmetrics' float32 might otherwise tell apart.
+        name = settings.detector or max(
+            candidates.names, key=lambda n: round(validation.means[f"{n}/auroc"], 6)
+        )
+        with runner.console.status("guard"), candidates.behind(name).on(device) as jury:
+            guard = Guard(features.classifier, jury, name, data.preprocessing, data.shape).to(
+                device
+            )
+            guard.class_names = names
+            guard.natural_scores = judged(guard, naturals, CHANGES["clean"]).to(device)
+            guard.false_alarm_rate = settings.false_alarm_rate
+            for condition, change in CHANGES.items():
+                rejected = int((judged(guard, tested, change) > guard.threshold).sum())
+                guard.measured.append(
+                    {"images": condition, "rejected": rejected, "of": len(tested)}
+                )
+            specs = {own: entry.spec for own, entry in fitting.roster.entries.items()}
+            files.write(stage.folder, guard, spec, specs)
 
     def judged(guard: Guard, images: Images, change: Callable[[Tensor], Tensor]) -> Tensor:
-        size = features.batch_size
-        batches = (images.batch(slice(i, i + size)).images for i in range(0, len(images), size))
-        return torch.cat([guard(change(x).clamp(0, 1)).score for x in batches])
+        batches = images.batches(features.batch_size)
+        return torch.cat([guard(change(batch.images).clamp(0, 1)).score for batch in batches])
 
-    def write() -> None:
-        name = settings.detector or _best(fitting, candidates)
-        jury = candidates.subset([name, *candidates.members_of(name)])
-        guard = Guard(features.classifier, jury, name, data.preprocessing, data.shape)
-        guard.class_names = names
-        guard.to(context.hardware.device)
-        guard.natural_scores = judged(guard, naturals, CHANGES["clean"]).to(context.hardware.device)
-        guard.false_alarm_rate = settings.false_alarm_rate
-        for condition, change in CHANGES.items():
-            rejected = int((judged(guard, tested, change) > guard.threshold).sum())
-            guard.measured.append({"images": condition, "rejected": rejected, "of": len(tested)})
-        entries = fitting.roster.entries
-        files.write(stage.folder, guard, spec, {n: entries[n].described for n in jury.detectors})
-        for detector in jury.detectors.values():  # the classifier stays, with its fast copy
-            detector.cpu()
-
-    if not stage.finished:
-        with context.console.status("guard"):
-            ranks.on_root(write)
-        context.folder.finish(stage, files.MANIFEST, *files.TENSOR_FILES)
-    manifest = read_json(stage.folder / files.MANIFEST)
+    made = [files.MANIFEST, *files.TENSOR_FILES]
+    choose = None if settings.detector else validate
+    stage = Stage(("guard",), asdict(settings) | described, inputs, made, choose, write)
+    manifest = read_json(runner.run(stage).folder / files.MANIFEST)
     return {key: manifest[key] for key in ("detector", "false_alarm_rate", "measured")}
-
-
-def _best(fitting: Fitting, candidates: Jury) -> str:
-    """By mean AUROC over the fitting suite's groups on the calibration split; the first of equals."""
-    aurocs: dict[str, list[float]] = {}
-    for table in fitting.calibration_tables():
-        for name, scores in candidates.score(table.values).items():
-            clean, attacked, _ = table.versions(scores)
-            auroc = mead(clean[:, 0], attacked, table.fooled).auroc
-            aurocs.setdefault(name, []).extend([] if math.isnan(auroc) else [auroc])
-    return max(aurocs, key=lambda name: fmean(aurocs[name]))

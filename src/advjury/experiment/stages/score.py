@@ -10,15 +10,15 @@ import joblib
 from torch import Tensor
 
 from advjury.callbacks.writers import describe_arms
-from advjury.detectors import EPS, Shallow
 from advjury.detectors.jury import Jury
 from advjury.evaluation import protocols
 from advjury.evaluation.protocols import Arm, family
 from advjury.evaluation.tables import FeatureTable, ScoreTable
 from advjury.experiment.config import Evaluation
+from advjury.experiment.folder import Stage
 from advjury.experiment.stages.features import FeatureJob
 from advjury.experiment.stages.fit import Fitting
-from advjury.support import ranks
+from advjury.experiment.stages.train import Training
 from advjury.support.storage import fingerprint
 
 _SCORES = "scores.safetensors"
@@ -33,14 +33,14 @@ class Scoring:
     evaluation: Evaluation
     jury: Jury
     fitting: Fitting
-    shallow_arms: Sequence[Arm]
+    trainings: Mapping[str, Training]
     thresholds: Mapping[str, float]
     """By detector, in a suite with adaptive attacks."""
 
     def jobs(self) -> list[FeatureJob]:
         """A feature stage for each group."""
         suite, split = self.evaluation.suite, self.evaluation.split
-        open_stage = partial(self.fitting.features.open, ("suites", suite.name), self.jury.members)
+        open_stage = partial(self.fitting.features.open, ("suites", suite.name), self.jury)
         noise = suite.protocol == "dss"
         groups = self.fitting.features.sharing(suite.groups, split, suite.images)
         return [open_stage(group, split, suite.images, noise=noise) for group in groups]
@@ -49,7 +49,7 @@ class Scoring:
         """Finish each group in turn, and yield its score table's file."""
         evaluation, name = self.evaluation, self.evaluation.suite.name
         for job in jobs:
-            job.run()
+            self.fitting.features.runner.run(job.stage)
             if evaluation.suite.protocol == "dss":
                 yield self._stage(name, job, partial(self._folds, job, job), source=job)
             else:
@@ -68,8 +68,7 @@ class Scoring:
             if left_out[first] not in juries:
                 missing = [own for own in dict.fromkeys(left_out[first:]) if own not in juries]
                 ahead = missing[: joblib.cpu_count()]
-                names = [*self.jury.detectors, *self.jury.aggregates]
-                juries.update(zip(ahead, self.fitting.without(names, ahead), strict=True))
+                juries.update(zip(ahead, self.fitting.without(self.jury.names, ahead), strict=True))
             return juries[left_out[first]]
 
         for index, job in enumerate(jobs) if evaluation.leave_families_out else ():
@@ -93,7 +92,7 @@ class Scoring:
         source: FeatureJob | None = None,
         left_out: frozenset[str] = frozenset(),
     ) -> Path:
-        context, rules = self.fitting.features.context, self.evaluation.suite
+        runner, rules = self.fitting.features.runner, self.evaluation.suite
         entries = self.fitting.roster.entries
         settings: dict[str, Any] = {
             "protocol": rules.protocol,
@@ -112,9 +111,8 @@ class Scoring:
             inputs |= {
                 f"detector {name}": self.fitting.results[name] for name in self.jury.detectors
             }
-        stage = context.folder.open(("scores", suite, job.group.name), settings, inputs)
 
-        def write() -> None:
+        def write(stage: Stage) -> None:
             jury, features, scores = work()
             about = {name: self._about(jury, name, features, source, left_out) for name in scores}
             table = ScoreTable(
@@ -126,10 +124,8 @@ class Scoring:
             )
             table.save(stage.folder / _SCORES)
 
-        if not stage.finished:
-            ranks.on_root(write)
-            context.folder.finish(stage, _SCORES)
-        return stage.folder / _SCORES
+        stage = Stage(("scores", suite, job.group.name), settings, inputs, [_SCORES], work=write)
+        return runner.run(stage).folder / _SCORES
 
     def _about(
         self,
@@ -139,19 +135,22 @@ class Scoring:
         source: FeatureJob | None,
         left_out: frozenset[str],
     ) -> dict[str, Any]:
+        def trained_on(name: str) -> list[Arm]:
+            needs = self.fitting.roster.entries[name].spec.trained_network
+            attacks = needs and self.trainings[needs.section].attacks
+            return describe_arms(attacks.all) if attacks else []
+
         def learnt(name: str) -> list[Arm]:
-            if isinstance(jury.detectors.get(name), Shallow):
-                return list(self.shallow_arms)
-            if isinstance(eps := jury.detectors.get(name), EPS) and source is None:
-                return [{"attack": "fgsm", "norm": "inf", "eps": eps.kernel_eps}]  # its kernel
             members = jury.members_of(name)
-            inherited = [arm for member in members for arm in learnt(member)]
             if name in jury.aggregates:
-                return inherited
+                return [arm for member in members for arm in learnt(member)]
+            if jury.detectors[name].gives_log_odds:
+                return trained_on(name)
             if source is not None:
                 return describe_arms(source.group)
             own = [arm for arm in self.fitting.arms(name) if family(arm) not in left_out]
-            return own + [arm for arm in inherited if arm in self.shallow_arms]
+            before = [arm for part in (name, *members) for arm in trained_on(part)]
+            return own + before + jury.detectors[name].reference_attacks()
 
         about: dict[str, Any] = {"fitted_on": _relation(table.arms, learnt(name))}
         if members := jury.members_of(name):

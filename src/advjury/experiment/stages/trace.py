@@ -1,10 +1,12 @@
 """Recording DSS's loops for the report: a few images' states, and all images' mean distances."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import filterfalse
+from typing import Any, Protocol, cast, runtime_checkable
 
 import torch
+from torch import Tensor
 
-from advjury.detectors import DSS
 from advjury.evaluation.results import is_adaptive
 from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.stages.features import FeatureJob
@@ -16,40 +18,45 @@ from advjury.reports.trajectories import Drift, Trace, Trajectories
 _TRACES = 3
 
 
-def trace_dss(
+@runtime_checkable
+class Traceable(Protocol):
+    """A detector that changes an image loop by loop, as `DSS` does."""
+
+    def drifts(self, features: Tensor) -> tuple[str, dict[str, Tensor]]: ...
+
+    def trajectory(self, classifier: Classifier, x: Tensor) -> Iterator[Any]: ...
+
+
+def trace(
     suites: Iterable[tuple[Scoring, Sequence[FeatureJob]]],
     classifier: Classifier,
     device: torch.device,
 ) -> Trajectories | None:
-    """Follow the first DSS detector that measures the most spaces, if there is any."""
+    """Follow the first `Traceable` detector that measures the most spaces, if there is any."""
     # DSS's own protocol first: its groups have one attack each, and noisy images too.
     ordered = sorted(suites, key=lambda pair: pair[0].evaluation.suite.protocol != "dss")
-    members = {name: d for suite, _ in ordered for name, d in suite.jury.members.items()}
-    candidates = [(name, d) for name, d in members.items() if isinstance(d, DSS)]
-    if not candidates:
+    measures = {}
+    for suite, jobs in ordered:
+        for name, own in suite.jury.members.items():
+            if isinstance(own, Traceable) and name not in measures:
+                measures[name] = own.drifts(jobs[0].table().values[name])
+    if not measures:
         return None
-    name, dss = max(candidates, key=lambda pair: pair[1].space == "both")
-    found = Trajectories(name, "2" if "2" in dss.norms else dss.norms[0], [], [])
-    classifier.to(device)
-    dss.to(device)
+    name = max(measures, key=lambda name: len(measures[name][1]))
+    found = Trajectories(name, measures[name][0], [], [])
     for suite, jobs in (pair for pair in ordered if name in pair[0].jury.members):
-        rules = suite.evaluation.suite
-        for table in (job.table() for job in jobs):
-            if is_adaptive(table):
-                continue
+        rules, member = suite.evaluation.suite, cast(Traceable, suite.jury.members[name])
+        for table in filterfalse(is_adaptive, (job.table() for job in jobs)):
             counted = table.rows(table.correct | rules.keep_misclassified)
-            found.drifts.append(_drift(rules.name, counted, name, dss, found.norm))
+            found.drifts.append(_drift(rules.name, counted, member.drifts(counted.values[name])[1]))
             if len(found.traces) < _TRACES:
-                found.traces += _trace(table, dss, classifier, device, len(found.traces))
-    dss.cpu()
+                with suite.jury.subset([name]).on(device):
+                    found.traces += _trace(table, member, classifier, device, len(found.traces))
     return found
 
 
-def _drift(suite: str, table: FeatureTable, name: str, dss: DSS, norm: str) -> Drift:
-    """The composed images' distances are among the features."""
-    spaces = ("pixel", "logit") if dss.space == "both" else (dss.space,)
-    features = table.values[name].unflatten(-1, (dss.loops, len(spaces), 2, len(dss.norms)))
-    clean, attacked, noisy = table.versions(features[..., 0, dss.norms.index(norm)].double())
+def _drift(suite: str, table: FeatureTable, spaces: dict[str, Tensor]) -> Drift:
+    clean, attacked, noisy = table.versions(torch.stack(list(spaces.values()), -1).double())
     kinds = {"clean": clean[:, 0], "adversarial": attacked[table.fooled]}
     kinds["noisy"] = noisy.flatten(0, 1)
     kinds = {kind: rows for kind, rows in kinds.items() if len(rows)}
@@ -62,7 +69,7 @@ def _drift(suite: str, table: FeatureTable, name: str, dss: DSS, norm: str) -> D
 
 @torch.no_grad()
 def _trace(
-    table: FeatureTable, dss: DSS, classifier: Classifier, device: torch.device, turn: int
+    table: FeatureTable, member: Traceable, classifier: Classifier, device: torch.device, turn: int
 ) -> list[Trace]:
     """The first example, counting from `turn`, whose 8-bit attack changes the prediction."""
     for versions in table.examples.roll(-turn, 0):
@@ -70,7 +77,7 @@ def _trace(
         predicted = classifier(x).argmax(1)
         for arm in (predicted[1:] != predicted[0]).nonzero().flatten().tolist():
             pair = x[[0, 1 + arm]]
-            loops = list(dss.trajectory(classifier, pair))
+            loops = list(member.trajectory(classifier, pair))
             states = to_bytes(torch.stack([pair, *(loop.composed for loop in loops)], 1))
             kept = torch.stack([loop.mask for loop in loops], 1).cpu()
             return [Trace(table.group, table.arms[arm]["name"], states, kept)]

@@ -2,35 +2,30 @@
 
 import dataclasses
 import inspect
+import math
+import pkgutil
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 from torch import nn
 
-from advjury import lightning_modules
-from advjury.attacks import Group, Suite, load_suite
-from advjury.attacks.losses import LOSSES
+from advjury.attacks import Group, Suite
 from advjury.datamodules import AttackedDataModule, ImageDataModule, SavedClassifier
+from advjury.datamodules.cache import precision_key
+from advjury.detectors.registry import CLASSES
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import Experiment
-from advjury.experiment.hardening import aimed_at_shallow, with_adaptive_arms
-from advjury.experiment.runner import Context
-from advjury.lightning_modules.base import Module
+from advjury.experiment.folder import Stage
+from advjury.experiment.roster import Roster
+from advjury.experiment.runner import Runner
+from advjury.lightning_modules import ClassifierModule, Module
 from advjury.networks import Classifier
-from advjury.support import ranks
-from advjury.support.settings import arguments, build, parse_number
-from advjury.support.storage import read_tensors, write_tensors
-
-_WEIGHTS = "weights.safetensors"
-MODULES: dict[str, type[Module]] = {
-    "classifier": lightning_modules.ClassifierModule,
-    "shallow": lightning_modules.ShallowModule,
-    "inpainter": lightning_modules.InpainterModule,
-    "libre": lightning_modules.LiBReModule,
-    "score_network": lightning_modules.EPSModule,
-}
-# The authors' attack for training: 5 steps of ε/8, from the clean image.
-_SHALLOW_ATTACK = {"attack": "bim", "eps": 0.125, "steps": 5, "loss": ["ace", "kl", "fr", "gini"]}
+from advjury.networks.precision import FallbackWarning
+from advjury.support.identity import identify
+from advjury.support.settings import arguments, build
 
 
 @dataclass(frozen=True)
@@ -53,109 +48,101 @@ class Length:
 
 
 class Training:
-    """One section, checked when it is read and trained by `run`."""
+    """One section, checked when it is read and trained by `run`.
 
-    def __init__(self, name: str, experiment: Experiment) -> None:
+    Args:
+        kind: Its module's class, or the import path of that.
+        section: Its settings, where the experiment has no top-level key `name`.
+    """
+
+    def __init__(
+        self, name: str, kind: str | type, experiment: Experiment, section: Any = None
+    ) -> None:
         self.name, self.experiment = name, experiment
-        section = dict(getattr(experiment, name) or {})
-        own_keys = list(inspect.signature(MODULES[name]).parameters)
-        saved_keys = (
-            list(inspect.signature(SavedClassifier).parameters) if name == "classifier" else []
+        self.kind = cast(
+            type[Module], pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
         )
-        lengths = [field.name for field in dataclasses.fields(Length)]
-        known = [
-            *lengths,
-            *own_keys,
-            *saved_keys,
-            *(["attack", "harden"] if name == "shallow" else []),
-        ]
-        for key in section:
-            if key not in known:
-                raise InputError(f"In {name}: {unknown('key', key, known)}")
+        self.place = (name,) if hasattr(experiment, name) else ("networks", name)
+        self._section = getattr(experiment, name, section) or {}
+        require(isinstance(self._section, Mapping), f"{name} must hold `key: value` settings.")
+        known = [key for reader in self._readers() for key in inspect.signature(reader).parameters]
+        for key in self._section.keys() - known:
+            raise InputError(f"In {name}: {unknown('key', key, known)}")
+        self.length = build(Length, self._part(Length), name)
+        self.attacks: Any = self.kind.curriculum and self.kind.curriculum(
+            **self._part(self.kind.curriculum)
+        )
 
-        def part(keys: list[str]) -> dict[str, Any]:
-            return {key: value for key, value in section.items() if key in keys}
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """The module's."""
+        return arguments(self.kind, self._part(self.kind), self.name)
 
-        self.saved = build(SavedClassifier, part(saved_keys), name)
-        self.attacks = _shallow_attacks(section.get("attack")) if name == "shallow" else None
-        self.harden = section.get("harden")
-        if self.harden is not None:
-            self.all_attacks()
-        self.length = build(Length, part(lengths), name)
-        if not self.saved.given:
-            self.arguments = arguments(MODULES[name], part(own_keys), name)
-            self.module = build(MODULES[name], self.arguments, name)
-            if name == "classifier":
-                architecture = self.arguments["architecture"]
-                self.saved = dataclasses.replace(self.saved, architecture=architecture)
+    @cached_property
+    def module(self) -> Module:
+        return build(self.kind, self.arguments, self.name)
 
     def settings(self) -> dict[str, Any]:
         """All in this section that decides the weights."""
-        if self.saved.given:
-            return self.saved.describe()
         settings = self.arguments | dataclasses.asdict(self.length)
         del settings["validations"]
         if settings.get("attack", ...) is None:  # an option that is off is no part of the key
             del settings["attack"]
-        return settings | (self.attacks.groups[0].describe() if self.attacks else {})
-
-    def all_attacks(self) -> Group:
-        """Those that the shallow detectors learn from, with the adaptive ones of `harden`."""
-        assert self.attacks is not None
-        group = self.attacks.groups[0]
-        return group if self.harden is None else with_adaptive_arms(group, self.harden)
+        return settings | (self.attacks.first.describe() if self.attacks else {})
 
     def untrained(self, classifier: Classifier | None) -> nn.Module:
         """The network as it starts, so that settings can be tried before any training."""
-        module = build(MODULES[self.name], self.arguments, self.name)
-        return self._built(module, classifier).network
+        return self._built(build(self.kind, self.arguments, self.name), classifier).network
 
-    def run(self, context: Context, classifier: Classifier | None = None) -> str:
+    def run(self, runner: Runner, classifier: Classifier | None = None) -> str:
         """Train `self.module` or load what was trained, and return the stage's result."""
-        result = self._train(context, classifier, self.name, self.attacks, {})
-        if self.harden is None:
-            return result
-        assert isinstance(self.module, lightning_modules.ShallowModule)
-        group = aimed_at_shallow(self.all_attacks(), self.module.detectors(), result)
-        place = ("hardening", self.name)
-        return self._train(context, classifier, place, Suite(self.name, (group,)), group.describe())
+        result = self._train(
+            runner, classifier, self.place, self.attacks and self.attacks.first, {}
+        )
+        if group := self.attacks and self.attacks.second(self.module, result):
+            return self._train(
+                runner, classifier, ("hardening", self.name), group, group.describe()
+            )
+        return result
+
+    def _readers(self) -> list[Any]:
+        return [Length, self.kind, *filter(None, [self.kind.curriculum])]
+
+    def _part(self, reader: Any) -> dict[str, Any]:
+        keys = inspect.signature(reader).parameters
+        return {key: value for key, value in self._section.items() if key in keys}
 
     def _train(
         self,
-        context: Context,
+        runner: Runner,
         classifier: Classifier | None,
-        place: str | tuple[str, ...],
-        attacks: Suite | None,
+        place: tuple[str, ...],
+        attacks: Group | None,
         more: dict[str, Any],
     ) -> str:
-        data = self._data(classifier, attacks)
-        settings = self.settings() | {"seed": data.seed, "precision": context.hardware.precision}
-        inputs = data.inputs("train")
-        if classifier is not None and self.name == "libre":
-            inputs["classifier"] = classifier.fingerprint()
-        stage = context.folder.open(place, settings | more, inputs)
-        self._built(self.module, classifier)
-        if not stage.finished:
-            epochs = self.length.epochs
-            # The last epoch is always among those that are validated.
-            least = epochs / self.length.validations
-            every = next(n for n in range(1, epochs + 1) if n >= least and epochs % n == 0)
-            context.fit(stage, self.module, data, max_epochs=epochs, check_val_every_n_epoch=every)
-            ranks.on_root(
-                lambda: write_tensors(stage.folder / _WEIGHTS, self.module.state_dict(), {})
-            )
-            context.folder.finish(stage, _WEIGHTS)
+        module, data = self._built(self.module, classifier), self._data(classifier, attacks)
+        epochs, least = self.length.epochs, self.length.epochs / self.length.validations
+        # The last epoch is always among those that are validated.
+        every = next(n for n in range(1, epochs + 1) if n >= least and epochs % n == 0)
+        loop: dict[str, Any] = {"max_epochs": epochs, "check_val_every_n_epoch": every}
+        stage = Stage(
+            place,
+            self.settings() | {"seed": data.seed, "precision": runner.hardware.precision} | more,
+            data.inputs("train") | module_inputs(module),
+            ["weights.safetensors"],
+            together=lambda stage: runner.fit(stage, module, data, **loop),
+            work=lambda stage: module.state_dict(),
+        )
         # Also after training: batch norm's statistics differ between ranks, and rank zero's count.
-        self.module.load_state_dict(read_tensors(stage.folder / _WEIGHTS)[0])
+        module.load_state_dict(runner.run(stage).tensors())
         return stage.result
 
     def _built(self, module: Module, classifier: Classifier | None) -> Module:
         data = self.experiment.data
-        if classifier is not None and isinstance(module, lightning_modules.LiBReModule):
-            module.starting_from(classifier)
+        module = module if classifier is None else module.starting_from(classifier)
         return module.build(data.shape, data.classes, self.experiment.seed)
 
-    def _data(self, classifier: Classifier | None, attacks: Suite | None) -> ImageDataModule:
+    def _data(self, classifier: Classifier | None, attacks: Group | None) -> ImageDataModule:
         experiment = self.experiment
         shared: dict[str, Any] = {
             "images": experiment.data,
@@ -164,20 +151,80 @@ class Training:
             "train_images": self.length.images,
             "seed": experiment.seed,
         }
-        if attacks is not None:
-            shared |= {"remember_logits": True, "val_images": 2 * experiment.batch_size}
-            return AttackedDataModule(classifier, attacks, **shared)
-        return ImageDataModule(**shared)
+        if attacks is None:
+            return ImageDataModule(**shared)
+        shared |= {"remember_logits": True, "val_images": 2 * experiment.batch_size}
+        return AttackedDataModule(classifier, Suite(self.name, (attacks,)), **shared)
 
 
-def _shallow_attacks(given: Any) -> Suite:
-    require(isinstance(given, dict | None), "shallow.attack must hold an attack's settings.")
-    attack = _SHALLOW_ATTACK | (given or {})
-    if attack["attack"] == "fgsm":
-        del attack["steps"]
-    elif "step_size" not in attack:
-        attack["step_size"] = parse_number(attack["eps"], "shallow.attack.eps") / 8
-    suite = load_suite({"groups": {"training": attack}}, "shallow.attack")
-    losses = {getattr(arm, "loss", None) for arm in suite.groups[0].arms.values()}
-    require(losses >= LOSSES.keys(), "shallow.attack needs all four losses. Leave `loss` out.")
-    return suite
+class ClassifierSection(Training):
+    """The `classifier` section, which may name a trained one instead."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__("classifier", ClassifierModule, experiment)
+        self.saved = build(SavedClassifier, self._part(SavedClassifier), self.name)
+        if not self.saved.given:
+            architecture = self.module.hparams["architecture"]
+            self.saved = dataclasses.replace(self.saved, architecture=architecture)
+
+    @cached_property
+    def given(self) -> tuple[Classifier, float] | None:
+        """The trained classifier that the section names, with its accuracy."""
+        return self._checked(self.saved.load(self.experiment.data)) if self.saved.given else None
+
+    def trained(self, runner: Runner) -> tuple[Classifier, float]:
+        """The one that the section trains, likewise."""
+        self.run(runner)
+        assert isinstance(self.module, ClassifierModule)
+        return self._checked(self.module.frozen(self.saved.compile))
+
+    def _checked(self, classifier: Classifier) -> tuple[Classifier, float]:
+        return classifier, self.saved.check_accuracy(classifier, self.experiment.data)
+
+    def settings(self) -> dict[str, Any]:
+        return self.saved.describe() if self.saved.given else super().settings()
+
+    def _readers(self) -> list[Any]:
+        return [*super()._readers(), SavedClassifier]
+
+
+def trainings(experiment: Experiment, roster: Roster) -> dict[str, Training]:
+    """The sections that train the roster's networks. Those that it does not need are only checked."""
+    needed: dict[str, Training] = {}
+    for name, entry in roster.entries.items():
+        if needs := entry.spec.trained_network:
+            own = Training(needs.section, needs.module, experiment, entry.training)
+            first, where = needed.setdefault(needs.section, own), f"detectors.{name}"
+            require(
+                first.settings() == own.settings() and first.kind.__name__ == own.kind.__name__,
+                f"{where} trains '{needs.section}' differently from another detector. Give one "
+                "of them another section.",
+            )
+            entry.spec.cls.check_training(entry.spec.arguments, own.arguments, where)
+    for needs in filter(None, (kind.trained_network for kind in CLASSES.values())):
+        if needs.section not in needed and getattr(experiment, needs.section, None):
+            Training(needs.section, needs.module, experiment).module  # noqa: B018
+    return needed
+
+
+def trained_classifier(runner: Runner, section: ClassifierSection, passes: float) -> Classifier:
+    """The classifier, on this rank's device for a run in which attacks take so many `passes`."""
+    classifier, accuracy = section.given or section.trained(runner)
+    if not math.isnan(accuracy):  # unlabelled images have none
+        runner.console.print(f"Clean accuracy on calibration images: {accuracy:.1%}")
+    classifier.to(runner.hardware.device)
+    classifier.precision, classifier.planned_passes = section.saved.precision, passes
+    with warnings.catch_warnings(record=True, action="always", category=FallbackWarning) as said:
+        rough = precision_key(classifier, section.experiment.data.shape)
+    for warning in said:
+        runner.console.print(f"Warning: {warning.message}")
+    if rough:
+        runner.console.print(f"Attacks search in {rough['precision']}; float32 judges them.")
+    return classifier
+
+
+def module_inputs(module: Any) -> dict[str, str]:
+    """What a stage's key takes from a module: its own `inputs` and, if it is a user's, its code."""
+    inputs = module.inputs() if hasattr(module, "inputs") else {}
+    bundled = type(module).__module__.startswith("advjury.")
+    return inputs if bundled else inputs | {"module's code": identify(type(module))}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from advjury.detectors.aggregation import agree_weights
-from advjury.evaluation.metrics import hardest
+from advjury.evaluation.metrics import Classes
 from advjury.evaluation.results import percent
 from advjury.evaluation.tables import ScoreTable
 from advjury.reports.blocks import Cell, Line, Section, Table
@@ -62,7 +62,6 @@ def _weights(table: ScoreTable, log_odds: Tensor) -> list[Cell]:
 
 
 def _accuracy(table: ScoreTable, log_odds: Tensor) -> Cell:
-    clean, attacked, noisy = table.versions(log_odds)
-    flagged = float((hardest(attacked, table.fooled)[table.fooled.any(1)] > 0).double().mean())
-    accepted = float((torch.cat([clean, noisy], 1) <= 0).double().mean())
+    negatives, positives = Classes.of(log_odds, table.fooled).flat
+    flagged, accepted = (float(own.double().mean()) for own in (positives > 0, negatives <= 0))
     return Cell(percent(flagged), percent(accepted), 0 if math.isnan(flagged) else 2 * flagged - 1)

@@ -1,0 +1,181 @@
+"""Checking an experiment before anything is trained or written."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from advjury.attacks import Group, load_suite
+from advjury.callbacks.writers import describe_arms
+from advjury.detectors.jury import Jury
+from advjury.errors import InputError, first_line, require, unknown
+from advjury.evaluation.protocols import family
+from advjury.experiment.config import Evaluation, Experiment, evaluations
+from advjury.experiment.roster import Roster
+from advjury.experiment.stages.aim import adaptive_arms, against_each
+from advjury.experiment.stages.guard import MOST_NATURALS, GuardSettings
+from advjury.experiment.stages.train import ClassifierSection, trainings
+from advjury.guard.guard import conformal_rank
+from advjury.networks import Classifier
+from advjury.support.settings import build, plain
+
+
+class Plan:
+    """An experiment's settings as objects, with every name, file and combination checked."""
+
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        self.name = name
+        self.experiment = experiment = build(Experiment, settings, "")
+        self.hardware = experiment.trainer.resolved()
+        self.roster = Roster(experiment.detectors)
+        self.evaluations = [
+            replace(e, suite=against_each(e.suite, e.detectors or self.roster.listed))
+            for e in evaluations(experiment.suites)
+        ]
+        self.mixture = load_suite(experiment.fitting, "fitting")
+        self.guard = build(GuardSettings, experiment.guard, "guard")
+        self.classifier = ClassifierSection(experiment)
+        self.trainings = trainings(experiment, self.roster)
+        """By section: those that the detectors need."""
+        self._check_names()
+        self._rehearse()
+
+    @property
+    def planned_passes(self) -> float:
+        """Roughly what the suites' attacks take, in forward passes."""
+        return sum(
+            min(len(self.experiment.data[e.split]), e.suite.images or math.inf) * arm.passes
+            for e in self.evaluations
+            for group in e.suite.groups
+            for arm in group.arms.values()
+        )
+
+    def resolved(self) -> dict[str, Any]:
+        """The settings with their defaults, as plain values."""
+        experiment = self.experiment
+        resolved: dict[str, Any] = {"seed": experiment.seed, "batch_size": experiment.batch_size}
+        resolved |= {"data": experiment.data.describe(), "trainer": asdict(self.hardware)}
+        for training in (self.classifier, *self.trainings.values()):
+            resolved["/".join(training.place)] = training.settings()
+        resolved["detectors"] = {name: e.described for name, e in self.roster.entries.items()}
+        resolved["detectors"] |= {name: asdict(a) for name, a in self.roster.aggregates.items()}
+        resolved["fitting"] = _outline(Evaluation(self.mixture))
+        resolved["guard"] = asdict(self.guard)
+        resolved["suites"] = {e.suite.name: _outline(e) for e in self.evaluations}
+        return plain(resolved)
+
+    def _check_adaptive(self, jury: Jury) -> None:
+        require(
+            not adaptive_arms(self.mixture),
+            "`fitting` holds an adaptive attack, which needs a fitted detector. Use `harden`.",
+        )
+        for name, entry in self.roster.entries.items():
+            require(
+                entry.harden is None or jury.detectors[name].head.learns,
+                f"detectors.{name} has no head to harden. Remove `harden`.",
+            )
+        for evaluation in self.evaluations:
+            own, where = self.jury_of(evaluation, jury), f"In suites.{evaluation.suite.name}"
+            for arm in adaptive_arms(evaluation.suite):
+                require(
+                    evaluation.suite.protocol == "mead" and not evaluation.leave_families_out,
+                    f"{where}: '{arm.family}' needs detectors that are fitted once. Use "
+                    "`protocol: mead`, without leave_families_out.",
+                )
+                if arm.against not in own.names:
+                    raise InputError(f"{where}: {unknown('detector', arm.against, own.names)}")
+
+    def _check_names(self) -> None:
+        groups = [group.name for group in self.mixture.groups]
+        for name, entry in self.roster.entries.items():
+            for group in set(entry.fit_on or ()) - set(groups):
+                raise InputError(f"In detectors.{name}.fit_on: {unknown('group', group, groups)}")
+        for evaluation in (e for e in self.evaluations if e.leave_families_out):
+            self._check_leaving_out(evaluation)
+        named = {f"suites.{e.suite.name}": e.detectors or [] for e in self.evaluations}
+        named["guard"] = [self.guard.detector] if self.guard.detector else []
+        for where, names in named.items():
+            for name in set(names) - set(self.roster.names):
+                raise InputError(f"In {where}: {unknown('detector', name, self.roster.names)}")
+
+    def _check_leaving_out(self, evaluation: Evaluation) -> None:
+        def families(groups: Iterable[Group]) -> set[str]:
+            return {family(arm) for group in groups for arm in describe_arms(group)}
+
+        for entry in self.roster.entries.values():
+            used = families(g for g in self.mixture.groups if g.name in (entry.fit_on or [g.name]))
+            for group in evaluation.suite.groups:
+                require(
+                    used - families([group]),
+                    f"Leaving out the families of '{group.name}' leaves nothing to fit on. "
+                    "Add other attacks to `fitting` or `fit_on`.",
+                )
+
+    def _rehearse(self) -> None:
+        """Put untrained networks together as the trained ones will be, to meet any error now."""
+        data, given, saved = self.experiment.data, self.classifier.given, self.classifier.saved
+        classifier = (
+            given[0]
+            if given
+            else Classifier(self.classifier.untrained(None), saved.mean, saved.std)
+        )
+        conformal_rank(min(len(data["calibration"]), MOST_NATURALS), self.guard.false_alarm_rate)
+        networks = {name: own.untrained(classifier) for name, own in self.trainings.items()}
+        jury = self.roster.assemble(networks)
+        self._check_adaptive(jury)
+
+        needed = {"fit", "test"} | ({"train"} if networks or given is None else set())
+        x = data["calibration"].batch(slice(2)).images
+        with torch.no_grad():
+            classifier.cpu()(x)
+            for name, detector in jury.members.items():
+                try:
+                    classifier.with_hidden(x, detector.hidden_layers(classifier, x))
+                    if detector.reference_split is None:
+                        detector.features(classifier, x)
+                    else:
+                        needed.add(detector.reference_split)
+                except InputError as error:
+                    raise InputError(f"In detectors.{name}: {error}") from None
+                except (RuntimeError, TypeError, ValueError, IndexError) as error:
+                    raise InputError(
+                        f"detectors.{name} fails on images {list(x.shape)}: {first_line(error)}. "
+                        "Check its code and its `input`."
+                    ) from error
+        for split in sorted(needed):
+            data[split]
+        for own in (self.fitted_once(jury), *(self.jury_of(e, jury) for e in self.evaluations)):
+            for name, aggregate in own.aggregates.items():
+                least = 3 if aggregate.rule == "trimmed" else 1
+                enough = len(own.members_of(name)) >= least
+                require(enough, f"{name} needs {least} or more members. Add detectors beside it.")
+
+    def jury_of(self, evaluation: Evaluation, jury: Jury) -> Jury:
+        """The detectors that a suite judges."""
+        return jury.subset(evaluation.detectors or self.roster.names)
+
+    def fitted_once(self, jury: Jury) -> Jury:
+        """The detectors of the MEAD suites and the guard. DSS's protocol fits its own heads."""
+        suites = (e for e in self.evaluations if e.suite.protocol == "mead")
+        names = [name for e in suites for name in e.detectors or self.roster.names]
+        if self.guard.detector:
+            names += [self.guard.detector, *([] if names else jury.members_of(self.guard.detector))]
+        return jury.subset(names or self.roster.names)
+
+    def candidates(self, jury: Jury) -> Jury:
+        """Those for the guard. An aggregate of all has the members of its first MEAD suite."""
+        candidates = self.fitted_once(jury)
+        suites = [self.jury_of(e, jury) for e in self.evaluations if e.suite.protocol == "mead"]
+        for name, rule in candidates.aggregates.items():
+            home = next((own for own in suites if name in own.aggregates), candidates)
+            candidates.aggregates[name] = replace(rule, members=tuple(home.members_of(name)))
+        return candidates
+
+
+def _outline(evaluation: Evaluation) -> dict[str, Any]:
+    """A suite's settings, with each group as its budget."""
+    settings = vars(evaluation) | vars(evaluation.suite)
+    del settings["suite"]
+    return settings | {"groups": {group.name: group.budget for group in evaluation.suite.groups}}
