@@ -13,10 +13,12 @@ from advjury.datamodules.arrays import stacked
 from advjury.datamodules.stores import Shape, Store, spread
 from advjury.errors import InputError, require
 from advjury.support.image_files import Preprocessing, find_images, open_image
+from advjury.support.text_files import read_text
 
 _UNSEEN = ("test", "val", "valid", "validation")
 _CHECKED_FILES = 1000
 _DECODED_BYTES = 20_000_000
+_MOST_NAME_BYTES = 100_000_000
 
 
 class FolderStore(Store):
@@ -68,6 +70,13 @@ def read_folder(root: Path) -> tuple[Store | None, Store]:
         return None, store("train")
     other = max(map(store, unseen), key=lambda found: len(set(found.names)) > 1)  # labelled first
     return store("train") if "train" in splits else None, other
+
+
+def read_class_names(path: Path) -> list[str]:
+    """One on each line that is not empty."""
+    too_large = f"'{path}' is over 100 MB, too large for class names. Is it the right file?"
+    lines = read_text(path, _MOST_NAME_BYTES, too_large).splitlines()
+    return [line.strip() for line in lines if line.strip()]
 
 
 def label_folders(stores: list[Store], order: Sequence[str] | Mapping[str, int] | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from advjury.datamodules.folders import FolderStore, label_folders
+from advjury.datamodules.folders import FolderStore, label_folders, read_class_names
 from advjury.datamodules.sources import find_file, read_source
 from advjury.datamodules.stores import Images, Predictions, Store
 from advjury.errors import require, unknown
@@ -165,8 +165,7 @@ class Data:
             train = other if official is None else official
         order = self.class_names
         if isinstance(order, str):
-            text = find_file(order, folder).read_text(encoding="utf-8-sig", errors="replace")
-            order = [line.strip() for line in text.splitlines() if line.strip()]
+            order = read_class_names(find_file(order, folder))
         label_folders([unseen] if train is None else [train, unseen], order)
         return train, unseen
 

@@ -125,6 +125,7 @@ def test_damaged_files_are_read_or_refused_in_one_line(read):
     ("text", "scores"),
     [
         ("a\n0,5\n1\n", [0.5, 1]),
+        ("a;b, raw, x\n0,5;0,25\n0,1;0,75\n", [0.5, 0.1]),
         ("a,b\r0.5,0\r", [0.5]),
         ("id;a\nx;1,234\ny;0,5\n", [1.234, 0.5]),
         ("id,a\nx,1.234\n", [1.234]),

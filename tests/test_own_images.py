@@ -108,6 +108,14 @@ def test_class_order(tmp_path):
         Data(root, class_names=["ant"])["test"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_class_names_as_editors_save_them(tmp_path, encoding):
+    root = write_folder(tmp_path / "set", ("ant", "bée", "cat"))
+    (tmp_path / "names.txt").write_text("cat\n\n bée \nant\n", encoding=encoding)
+    data = Data(root, class_names=str(tmp_path / "names.txt"), **WHOLE)
+    assert data.folder_names == {0: "cat", 1: "bée", 2: "ant"}
+
+
 def test_split_folders_share_one_class_order(tmp_path):
     write_folder(tmp_path / "train")
     write_folder(tmp_path / "val", ("bee", "cat", "cat"))

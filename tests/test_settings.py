@@ -38,7 +38,7 @@ def test_other_things_are_not(text):
         parse_number(text, "eps")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_yaml_as_editors_save_it(tmp_path, encoding):
     path = tmp_path / "a.yaml"
     path.write_bytes("a: no\r\nb: 010\r\nc: 1e-3\r\nd: é\r\ne: 10_000\r\n".encode(encoding))
@@ -50,7 +50,8 @@ def test_yaml_as_editors_save_it(tmp_path, encoding):
     [
         (b"a: {x: 1}\nb: 2\na: {y: 1}", "line 3.*'a' appears twice"),
         (b"a:\n\tb: 1", "spaces, not tabs"),
-        (b"a: \xe9", "UTF-8"),
+        (b"a: \x81", "UTF-8"),
+        (b"a: \x07", "UTF-8"),
         (b"", "key: value"),
         pytest.param(b"a: " + b"[" * 5000, "nests over 50 levels", id="deep"),
         pytest.param(b"a: " + b"x" * 1_000_000, "over 1 MB", id="large"),

@@ -1,6 +1,5 @@
-"""Delimited text as spreadsheets save it: its encoding, its delimiter and where its header is."""
+"""Delimited text as spreadsheets save it: its delimiter and where its header is."""
 
-import codecs
 import csv
 import re
 from array import array
@@ -14,6 +13,7 @@ from pathlib import Path
 from advjury.errors import InputError, require
 from advjury.scorefiles.numerals import is_number
 from advjury.scorefiles.packed import ROWS, Packed
+from advjury.support.text_files import read_text
 
 MAX_BYTES = 1_000_000_000
 MAX_LINES = 20_000_000
@@ -22,14 +22,6 @@ MAX_COLUMNS = 5_000
 MAX_VALUES = 100_000_000
 
 _SAMPLE = 200
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-_NOT_TEXT = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"%PDF", b"PAR1", b"\x93NUMPY")
 
 
 @dataclass(frozen=True)
@@ -118,16 +110,7 @@ def _blocks(
 
 def _lines(path: Path) -> list[str]:
     too_large = f"'{path}' is larger than {MAX_BYTES:,} bytes. Split it."
-    try:
-        require(path.stat().st_size <= MAX_BYTES, too_large)
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)  # a pipe has no size to ask for
-    except OSError as error:
-        raise InputError(f"Cannot read '{path}': {error.strerror}. Check the path.") from None
-    require(len(content) <= MAX_BYTES, too_large)
-    text = _decoded(content).lstrip("\ufeff").rstrip("\x1a")
-    if content.startswith(_NOT_TEXT) or "\0" in text:
-        raise InputError(f"'{path}' is not a text file, or is damaged. Save it as CSV (UTF-8).")
+    text = read_text(path, MAX_BYTES, too_large, "CSV (UTF-8)")
     if "\r" in text:
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     require(text.count("\n") <= MAX_LINES, f"'{path}' has over {MAX_LINES:,} lines. Split it.")
@@ -138,17 +121,6 @@ def _lines(path: Path) -> list[str]:
             "Put each image in a row of its own."
         )
     return lines
-
-
-def _decoded(content: bytes) -> str:
-    """The text, or a NUL where no encoding fits."""
-    encodings = [name for mark, name in _BOMS.items() if content.startswith(mark)][:1]
-    if not encodings and b"\0" in content[:2]:
-        encodings = ["utf-16-le" if content[0] else "utf-16-be"]
-    for encoding in encodings or ["utf-8", "cp1252"]:
-        with suppress(UnicodeDecodeError):
-            return content.decode(encoding)
-    return "\0"
 
 
 def _records(lines: list[str], delimiter: str, strict: bool) -> Iterator[list[str]]:
@@ -193,6 +165,8 @@ def _sample(lines: list[str], delimiter: str) -> dict[int, list[str]]:
 
 
 def _delimiter(lines: list[str], known: Collection[str]) -> str:
+    # csv.Sniffer and pandas lose their way at titles and ragged rows, CleverCSV splits at decimal
+    # commas, and none of them finds the header.
     # The comma comes last, because decimal commas also split a row into numbers.
     for delimiter in "\t;|,":
         sample = _sample(lines, delimiter)

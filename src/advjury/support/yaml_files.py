@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from advjury.errors import InputError, require
+from advjury.support.text_files import read_text
 
 _MOST_BYTES, _MOST_LEVELS, _MOST_VALUES = 1_000_000, 50, 1_000_000
 
@@ -37,8 +38,8 @@ for _tag, _pattern in {
 _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
 
 
-def parse_yaml(text: str | bytes, source: object) -> Any:
-    """The value of a YAML text. Bytes may be UTF-8 or, with a byte order mark, UTF-16."""
+def parse_yaml(text: str, source: object) -> Any:
+    """The value of a YAML text."""
     try:
         depth = 0
         for event in yaml.parse(text, _Loader):
@@ -72,12 +73,8 @@ def _check_expanded_size(content: Any, source: object) -> None:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """The mapping that a YAML file holds."""
-    try:
-        small = path.stat().st_size <= _MOST_BYTES
-        require(small, f"{path} is over 1 MB, too large for settings. Is it the right file?")
-        content = parse_yaml(path.read_bytes(), path)
-    except OSError as error:
-        raise InputError(f"Cannot read '{path}': {error.strerror}. Check the path.") from None
+    too_large = f"{path} is over 1 MB, too large for settings. Is it the right file?"
+    content = parse_yaml(read_text(path, _MOST_BYTES, too_large), path)
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold `key: value` settings, but holds {content!r:.40}.")
     return content
