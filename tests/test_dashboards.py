@@ -3,6 +3,8 @@
 import json
 import signal
 import struct
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
@@ -104,37 +106,63 @@ def test_wandb_and_tensorboard_show_the_whole_run(tmp_path, monkeypatch, capsys)
         assert columns - {"step"} == set(events.Tags()["scalars"])
 
 
+class StandIn(BaseHTTPRequestHandler):
+    """Answers as W&B's server does when it is asked whose key this is."""
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        viewer = {"id": "1", "entity": "e", "username": "u", "flags": "{}", "teams": {"edges": []}}
+        body = json.dumps({"data": {"viewer": viewer}}).encode()
+        self.send_response(self.server.status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@pytest.fixture
+def server():
+    with HTTPServer(("127.0.0.1", 0), StandIn) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
 @pytest.mark.parametrize(
-    ("key", "reachable", "reason"),
+    ("key", "status", "reason"),
     [
-        (None, False, "no API key"),
-        ("k", False, "cannot be reached"),
-        ("k", True, "refused the run"),
+        (None, None, "no API key"),
+        ("k" * 40, None, "cannot be reached"),
+        ("k" * 40, 401, "HTTP status 401"),
+        ("k" * 40, 200, "refused the run (permission denied)"),
     ],
 )
 def test_wandb_goes_offline_and_says_how_to_sync(
-    key, reachable, reason, tmp_path, monkeypatch, capsys
+    key, status, reason, server, tmp_path, monkeypatch, capsys
 ):
     """The client's settings say online here, but the real one is only ever started offline."""
-    settings = SimpleNamespace(mode="online", base_url=f"http://127.0.0.1:{free_port()}")
+    server.status = status
+    host = f"127.0.0.1:{server.server_port if status else free_port()}"
+    monkeypatch.setenv("WANDB_BASE_URL", f"http://{host}")
+    monkeypatch.setenv("WANDB_HTTP_TIMEOUT", "10" if status else "1")
+    wandb.teardown()  # so that it reads the environment again
+    real = wandb.setup().settings
+    assert real.base_url == f"http://{host}"
+    real.x_cli_only_mode = True  # as in `wandb login`, which checks a key although runs are offline
+    settings = SimpleNamespace(mode="online")
     monkeypatch.setattr(wandb, "setup", lambda: SimpleNamespace(settings=settings))
     real_init = wandb.init
 
     def init(**arguments):
         if arguments["mode"] != "offline":
-            assert reachable
+            assert status == 200
             raise wandb.errors.CommError("permission denied")
         return real_init(**arguments)
 
     monkeypatch.setattr(wandb, "init", init)
     if key:
-        (tmp_path / ".netrc").write_text(
-            f"machine {settings.base_url[7:]} login user password {key}"
-        )
+        (tmp_path / ".netrc").write_text(f"machine {host} login user password {key}")
         (tmp_path / ".netrc").chmod(0o600)
-    if reachable:
-        monkeypatch.setattr("requests.head", lambda *args, **kwargs: None)
     assert command(*FIT, "--out", tmp_path / "run") == 0
-    output = capsys.readouterr().out
+    output = " ".join(capsys.readouterr().out.split())
     assert reason in output and "wandb sync" in output
     assert offline_runs(tmp_path / "run")[0].config["model"]["shift"] == 2

@@ -1,16 +1,15 @@
 """A stage's loggers: CSV always, and W&B or TensorBoard on request."""
 
-import netrc
 import os
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from advjury.callbacks.csv_logger import CsvLogger
+from advjury.errors import first_line
 from advjury.experiment.folder import RunFolder, Stage
 from advjury.support import ranks
 from advjury.support.storage import fingerprint
@@ -55,18 +54,12 @@ class Dashboards:
 
         if self._mode is None:
             self._mode = wandb.setup().settings.mode
-            if self._mode == "offline":
+            if self._mode in ("offline", "dryrun"):
                 self._go_offline("it was told to be")
-            elif self._mode != "disabled" and (
-                obstacle := _obstacle(wandb.setup().settings.base_url)
-            ):
-                self._go_offline(obstacle)
+            elif self._mode != "disabled" and wandb.run is None:  # an open run is logged in
+                self._log_in()
 
         sweep = "WANDB_SWEEP_ID" in os.environ and stage.name == "fit"
-        wanted = {"init_timeout": _PATIENCE, "finish_timeout": _PATIENCE, "login_timeout": 1}
-        known: dict[str, Any] = {
-            key: value for key, value in wanted.items() if key in wandb.Settings.model_fields
-        }
 
         def start() -> Any:
             online = self._mode == "online"
@@ -81,16 +74,34 @@ class Dashboards:
                 dir=self.run.path,
                 config=dict(self.config),
                 mode=self._mode,  # type: ignore[arg-type]
-                settings=wandb.Settings(console="off", quiet=True, silent=not online, **known),
+                settings=wandb.Settings(
+                    console="off",
+                    quiet=True,
+                    silent=not online,
+                    init_timeout=_PATIENCE,
+                    finish_timeout=_PATIENCE,
+                ),
             )
 
         try:
             run = start()
         except wandb.Error as error:
-            self._go_offline(f"the server refused the run ({str(error).splitlines()[0][:100]})")
+            self._go_offline(f"the server refused the run ({first_line(error)})")
             run = start()
         run.define_metric("*", step_metric="trainer/global_step")
         return run
+
+    def _log_in(self) -> None:
+        """Ask first: left to find out by itself, `wandb.init` would prompt or keep trying."""
+        import wandb
+
+        try:
+            if not wandb.login(prompt=False, verify=True):
+                self._go_offline("no API key was found")
+        except wandb.Error as error:
+            self._go_offline(
+                f"the server cannot be reached or the API key is wrong ({first_line(error)})"
+            )
 
     def _go_offline(self, reason: str) -> None:
         self._mode = "offline"
@@ -98,25 +109,3 @@ class Dashboards:
             f"W&B is offline, because {reason}. To upload later, run `wandb login` and then "
             f"`wandb sync {shlex.quote(str(self.run.path / 'wandb'))}/offline-run-*`."
         )
-
-
-def _obstacle(url: str) -> str | None:
-    """Why W&B cannot be used online. Left to find out by itself, it would prompt or keep trying."""
-    import requests
-
-    if not _has_key(url):
-        return "no API key was found"
-    try:
-        requests.head(url, timeout=5)
-    except requests.RequestException:
-        return f"{url} cannot be reached"
-    return None
-
-
-def _has_key(url: str) -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    try:
-        return urlsplit(url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
