@@ -45,15 +45,10 @@ class ArrayStore(Store):
                 pixels = plain_pixels(self._pixels[rows.numpy()])
         if pixels.shape[1:] == preprocessing.shape:
             return pixels
-        return stacked([converted(image, preprocessing) for image in pixels], preprocessing)
+        return stacked([preprocessing.convert(image) for image in pixels], preprocessing)
 
     def identity(self, rows: Tensor) -> Any:
         return self._pixels[rows] if isinstance(self._pixels, Tensor) else self._stamp
-
-
-def converted(image: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """One of `plain_pixels`' images [C, H, W], as floats of the wanted shape."""
-    return preprocessing.convert(image / 255 if image.dtype == torch.uint8 else image)
 
 
 def stacked(images: list[Tensor], preprocessing: Preprocessing) -> Tensor:

@@ -14,7 +14,6 @@ from advjury.datamodules.arrays import (
     as_array,
     channels_first,
     class_indices,
-    converted,
     plain_pixels,
     stacked,
 )
@@ -60,13 +59,7 @@ class DatasetStore(Store):
             self.known_labels[list(labels)] = class_indices(list(labels.values()), len(labels))
 
     def pixels(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
-        images = []
-        for row in rows.tolist():
-            image = self._read(row)
-            plain = isinstance(image, Tensor)
-            images.append(
-                converted(image, preprocessing) if plain else preprocessing.convert(image)
-            )
+        images = [preprocessing.convert(self._read(row)) for row in rows.tolist()]
         return stacked(images, preprocessing)
 
     def labels(self, rows: Tensor) -> Tensor:

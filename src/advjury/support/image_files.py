@@ -70,9 +70,9 @@ class Preprocessing:
             return self.convert(ImageOps.exif_transpose(image))
 
     def convert(self, image: Image.Image | Tensor) -> Tensor:
-        """A PIL image, or floats [C, H, W] in [0, 1], as [channels, height, width] in [0, 1]."""
+        """A PIL image, or [C, H, W] as uint8 or in [0, 1], as [channels, height, width] in [0, 1]."""
         if isinstance(image, Tensor):
-            return self._convert_floats(image)
+            return self._convert_floats(image / 255 if image.dtype == torch.uint8 else image)
         if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits
             plane = np.asarray(image).astype(np.float32) / (1 if image.mode == "F" else 65535)
             require(
