@@ -10,15 +10,20 @@ docs/gpu.md has the method.
 import argparse
 import fnmatch
 import shutil
-import time
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import advjury
 from advjury.attacks import APGD, BIM, FAB, PGD, CarliniWagner, DeepFool, HopSkipJump, Square, norms
 from advjury.attacks.base import predict
 from advjury.datamodules import Data, SavedClassifier
+from advjury.detectors.jury import Jury
 from advjury.detectors.registry import CLASSES
 
 CLASSIFIER = {
@@ -27,6 +32,9 @@ CLASSIFIER = {
     "mean": [0.485, 0.456, 0.406],
     "std": [0.229, 0.224, 0.225],
 }
+aten = torch.ops.aten
+PRODUCTS = (aten.convolution, aten.convolution_backward, aten.mm, aten.addmm, aten.bmm)
+GROUPS = ["l1-5", "l2-0.125", "linf-0.03125", "cw2", "deepfool"]
 ATTACKS = {
     "pgd-linf": PGD(eps=1 / 255, steps=20),
     "pgd-gini": PGD(eps=1 / 255, steps=20, loss="gini"),
@@ -34,12 +42,39 @@ ATTACKS = {
     "pgd-l2": PGD(norm="2", eps=0.1, steps=20),
     "pgd-l1": PGD(norm="1", eps=3, steps=20),
     "apgd": APGD(eps=1 / 255, steps=20),
-    "square": Square(queries=500),
+    "square": Square(queries=200),
     "deepfool": DeepFool(),
-    "cw": CarliniWagner(steps=50, rounds=3),
-    "fab": FAB(norm="2", steps=20, candidates=3),
+    "cw": CarliniWagner(steps=30, rounds=2),
+    "fab": FAB(norm="2", steps=15, candidates=2),
     "hop": HopSkipJump(steps=30, probes=10, max_probes=100),
 }
+
+
+class TensorCores(TorchDispatchMode):
+    """On a CPU, products as a GPU makes them: factors of 10 bits, summed in float32.
+
+    Most CPUs take a hundred times as long for float16's own kernels, and none has TF32.
+    """
+
+    def __init__(self, tf32: bool = False) -> None:
+        super().__init__()
+        self.tf32 = tf32
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kind = args[0].dtype if operation.overloadpacket in PRODUCTS else None
+        if kind == torch.half:
+            results = operation(*tree_map_only(Tensor, Tensor.float, args), **kwargs or {})
+            return tree_map_only(Tensor, Tensor.half, results)
+        if kind == torch.float32 and self.tf32:
+            args = tree_map_only(Tensor, lambda t: _truncated(t) if t.ndim > 1 else t, args)
+        return operation(*args, **kwargs or {})
+
+
+def _truncated(values: Tensor) -> Tensor:
+    """To 10 bits of mantissa. Rounding to the nearest, as some kernels do, errs less."""
+    return (values.view(torch.int32) & -(1 << 13)).view(torch.float32)
 
 
 def attacks(options: argparse.Namespace) -> None:
@@ -58,37 +93,49 @@ def attacks(options: argparse.Namespace) -> None:
             continue
         cells = []
         for classifier in (exact, rough):
-            start, found = time.perf_counter(), attack(classifier, x, y)
+            with TensorCores() if classifier is rough and x.is_cpu else nullcontext():
+                found = attack(classifier, x, y)
             fooled = predict(exact, found).argmax(1) != y
             distance = norms.size(found - x, attack.norm).where(fooled, torch.inf).median()
             median = f", {distance:.4g}" if attack.ball[1] is None else ""
-            seconds = time.perf_counter() - start
-            cells.append(f"{100 * fooled.float().mean():.1f}{median} ({seconds:.0f} s)")
+            cells.append(f"{100 * fooled.float().mean():.1f}{median}")
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
 
 
 def detectors(options: argparse.Namespace) -> None:
     """The same attacked images twice, on the calibration split: the test split chooses nothing."""
-    suite = {"split": "calibration", "images": options.images}
+    suite = {"base": "mead-light", "only": GROUPS, "split": "calibration", "images": options.images}
+    files = {"source": "test.npz", "train_source": "train.npz", "data_dir": options.data_dir}
+    brief = {"images": 1000, "epochs": 2, "validations": 1}
     sections = {
-        "data": {"source": "test.npz", "train_source": "train.npz", "data_dir": options.data_dir},
-        "classifier": CLASSIFIER,
+        "data": files | {"calibration": options.images, "fit": 400, "reference": 300},
+        "classifier": CLASSIFIER | {"precision": "float16"},
         "trainer": {"accelerator": options.device.type, "devices": 1},
-        "batch_size": 100,
+        "shallow": {"images": 500, "epochs": 200},
+        **dict.fromkeys(("inpainter", "libre", "score_network"), brief),
+        "reference_images": 1000,
         "cache_attacks": str(options.out / "attacks"),
-        "suites": [{"mead": {"base": "mead-light"} | suite}],
+        "fitting": {"base": "mixture", "images": 20},
+        "guard": {"detector": "margin", "images": 1},
+        "suites": [{"mead": suite}],
     }
-    sections["data"] |= {"calibration": options.images}
-    aurocs = []
+    aurocs, features, cpu = [], Jury.features, options.device.type == "cpu"
     for tf32 in (True, False):
         for kind in (own for own in CLASSES.values() if not own.wraps_code):
             kind.tolerates_tf32 = tf32
+
+        def rounded(*given: Any, tf32: bool = tf32 and cpu) -> Any:
+            with TensorCores(tf32):
+                return features(*given)
+
+        Jury.features = rounded if cpu else features
         out = options.out / ("tf32" if tf32 else "float32")
         for stage in (
             () if tf32 else ("shallow", "inpainter", "libre", "score_network", "reference")
         ):
             shutil.copytree(options.out / "tf32" / stage, out / stage, dirs_exist_ok=True)
-        rows = advjury.run("cifar10-cpu", out=out, **sections)
+        with TensorCores() if cpu else nullcontext():
+            rows = advjury.run("cifar10-cpu", out=out, **sections)
         aurocs.append({(row["detector"], row["cell"]): 100 * row["auroc"] for row in rows})
     print("The largest and the mean change of AUROC over the groups, in points")
     for name in dict.fromkeys(name for name, _ in aurocs[0]):

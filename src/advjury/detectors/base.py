@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advjury.detectors.description import Described
-from advjury.detectors.heads import FirstFeature, Head, Logistic
+from advjury.detectors.heads import FirstFeature, Head, platt
 from advjury.detectors.jury import Jury
 from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
@@ -17,7 +17,6 @@ from advjury.support.chunks import Chunks
 from advjury.support.runtime import check_images, full_precision
 
 _MOST_ROWS = 4096  # a head's activations for a whole suite would not fit in memory
-_SMALLEST_SLOPE = 1e-3
 
 
 class Detector(Fitted, Described, ABC):
@@ -90,20 +89,9 @@ class Detector(Fitted, Described, ABC):
             return torch.cat([self.head(part) for part in features.split(_MOST_ROWS)])
 
     def calibrate(self, features: Tensor, adversarial: Tensor) -> Self:
-        """Platt scaling on held-out examples, for equally likely classes.
-
-        The slope is kept positive, so calibration never changes a ranking. A detector that points
-        the wrong way is not flipped; its probability stays close to one half.
-        """
+        """Platt scaling on held-out examples, which never changes a ranking."""
         with torch.inference_mode(False), torch.no_grad():
-            scores = self.score(features)
-            platt = Logistic()
-            platt.fit(scores[:, None], adversarial)
-            least = _SMALLEST_SLOPE / scores.std().clamp(min=1e-12)
-            if platt.weight[0] >= least:
-                self.calibration = torch.cat([platt.weight, platt.bias])
-            else:
-                self.calibration = torch.stack([least, -least * scores.mean()])
+            self.calibration = platt(self.score(features), adversarial)
         return self
 
     def log_odds(self, features: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from advjury.detectors.state import Fitted
 from advjury.errors import InputError, require
 
 FIT_FIRST = "Call `fit(features, adversarial)` first, or load a fitted state."
+_SMALLEST_SLOPE = 1e-3
 
 
 class Head(Fitted, ABC):
@@ -81,6 +82,20 @@ class Logistic(Head):
     def forward(self, features: Tensor) -> Tensor:
         self.require_fitted(self.weight, FIT_FIRST)
         return (features.double() * self.weight).sum(1) + self.bias
+
+
+def platt(scores: Tensor, adversarial: Tensor) -> Tensor:
+    """The slope and intercept from float64 `scores` [N] to log-odds, for equally likely classes.
+
+    The slope is kept positive, so that no ranking changes. Scores that point the wrong way are not
+    flipped; their probability stays close to one half.
+    """
+    line = Logistic()
+    line.fit(scores[:, None], adversarial)
+    least = _SMALLEST_SLOPE / scores.std().clamp(min=1e-12)
+    if line.weight[0] >= least:
+        return torch.cat([line.weight, line.bias])
+    return torch.stack([least, -least * scores.mean()])
 
 
 def standardisation(features: Tensor) -> tuple[Tensor, Tensor]:

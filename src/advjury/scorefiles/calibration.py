@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from advjury.detectors import Margin
+from advjury.detectors.heads import platt
 from advjury.errors import InputError
 from advjury.scorefiles.files import Marks, ScoreFile, choose
 
@@ -73,6 +73,4 @@ def _fitting_rows(marks: Marks, allowed: np.ndarray, where: str) -> np.ndarray:
 
 def _fit(scores: np.ndarray, adversarial: np.ndarray) -> list[float]:
     """Slope and intercept."""
-    # Margin's one feature is its score, so this is the scaling that every detector gets.
-    detector = Margin().calibrate(torch.from_numpy(scores)[:, None], torch.from_numpy(adversarial))
-    return detector.calibration.tolist()
+    return platt(torch.from_numpy(scores), torch.from_numpy(adversarial)).tolist()
