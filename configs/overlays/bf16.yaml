@@ -1,2 +1,2 @@
-# For training only: attacks and scores stay in float32 or better.
+# For training only. The precision of attacks is `classifier.precision`.
 trainer: {precision: bf16-mixed}

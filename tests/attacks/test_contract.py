@@ -135,8 +135,12 @@ def test_another_seed_gives_other_images(name):
     [(0, SHAPE, 3), (1, (1, 9, 4), 2), (2, (4, 1, 1), 3), (3, (2, 2, 7), 1000)],
 )
 def test_takes_any_batch_shape_and_classes(attack, count, shape, classes):
-    model, x = small_cnn(shape[0], classes), images(count, shape)
-    assert_valid(attack, attack(model, x, predictions(model, x)), x)
+    model, x = Classifier(small_cnn(shape[0], classes).double()), images(count, shape).double()
+    y = predictions(model, x)
+    found = attack(model, x, y)
+    assert_valid(attack, found, x)
+    if count > 1 and not isinstance(attack, Custom):  # whose draws depend on the batch
+        torch.testing.assert_close(attack(model, x[-1:], y[-1:]), found[-1:])
 
 
 @each(ALL)

@@ -1,5 +1,7 @@
 """What every detector promises."""
 
+import copy
+
 import pytest
 import safetensors.torch
 import torch
@@ -103,11 +105,16 @@ def test_contract(name, shape, classes):
 def test_tensors_are_made_on_the_inputs_device(name, placement):
     device, default = placement
     classifier, x, y = tiny_problem()
-    detector = MAKERS[name](classifier, 3, 3).to(device)
+    detector = MAKERS[name](classifier, 3, 3)
+    plain = copy.deepcopy(detector)
+    expected = plain(classifier, fitted(plain, classifier, x, y))
+    detector.to(device)
     classifier, x, y = classifier.to(device), x.to(device), y.to(device)
     with torch.device(default):
         scores = detector(classifier, fitted(detector, classifier, x, y))
-    assert scores.device == x.device and scores.isfinite().all()
+    assert scores.device == x.device
+    tolerance = 0 if device == "cpu" else 0.05 * float(expected.abs().max())
+    torch.testing.assert_close(scores.cpu(), expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("name", sorted(MAKERS.keys() - {"jtla", "custom-estimator"}))
@@ -118,6 +125,8 @@ def test_scores_have_finite_gradients(name):
     queries[0] = 0
     (gradient,) = torch.autograd.grad(detector(classifier, queries.requires_grad_()).sum(), queries)
     assert gradient.isfinite().all() and gradient.any()
+    (alone,) = torch.autograd.grad(detector(classifier, queries[1:3]).sum(), queries)
+    torch.testing.assert_close(alone[1:3], gradient[1:3], atol=1e-3 * gradient.abs().max(), rtol=0)
 
 
 @pytest.mark.parametrize("name", ["kdbu", "eps"])
