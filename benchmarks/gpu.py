@@ -80,6 +80,9 @@ def pgd_table(names: list[str], device: torch.device, most: int) -> None:
             peer = torchattacks.PGD(copy.deepcopy(model), steps=STEPS)
             cells = [f"{(theirs := rate(peer, batch.images, batch.labels)):,.0f}"]
             for options in ROWS.values():
+                if options.get("compile") and name == "ResNet-20":  # to stay within five minutes
+                    cells.append("–")
+                    continue
                 attack = partial(PGD(steps=STEPS), Classifier(model, **options))
                 ours = rate(attack, batch.images, batch.labels)
                 cells.append(f"{ours:,.0f}; {ours / theirs:.1f}×")

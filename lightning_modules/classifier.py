@@ -1,5 +1,6 @@
 """Training the classifier that the attacks will target."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from advjury.attacks.base import run_stacked
 from advjury.datamodules.augmentation import augment
 from advjury.errors import require
 from advjury.lightning_modules.base import Module, Optimizer, Schedule
-from advjury.lightning_modules.graphed import graphed
+from advjury.lightning_modules.graphed import Graphed
 from advjury.networks import Classifier, build_network
 from advjury.networks.architectures import check_architecture
 from advjury.networks.classifier import Normalize
@@ -91,11 +92,14 @@ class ClassifierModule(Module):
         x, trainer = self.normalize(x).contiguous(memory_format=torch.channels_last), self.trainer
         # DDP's hooks and gradients that accumulate need the passes as they are.
         plain = trainer.world_size == trainer.accumulate_grad_batches == 1
-        if not plain or len(x) != self.data.batch_size:
+        if not plain:
             return self.network(x)
-        if "graphed" not in self._helpers:
-            self._helpers["graphed"] = graphed(self.network, x)
-        return self._helpers["graphed"](x)
+        return self._helpers.setdefault("graphed", Graphed(self.network))(x)
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        with warnings.catch_warnings():  # the graphs were recorded on another stream, by design
+            warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")
+            super().backward(loss, *args, **kwargs)
 
     def _attacked(self, attack: Attack, x: Tensor, y: Tensor) -> Tensor:
         attack = replace(attack, seed=derive_seed(attack.seed, self.data.seed, self.global_step))

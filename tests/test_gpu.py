@@ -262,7 +262,7 @@ def test_training_in_graphs_gives_the_eager_weights(mixed, tmp_path, monkeypatch
             return fit(module, ImageDataModule(images, batch_size=20), precision=mixed)
 
     found = trained()
-    monkeypatch.setattr(classifier_module, "graphed", lambda network, x: network)
+    monkeypatch.setattr(classifier_module, "Graphed", lambda network: network)
     torch.testing.assert_close(found, trained(), atol=1e-5, rtol=1e-4)
 
 

@@ -127,6 +127,19 @@ def test_one_graph_serves_every_budget_loss_and_move(device):
     assert recordings(classifier, batch.images) == [graph]
 
 
+@pytest.mark.gpu
+def test_a_graph_outlives_what_a_trainer_frees():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(108, 8192), nn.Tanh(), nn.Linear(8192, 8)).cuda()
+    classifier, x = Classifier(model), images(8).cuda()
+    y = predictions(model, x)
+    before = PGD()(classifier, x, y)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    bystanders = [torch.ones(8 << 20, device="cuda") for _ in range(8)]
+    assert torch.equal(PGD()(classifier, x, y), before)
+    assert all(bool((own == 1).all()) for own in bystanders)
+
+
 def test_only_a_long_run_is_compiled(device, monkeypatch):
     compiled = []
     monkeypatch.setattr(graphs, "_compiled", lambda function: compiled.append(1) or function)

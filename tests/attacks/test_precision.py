@@ -110,6 +110,18 @@ def test_images_that_overflow_are_searched_in_float32(name):
     torch.testing.assert_close(found.images[:2], attack(model, x[:2], y[:2]), atol=0.02, rtol=0)
 
 
+@pytest.mark.parametrize("loss", ["dlr", "targeted"])
+@pytest.mark.filterwarnings("error")
+def test_dlr_does_not_overflow_near_a_tie(loss):
+    model, x = small_cnn(classes=10), images(500)
+    y, attack = predictions(model, x), APGD(eps=0.02, steps=8, loss=loss, targets=1)
+    rough, exact = (
+        (predictions(model, attack(Classifier(model, precision=own), x, y)) != y).float().mean()
+        for own in ("float16", "float32")
+    )
+    assert abs(rough - exact) <= 0.02
+
+
 def test_kl_leaves_the_clean_image_on_the_right_side():
     model, x = linear(), central_images(32, 0.1)
     batch = batch_for(model, 32)

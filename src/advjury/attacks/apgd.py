@@ -62,12 +62,12 @@ class APGD(Attack):
 
     def objective(self, problem: Problem, rank: int) -> Objective:
         """What the steps raise. `rank` counts the targets from 0."""
-        y = problem.y
+        y, dlr = problem.y, losses.steady_dlr if problem.searcher.rough else losses.dlr
         if self.loss == "targeted":
             targets = problem.rivals(problem.logits, rank + 1)[:, rank]
-            return Aim(losses.dlr, (y, targets))
+            return Aim(dlr, (y, targets))
         if self.loss == "dlr":
-            return Aim(losses.dlr, (y,))
+            return Aim(dlr, (y,))
         loss = losses.LOSSES["ace" if self.loss == "ce" else self.loss]
         return Aim(loss, (y, problem.logits, problem.rounding))
 

@@ -14,11 +14,13 @@ from advjury.attacks.problem import Aim
 from advjury.attacks.steps import Reading, State, Step, conclude, take, turns
 from advjury.errors import first_line
 from advjury.networks.precision import FallbackWarning, Searcher, disagreement
+from advjury.support.capturing import capturing
 from advjury.support.chunks import out_of_memory
 
 _WORTH_RECORDING, _WORTH_COMPILING = 5, 50  # planned steps
-_MOST_RECORDINGS = 48  # each keeps a copy of its state
+_MOST_RECORDINGS = 96  # each keeps a copy of its state
 _WARM_UPS = 3
+_FEWEST_ROWS = 64
 _FORMS = ("compiled", "recorded", "eager")
 
 _lock = threading.RLock()  # a graph has one set of buffers
@@ -37,21 +39,22 @@ def replayed(
         return None
     state = state | next(turns(times))
     state |= {f"column {n}": column for n, column in enumerate(aim.columns)}
-    size = _padded(len(x), step)
-    large = size >= searcher.needs.size // 8
-    asked = searcher.compile and (large or step.rows != "fewer")
+    large = len(x) >= searcher.needs.size // 8
+    asked = searcher.compile and (large or step.rows == "all")
     compile = asked or (searcher.long and large and planned >= _WORTH_COMPILING)
+    size = _padded(len(x), step, compile)
     with _lock:
         recording = _recording(step, searcher, aim.function, state, size, compile)
         return None if recording is None else recording.run(state, times)
 
 
-def _padded(count: int, step: Step) -> int:
-    """Each size needs a graph of its own, so numbers of rows that vary are rounded up."""
+def _padded(count: int, step: Step, compile: bool) -> int:
+    """Each size is recorded and compiled anew, so numbers of rows that vary are rounded up."""
     if step.rows == "all":
         return count
-    power = max(8, 1 << (count - 1).bit_length())
-    return power if step.rows == "fewer" else count + -count % (power // 8)
+    power = max(_FEWEST_ROWS, 1 << (count - 1).bit_length())
+    coarse = compile or step.rows == "fewer" or power == _FEWEST_ROWS
+    return power if coarse else count + -count % (power // 8)
 
 
 def _recording(
@@ -65,7 +68,7 @@ def _recording(
     kept = searcher.recordings
     shapes = tuple((name, tensor.shape[1:], tensor.dtype) for name, tensor in state.items())
     cause, recording = "", None
-    form = max(kept.get("best form", 0), 0 if compile else 1)
+    form = max(kept.get(type(step), 0), 0 if compile else 1)
     while _FORMS[form] != "eager":
         key = step, loss, size, shapes, form
         try:
@@ -77,13 +80,14 @@ def _recording(
             if out_of_memory(error):
                 raise
             cause, form = first_line(error), form + 1
-            kept["best form"] = form
+            kept[type(step)] = form  # the best that works for its kind
             continue
         kept[key] = recording  # last, as the one most recently used
         if len(kept) > _MOST_RECORDINGS:
             del kept[next(key for key in kept if isinstance(key, tuple))]
         break
-    if cause:
+    if cause and not kept.get("warned"):
+        kept["warned"] = True
         lost = "uncompiled" if recording else "without CUDA graphs"
         warnings.warn(f"Attacks run {lost}, and so slower: {cause}", FallbackWarning, stacklevel=2)
     return recording
@@ -203,14 +207,16 @@ def _capture(work: Callable[[], None], device: torch.device, others: Sequence[An
         finally:
             torch.cuda.current_stream().wait_stream(stream)
         graph, pool = torch.cuda.CUDAGraph(), others[0].pool() if others else None
-        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+        # After a failed capture, torch's own block would leave this thread on the side stream.
+        recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
+        with capturing(), torch.cuda.stream(stream), recording:
             work()
     return graph
 
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # one, since cuBLAS keeps a workspace for each
+    return torch.cuda.Stream(device)  # one, since cached memory belongs to a stream
 
 
 @contextmanager

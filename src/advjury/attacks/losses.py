@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from advjury.support.runtime import with_gradient_of
+
 Loss = Callable[..., Tensor]
 """(logits [N, C], labels [N], clean logits [N, C], and optionally their rounding [N]) -> [N]."""
 
@@ -94,6 +96,17 @@ def dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor
         return gap
     top = logits.topk(ranks).values
     return gap / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
+
+
+def steady_dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
+    """`dlr`, with each row's gradient scaled to about 1. Near a tie it would overflow float16."""
+    value = dlr(logits, labels, targets)
+    ranks = 3 if targets is None else 4
+    if logits.shape[1] < ranks:
+        return value
+    top = logits.detach().topk(ranks).values
+    scale = (top[:, 0] - top[:, 2:].mean(1)) / (1 + value.detach().abs())
+    return with_gradient_of(value * scale, value)
 
 
 def _value(loss: str, log_q: Tensor, labels: Tensor, log_p: Tensor) -> Tensor:

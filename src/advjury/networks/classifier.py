@@ -98,14 +98,11 @@ class Classifier(nn.Module):
         return super().train(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def places() -> list[tuple[Any, ...]]:
-            tensors = itertools.chain(self.parameters(), self.buffers())
-            return [(tensor.device, tensor.dtype, tensor.data_ptr()) for tensor in tensors]
-
-        before = places()
         with torch.inference_mode(False):  # a move inside an evaluation hook must keep gradients
-            super()._apply(fn, recurse)
-            if places() != before:  # each of a run's Trainers moves it to where it already is
+            with torch.no_grad():
+                stays = all(fn(t) is t for t in itertools.chain(self.parameters(), self.buffers()))
+            if not stays:  # each of a run's Trainers moves it to where it already is
+                super()._apply(fn, recurse)
                 self._speedups.clear()
                 move_graphs(self.model, self.normalize.mean.device)
         return self

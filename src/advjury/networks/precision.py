@@ -77,6 +77,8 @@ class Searcher:
     """The run is long enough to repay compiling."""
     recordings: dict[Any, Any] = field(default_factory=dict)
     """The CUDA graphs of `attacks.graphs`, which last as long as this copy."""
+    precise: "Searcher | None" = None
+    """Of a rough one: float32, with a clearance that detectors in TF32 do not undo."""
 
     @property
     def rough(self) -> bool:
@@ -84,8 +86,8 @@ class Searcher:
         return self.precision != "float32"
 
     def exact(self) -> "Searcher":
-        """Float32, with a clearance that detectors in TF32 do not undo."""
-        return Searcher(clearance=_FINISH_CLEARANCE, needs=self.needs) if self.rough else self
+        """The one in float32."""
+        return self.precise or self
 
     def arithmetic(self, device: torch.device) -> AbstractContextManager[None]:
         """The block in which its passes run, backward ones too."""
@@ -96,7 +98,8 @@ def fastest(exact: Searcher, asked: Precision, reference: Network, probe: Tensor
     """`exact` in the precision that was `asked` for, or else in the next that agrees with it."""
     if asked == "float32":
         return exact
-    rough = replace(exact, clearance=_SEARCH_CLEARANCE)
+    precise = replace(exact, clearance=_FINISH_CLEARANCE, compile=False, recordings={})
+    rough = replace(exact, clearance=_SEARCH_CLEARANCE, precise=precise)
     candidates = [replace(rough, precision="tf32")] if probe.is_cuda else []
     cause = ""
     if asked != "tf32" and exact.network is not None:
