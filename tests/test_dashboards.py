@@ -1,19 +1,25 @@
-"""The real W&B client, always offline, and TensorBoard. Both are read back from their files."""
+"""The real W&B client, offline or with a stand-in server on loopback, and TensorBoard."""
 
 import json
+import re
+import shlex
 import signal
 import struct
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
-import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
+import wandb
+from advjury.experiment import loggers
 from advjury.lightning_modules.base import Module
 from tests.helpers import command, free_port, read_csv, signal_at, smoke
+from tests.wandb_server import WandbServer
 
 SMALL = ["suites.mead.only=[l2-2]", "suites.dss=false"]
 FIT = ["fit", "--config", "classifier", "--logger", "wandb", "--trainer.max_steps", 1]
@@ -166,3 +172,82 @@ def test_wandb_goes_offline_and_says_how_to_sync(
     output = " ".join(capsys.readouterr().out.split())
     assert reason in output and "wandb sync" in output
     assert offline_runs(tmp_path / "run")[0].config["model"]["shift"] == 2
+
+
+@pytest.fixture
+def online(monkeypatch):
+    """The real client, online, and knowing no other address than the stand-in's."""
+    with WandbServer() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", server.url)
+        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+        monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_X_DISABLE_STATS", "true")
+        monkeypatch.setenv("WANDB_X_DISABLE_META", "true")
+        wandb.teardown()
+        assert wandb.setup().settings.base_url == server.url
+        yield server
+        wandb.teardown()
+        server.shutdown()
+
+
+def fit_until(epochs, out):
+    """Two steps an epoch, going on from the folder's checkpoint."""
+    last = out / "fit/last.ckpt"
+    arguments = [*FIT[:-2], "--out", out, "--trainer.max_epochs", epochs]
+    arguments += ["--trainer.limit_train_batches=2", "--trainer.limit_val_batches=1"]
+    assert command(*arguments, *(["--ckpt_path", last] if last.exists() else [])) == 0
+
+
+def sync(*folders):
+    subprocess.run([sys.executable, "-m", "wandb", "sync", *folders], check=True, timeout=90)
+
+
+@pytest.mark.parametrize("status", [410, pytest.param(409, marks=pytest.mark.slow)])
+def test_online_a_run_goes_on_until_it_is_deleted(status, online, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(loggers, "_PATIENCE", 10)  # the client retries a 409 for that long
+    fit_until(1, tmp_path)
+    fit_until(2, tmp_path)
+    (first,) = online.runs
+    assert online.steps(first) == [1, 3]
+    assert json.loads(online.runs[first]["config"])["trainer"]["value"]["max_epochs"] == 2
+
+    online.deleted[first] = status
+    fit_until(3, tmp_path)
+    fit_until(4, tmp_path)
+    (second,) = online.runs.keys() - {first}
+    assert online.steps(second) == [5, 7]
+    output = capsys.readouterr().out
+    assert output.count("was deleted") == 1 and "wandb sync" not in output
+
+
+@pytest.mark.slow
+def test_the_printed_command_uploads_what_was_abandoned(online, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(loggers, "_PATIENCE", 5)
+    online.upload_status = 503
+    fit_until(1, tmp_path / "a run")
+    (run,) = online.runs
+    assert online.steps(run) == []
+    online.upload_status = 200
+    sync(*shlex.split(re.search("`wandb sync (.*)`", capsys.readouterr().out)[1]))
+    assert online.steps(run) == [1]
+
+
+def test_uploads_that_the_server_rejects_are_reported(online, tmp_path, capfd):
+    online.upload_status = 400
+    fit_until(1, tmp_path)
+    assert "wandb sync" in "".join(capfd.readouterr())
+
+
+@pytest.mark.slow
+def test_syncing_a_resumed_offline_run_keeps_both_parts(online, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("WANDB_MODE", "offline")
+        for epochs in (1, 2):
+            wandb.teardown()
+            fit_until(epochs, tmp_path)
+    assert not online.runs
+    sync(*sorted(tmp_path.glob("wandb/offline-run-*")))
+    (run,) = online.runs
+    assert online.steps(run) == [1, 3]

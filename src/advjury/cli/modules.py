@@ -1,6 +1,5 @@
 """The arguments of `fit`, `validate`, `test` and `predict`, in LightningCLI's form."""
 
-import inspect
 import json
 import os
 import re
@@ -13,11 +12,11 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from advjury import configs, datamodules, lightning_modules  # noqa: F401 (for short class names)
 from advjury.cli.sections import Section
-from advjury.errors import InputError, require, unknown
-from advjury.experiment.hardware import Hardware
+from advjury.errors import InputError, require
+from advjury.experiment.parsing import importable, short_error
 from advjury.experiment.single import SingleRun
-from advjury.support.imports import import_object
-from advjury.support.settings import build, merge
+from advjury.experiment.trainer_settings import HARDWARE, TrainerSettings
+from advjury.support.settings import merge
 from advjury.support.storage import safe_name
 from advjury.support.yaml_files import read_yaml
 
@@ -28,8 +27,9 @@ _INCIDENTAL = (
     "profiler",
     "default_root_dir",
     "enable_model_summary",
+    "strategy",
+    *HARDWARE,
 )
-_HARDWARE = tuple(inspect.signature(Hardware).parameters)
 _BASES: dict[str, Any] = {"model": LightningModule, "data": LightningDataModule}
 
 
@@ -55,7 +55,7 @@ def read_command(command: str, arguments: list[str]) -> SingleRun:
         where, _, key = flag.removeprefix("--").partition(".")
         sections[where].read_flag(key, text)
 
-    rest = ["--config", json.dumps(given), *rest] if given else rest
+    rest = ["--config", json.dumps(importable(given)), *rest] if given else rest
     try:
         options = parser.parse_args([w for w in rest if not w.startswith("--print_config")])
         if options.data_dir is not None:
@@ -68,37 +68,26 @@ def read_command(command: str, arguments: list[str]) -> SingleRun:
         made = parser.instantiate(options)
         module, datamodule = make_model(), make_data()
     except (jsonargparse.ArgumentError, ValueError) as error:
-        raise _short(error, parser) from None
+        raise short_error(error, parser) from None
 
     defaults = parser.get_defaults().trainer
     changed = {k: made.trainer[k] for k in vars(defaults) if options.trainer[k] != defaults[k]}
-    chosen = {key: changed.pop(key) for key in _HARDWARE if key in changed}
-    hardware = build(Hardware, chosen, "trainer").resolved()
-    require(
-        changed.pop("strategy", "ddp") == "ddp",
-        "Only DDP is supported. Leave trainer.strategy out.",
-    )
     changed.pop("enable_checkpointing", None)
     changed.pop("enable_progress_bar", None)
-    for key in ("callbacks", "logger", "plugins"):
-        value = changed.get(key)
-        changed[key] = (
-            value if isinstance(value, list) else [value] * (value not in (None, True, False))
-        )
-
     root = changed.pop("default_root_dir", None)
+    trainer = TrainerSettings(changed)
+
     out = Path(options.out or root or Path("runs", files[0].stem if files else "module"))
     if "WANDB_SWEEP_ID" in os.environ:  # each trial of a sweep needs a folder of its own
         out /= safe_name(os.environ.get("WANDB_RUN_ID", "trial"))
-    trainer = {k: plain["trainer"][k] for k in changed if k not in _INCIDENTAL and changed[k] != []}
+    keyed = {k: plain["trainer"][k] for k in changed if k not in _INCIDENTAL and changed[k] != []}
     settings = {where: _settings(plain[where]) for where in sections}
-    settings["trainer"] = trainer | {"precision": hardware.precision}
+    settings["trainer"] = keyed | {"precision": trainer.hardware.precision}
     checkpoint = Path(options.ckpt_path) if options.ckpt_path else None
     return SingleRun(
         module,
         datamodule,
-        hardware,
-        changed,
+        trainer,
         settings,
         out,
         options.logger,
@@ -153,42 +142,3 @@ def _settings(section: dict[str, Any]) -> dict[str, Any]:
         own["images"] = {key: value for key, value in own["images"].items() if key != "data_dir"}
     own.pop("cache_dir", None)
     return {"class": section["class_path"]} | own
-
-
-def _short(error: BaseException, parser: LightningArgumentParser) -> InputError:
-    """jsonargparse's many lines as one, with a suggestion for a mistyped key."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, InputError):
-            return cause
-        cause = cause.__cause__
-    text = str(error)
-    keys = re.findall(r'Parser key "([^"]+)"', text)
-    stray = re.search(r"(?:[Oo]ption|[Kk]ey) '([^']+)'|unrecognized arguments: -*([^\s=]+)", text)
-    if stray:
-        name = (stray[1] or stray[2]).rpartition(".")[2]
-        named = re.search(r"class_path '([\w.]+)'", text)
-        if named:
-            owners = import_object(named[1]).__mro__
-            known = [
-                key for owner in owners for key in inspect.signature(owner.__init__).parameters
-            ]
-        else:
-            known = [action.dest.rpartition(".")[2] for action in parser._actions]
-        known = [key for key in dict.fromkeys(known) if key not in ("self", "args", "kwargs")]
-        return InputError(f"{f'In {keys[0]}: ' if keys else ''}{unknown('key', name, known)}")
-    noise = (
-        "Parser key",
-        "Does not validate",
-        "Subtypes:",
-        "Errors:",
-        "Given value",
-        "Problem with",
-    )
-    lines = (line.strip(" -") for line in text.splitlines())
-    causes = [
-        line for line in lines if line and not line.startswith(noise) and "NoneType" not in line
-    ]
-    plain = re.sub(r"<class '([\w.]+)'>|typing\.Literal", r"\1", causes[-1] if causes else text)
-    place = f"In {'.'.join(keys)}: " if keys else ""
-    return InputError(f"{place}{plain.rstrip('.')}. See `{parser.prog} --help`.")

@@ -12,7 +12,6 @@ from advjury.attacks import Suite, load_suite
 from advjury.datamodules import Data
 from advjury.detectors import Detector
 from advjury.errors import InputError, require, unknown
-from advjury.experiment.hardware import Hardware
 from advjury.reports.study import Study
 from advjury.support.settings import build, merge
 from advjury.support.yaml_files import parse_yaml, read_yaml
@@ -42,7 +41,7 @@ class Experiment:
     repeat: dict[str, Any] | None = None
     study: Study = field(default_factory=Study)
     checkpoint_seconds: float = 120
-    trainer: Hardware = field(default_factory=Hardware)
+    trainer: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         sizes = (self.batch_size, self.reference_images)
@@ -72,7 +71,13 @@ def read_experiment(
     source: str, overlays: Iterable[str] = (), assignments: Iterable[str] = ()
 ) -> dict[str, Any]:
     """An experiment's mapping, under its overlays and then its `KEY=VALUE` assignments."""
-    settings = _layered(configs.locate(source, "experiments"))
+    return changed(_layered(configs.locate(source, "experiments")), overlays, assignments)
+
+
+def changed(
+    settings: dict[str, Any], overlays: Iterable[str | Path] = (), assignments: Iterable[str] = ()
+) -> dict[str, Any]:
+    """`settings` under the overlays, and then the `KEY=VALUE` assignments."""
     for overlay in overlays:
         settings = overlaid(settings, _layered(configs.locate(overlay, "overlays")))
     for assignment in assignments:

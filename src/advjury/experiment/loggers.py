@@ -1,20 +1,34 @@
-"""A stage's loggers: CSV always, and W&B or TensorBoard on request."""
+"""A stage's loggers: CSV always, W&B or TensorBoard on request, and the user's own."""
 
 import os
 import shlex
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from advjury.callbacks.csv_logger import CsvLogger
-from advjury.errors import first_line
+from advjury.callbacks.dashboards import Prefixed
+from advjury.errors import DamagedFileError, first_line, require
 from advjury.experiment.folder import RunFolder, Stage
+from advjury.experiment.trainer_settings import TrainerSettings
 from advjury.support import ranks
-from advjury.support.storage import fingerprint
+from advjury.support.storage import fingerprint, read_json, write_json
 
 _PATIENCE = 30  # seconds that W&B may take to start or to finish
+RUN_ID = "wandb.json"
+
+
+def check_loggers(kind: str, trainer: TrainerSettings) -> None:
+    """A process has one open W&B run, so the user's would end with the first stage."""
+    own = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
+    require(
+        not (own and kind == "wandb" and trainer.scope is not None),
+        "trainer.logger holds a WandbLogger already. Leave out either that or --logger wandb.",
+    )
 
 
 class Dashboards:
@@ -23,10 +37,13 @@ class Dashboards:
     Args:
         kind: `csv`, `wandb` or `tensorboard`.
         config: The run's resolved settings.
+        trainer: It holds the user's own loggers, which all stages share.
     """
 
-    def __init__(self, kind: str, run: RunFolder, config: Mapping[str, Any]) -> None:
-        self.kind, self.run, self.config = kind, run, config
+    def __init__(
+        self, kind: str, run: RunFolder, config: Mapping[str, Any], trainer: TrainerSettings
+    ) -> None:
+        self.kind, self.run, self.config, self.trainer = kind, run, config, trainer
         self._mode: str | None = None
 
     @contextmanager
@@ -39,15 +56,29 @@ class Dashboards:
             )
         if ranks.rank() == 0 and self.kind == "wandb":
             loggers.append(WandbLogger(experiment=self._start_wandb(stage)))
+        own, scope = self.trainer.loggers, self.trainer.scope
+        if scope is not None:
+            own = [Prefixed(logger, f"{scope}{stage.name}/") for logger in own]
+            loggers, own = [*loggers, *own], []  # the evaluation has no Trainer to finalize them
         failed = True
         try:
-            yield loggers
+            yield [*loggers, *own]
             failed = False
         finally:
             for logger in loggers:
                 logger.finalize("failed" if failed else "success")
                 if isinstance(logger, WandbLogger):  # or the next stage would log into this run
-                    logger.experiment.finish(exit_code=int(failed))
+                    self._finish_wandb(logger.experiment, failed)
+
+    def _finish_wandb(self, run: Any, failed: bool) -> None:
+        folder = shlex.quote(str(Path(run.dir).parent))
+        try:
+            run.finish(exit_code=int(failed))
+        except TimeoutError:
+            self.run.console.print(
+                f"W&B did not get all of {run.job_type} within {_PATIENCE} seconds. "
+                f"To upload the rest, run `wandb sync --no-skip-online {folder}`."
+            )
 
     def _start_wandb(self, stage: Stage) -> Any:
         import wandb
@@ -61,16 +92,20 @@ class Dashboards:
 
         sweep = "WANDB_SWEEP_ID" in os.environ and stage.name == "fit"
 
-        def start() -> Any:
+        # The same stage of the same folder has the same id, so a resume continues its run.
+        known = fingerprint(self.run.uid, stage.name, stage.key)
+        with suppress(FileNotFoundError, DamagedFileError, KeyError):
+            known = read_json(stage.folder / RUN_ID)["id"]
+
+        def start(run_id: str) -> Any:
             online = self._mode == "online"
             return wandb.init(
                 project=os.environ.get("WANDB_PROJECT", "advjury"),
                 group=os.environ.get("WANDB_RUN_GROUP", f"{self.run.path.name}-{self.run.uid}"),
                 job_type=stage.name,
                 name=None if sweep else stage.name,
-                # The same stage of the same folder has the same id, so a resume continues its run.
-                id=None if sweep else fingerprint(self.run.uid, stage.name, stage.key),
-                resume="allow" if online and not sweep else None,
+                id=None if sweep else run_id,
+                resume=None if sweep else "allow",  # offline too, or a sync replaces earlier parts
                 dir=self.run.path,
                 config=dict(self.config),
                 mode=self._mode,  # type: ignore[arg-type]
@@ -80,14 +115,23 @@ class Dashboards:
                     silent=not online,
                     init_timeout=_PATIENCE,
                     finish_timeout=_PATIENCE,
+                    finish_timeout_raises=True,
                 ),
             )
 
         try:
-            run = start()
+            try:
+                run = start(known)
+            except wandb.Error as error:
+                if sweep or "deleted" not in str(error):
+                    raise
+                self.run.console.print(f"The W&B run {known} was deleted. Starting a new one.")
+                run = start(known := uuid.uuid4().hex[:16])
         except wandb.Error as error:
             self._go_offline(f"the server refused the run ({first_line(error)})")
-            run = start()
+            run = start(known)
+        if not sweep:
+            write_json(stage.folder / RUN_ID, {"id": known})
         run.define_metric("*", step_metric="trainer/global_step")
         return run
 

@@ -20,7 +20,7 @@ class Pipeline(Plan):
     def run(self, out: Path, logger: str = "csv") -> list[Row]:
         """Run or resume in the folder `out`. Rank zero gets the rows of `results.csv`."""
         experiment, settings = self.experiment, self.resolved()
-        with running(out, self.hardware, logger, settings, experiment.checkpoint_seconds) as runner:
+        with running(out, self.trainer, logger, settings, experiment.checkpoint_seconds) as runner:
             runner.folder.reuse(experiment.reuse or [])
 
             classifier = trained_classifier(runner, self.classifier, self.planned_passes)

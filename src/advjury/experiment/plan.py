@@ -17,6 +17,7 @@ from advjury.experiment.roster import Roster
 from advjury.experiment.stages.aim import adaptive_arms, against_each
 from advjury.experiment.stages.guard import MOST_NATURALS, GuardSettings
 from advjury.experiment.stages.train import ClassifierSection, trainings
+from advjury.experiment.trainer_settings import read_trainer
 from advjury.guard.guard import conformal_rank
 from advjury.networks import Classifier
 from advjury.support.settings import build, plain
@@ -28,7 +29,8 @@ class Plan:
     def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
         self.name = name
         self.experiment = experiment = build(Experiment, settings, "")
-        self.hardware = experiment.trainer.resolved()
+        self.trainer = read_trainer(experiment.trainer)
+        self.hardware = self.trainer.hardware
         self.roster = Roster(experiment.detectors)
         self.evaluations = [
             replace(e, suite=against_each(e.suite, e.detectors or self.roster.listed))
@@ -39,6 +41,8 @@ class Plan:
         self.classifier = ClassifierSection(experiment)
         self.trainings = trainings(experiment, self.roster)
         """By section: those that the detectors need."""
+        for training in self.trainings.values():
+            self.trainer.check(training.module)
         self._check_names()
         self._rehearse()
 
@@ -56,7 +60,8 @@ class Plan:
         """The settings with their defaults, as plain values."""
         experiment = self.experiment
         resolved: dict[str, Any] = {"seed": experiment.seed, "batch_size": experiment.batch_size}
-        resolved |= {"data": experiment.data.describe(), "trainer": asdict(self.hardware)}
+        resolved["data"] = experiment.data.describe()
+        resolved["trainer"] = asdict(self.hardware) | self.trainer.describe()
         for training in (self.classifier, *self.trainings.values()):
             resolved["/".join(training.place)] = training.settings()
         resolved["detectors"] = {name: e.described for name, e in self.roster.entries.items()}

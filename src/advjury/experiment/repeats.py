@@ -16,6 +16,8 @@ from advjury.support import ranks
 from advjury.support.sheets import csv_text
 from advjury.support.storage import safe_name, write_bytes, writing
 
+_PLACEMENT = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
+
 
 def plan(name: str, settings: Mapping[str, Any]) -> "Pipeline | Repeats":
     """The checked experiment, ready to `run`."""
@@ -32,7 +34,7 @@ class Repeats:
                 pipeline = Pipeline(name, own)  # not kept, since each holds its own data set
             except InputError as error:
                 raise InputError(f"In the repeat {run}: {error}") from None
-        self.hardware = pipeline.hardware
+        self.trainer, self.hardware = pipeline.trainer, pipeline.hardware
 
     def run(self, out: Path, logger: str = "csv") -> list[Row]:
         """Run or resume each in turn. Rank zero gets the rows of `spread.csv`."""
@@ -42,12 +44,13 @@ class Repeats:
             with writing(path):
                 path.unlink(missing_ok=True)
 
-        with running(out, self.hardware, logger, {}, 0) as runner:
+        with running(out, self.trainer, logger, {}, 0) as runner:
             ranks.on_root(retire)
             results = {}
             for number, (run, settings) in enumerate(self.runs.items(), 1):
                 runner.console.print(f"\nRun {number} of {len(self.runs)}: {run}", style="bold")
                 pipeline = Pipeline(f"{self.name} {run}", self._reusing(settings, out))
+                pipeline.trainer.scope = f"{safe_name(run)}/"
                 results[run] = pipeline.run(out / safe_name(run), logger)
             spread = spread_rows(results)
             ranks.on_root(lambda: write_bytes(path, csv_text(spread).encode()))
@@ -75,7 +78,7 @@ def repeated(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
             "The keys change in step, so give each the same number.",
         )
         require(
-            key.split(".")[0] not in ("repeat", "trainer") or key == "trainer.precision",
+            key.split(".")[0] != "repeat" and key not in _PLACEMENT,
             f"repeat.{key} cannot vary, since one set of processes does all runs. Leave it out.",
         )
     require(

@@ -1,8 +1,6 @@
 """The one stage runner: it keys, skips, resumes and times stages, and decides who does their work."""
 
-import logging
 import time
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,14 +9,15 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from rich.console import Console
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from advjury.callbacks.checkpointing import Checkpointing, Stopping
 from advjury.callbacks.progress import StageProgress, Vitals
 from advjury.experiment.folder import RunFolder, Stage
 from advjury.experiment.hardware import Hardware
-from advjury.experiment.loggers import Dashboards
+from advjury.experiment.loggers import Dashboards, check_loggers
+from advjury.experiment.trainer_settings import TrainerSettings, quiet_lightning
 from advjury.support import ranks
 from advjury.support.interrupts import deferred_signals
 from advjury.support.storage import write_tensors
@@ -29,9 +28,18 @@ class Runner:
     """A locked folder, running processes and dashboards."""
 
     folder: RunFolder
-    hardware: Hardware
+    settings: TrainerSettings
     dashboards: Dashboards
     checkpoint_seconds: float
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.settings.hardware
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The user's Trainer settings that change the weights, for a training stage's key."""
+        return self.settings.recipe
 
     @property
     def console(self) -> Console:
@@ -90,19 +98,25 @@ class Runner:
         latest = ranks.on_root(checkpointing.latest)
         if latest is not None:
             self.console.print(f"{stage.name}: resuming from {latest}")
-        with self.dashboards.open(stage) as loggers:
-            own = settings.pop("logger", [])
-            callbacks = [*callbacks, Vitals(), checkpointing]
-            trainer = self.trainer(stage, callbacks, logger=[*loggers, *own], **settings)
+        own = self.settings.arguments(stage.name)
+        callbacks = [*callbacks, *own.pop("callbacks"), Vitals(), checkpointing]
+        with self.dashboards.open(stage) as loggers, _keeping_batch_norms(module):
+            trainer = self.trainer(stage, callbacks, logger=loggers, **(own | settings))
             trainer.fit(module, datamodule=data, ckpt_path=latest)
 
 
 @contextmanager
 def running(
-    out: Path, hardware: Hardware, logger: str, config: Mapping[str, Any], checkpoint_seconds: float
+    out: Path,
+    trainer: TrainerSettings,
+    logger: str,
+    config: Mapping[str, Any],
+    checkpoint_seconds: float,
 ) -> Iterator[Runner]:
     """Start the processes and lock the folder. Check all settings before this."""
-    with deferred_signals(), _quiet_lightning():
+    hardware = trainer.hardware
+    check_loggers(logger, trainer)
+    with deferred_signals(), quiet_lightning():
         hardware.launch()
         console = Console(quiet=ranks.rank() != 0, markup=False, highlight=False, emoji=False)
         if not console.is_terminal:
@@ -110,21 +124,16 @@ def running(
         console.soft_wrap = True
         folder = RunFolder(out, console)
         with hardware.tuned(), folder.locked():
-            yield Runner(folder, hardware, Dashboards(logger, folder, config), checkpoint_seconds)
+            dashboards = Dashboards(logger, folder, config, trainer)
+            yield Runner(folder, trainer, dashboards, checkpoint_seconds)
 
 
 @contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Each of a run's many Trainers would repeat its banner, and advice that does not apply."""
-    names = ("lightning.pytorch", "lightning.fabric")
-    levels = {name: logging.getLogger(name).level for name in names}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PossibleUserWarning)
-        warnings.filterwarnings("ignore", ".*LeafSpec.*")
-        for name in names:
-            logging.getLogger(name).setLevel(logging.WARNING)
-        try:
-            yield
-        finally:
-            for name, level in levels.items():
-                logging.getLogger(name).setLevel(level)
+def _keeping_batch_norms(module: LightningModule) -> Iterator[None]:
+    """After syncing, Lightning leaves layers of its own class, which later stages do not know."""
+    layers = {name: own for name, own in module.named_modules() if isinstance(own, _BatchNorm)}
+    yield
+    for name, other in list(module.named_modules()):
+        if isinstance(other, _BatchNorm) and type(layers.get(name, other)) is not type(other):
+            layers[name].load_state_dict(other.state_dict())
+            module.set_submodule(name, layers[name])

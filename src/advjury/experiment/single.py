@@ -13,9 +13,10 @@ from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.cache import precision_key
 from advjury.errors import InputError
 from advjury.experiment.folder import Stage
-from advjury.experiment.hardware import Hardware
+from advjury.experiment.loggers import RUN_ID
 from advjury.experiment.runner import Runner, running
 from advjury.experiment.stages.train import module_inputs
+from advjury.experiment.trainer_settings import TrainerSettings
 from advjury.support import ranks
 from advjury.support.identity import identify
 from advjury.support.storage import file_hash, read_checkpoint, write_bytes
@@ -29,9 +30,7 @@ class SingleRun:
 
     module: LightningModule
     data: LightningDataModule
-    hardware: Hardware
-    trainer: dict[str, Any]
-    """The other Trainer arguments that the user set."""
+    trainer: TrainerSettings
     settings: Mapping[str, Any]
     """All that decides the outcome, as plain values."""
     out: Path
@@ -41,6 +40,8 @@ class SingleRun:
 
     def run(self, command: str) -> None:
         """Check the inputs, start the processes and do `command`."""
+        if command == "fit":
+            self.trainer.check(self.module)
         uses = {"fit": ("train", "val"), "validate": ("val",)}.get(command, ("test",))
         inputs = self.data.inputs(*uses) if isinstance(self.data, ImageDataModule) else {}
         inputs |= module_inputs(self.module)
@@ -55,7 +56,7 @@ class SingleRun:
                 f"There is no checkpoint in '{self.out / 'fit'}'. Run `fit` first, or give --ckpt_path."
             )
         seconds = self.checkpoint_seconds
-        with running(self.out, self.hardware, self.logger, self.settings, seconds) as runner:
+        with running(self.out, self.trainer, self.logger, self.settings, seconds) as runner:
             if isinstance(self.data, AttackedDataModule):  # its precision depends on the device
                 classifier = self.data.classifier.to(runner.hardware.device)
                 inputs |= precision_key(classifier, self.data.images.shape)
@@ -66,18 +67,20 @@ class SingleRun:
 
     def _fit(self, runner: Runner, inputs: dict[str, Any]) -> None:
         last = self.out / "fit" / LAST
-        # Read first: changed settings move the folder that may hold this very file.
-        start = ranks.on_root(lambda: self.checkpoint.read_bytes() if self.checkpoint else None)
-        if self.checkpoint is not None and self.checkpoint.resolve() != last.resolve():
+        extends = self.checkpoint is not None and self.checkpoint.resolve() == last.resolve()
+        # Read first: changed settings move the folder that may hold these very files.
+        start = ranks.on_root(lambda: _start(self.checkpoint, extends) if self.checkpoint else {})
+        if self.checkpoint is not None and not extends:
             inputs["starting checkpoint"] = file_hash(self.checkpoint)
 
         def place_start(stage: Stage) -> None:
-            if start is not None and not any(stage.folder.glob("*.ckpt")):
-                write_bytes(last, start)
+            if not any(stage.folder.glob("*.ckpt")):
+                for name, content in start.items():
+                    write_bytes(stage.folder / name, content)
 
         def fit(stage: Stage) -> None:
             ranks.on_root(lambda: place_start(stage))
-            runner.fit(stage, self.module, self.data, **self.trainer)
+            runner.fit(stage, self.module, self.data)
 
         runner.run(Stage(("fit",), self.settings, inputs, [LAST], together=fit))
         runner.console.print(f"Checkpoint: {last}")
@@ -89,13 +92,12 @@ class SingleRun:
         inputs["checkpoint"] = file_hash(checkpoint)
 
         def evaluate(stage: Stage) -> None:
-            settings = dict(self.trainer)
-            callbacks = [*settings.pop("callbacks", [])]
+            settings = self.trainer.arguments(stage.name)
+            callbacks = settings.pop("callbacks")
             if command == "predict":
                 callbacks.append(PredictionWriter(stage.folder / _PREDICTIONS))
             with runner.dashboards.open(stage) as loggers:
-                settings["logger"] = [*loggers, *settings.get("logger", [])]
-                trainer = runner.trainer(stage, callbacks, **settings)
+                trainer = runner.trainer(stage, callbacks, logger=loggers, **settings)
                 quiet = (
                     {"return_predictions": False} if command == "predict" else {"verbose": False}
                 )
@@ -108,3 +110,13 @@ class SingleRun:
         stage = runner.run(Stage((command,), self.settings, inputs, together=evaluate), again=True)
         written = _PREDICTIONS if command == "predict" else "metrics.csv"
         runner.console.print(f"Written to {stage.folder / written}")
+
+
+def _start(checkpoint: Path, extends: bool) -> dict[str, bytes]:
+    """The files that a fit starts with: the logs that led to `checkpoint`, and lastly itself."""
+    home = checkpoint.parent
+    logs = [home / "metrics.csv"] if checkpoint.name in (LAST, PREVIOUS) else []
+    if extends:  # a branch would write over the later steps on the dashboards
+        logs += [home / RUN_ID, *home.glob("tensorboard/events.*")]
+    files = {str(path.relative_to(home)): path.read_bytes() for path in logs if path.is_file()}
+    return files | {LAST: checkpoint.read_bytes()}
