@@ -223,7 +223,7 @@ def test_own_classes_take_objects_fractions_and_their_parents_settings(tmp_path,
     assert (run.module.eps, run.module.rest) == (8 / 255, {"extra": 1})
     assert (run.data.share, run.data.batch_size, run.data.seed) == (0.5, 6, 7)
     assert run.settings["model"]["body"]["init_args"]["out_features"] == 5
-    assert [type(callback).__name__ for callback in run.trainer["callbacks"]] == [
+    assert [type(callback).__name__ for callback in run.trainer.callbacks] == [
         "LearningRateMonitor"
     ]
 

@@ -221,7 +221,9 @@ def test_ckpt_path_extends_a_finished_fit_and_flags_win(home, tmp_path):
     assert command("fit", "--config", home / "inpainter.yaml", "--out", tmp_path, *more) == 0
     checkpoint = read_checkpoint(tmp_path / "fit/last.ckpt")
     assert (checkpoint["global_step"], checkpoint["hyper_parameters"]["hole_weight"]) == (45, 2)
-    assert min(int(row["step"]) for row in read_csv(tmp_path / "fit/metrics.csv")) >= 36
+    earlier, rows = (read_csv(out / "fit/metrics.csv") for out in (home / "inpainter", tmp_path))
+    assert rows[: len(earlier)] == earlier
+    assert min(int(row["step"]) for row in rows[len(earlier) :]) >= 36
 
 
 def test_dss_gathers_its_features_from_all_ranks(home, tmp_path):
