@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,14 +14,15 @@ from torchmetrics.functional.classification import binary_auroc
 from advjury.attacks import load_suite
 from advjury.detectors.aggregation import Solver, agree, agree_log_odds
 from advjury.detectors.jury import Jury
-from advjury.errors import InputError, require, unknown
+from advjury.errors import require, unknown
 from advjury.evaluation.metrics import Classes, detection
 from advjury.evaluation.results import mean_known
 from advjury.evaluation.tables import FeatureTable
 from advjury.networks import Classifier
 from advjury.support import ranks
 from advjury.support.chunks import by_version
-from advjury.support.records import AttackedBatch, ImageBatch
+from advjury.support.numbering import Numbering
+from advjury.support.records import AttackedBatch
 from advjury.support.runtime import full_precision
 
 _NO_DETECTORS = (
@@ -60,7 +61,7 @@ class AgreeCallback(Callback):
         self._rows = ranks.GroupedRows()
         self.means: dict[str, float] = {}
         """The latest means over the groups, as `DETECTOR/METRIC`."""
-        self._seen = 0
+        self._numbered = Numbering()
         self._target: Classifier | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -80,13 +81,17 @@ class AgreeCallback(Callback):
             if scores := self._scores(pl_module, attacked):
                 columns = {f"scores/{name}": own for name, own in scores.items()}
                 masks = {"fooled": attacked.fooled, "correct": attacked.correct}
-                self._rows[attacked.group].add(attacked.ids, columns | masks)
+                # Plain loaders each number their images from 0.
+                ids = attacked.ids + (0 if attacked is batch else dataloader_idx << 40)
+                self._rows[attacked.group].add(ids, columns | masks)
 
     on_test_batch_end = on_validation_batch_end
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         prefix = "test" if trainer.testing else "val"
-        suite = self.suite or getattr(getattr(trainer, "datamodule", None), "suite", None)
+        attacker = getattr(getattr(trainer, "datamodule", None), "attacker", None)
+        attacker = attacker or getattr(pl_module, "_attacker", None)
+        suite = self.suite or (attacker and attacker.suite)
         values, by_detector = {}, defaultdict(list)
         for group, rows in self._rows.join().items():
             keep = rows["correct"] | (suite is None or suite.keep_misclassified)
@@ -98,7 +103,7 @@ class AgreeCallback(Callback):
                     by_detector[f"{name}/{metric}"].append(value)
         self.means = {name: mean_known(each) for name, each in by_detector.items()}
         self._rows.clear()
-        self._seen, self._target = 0, None
+        self._numbered, self._target = Numbering(), None
         for name, value in (values | self.means).items():
             shown = name == "agree/auroc"
             pl_module.log(f"{prefix}/{name}", value, prog_bar=shown, sync_dist=True)
@@ -120,43 +125,24 @@ class AgreeCallback(Callback):
             return agree(log_odds.sigmoid(), "slsqp").clamp(0, 1).logit()
         return agree_log_odds(log_odds)
 
-    def _attacked(
-        self, trainer: Trainer, module: LightningModule, batch: Any, loader: int
-    ) -> Iterator[AttackedBatch | FeatureTable]:
+    def _attacked(self, trainer: Trainer, module: Any, batch: Any, loader: int) -> Iterable[Any]:
         if isinstance(batch, AttackedBatch | FeatureTable):
             require(self.suite is None, "These batches are already attacked. Leave `attacks` out.")
-            yield batch
-            return
+            return [batch]
+        batch = self._numbered(trainer, batch, loader)
         if self.suite is None:
-            raise InputError(
+            require(
+                hasattr(module, "attacked"),
                 "AgreeCallback needs attacked images. Use an AttackedDataModule, or give the "
-                "callback a suite as `attacks`."
+                "callback a suite as `attacks`.",
             )
-        if not isinstance(batch, ImageBatch):
-            batch = self._identified(trainer, batch, loader)
+            return module.attacked(batch)
         if self._target is None:
             # The module's bound method is not copied, and validation has it in evaluation mode.
             given = module.forward if self.classifier is None else self.classifier
             self._target = Classifier.of(given).to(module.device)
-        for group in self.suite.groups:
-            yield group.attack(self._target, batch, noise=self.suite.protocol == "dss")
-
-    def _identified(self, trainer: Trainer, batch: Any, loader: int) -> ImageBatch:
-        """Number a plain batch, so that the images that Lightning's sampler repeats are dropped."""
-        require(
-            isinstance(batch, list | tuple) and len(batch) >= 2,
-            f"AgreeCallback needs batches of (images, labels), not {type(batch).__name__}.",
-        )
-        loaders = trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders
-        single = loader == 0 and not isinstance(loaders, list | tuple | Mapping)
-        sampler = getattr(loaders, "sampler", None) if single else None
-        x, y = batch[0], batch[1]
-        ids = (self._seen + torch.arange(len(x), device=x.device)) * trainer.world_size
-        ids += trainer.global_rank
-        if isinstance(sampler, torch.utils.data.DistributedSampler):
-            ids %= len(sampler.dataset)  # type: ignore[arg-type]
-        self._seen += len(x)
-        return ImageBatch(ids, y, x)
+        target, noise = self._target, self.suite.protocol == "dss"
+        return (group.attack(target, batch, noise=noise) for group in self.suite.groups)
 
 
 def _log_odds(module: Any, images: Tensor) -> dict[str, Tensor]:

@@ -1,20 +1,22 @@
 """Images that are attacked as they arrive on the device."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import LightningDataModule
 from torch import nn
 
-from advjury.attacks import Suite, load_suite
-from advjury.datamodules.batches import EvaluationBatches, Step, TrainingBatches
-from advjury.datamodules.cache import AttackCache, precision_key
-from advjury.datamodules.classifiers import SavedClassifier
+from advjury.attacks import Suite
+from advjury.datamodules import foreign
+from advjury.datamodules.attacker import Attacker, as_classifier
+from advjury.datamodules.batches import EvaluationBatches
+from advjury.datamodules.cache import precision_key
 from advjury.datamodules.images import ImageDataModule
 from advjury.errors import require
 from advjury.networks import Classifier
+from advjury.support.identity import identify
+from advjury.support.numbering import Numbering
 from advjury.support.records import LogitBatch
-from advjury.support.settings import build
 
 
 def classifier_inputs(classifier: Classifier, shape: Sequence[int]) -> dict[str, str]:
@@ -37,6 +39,8 @@ class AttackedDataModule(ImageDataModule):
             (a `LogitBatch`), in a fixed order.
         cache_dir: Keep the attacked evaluation images in this folder, and reuse them. Of several
             folders, the later ones are only read.
+        datamodule: Your own, with one loader of `(images, labels)` for each use, in place of
+            `images` and the sizes. In evaluation each group is then a dataloader.
     """
 
     def __init__(
@@ -47,32 +51,40 @@ class AttackedDataModule(ImageDataModule):
         noise: bool | None = None,
         remember_logits: bool = False,
         cache_dir: str | list[str] | None = None,
+        datamodule: LightningDataModule | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.suite: Suite = load_suite(attacks, "attacks")
-        self.train_suite = self.suite
-        if train_attacks is not None:
-            self.train_suite = load_suite(train_attacks, "train_attacks")
-        self.noise = self.suite.protocol == "dss" if noise is None else noise
-        self.remember_logits = remember_logits
-        if not isinstance(classifier, nn.Module | SavedClassifier):
-            classifier = build(SavedClassifier, classifier, "classifier")
-        if isinstance(classifier, SavedClassifier):
-            classifier = classifier.load(self.images)
-        self.classifier = Classifier.of(classifier)
-        folders = [cache_dir] if isinstance(cache_dir, str) else cache_dir or []
-        self._cache = AttackCache(list(map(Path, folders)), self.classifier) if cache_dir else None
-        self._remembered: dict[int, LogitBatch] = {}
+        self.attacker = Attacker(attacks, train_attacks, noise, remember_logits, cache_dir)
+        self.suite: Suite = self.attacker.suite
+        self.train_suite: Suite = self.attacker.train_suite
+        self.noise, self.remember_logits = self.attacker.noise, remember_logits
+        self.inner, self._given, self._numbered = datamodule, classifier, Numbering()
+        if datamodule is None or isinstance(classifier, nn.Module):
+            self.classifier = as_classifier(classifier, self.images)
         for use in ("val", "test"):
             split, count, offset = self._selections[use]
             self._selections[use] = (split, count or self.suite.images, offset)
 
     def inputs(self, *uses: str) -> dict[str, Any]:
+        if self.inner is not None:  # which is not set up yet
+            return {"datamodule's code": identify(type(self.inner))}
         return super().inputs(*uses) | classifier_inputs(self.classifier, self.images.shape)
 
+    def prepare_data(self) -> None:
+        if self.inner is not None:
+            self.inner.trainer = self.trainer
+            self.inner.prepare_data()
+
     def setup(self, stage: str) -> None:
-        self._remembered.clear()
+        if self.attacker.remembered:
+            self.attacker.remembered.clear()
+        if self.inner is not None:
+            self.inner.trainer, self._numbered = self.trainer, Numbering()
+            self.inner.setup(stage)
+            use = {"fit": "train", "validate": "val", "test": "test"}.get(stage, "predict")
+            self.images = foreign.like(foreign.first_images(self._inner_loader(use)))
+            self.classifier = as_classifier(vars(self).get("classifier", self._given), self.images)
         if self.trainer is not None:
             require(
                 self.trainer.precision not in ("16-true", "bf16-true", "64-true"),
@@ -81,29 +93,47 @@ class AttackedDataModule(ImageDataModule):
             )
             self.classifier.to(self.trainer.strategy.root_device)
 
-    def train_dataloader(self) -> TrainingBatches:
+    def teardown(self, stage: str) -> None:
+        if self.inner is not None:
+            self.inner.teardown(stage)
+
+    def train_dataloader(self) -> Any:
+        if self.inner is not None:
+            return self._inner_loader("train")
         batches = super().train_dataloader()
         if self.remember_logits:
             batches.seed = None
         return batches
 
-    def _evaluation(self, use: str) -> EvaluationBatches:
-        return EvaluationBatches(self.selection(use), self.eval_batch_size, len(self.suite.groups))
+    def _evaluation(self, use: str) -> Any:
+        rounds = len(self.suite.groups)
+        if self.inner is None:
+            batches: EvaluationBatches = super()._evaluation(use)
+            batches.rounds = rounds
+            return batches
+        if use == "val" and type(self.inner).val_dataloader is LightningDataModule.val_dataloader:
+            return []
+        loader = self._inner_loader(use)
+        return [loader] * rounds if rounds > 1 else loader
 
-    def on_after_batch_transfer(self, batch: Step, dataloader_idx: int) -> LogitBatch:
-        if batch.epoch is not None:
-            return self._training_batch(batch)
-        group = self.suite.groups[batch.index].seeded(self.seed)
-        if self._cache is not None:
-            return self._cache.attack(group, batch, self.noise)
-        return group.attack(self.classifier, batch, self.noise)
+    def _inner_loader(self, use: str) -> Any:
+        loader = getattr(self.inner, f"{use}_dataloader")()
+        single = not isinstance(loader, list | tuple | dict)
+        require(single, f"The datamodule has several {use} loaders. Join them into one.")
+        return loader
 
-    def _training_batch(self, batch: Step) -> LogitBatch:
-        groups = self.train_suite.groups
-        group = groups[batch.index % len(groups)]
-        if not self.remember_logits:
-            return group.seeded(self.seed, batch.epoch).attack(self.classifier, batch, self.noise)
-        if batch.index not in self._remembered:
-            attacked = group.seeded(self.seed).attack(self.classifier, batch)
-            self._remembered[batch.index] = attacked.without_images()
-        return self._remembered[batch.index]
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        return batch if self.inner is None else self.inner.on_before_batch_transfer(batch, 0)
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> LogitBatch:
+        if self.inner is None:
+            epoch, index = batch.epoch, batch.index
+        else:
+            assert self.trainer is not None
+            batch = self.inner.on_after_batch_transfer(batch, 0)
+            batch = self._numbered(self.trainer, batch, dataloader_idx)
+            epoch, index = self._position() if self.trainer.training else (None, dataloader_idx)
+        if epoch is not None:
+            return self.attacker.training(self.classifier, batch, self.seed, epoch, index)
+        group = self.suite.groups[index].seeded(self.seed)
+        return self.attacker.evaluation(self.classifier, batch, group)

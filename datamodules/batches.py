@@ -5,13 +5,14 @@ out the ranks, and starts an epoch from the top after a resume.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from advjury.datamodules.stores import Images
+from advjury.datamodules.workers import Reader
 from advjury.support import ranks
 from advjury.support.randomness import derive_seed
 from advjury.support.records import ImageBatch
@@ -42,10 +43,12 @@ class TrainingBatches:
         size: int,
         seed: int | None,
         position: Callable[[], tuple[int, int]],
+        reader: Reader,
         device: torch.device | None = None,
     ) -> None:
         self.images, self.size, self.seed, self.position = images, size, seed, position
-        self._held = None if device is None else images.held_on(device)
+        self.reader = reader
+        self._held = None if device is None or reader.transform else images.held_on(device)
 
     def __len__(self) -> int:
         return math.ceil(len(self.images) / self.size)
@@ -57,15 +60,19 @@ class TrainingBatches:
         if self.seed is not None:
             generator = torch.Generator().manual_seed(derive_seed(self.seed, "order", epoch))
             order = torch.randperm(count, generator=generator)
-        source = self.images if self._held is None else self._held
-        order = order.to(source.ids.device)
+        order, jobs = order if self._held is None else order.to(self._held.ids.device), []
         for index in range(done % len(self), len(self)):
             start = index * self.size
             # Batch norm needs two images on each rank; a shorter batch borrows from the start.
             stop = max(min(start + self.size, count), start + 2 * world)
             places = torch.arange(start, stop, device=order.device) % count
             rows = order[places].tensor_split(world)[ranks.rank()]
-            yield Step(**vars(source.batch(rows)), epoch=epoch, index=index)
+            jobs.append((rows, derive_seed(self.seed, epoch, index, ranks.rank())))
+        batches = self.reader.batches(self.images, jobs)
+        if self._held is not None:
+            batches = (self._held.batch(rows) for rows, _ in jobs)
+        for index, batch in enumerate(batches, done % len(self)):
+            yield Step(**vars(batch), epoch=epoch, index=index)
 
     # The Trainer's own progress is the only state. Having these tells it that resuming is safe.
     def state_dict(self) -> dict[str, Any]:
@@ -82,17 +89,21 @@ class EvaluationBatches:
     the repeats by id.
     """
 
-    def __init__(self, images: Images, size: int, rounds: int = 1) -> None:
-        self.images, self.size = images, size
-        self.per_round = math.ceil(len(images) / size)
-        self.total = self.per_round * rounds
+    def __init__(
+        self, images: Images, size: int, reader: Reader, done: Collection[int] = ()
+    ) -> None:
+        """Batches whose ids are all `done` are left out."""
+        self.images, self.reader, self.rounds = images, reader, 1
+        every, finished = torch.arange(len(images)).split(size), set(done)
+        self.rows = [rows for rows in every if not finished.issuperset(images.ids[rows].tolist())]
 
     def __len__(self) -> int:
-        return math.ceil(self.total / ranks.world_size())
+        return math.ceil(len(self.rows) * self.rounds / ranks.world_size())
 
     def __iter__(self) -> Iterator[Step]:
-        for step in range(len(self)):
-            number = min(step * ranks.world_size() + ranks.rank(), self.total - 1)
-            index, place = divmod(number, self.per_round)
-            batch = self.images.batch(slice(place * self.size, (place + 1) * self.size))
+        last, world = len(self.rows) * self.rounds - 1, ranks.world_size()
+        numbers = (min(step * world + ranks.rank(), last) for step in range(len(self)))
+        turns = [divmod(number, len(self.rows)) for number in numbers]
+        batches = self.reader.batches(self.images, [(self.rows[place], 0) for _, place in turns])
+        for (index, _), batch in zip(turns, batches, strict=True):
             yield Step(**vars(batch), epoch=None, index=index)

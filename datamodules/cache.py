@@ -9,7 +9,6 @@ from advjury.attacks import Group
 from advjury.attacks.base import Outcome
 from advjury.errors import DamagedFileError
 from advjury.networks import Classifier
-from advjury.support import ranks
 from advjury.support.records import AttackedBatch, ImageBatch
 from advjury.support.storage import fingerprint, read_tensors, write_tensors
 
@@ -23,7 +22,7 @@ def precision_key(classifier: Classifier, shape: Sequence[int]) -> dict[str, str
 class AttackCache:
     """One file for each attack and batch, named by a hash of classifier, precision, images and attack.
 
-    Files are read from all `folders`, and written to the first.
+    Files are read from all `folders`, and written to the first, by the rank that made them.
     """
 
     def __init__(self, folders: Sequence[Path], classifier: Classifier) -> None:
@@ -31,7 +30,7 @@ class AttackCache:
         self._weights = classifier.fingerprint()
 
     def attack(self, group: Group, batch: ImageBatch, noise: bool) -> AttackedBatch:
-        """`group.attack`, with only the missing arms run. Every rank must call this."""
+        """`group.attack`, with only the missing arms run."""
         shared = group.describe()
         shared |= precision_key(self.classifier, batch.images.shape[1:])
         arms = shared.pop("arms")
@@ -50,20 +49,8 @@ class AttackCache:
                 known[name] = Outcome(stored["images"].to(device), stored["stalled"].to(device))
 
         attacked = group.attack(self.classifier, batch, noise, known)
-        fresh = {
-            path: {
-                "images": attacked.variants[:, arm].to("cpu", copy=True),
-                "stalled": attacked.stalled[:, arm].to("cpu", copy=True),
-            }
-            for arm, (name, path) in enumerate(paths.items())
-            if name not in known
-        }
-        everyone = ranks.gather(fresh)
-
-        def store() -> None:
-            for entries in everyone:
-                for path, tensors in entries.items():
-                    write_tensors(self.folders[0] / path, tensors, {})
-
-        ranks.on_root(store)
+        for arm, (name, path) in enumerate(paths.items()):
+            if name not in known:
+                fresh = {"images": attacked.variants[:, arm], "stalled": attacked.stalled[:, arm]}
+                write_tensors(self.folders[0] / path, fresh, {})
         return attacked

@@ -1,7 +1,6 @@
 """The classifier under attack: from a file, a registry, an import path or an object."""
 
 import copy
-import json
 import math
 import os
 from dataclasses import dataclass, fields, replace
@@ -22,6 +21,7 @@ from advjury.networks.loading.outputs import Outputs, find_adapter
 from advjury.networks.loading.weights import find_weights, load_weights
 from advjury.networks.precision import Precision
 from advjury.support.identity import identify_network
+from advjury.support.settings import plain
 from advjury.support.storage import file_hash, read_checkpoint
 
 _PROBES = 3
@@ -69,13 +69,13 @@ class SavedClassifier:
         valid = self.min_accuracy is None or 0 <= self.min_accuracy <= 1
         require(valid, f"min_accuracy must be from 0 to 1, not {self.min_accuracy}.")
         require(
-            isinstance(self.model, nn.Module | str | os.PathLike | None),
-            "model must be an nn.Module, an import path or a .pt2 file, "
+            isinstance(self.model, nn.Module | type | str | os.PathLike | None),
+            "model must be an nn.Module, its class, an import path or a .pt2 file, "
             f"not {type(self.model).__name__}.",
         )
         require(
-            not self.init_args or isinstance(self.model, str),
-            "init_args needs `model` to be an import path. Set that, or leave them out.",
+            not self.init_args or isinstance(self.model, str | type),
+            "init_args needs `model` to be a class or an import path. Set that, or leave them out.",
         )
 
     @property
@@ -88,21 +88,30 @@ class SavedClassifier:
 
         `data` takes its number of classes and any missing labels from it, and its default size.
         """
+        spec, network = self.parts(data)
+        classifier = spec.classifier(network, self.compile).cpu()
+        classifier.precision = self.precision
+        data.label_by(classifier, spec.classes)
+        vars(self)["_loaded"] = data, spec
+        return classifier
+
+    def parts(self, data: Data) -> tuple[ModelSpec, nn.Module]:
+        """The network with its weights, and how it becomes a classifier."""
         require(self.given, "The classifier needs a `checkpoint`. Train one, or name yours.")
         spec, network = self._network(data)
-        plain = spec.classifier(network).cpu()
+        frozen = spec.classifier(network).cpu()
         x = data["test"][:_PROBES].pixels
         x = x / 255 if x.dtype == torch.uint8 else x
-        weights = (value for value in plain.model.state_dict().values() if torch.is_tensor(value))
+        weights = (value for value in frozen.model.state_dict().values() if torch.is_tensor(value))
         dtype = next((w.dtype for w in weights if w.is_floating_point()), x.dtype)
 
         @torch.no_grad()
         def run(images: Tensor) -> Any:
-            return plain.model(plain.normalize(images).to(dtype))
+            return frozen.model(frozen.normalize(images).to(dtype))
 
         try:
             adapter = find_adapter(run, x, self.outputs, self.output_key)
-            classes = adapter(plain, None, run(x)).shape[1]
+            classes = adapter(frozen, None, run(x)).shape[1]
         except InputError:
             raise
         except Exception as error:  # a user's model can raise anything
@@ -110,18 +119,10 @@ class SavedClassifier:
                 f"The classifier fails on images of shape {list(data.shape)} "
                 f"({first_line(error)}). Set `data.size` and `data.channels` to what it takes."
             ) from error
-        spec = replace(spec, classes=classes, **vars(adapter))
-        classifier = spec.classifier(network, self.compile).cpu()
-        classifier.precision = self.precision
-        data.label_by(classifier, classes)
-        vars(self)["_loaded"] = data, spec
-        return classifier
+        return replace(spec, classes=classes, **vars(adapter)), network
 
     def spec(self, data: Data) -> ModelSpec:
-        """How to make the classifier again, also one that is yet to be trained."""
-        if not self.given:
-            architecture = self.architecture or "lenet"  # as in ClassifierModule
-            return ModelSpec(architecture, data.shape, data.classes, self.mean, self.std)
+        """How to make the classifier again."""
         if vars(self).get("_loaded", [None])[0] is not data:
             self.load(data)
         return vars(self)["_loaded"][1]
@@ -131,15 +132,14 @@ class SavedClassifier:
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
         if isinstance(self.model, nn.Module):
             settings["model"] = f"<{type(self.model).__name__}>"
-        return json.loads(json.dumps(settings, default=str))
+        return plain(settings)
 
     def check_accuracy(self, classifier: Classifier, data: Data) -> float:
         """The accuracy on some calibration images, or NaN if they are unlabelled. Too low stops."""
         images = data["calibration"][:_CHECKED_IMAGES]
         if images.store.known_labels is None:
             return math.nan
-        starts = range(0, len(images), _CHECKED_AT_ONCE)
-        batches = (images.batch(slice(start, start + _CHECKED_AT_ONCE)) for start in starts)
+        batches = images.batches(_CHECKED_AT_ONCE)
         predicted = torch.cat([predict(classifier, batch.images) for batch in batches])
         accuracy = (predicted == images.labels).double().mean().item()
         least = self.min_accuracy
@@ -203,6 +203,8 @@ class SavedClassifier:
         code = None
         if isinstance(model, nn.Module):
             network = unwrapped(copy.deepcopy(model) if path else model)
+        elif isinstance(model, type):
+            network = unwrapped(model(**self.init_args or {}))
         elif os.fspath(model).lower().endswith(".pt2"):
             file = find_file(os.fspath(model), Path(data.data_dir).expanduser())
             network, code = own_network(str(file), self.init_args), file_hash(file)

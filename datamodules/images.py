@@ -1,16 +1,30 @@
 """Clean images, for the classifier and the inpainter."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import suggested_max_num_workers
 
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
 from advjury.datamodules.splits import Data
 from advjury.datamodules.stores import Images
+from advjury.datamodules.workers import Reader
 from advjury.errors import require
+from advjury.support.identity import identify
+from advjury.support.imports import import_object
 from advjury.support.settings import build
+
+_MOST_WORKERS = 8
+
+
+def as_transform(given: Any) -> Any:
+    """A function of one image, from itself, its class, or the import path of either."""
+    found = import_object(given) if isinstance(given, str) else given
+    found = found() if isinstance(found, type) else found
+    require(found is None or callable(found), f"transform must be callable, not {given!r:.60}.")
+    return found
 
 
 class ImageDataModule(LightningDataModule):
@@ -27,6 +41,8 @@ class ImageDataModule(LightningDataModule):
         test_images: Test and predict on only this many.
         test_offset: Where in their split those start.
         seed: Of initial weights, order, augmentation and attacks.
+        num_workers: Replaces that of `images`.
+        transform: For training: a function of one image [C, H, W] in [0, 1], or its import path.
     """
 
     def __init__(
@@ -41,6 +57,8 @@ class ImageDataModule(LightningDataModule):
         test_images: int | None = None,
         test_offset: int = 0,
         seed: int = 0,
+        num_workers: int | None = None,
+        transform: Any = None,
     ) -> None:
         super().__init__()
         sizes = (batch_size, eval_batch_size, train_images, val_images, test_images)
@@ -48,6 +66,11 @@ class ImageDataModule(LightningDataModule):
         require(valid, "Batch sizes and numbers of images must be at least 1.")
         self.images = build(Data, images, "images") if isinstance(images, Mapping) else images
         self.batch_size, self.eval_batch_size, self.seed = batch_size, eval_batch_size, seed
+        self.num_workers = self.images.num_workers if num_workers is None else num_workers
+        require((self.num_workers or 0) >= 0, "num_workers must be 0 or more.")
+        self.transform = as_transform(transform)
+        self.done: Collection[int] = ()
+        """Ids that evaluation has finished, in a run that was interrupted."""
         self._selections = {
             "train": (train_split, train_images, 0),
             "val": ("calibration", val_images, 0),
@@ -64,12 +87,14 @@ class ImageDataModule(LightningDataModule):
 
     def inputs(self, *uses: str) -> dict[str, Any]:
         """Hashes of all that the batches for these uses are made from."""
-        return {f"{use} images": self.selection(use).fingerprint() for use in uses}
+        inputs = {f"{use} images": self.selection(use).fingerprint() for use in uses}
+        changed = self.transform is not None and "train" in uses
+        return inputs | {"transform": identify(self.transform)} if changed else inputs
 
     def train_dataloader(self) -> TrainingBatches:
         device = None if self.trainer is None else self.trainer.strategy.root_device
-        images = self.selection("train")
-        return TrainingBatches(images, self.batch_size, self.seed, self._position, device)
+        images, reader = self.selection("train"), self._reader(self.transform)
+        return TrainingBatches(images, self.batch_size, self.seed, self._position, reader, device)
 
     def val_dataloader(self) -> EvaluationBatches:
         return self._evaluation("val")
@@ -78,13 +103,30 @@ class ImageDataModule(LightningDataModule):
         return self._evaluation("test")
 
     def predict_dataloader(self) -> EvaluationBatches:
-        return self._evaluation("test")
+        return self._evaluation("predict")
 
     def _evaluation(self, use: str) -> EvaluationBatches:
-        return EvaluationBatches(self.selection(use), self.eval_batch_size)
+        images = self.selection("val" if use == "val" else "test")
+        return EvaluationBatches(images, self.eval_batch_size, self._reader(), self.done)
+
+    def _reader(self, transform: Any = None) -> Reader:
+        trainer, workers = self.trainer, self.num_workers
+        if workers is None:
+            workers = min(
+                _MOST_WORKERS, suggested_max_num_workers(trainer.num_devices if trainer else 1)
+            )
+        return Reader(
+            workers, bool(trainer and trainer.strategy.root_device.type == "cuda"), transform
+        )
 
     def _position(self) -> tuple[int, int]:
         if self.trainer is None:
             return 0, 0
         progress = self.trainer.fit_loop.epoch_loop.batch_progress
         return self.trainer.current_epoch, progress.current.completed
+
+
+def own_images(datamodule: Any) -> Data | None:
+    """The images of one of our datamodules, unless it wraps a user's."""
+    ours = isinstance(datamodule, ImageDataModule) and getattr(datamodule, "inner", None) is None
+    return datamodule.images if ours else None

@@ -48,6 +48,7 @@ class Data:
         resize: `crop` keeps the proportions and takes the centre; `stretch` keeps everything.
         crop: The share of the resized side that `crop` keeps. By default the classifier's, or 1.
         interpolation: By default the classifier's, or bilinear.
+        num_workers: Processes that read a folder or a Dataset. By default they suit the cores.
     """
 
     source: Any = "sample"
@@ -66,6 +67,7 @@ class Data:
     resize: Resize = "crop"
     crop: float | None = None
     interpolation: Interpolation | None = None
+    num_workers: int | None = None
 
     def __getitem__(self, split: str) -> Images:
         if split not in SPLITS:

@@ -34,6 +34,8 @@ class Store(ABC):
     shapes: list[Shape]
     """(C, H, W) of a sample of the images as they are kept."""
     in_memory = False
+    forks = True
+    """False where a forked worker could not read them."""
     prepared = True
     """False for pictures as they were taken, whose size is not yet the classifier's."""
 
@@ -66,7 +68,7 @@ class Predictions:
         """Labels [N]. `floats` [N, C, H, W] are the images' pixels, if they are at hand."""
         missing = (self._labels[images.ids] == UNKNOWN).nonzero()[:, 0]
         for rows in missing.split(_CHUNK) if len(missing) else ():
-            x = _floats(images[rows].pixels) if floats is None else floats[rows]
+            x = images[rows].floats if floats is None else floats[rows]
             self._labels[images.ids[rows]] = predict(self.classifier, x)
         return self._labels[images.ids]
 
@@ -100,13 +102,18 @@ class Images:
     @property
     def labels(self) -> Tensor:
         """[N]."""
-        return self._labels(None)
+        return self.labels_of(None)
+
+    @property
+    def floats(self) -> Tensor:
+        """`pixels` in [0, 1]."""
+        return _floats(self.pixels)
 
     def batch(self, rows: Tensor | slice) -> ImageBatch:
         """These rows as float images."""
         chosen = self[rows]
-        floats = _floats(chosen.pixels)
-        return ImageBatch(chosen.ids, chosen._labels(floats), floats)
+        floats = chosen.floats
+        return ImageBatch(chosen.ids, chosen.labels_of(floats), floats)
 
     def batches(self, size: int) -> Iterator[ImageBatch]:
         """All of them, `size` at a time."""
@@ -128,7 +135,8 @@ class Images:
         changes = [] if as_kept else [astuple(self.preprocessing)]
         return fingerprint(self.store.identity(self.ids), labels, self.ids, *changes)
 
-    def _labels(self, floats: Tensor | None) -> Tensor:
+    def labels_of(self, floats: Tensor | None) -> Tensor:
+        """`labels`, given the `floats` from which they may have to be predicted."""
         if self.store.known_labels is None:
             return self._predictions().of(self, floats)
         return self.store.labels(self.ids)

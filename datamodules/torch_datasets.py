@@ -86,6 +86,7 @@ class DatasetStore(Store):
             with torch.random.fork_rng([]), torch.device("cpu"):
                 torch.default_generator.manual_seed(row)
                 image, label = _parts(self.dataset[row])
+            self.forks &= not (isinstance(image, Tensor) and image.is_cuda)
             if isinstance(image, Image.Image):
                 image = ImageOps.exif_transpose(image)
             else:

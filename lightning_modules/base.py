@@ -1,6 +1,7 @@
 """What the modules share: building, seeding, exact validation means and safe checkpoints."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -9,17 +10,23 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from advjury.datamodules import AttackedDataModule, ImageDataModule
+from advjury.datamodules import AttackedDataModule, Data, ImageDataModule, foreign
+from advjury.datamodules.attacker import as_classifier
+from advjury.datamodules.images import own_images
 from advjury.errors import InputError, require, unknown
 from advjury.networks import Classifier
 from advjury.networks.loading.weights import check_weights
 from advjury.support import ranks
+from advjury.support.numbering import Numbering
 from advjury.support.randomness import derive_seed, generators
 from advjury.support.settings import build, plain
 from advjury.support.storage import FORMAT_VERSION, read_checkpoint, without_version
 
 Optimizer = Literal["adam", "sgd"]
 Schedule = Literal["constant", "cosine", "steps"]
+
+UNSAVED = ("classifier", "attacks", "model", "init_args", "checkpoint", "classes")
+"""Arguments that are objects, code or files, or that the checkpoint's own entry stands for."""
 
 _TRAINING_ONLY = {"optimizer", "lr", "momentum", "weight_decay", "schedule", "shared_lr"}
 _TRAINING_ONLY |= {"shift", "flip", "noise", "c", "attack"}
@@ -33,7 +40,7 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 class Module(LightningModule):
-    """Subclasses write `make_network`, `training_step`, `measure` and `predict_step`.
+    """Subclasses write `make_network`, `training_step` and `measure`.
 
     Their constructors take plain values, among them `optimizer`, `lr`, `momentum`, `weight_decay`
     and `schedule`, and call `save_hyperparameters(logger=False)`. The network is made when the
@@ -41,14 +48,20 @@ class Module(LightningModule):
     """
 
     network: nn.Module
+    any_classes: ClassVar[bool] = False
+    """Its network does not depend on the number of classes."""
+    trained_against: str | None = None
+    """After `load_from_checkpoint`: the hash of the classifier, if it was trained with one."""
     curriculum: ClassVar[type | None] = None
     """For a module that learns from attacks: a class like `ShallowAttacks`, made from its section."""
 
-    def __init__(self) -> None:
+    def __init__(self, classifier: Any = None) -> None:
         super().__init__()
         self._built_for: tuple[list[int], int] | None = None
-        self._measured = ranks.GroupedRows()
+        self._measured, self._numbering = ranks.GroupedRows(), Numbering()
         self._callers_states: list[Tensor] = []
+        # In a list, so that it is no submodule and enters no checkpoint.
+        self._given: list[Any] = [] if classifier is None else [classifier]
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
         """An untrained network for images of `shape` (C, H, W)."""
@@ -58,9 +71,18 @@ class Module(LightningModule):
         """Per-image values [N], whose means are logged at validation and test."""
         return {}
 
+    def predictions(self, batch: Any) -> dict[str, Tensor]:
+        """Per-image values [N, ...], which `predict_step` returns."""
+        return self.measure(batch)
+
     def starting_from(self, classifier: Classifier) -> Self:
-        """Take note of the classifier, if the network is made from it."""
+        """Work with `classifier`, so that clean images suffice as data."""
+        self._given = [classifier]
         return self
+
+    def look_at(self, data: Data) -> None:
+        """Load what needs the data, which may take its images' size and its classes from that."""
+        self._given = [as_classifier(own, data) for own in self._given]
 
     def inputs(self) -> dict[str, str]:
         """Hashes of what decides the weights, beside the settings and the data."""
@@ -76,7 +98,7 @@ class Module(LightningModule):
                 self.network = self.make_network(shape, classes)
             self._built_for = wanted
         require(
-            self._built_for == wanted,
+            self._built_for[0] == wanted[0] and (self._built_for[1] == classes or self.any_classes),
             f"{type(self).__name__} was made for images and classes {self._built_for}, but the data "
             f"has {wanted}. Use the data that it was trained on.",
         )
@@ -93,31 +115,56 @@ class Module(LightningModule):
 
     def adopt(self, about: dict[str, Any]) -> None:
         """Take the form that a checkpoint's weights need, from its `advjury` entry."""
+        if self._given:
+            self.look_at(foreign.like(torch.full((2, *about["shape"]), 0.5, device="cpu")))
         self.build(about["shape"], about["classes"])
 
     @property
-    def data(self) -> ImageDataModule:
-        """The Trainer's datamodule."""
-        data = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, ImageDataModule):
-            raise InputError(f"{type(self).__name__} needs a datamodule of advjury.datamodules.")
-        return data
+    def _datamodule(self) -> Any:
+        return getattr(self._trainer, "datamodule", None)
 
     @property
-    def attacked_data(self) -> AttackedDataModule:
-        """The same, for a module that needs attacks or the classifier."""
-        data = self.data
-        if not isinstance(data, AttackedDataModule):
-            raise InputError(f"{type(self).__name__} needs an AttackedDataModule as its data.")
-        return data
+    def seed(self) -> int:
+        """The datamodule's, or else Lightning's global one."""
+        if isinstance(self._datamodule, ImageDataModule):
+            return self._datamodule.seed
+        return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
     @property
     def classifier(self) -> Classifier:
-        """The classifier under attack. The datamodule owns it, so it enters no checkpoint."""
-        return self.attacked_data.classifier
+        """The one under attack: its own, or else the datamodule's."""
+        if self._given:
+            self._given[0] = as_classifier(self._given[0], None)
+            return self._given[0]
+        if not isinstance(self._datamodule, AttackedDataModule):
+            raise InputError(f"{type(self).__name__} needs `classifier`, or an AttackedDataModule.")
+        return self._datamodule.classifier
+
+    def numbered(self, batch: Any, loader: int = 0) -> Any:
+        """`batch` with `ids`, `images` and `labels`, also if it is a plain pair."""
+        return self._numbering(self.trainer, batch, loader)
 
     def setup(self, stage: str) -> None:
-        self.build(self.data.images.shape, self.data.images.classes, self.data.seed)
+        self._numbering = Numbering()
+        if data := own_images(self._datamodule):
+            self.look_at(data)
+            self.build(data.shape, data.classes, self.seed)
+        else:
+            loader = foreign.first_loader(self.trainer, stage)
+            x = foreign.first_images(loader)
+            self.look_at(foreign.like(x))
+            classes = self._built_for[1] if self._built_for else self.count_classes(loader, x)
+            self.build(x.shape[1:], classes, self.seed)
+        for classifier in self._given:
+            classifier.to(self.trainer.strategy.root_device)
+
+    def count_classes(self, loader: Any, x: Tensor) -> int:
+        """For a user's `loader`, which gave the images `x`. 0 if the network has no use for them."""
+        if self.any_classes:
+            return 0
+        if not self._classifier_hash():
+            return foreign.count_classes(loader)
+        return self.classifier(x.to(self.classifier.normalize.mean.device)).shape[1]
 
     def configure_optimizers(self) -> Any:
         recipe = self.hparams
@@ -142,7 +189,7 @@ class Module(LightningModule):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         # Checkpoints hold no generator state; seeding by position makes a resume exact.
-        seed = derive_seed(self.data.seed, self.current_epoch, batch_idx, ranks.rank())
+        seed = derive_seed(self.seed, self.current_epoch, batch_idx, ranks.rank())
         for generator in generators(self.device):
             generator.manual_seed(seed)
 
@@ -157,11 +204,20 @@ class Module(LightningModule):
         self.log("train/loss", loss, prog_bar=shown, batch_size=len(batch))
         return loss
 
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        self._measured[getattr(batch, "group", "")].add(batch.ids, self.measure(batch))
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        batch = self.numbered(batch, dataloader_idx)
+        self._measured[getattr(batch, "group", str(dataloader_idx))].add(
+            batch.ids, self.measure(batch)
+        )
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx)
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        # A subclass for one loader need not take its number.
+        self.validation_step(batch, batch_idx, *filter(None, [dataloader_idx]))
+
+    def predict_step(
+        self, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> dict[str, Tensor]:
+        return self.predictions(self.numbered(batch, dataloader_idx))
 
     def on_validation_epoch_end(self) -> None:
         self._log_means("val")
@@ -213,13 +269,22 @@ class Module(LightningModule):
         checkpoint = read_checkpoint(Path(checkpoint_path))
         about = cls._about(checkpoint, checkpoint_path)
         classifier = changes.pop("classifier", None)
-        module = build(cls, checkpoint.get("hyper_parameters", {}) | changes, str(checkpoint_path))
+        saved = checkpoint.get("hyper_parameters", {})
+        if cls.__module__.startswith("advjury."):  # these would name code, and are never saved
+            saved = {key: value for key, value in saved.items() if key not in UNSAVED}
+        module = build(cls, saved | changes, str(checkpoint_path))
         if classifier is not None:
             module.starting_from(classifier)
+        module.trained_against = about["classifier"]
         module.adopt(about)
         check_weights(module.state_dict(), checkpoint["state_dict"], checkpoint_path)
         module.load_state_dict(checkpoint["state_dict"])
         return module.to(map_location or "cpu")
+
+    @classmethod
+    def for_run(cls, checkpoint_path: Path, classifier: Classifier | None) -> Self:
+        """The module for a training section's `checkpoint`."""
+        return cls.load_from_checkpoint(checkpoint_path, classifier=classifier)
 
     @classmethod
     def _about(cls, checkpoint: Any, path: object) -> dict[str, Any]:
@@ -232,5 +297,5 @@ class Module(LightningModule):
         return about
 
     def _classifier_hash(self) -> str | None:
-        data = getattr(self.trainer, "datamodule", None)
-        return data.classifier.fingerprint() if isinstance(data, AttackedDataModule) else None
+        known = self._given or isinstance(self._datamodule, AttackedDataModule)
+        return self.classifier.fingerprint() if known else None

@@ -12,28 +12,39 @@ from torch import Tensor, nn
 from advjury.attacks import Attack, load_suite
 from advjury.attacks.adaptive import Adaptive
 from advjury.attacks.base import run_stacked
+from advjury.datamodules import Data, SavedClassifier, foreign
 from advjury.datamodules.augmentation import augment
 from advjury.errors import require
-from advjury.lightning_modules.base import Module, Optimizer, Schedule
+from advjury.lightning_modules.base import UNSAVED, Module, Optimizer, Schedule
 from advjury.lightning_modules.graphed import Graphed
-from advjury.networks import Classifier, build_network
+from advjury.networks import ARCHITECTURES, Classifier
 from advjury.networks.architectures import check_architecture
 from advjury.networks.classifier import Normalize
-from advjury.support.randomness import derive_seed
+from advjury.networks.loading.models import ModelSpec
+from advjury.networks.loading.outputs import Adapter
+from advjury.support.randomness import derive_seed, seeded
 from advjury.support.records import ImageBatch
+
+_OWN = "own"  # the `architecture` in the checkpoint of a user's model
 
 
 class ClassifierModule(Module):
-    """A bundled architecture, trained with cross-entropy.
+    """Any classifier, trained with cross-entropy.
 
     Args:
-        architecture: lenet, vgg19, resnet18, resnet50, resnet20, resnet32, resnet44 or resnet56.
+        architecture: lenet, vgg19, resnet18, resnet50, resnet20, resnet32, resnet44 or resnet56;
+            or `torchvision:NAME` or `timm:NAME`, which start from their published weights.
         mean: Of the normalisation, for each channel. None by default, as in AGREE.
         std: Likewise.
         shift: Move training images by up to this many pixels.
         flip: Mirror half of the training images.
         attack: Train on attacked images (Madry et al., 2018): one attack as a suite gives it, such
             as `{attack: pgd, eps: 8/255, steps: 7}`. They fade in over the first third of training.
+        model: Instead of `architecture`: an `nn.Module`, which is trained in place, its class, an
+            import path or a `.pt2` file. Loading the checkpoint needs it again.
+        init_args: For that class.
+        checkpoint: Weights to start from.
+        classes: How many an `architecture` has. Given weights for another number get a new head.
     """
 
     def __init__(
@@ -49,45 +60,114 @@ class ClassifierModule(Module):
         weight_decay: float = 0.0,
         schedule: Schedule = "cosine",
         attack: dict[str, Any] | None = None,
+        model: Any = None,
+        init_args: dict[str, Any] | None = None,
+        checkpoint: str | None = None,
+        classes: int | None = None,
     ) -> None:
         super().__init__()
-        check_architecture(architecture)
+        # As the default, lenet gives way to what a checkpoint says of itself.
+        named = (
+            None if model is not None or (checkpoint and architecture == "lenet") else architecture
+        )
+        self.start = SavedClassifier(checkpoint, named, mean, std, model=model, init_args=init_args)
+        if not self.start.given and architecture != _OWN:
+            check_architecture(architecture)
+        self._classes, self._parts = classes, list[Any]()
         require(shift >= 0, f"shift must be 0 or more pixels, not {shift}.")
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters(logger=False, ignore=UNSAVED)
         self.normalize = Normalize(mean, std)
         self._attack = None if attack is None else _one_attack(attack)
         # While fitting. In a dict, so that they are no submodules.
         self._helpers: dict[str, Any] = {}
 
+    def look_at(self, data: Data) -> None:
+        if self._parts or self._built_for or not self.start.given:
+            return
+        with seeded(0, torch.device("cpu")):  # a class draws the same weights in every process
+            spec, network = self.start.parts(data)
+            if spec.architecture and self._classes not in (None, spec.classes):
+                spec, trained = replace(spec, classes=self._classes), network.state_dict()
+                state = (network := spec.network()).state_dict()
+                fitting = {k: v for k, v in trained.items() if v.shape == state[k].shape}
+                network.load_state_dict(state | fitting)
+        data.label_by(start := spec.classifier(network), spec.classes)
+        self._parts = [spec, network, start.fingerprint()]
+        self.hparams.update(architecture=spec.architecture or _OWN, mean=spec.mean, std=spec.std)
+        self.normalize = Normalize(spec.mean, spec.std)
+
+    def adopt(self, about: dict[str, Any]) -> None:
+        if self.start.model is not None:
+            self.look_at(foreign.like(torch.full((2, *about["shape"]), 0.5, device="cpu")))
+        super().adopt(about)
+
+    def inputs(self) -> dict[str, str]:
+        return {"starting classifier": self._parts[2]} if self._parts else {}
+
+    def count_classes(self, loader: Any, x: Tensor) -> int:
+        return (
+            self._parts[0].classes
+            if self._parts
+            else self._classes or foreign.count_classes(loader)
+        )
+
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
-        return build_network(self.hparams["architecture"], shape, classes)
+        if not self._parts:
+            architecture = self.hparams["architecture"]
+            require(
+                architecture != _OWN, "This checkpoint is of your own model. Pass it as `model=`."
+            )
+            return ModelSpec(architecture, shape, self._classes or classes).network()
+        network = self._parts[1].train()
+        frozen = not any(weight.requires_grad for weight in network.parameters())
+        return network.requires_grad_() if frozen else network
+
+    @property
+    def spec(self) -> ModelSpec:
+        """How the network becomes a classifier."""
+        if self._parts:
+            return self._parts[0]
+        assert self._built_for is not None
+        (shape, classes), given = self._built_for, self.hparams
+        return ModelSpec(
+            given["architecture"], shape, self._classes or classes, given["mean"], given["std"]
+        )
 
     def frozen(self, compile: bool = False) -> Classifier:
         """A frozen copy, for attacks and detectors."""
-        return Classifier(self.network, self.hparams["mean"], self.hparams["std"], compile=compile)
+        return self.spec.classifier(self.network, compile)
 
     def forward(self, x: Tensor) -> Tensor:
         """Logits [N, classes] of images [N, C, H, W] in [0, 1]."""
-        return self.network(self.normalize(x))
+        spec = self.spec
+        adapter = Adapter(spec.outputs, spec.output_key, spec.single_output)
+        return adapter(self, x, self.network(self.normalize(x)))
+
+    @property
+    def _bundled(self) -> bool:
+        """Then the network is known to work in channels-last memory and in a CUDA graph."""
+        plain = type(self).forward is ClassifierModule.forward
+        return plain and self.hparams["architecture"] in ARCHITECTURES
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage == "fit" and self.trainer.strategy.root_device.type == "cuda":
+        if stage == "fit" and self._bundled and self.trainer.strategy.root_device.type == "cuda":
             self.network.to(memory_format=torch.channels_last)
 
     def teardown(self, stage: str) -> None:
         self._helpers.clear()
-        if stage == "fit":  # as it is when loaded, so that both round alike
+        if stage == "fit" and self._bundled:  # as it is when loaded, so that both round alike
             self.network.to(memory_format=torch.contiguous_format)
 
-    def training_step(self, batch: ImageBatch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        batch = self.numbered(batch)
         x = augment(batch.images, self.hparams["shift"], self.hparams["flip"])
         if self._attack is not None:
             x = self._attacked(self._attack, x, batch.labels)
         return self.log_loss(F.cross_entropy(self._training_logits(x), batch.labels), batch)
 
     def _training_logits(self, x: Tensor) -> Tensor:
-        if not x.is_cuda or type(self).forward is not ClassifierModule.forward:
+        if not x.is_cuda or not self._bundled:
             return self(x)
         x, trainer = self.normalize(x).contiguous(memory_format=torch.channels_last), self.trainer
         # DDP's hooks and gradients that accumulate need the passes as they are.
@@ -102,12 +182,14 @@ class ClassifierModule(Module):
             super().backward(loss, *args, **kwargs)
 
     def _attacked(self, attack: Attack, x: Tensor, y: Tensor) -> Tensor:
-        attack = replace(attack, seed=derive_seed(attack.seed, self.data.seed, self.global_step))
+        attack = replace(attack, seed=derive_seed(attack.seed, self.seed, self.global_step))
+        modes = [(module, module.training) for module in self.network.modules()]
         self.network.eval()  # the attack's passes must not enter batch norm's statistics
         if "target" not in self._helpers:
             self._helpers["target"] = Classifier(self.forward)
         found = run_stacked([attack], self._helpers["target"], x, y, trusted=True)[0].images
-        self.network.train()
+        for module, training in modes:
+            module.training = training
         return x.lerp(found, min(1, 3 * self.global_step / self.trainer.estimated_stepping_batches))
 
     def measure(self, batch: ImageBatch) -> dict[str, Tensor]:
@@ -115,7 +197,7 @@ class ClassifierModule(Module):
         loss = F.cross_entropy(logits, batch.labels, reduction="none")
         return {"loss": loss, "accuracy": logits.argmax(1) == batch.labels}
 
-    def predict_step(self, batch: ImageBatch, batch_idx: int) -> dict[str, Tensor]:
+    def predictions(self, batch: ImageBatch) -> dict[str, Tensor]:
         confidence, prediction = self(batch.images).float().softmax(1).max(1)
         return {"label": batch.labels, "prediction": prediction, "confidence": confidence}
 

@@ -1,31 +1,75 @@
 """What the modules that train detectors share."""
 
+from typing import Any
+
 import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 
 from advjury.callbacks import AgreeCallback
+from advjury.datamodules.attacker import Attacker
 from advjury.detectors.aggregation import agree_log_odds
+from advjury.errors import InputError
 from advjury.lightning_modules.base import Module
 from advjury.support.chunks import by_version
-from advjury.support.records import AttackedBatch
+from advjury.support.records import ImageBatch, LogitBatch
 
 
 class DetectingModule(Module):
-    """Offers its detectors to an `AgreeCallback`, and predicts with them."""
+    """Offers its detectors to an `AgreeCallback`, and predicts with them.
+
+    Its batches come attacked from an `AttackedDataModule`, or it attacks them with its `attacks`.
+    """
+
+    def __init__(self, classifier: Any = None, attacks: Any = None) -> None:
+        super().__init__(classifier)
+        self._attacker = None if attacks is None else Attacker(attacks)
+
+    @property
+    def attacker(self) -> Attacker:
+        """The datamodule's, or else its own."""
+        attacker = getattr(self._datamodule, "attacker", self._attacker)
+        if attacker is None:
+            raise InputError(
+                f"{type(self).__name__} needs attacked images. Give it `classifier` and `attacks`, "
+                "or an AttackedDataModule."
+            )
+        return attacker
 
     def detector_log_odds(self, images: Tensor) -> dict[str, Tensor]:
         """Each detector's log-odds [N] for images [N, C, H, W]."""
         raise NotImplementedError
 
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return self.detector_log_odds(images)
+
     def configure_callbacks(self) -> list[Callback]:
         given = getattr(self.trainer, "callbacks", [])
         return [] if any(isinstance(own, AgreeCallback) for own in given) else [AgreeCallback()]
 
-    def predict_step(self, batch: AttackedBatch, batch_idx: int) -> dict[str, Tensor]:
+    def training_batch(self, batch: Any, batch_idx: int) -> Any:
+        """`batch`, attacked unless it is already."""
+        if not isinstance(batch := self.numbered(batch), ImageBatch):
+            return batch
+        place = self.seed, self.current_epoch, batch_idx
+        return self.attacker.training(self.classifier, batch, *place)
+
+    def attacked(self, batch: Any) -> list[Any]:
+        """An evaluation `batch` under each group that it has not met."""
+        if isinstance(batch, LogitBatch):
+            return [batch]
+        groups = (group.seeded(self.seed) for group in self.attacker.suite.groups)
+        return [self.attacker.evaluation(self.classifier, batch, group) for group in groups]
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """The callback does the work."""
+
+    def predictions(self, batch: Any) -> dict[str, Tensor]:
         """`fooled` and each detector's probability [N, 1 + A]: the clean image, then its variants."""
-        scores = by_version(self.detector_log_odds, batch.images[:, None], batch.variants)
+        groups = self.attacked(batch)
+        variants = (own.variants for own in groups)
+        scores = by_version(self.detector_log_odds, batch.images[:, None], *variants)
         if len(scores) > 1:
             scores["agree"] = agree_log_odds(torch.stack(list(scores.values()), -1))
-        fooled = torch.cat([~batch.correct[:, None], batch.fooled], 1)
+        fooled = torch.cat([~groups[0].correct[:, None], *(own.fooled for own in groups)], 1)
         return {"fooled": fooled} | {name: z.double().sigmoid() for name, z in scores.items()}

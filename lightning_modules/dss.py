@@ -1,6 +1,8 @@
 """DSS as a LightningModule: features over the epoch, logistic regression at its end."""
 
+import copy
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
@@ -11,11 +13,11 @@ from advjury.detectors.jury import Jury
 from advjury.errors import require
 from advjury.evaluation.protocols import example_rows, feature_columns, joined_examples
 from advjury.evaluation.tables import FeatureTable
+from advjury.lightning_modules.base import UNSAVED
 from advjury.lightning_modules.detecting import DetectingModule
 from advjury.lightning_modules.inpainter import InpainterModule
 from advjury.networks import Inpainter
 from advjury.support import ranks
-from advjury.support.records import AttackedBatch
 from advjury.support.storage import fingerprint
 
 
@@ -26,32 +28,38 @@ class DSSModule(DetectingModule):
     the classifier was not trained on.
 
     Args:
-        inpainter: A checkpoint of `InpainterModule`. Its weights become part of this module, so
-            only fitting needs the file.
+        inpainter: An `InpainterModule` or its checkpoint. Its weights become part of this module,
+            so only fitting needs it.
         loops: n of Algorithm 1.
         ratio: r, the share of elements disrupted in each loop.
         norms: Every distance is measured in each of these.
         space: Use the distances in `pixel` space, in `logit` space, or `both`.
         c: The head's inverse regularisation strength.
+        classifier: A module, a checkpoint or `classifier:`'s settings. With `attacks`, a suite, it
+            stands in for an `AttackedDataModule`.
     """
 
     network: DSS
 
     def __init__(
         self,
-        inpainter: str | None = None,
+        inpainter: Any = None,
         loops: int = 5,
         ratio: float = 0.03,
         norms: Sequence[str | float] = ("1", "2"),
         space: Literal["both", "pixel", "logit"] = "both",
         c: float = 1.0,
+        classifier: Any = None,
+        attacks: Any = None,
     ) -> None:
-        super().__init__()
-        self.save_hyperparameters(logger=False, ignore="inpainter")
+        super().__init__(classifier, attacks)
+        self.save_hyperparameters(logger=False, ignore=("inpainter", *UNSAVED))
         self.automatic_optimization = False
         self._inpainter: tuple[Any] | None = None  # in a tuple, so that it is no child
+        if isinstance(inpainter, str | Path):
+            inpainter = InpainterModule.load_from_checkpoint(inpainter)
         if inpainter is not None:
-            self._inpainter = (InpainterModule.load_from_checkpoint(inpainter).network,)
+            self._inpainter = (copy.deepcopy(getattr(inpainter, "network", inpainter)),)
         self._rows = ranks.GroupedRows()
         self._collecting = False
         # DDP refuses a module with nothing to train.
@@ -73,7 +81,7 @@ class DSSModule(DetectingModule):
         return {"inpainter": fingerprint([own.state_dict() for own in self._inpainter or ()])}
 
     def adopt(self, about: dict[str, Any]) -> None:
-        self.build(about["shape"], about["classes"])
+        super().adopt(about)
         self.network.inpainter = Inpainter(*about["inpainter"]).eval().requires_grad_(False)
         self._inpainter = (self.network.inpainter,)
 
@@ -84,7 +92,8 @@ class DSSModule(DetectingModule):
         super().on_train_start()
         require(self._inpainter, "Fitting DSS needs `inpainter`, a checkpoint of InpainterModule.")
 
-    def training_step(self, batch: AttackedBatch | FeatureTable, batch_idx: int) -> None:
+    def training_step(self, batch: Any, batch_idx: int) -> None:
+        batch = self.training_batch(batch, batch_idx)
         if isinstance(batch, FeatureTable):
             (features,) = batch.values.values()
             rows = example_rows(features, batch.fooled, batch.harmless)
@@ -92,7 +101,7 @@ class DSSModule(DetectingModule):
             with torch.no_grad():
                 found = feature_columns(Jury({"dss": self.network}), self.classifier, batch)
             rows = example_rows(found["values/dss"], batch.fooled, found["harmless"])
-            keep = batch.correct | self.attacked_data.train_suite.keep_misclassified
+            keep = batch.correct | self.attacker.train_suite.keep_misclassified
             rows["counts"] &= keep[:, None]
         self._rows[batch.group].add(batch.ids, rows)
         self._collecting = True
@@ -114,9 +123,10 @@ class DSSModule(DetectingModule):
             self._collecting = False
 
     def detector_log_odds(self, images: Tensor) -> dict[str, Tensor]:
-        if self.trainer.sanity_checking:
+        if self._trainer is not None and self.trainer.sanity_checking:
             return {}
-        return {"dss": self.network.log_odds(self.network.features(self.classifier, images))}
+        features = self.network.features(self.classifier.to(images.device), images)
+        return {"dss": self.network.log_odds(features)}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

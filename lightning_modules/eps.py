@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -24,6 +25,8 @@ class EPSModule(Module):
         depth: How many hidden layers.
         steps: Times are drawn from [0.001, steps / 1000]. It should cover the detector's `steps`.
     """
+
+    any_classes = True
 
     def __init__(
         self,
@@ -48,17 +51,15 @@ class EPSModule(Module):
         """An unfitted detector around a frozen copy of the network."""
         return EPS(copy.deepcopy(self.network), self.hparams["steps"])
 
-    def training_step(self, batch: ImageBatch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        batch = self.numbered(batch)
         return self.log_loss(self._errors(batch.images, self.current_epoch).mean(), batch)
 
     def measure(self, batch: ImageBatch) -> dict[str, Tensor]:
         return {"loss": self._errors(batch.images)}
 
-    def predict_step(self, batch: ImageBatch, batch_idx: int) -> dict[str, Tensor]:
-        return self.measure(batch)
-
     def _errors(self, x: Tensor, epoch: int | None = None) -> Tensor:
-        draws = Draws.for_images(x, "diffusion", self.data.seed, epoch)
+        draws = Draws.for_images(x, "diffusion", self.seed, epoch)
         t = (1 + (self.hparams["steps"] - 1) * draws.fork("time").uniform()) / 1000
         noise = draws.normal(*x.shape[1:])
         predicted = self.network(diffuse(x, t, noise), TIME_LABELS * t)

@@ -1,6 +1,8 @@
 """Training DSS's inpainter."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +10,11 @@ from torch import Tensor, nn
 from advjury.callbacks.dashboards import log_images
 from advjury.errors import require
 from advjury.lightning_modules.base import Module, Optimizer, Schedule
-from advjury.networks import Inpainter
+from advjury.networks import Classifier, Inpainter
 from advjury.support.randomness import Draws
 from advjury.support.records import ImageBatch
 from advjury.support.runtime import per_row
+from advjury.support.storage import read_checkpoint
 
 
 class InpainterModule(Module):
@@ -29,6 +32,8 @@ class InpainterModule(Module):
         noise: Training inputs get uniform noise of up to this size, and the targets stay clean.
             The generated image is then also denoised, which DSS's distances pick up.
     """
+
+    any_classes = True
 
     def __init__(
         self,
@@ -53,7 +58,24 @@ class InpainterModule(Module):
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
         return Inpainter(shape[0], self.hparams["width"], self.hparams["levels"])
 
-    def training_step(self, batch: ImageBatch, batch_idx: int) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        """The generated images [N, C, H, W], where `mask` is false in the holes."""
+        return self.network(x, mask)
+
+    @classmethod
+    def for_run(cls, checkpoint_path: Path, classifier: Classifier | None) -> Self:
+        """A checkpoint of `DSSModule` lends its inpainter."""
+        checkpoint = read_checkpoint(checkpoint_path)
+        about = checkpoint.get("advjury", {}) if isinstance(checkpoint, dict) else {}
+        if "inpainter" not in about:
+            return super().for_run(checkpoint_path, classifier)
+        module = cls(*about["inpainter"][1:]).build(about["shape"], about["classes"])
+        state, prefix = checkpoint["state_dict"], "network.inpainter."
+        module.network.load_state_dict({k: state[prefix + k] for k in module.network.state_dict()})
+        return module
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        batch = self.numbered(batch)
         x = batch.images
         mask = self._mask(x, self.current_epoch)
         radius = self.hparams["noise"] * per_row(torch.rand(len(x), device=x.device), x)
@@ -65,21 +87,18 @@ class InpainterModule(Module):
         mask = self._mask(batch.images)
         return self._errors(batch.images, mask, self.network(batch.images, mask))
 
-    def validation_step(self, batch: ImageBatch, batch_idx: int) -> None:
-        super().validation_step(batch, batch_idx)
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        super().validation_step(batch, batch_idx, dataloader_idx)
         if batch_idx == 0 and self.trainer.is_global_zero and not self.trainer.sanity_checking:
-            x = batch.images[:8]
+            x = batch[0][:8]
             mask = self._mask(x)
             restored = torch.where(mask, x, self.network(x, mask).float())
             rows = torch.stack([x, torch.where(mask, x, 0.5), restored])
             log_images(self.loggers, "restorations", rows, self.global_step)
 
-    def predict_step(self, batch: ImageBatch, batch_idx: int) -> dict[str, Tensor]:
-        return self.measure(batch)
-
     def _mask(self, x: Tensor, epoch: int | None = None) -> Tensor:
         """True where known [N, C, H, W]. Each image has its own share of holes."""
-        draws = Draws.for_images(x, "holes", self.data.seed, epoch)
+        draws = Draws.for_images(x, "holes", self.seed, epoch)
         low, high = self.hparams["min_holes"], self.hparams["max_holes"]
         share = per_row(low + (high - low) * draws.fork("share").uniform(), x)
         noise = draws.uniform(*x.shape[1:])

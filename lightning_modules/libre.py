@@ -10,7 +10,7 @@ from torch import Tensor
 
 from advjury.detectors import LiBRe
 from advjury.errors import require
-from advjury.lightning_modules.base import Module, Optimizer, Schedule
+from advjury.lightning_modules.base import UNSAVED, Module, Optimizer, Schedule
 from advjury.networks import Classifier
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block
@@ -24,7 +24,7 @@ class LiBReModule(Module):
 
     The loss is the cross-entropy of a random candidate for each image, plus max(0, margin − u) on
     noisy copies of half the batch; u is the mean squared difference of two candidates' outputs.
-    The classifier is the datamodule's, unless `starting_from` gave one. No attack is used.
+    No attack is used.
 
     Args:
         candidates: How many copies of the block.
@@ -33,6 +33,7 @@ class LiBReModule(Module):
         eps: The uniform noise's radius is drawn from [eps / 2, 2·eps].
         shared_lr: The learning rate outside the block. 0 freezes those layers, which is faster.
         lr: The candidates' learning rate.
+        classifier: A module, a checkpoint or `classifier:`'s settings; by default the datamodule's.
     """
 
     network: CandidateNetwork
@@ -49,25 +50,16 @@ class LiBReModule(Module):
         momentum: float = 0.9,
         weight_decay: float = 1e-4,
         schedule: Schedule = "cosine",
+        classifier: Any = None,
     ) -> None:
-        super().__init__()
+        super().__init__(classifier)
         require(candidates >= 2, f"candidates must be at least 2, not {candidates}.")
         require(margin > 0 and eps > 0, f"margin and eps must be above 0, not {margin} and {eps}.")
         require(shared_lr >= 0, f"shared_lr must be at least 0, not {shared_lr}.")
-        self.save_hyperparameters(logger=False)
-        self._given: list[Classifier] = []  # in a list, so that it is no submodule
-
-    def starting_from(self, classifier: Classifier) -> Self:
-        """Tune a copy of `classifier`. A datamodule of clean images then suffices."""
-        self._given = [Classifier.of(classifier)]
-        return self
+        self.save_hyperparameters(logger=False, ignore=UNSAVED)
 
     def inputs(self) -> dict[str, str]:
         return {"classifier": self.classifier.fingerprint()} if self._given else {}
-
-    @property
-    def classifier(self) -> Classifier:
-        return self._given[0] if self._given else super().classifier
 
     def make_network(self, shape: Sequence[int], classes: int) -> CandidateNetwork:
         classifier = self.classifier
@@ -98,7 +90,8 @@ class LiBReModule(Module):
             optimizer.add_param_group({"params": shared, "lr": self.hparams["shared_lr"]})
         return super().scheduled(optimizer)
 
-    def training_step(self, batch: ImageBatch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        batch = self.numbered(batch)
         x, epoch = batch.images, self.current_epoch
         errors = F.cross_entropy(self._logits(x, epoch), batch.labels)
         shortfall = self._shortfall(x[: (len(x) + 1) // 2], epoch).mean()
@@ -111,9 +104,6 @@ class LiBReModule(Module):
             "accuracy": (logits.argmax(1) == batch.labels).float(),
             "shortfall": shortfall,
         }
-
-    def predict_step(self, batch: ImageBatch, batch_idx: int) -> dict[str, Tensor]:
-        return self.measure(batch)
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -131,16 +121,13 @@ class LiBReModule(Module):
             checkpoint_path, map_location, classifier=classifier, **changes
         )
 
-    def _classifier_hash(self) -> str:
-        return self.classifier.fingerprint()
-
     def _logits(self, x: Tensor, epoch: int | None = None) -> Tensor:
-        draws = Draws.for_images(x, "candidate", self.data.seed, epoch)
+        draws = Draws.for_images(x, "candidate", self.seed, epoch)
         return self.network(x, draws.integers(self.network.count)[None])[0].float()
 
     def _shortfall(self, x: Tensor, epoch: int | None = None) -> Tensor:
         """max(0, margin − u) [N] on a noisy copy of each image."""
-        draws, count = Draws.for_images(x, "noise", self.data.seed, epoch), self.network.count
+        draws, count = Draws.for_images(x, "noise", self.seed, epoch), self.network.count
         radius = self.hparams["eps"] * (0.5 + 1.5 * draws.fork("radius").uniform(1, 1, 1))
         noisy = (x + radius * (2 * draws.uniform(*x.shape[1:]) - 1)).clamp(0, 1)
         first = draws.fork("first").integers(count)

@@ -16,7 +16,7 @@ from advjury.detectors.jury import Jury
 from advjury.detectors.shallow import shallow_network
 from advjury.detectors.target import JuryTarget
 from advjury.errors import require
-from advjury.lightning_modules.base import Optimizer, Schedule
+from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
 from advjury.lightning_modules.detecting import DetectingModule
 from advjury.support.records import LogitBatch
 from advjury.support.settings import build, parse_number
@@ -77,6 +77,8 @@ class ShallowModule(DetectingModule):
 
     Args:
         width: Of the two hidden layers.
+        classifier: A module, a checkpoint or `classifier:`'s settings. With `attacks`, a suite with
+            all four losses, it stands in for an `AttackedDataModule`.
     """
 
     network: nn.ModuleDict
@@ -90,10 +92,12 @@ class ShallowModule(DetectingModule):
         momentum: float = 0.0,
         weight_decay: float = 5e-4,
         schedule: Schedule = "constant",
+        classifier: Any = None,
+        attacks: Any = None,
     ) -> None:
-        super().__init__()
+        super().__init__(classifier, attacks)
         require(width >= 1, f"width must be at least 1, not {width}.")
-        self.save_hyperparameters(logger=False)
+        self.save_hyperparameters(logger=False, ignore=UNSAVED)
         self._arms: dict[tuple[str, str], list[int]] = {}
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
@@ -108,7 +112,7 @@ class ShallowModule(DetectingModule):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        groups = self.attacked_data.train_suite.groups
+        groups = self.attacker.train_suite.groups
         for loss in LOSSES:
             for group in groups:
                 losses = [getattr(arm, "loss", None) for arm in group.arms.values()]
@@ -118,7 +122,8 @@ class ShallowModule(DetectingModule):
                 f"No training attack has the loss '{loss}'. Give one `loss: [ace, kl, fr, gini]`.",
             )
 
-    def training_step(self, batch: LogitBatch, batch_idx: int) -> Tensor:
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        batch = self.training_batch(batch, batch_idx)
         losses = self._losses(batch)
         self.log_dict(
             {f"train/{name}/loss": v for name, v in losses.items()}, batch_size=len(batch)
@@ -129,7 +134,7 @@ class ShallowModule(DetectingModule):
     def detector_log_odds(self, images: Tensor) -> dict[str, Tensor]:
         """Each detector's log-odds [N] for images [N, C, H, W]."""
         jury = Jury(self.detectors())
-        features = jury.extract(jury.observe(self.classifier, images))
+        features = jury.extract(jury.observe(self.classifier.to(images.device), images))
         return {name: own[:, 0] for name, own in features.items()}
 
     def _losses(self, batch: LogitBatch) -> dict[str, Tensor]:

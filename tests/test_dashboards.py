@@ -12,10 +12,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
+import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-import wandb
 from advjury.experiment import loggers
 from advjury.lightning_modules.base import Module
 from tests.helpers import command, free_port, read_csv, signal_at, smoke

@@ -15,6 +15,7 @@ from advjury.datamodules import Data
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
 from advjury.datamodules.splits import SPLITS
+from advjury.datamodules.workers import Reader
 from advjury.errors import InputError
 from advjury.support import ranks
 from tests.helpers import write_shapes
@@ -122,8 +123,10 @@ def test_ranks_cover_the_images_in_equally_many_steps(count, world, tmp_path, mo
     training, evaluation = [], []
     for rank in range(world):
         monkeypatch.setattr(ranks, "rank", lambda rank=rank: rank)
-        training.append([b.ids.tolist() for b in TrainingBatches(images, 16, 0, lambda: (0, 0))])
-        evaluation.append([b.ids.tolist() for b in EvaluationBatches(images, 16)])
+        training.append(
+            [b.ids.tolist() for b in TrainingBatches(images, 16, 0, lambda: (0, 0), Reader())]
+        )
+        evaluation.append([b.ids.tolist() for b in EvaluationBatches(images, 16, Reader())])
     for dealt in (training, evaluation):
         assert len({len(batches) for batches in dealt}) == 1
         assert {i for batch in itertools.chain(*dealt) for i in batch} == set(images.ids.tolist())

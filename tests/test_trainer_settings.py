@@ -189,3 +189,10 @@ def test_a_repeat_can_vary_the_recipe():
         {"gradient_clip_val": 1},
         {"gradient_clip_val": 2},
     ]
+
+
+def test_a_changed_recipe_trains_again(smoke_copy, capsys):
+    assert command(*smoke(smoke_copy, "trainer.gradient_clip_val=0.5")) == 0
+    assert (
+        "classifier: redoing, because trainer.gradient_clip_val changed" in capsys.readouterr().out
+    )

@@ -2,10 +2,8 @@
 
 import functools
 import inspect
-import random
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -19,7 +17,7 @@ from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.support.identity import identify
 from advjury.support.imports import import_object
-from advjury.support.randomness import derive_seed
+from advjury.support.randomness import derive_seed, seeded
 from advjury.support.settings import parse_number, plain
 
 
@@ -81,7 +79,7 @@ class Custom(Attack):
         x, normalize = problem.x, problem.classifier.normalize
         statistics = (normalize.mean, normalize.std) if normalize.active else ()
         model = Classifier(problem.classifier.model, *statistics)
-        with _seeded(derive_seed(problem.draws.keys.tolist()), x.device), torch.enable_grad():
+        with seeded(derive_seed(problem.draws.keys.tolist()), x.device), torch.enable_grad():
             found = self._bound(model)(x.clone(), problem.y.clone())
         if isinstance(found, np.ndarray):
             found = torch.from_numpy(found.copy())
@@ -129,24 +127,6 @@ def as_attack(arm: Any) -> Attack:
 def _positional(function: Callable[..., Any]) -> int:
     kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
     return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    accelerators = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type):
-        try:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            torch.default_generator.manual_seed(seed)
-            for accelerator in accelerators:
-                state = torch.Generator(accelerator).manual_seed(seed).get_state()
-                torch.get_device_module(accelerator).set_rng_state(state, accelerator)
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
 
 def _name(value: Any) -> str:

@@ -16,6 +16,7 @@ from advjury.errors import InputError, require
 from advjury.experiment.parsing import importable, short_error
 from advjury.experiment.single import SingleRun
 from advjury.experiment.trainer_settings import HARDWARE, TrainerSettings
+from advjury.lightning_modules.base import UNSAVED
 from advjury.support.settings import merge
 from advjury.support.storage import safe_name
 from advjury.support.yaml_files import read_yaml
@@ -30,6 +31,7 @@ _INCIDENTAL = (
     "strategy",
     *HARDWARE,
 )
+_READING = ("data_dir", "num_workers")
 _BASES: dict[str, Any] = {"model": LightningModule, "data": LightningDataModule}
 
 
@@ -137,8 +139,12 @@ def _take(arguments: list[str], pattern: str) -> tuple[list[tuple[str, str]], li
 
 
 def _settings(section: dict[str, Any]) -> dict[str, Any]:
+    """What decides the weights. An option that is off does not, nor where or how images are read."""
     own = dict(section.get("init_args", {}))
-    if isinstance(own.get("images"), dict):  # the images count, wherever they are kept
-        own["images"] = {key: value for key, value in own["images"].items() if key != "data_dir"}
+    if isinstance(own.get("images"), dict):
+        own["images"] = {key: value for key, value in own["images"].items() if key not in _READING}
     own.pop("cache_dir", None)
+    if section["class_path"].startswith("advjury."):
+        off = {key for key in (*UNSAVED, "transform", "datamodule") if own.get(key) is None}
+        own = {key: value for key, value in own.items() if key not in (*off, *_READING)}
     return {"class": section["class_path"]} | own

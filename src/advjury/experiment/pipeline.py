@@ -36,8 +36,7 @@ class Pipeline(Plan):
             fitting = Fitting(features, self.roster, self.fitted_once(jury), self.mixture)
             fitting.run()
 
-            spec = self.classifier.saved.spec(experiment.data)
-            guard = make_guard(fitting, self.candidates(jury), self.guard, spec)
+            guard = make_guard(fitting, self.candidates(jury), self.guard, self.classifier.spec)
 
             suites = []
             for evaluation in self.evaluations:

@@ -19,7 +19,6 @@ from advjury.experiment.stages.guard import MOST_NATURALS, GuardSettings
 from advjury.experiment.stages.train import ClassifierSection, trainings
 from advjury.experiment.trainer_settings import read_trainer
 from advjury.guard.guard import conformal_rank
-from advjury.networks import Classifier
 from advjury.support.settings import build, plain
 
 
@@ -120,12 +119,7 @@ class Plan:
 
     def _rehearse(self) -> None:
         """Put untrained networks together as the trained ones will be, to meet any error now."""
-        data, given, saved = self.experiment.data, self.classifier.given, self.classifier.saved
-        classifier = (
-            given[0]
-            if given
-            else Classifier(self.classifier.untrained(None), saved.mean, saved.std)
-        )
+        data, given, classifier = self.experiment.data, self.classifier.given, self.classifier.first
         conformal_rank(min(len(data["calibration"]), MOST_NATURALS), self.guard.false_alarm_rate)
         networks = {name: own.untrained(classifier) for name, own in self.trainings.items()}
         jury = self.roster.assemble(networks)

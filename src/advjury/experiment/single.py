@@ -11,12 +11,14 @@ from advjury.callbacks.checkpointing import LAST, PREVIOUS, Checkpointing
 from advjury.callbacks.writers import PredictionWriter
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.cache import precision_key
+from advjury.datamodules.images import own_images
 from advjury.errors import InputError
 from advjury.experiment.folder import Stage
 from advjury.experiment.loggers import RUN_ID
 from advjury.experiment.runner import Runner, running
 from advjury.experiment.stages.train import module_inputs
 from advjury.experiment.trainer_settings import TrainerSettings
+from advjury.lightning_modules import Module
 from advjury.support import ranks
 from advjury.support.identity import identify
 from advjury.support.storage import file_hash, read_checkpoint, write_bytes
@@ -43,6 +45,8 @@ class SingleRun:
         if command == "fit":
             self.trainer.check(self.module)
         uses = {"fit": ("train", "val"), "validate": ("val",)}.get(command, ("test",))
+        if isinstance(self.module, Module) and (images := own_images(self.data)):
+            self.module.look_at(images)
         inputs = self.data.inputs(*uses) if isinstance(self.data, ImageDataModule) else {}
         inputs |= module_inputs(self.module)
         if not type(self.data).__module__.startswith("advjury."):
@@ -57,7 +61,8 @@ class SingleRun:
             )
         seconds = self.checkpoint_seconds
         with running(self.out, self.trainer, self.logger, self.settings, seconds) as runner:
-            if isinstance(self.data, AttackedDataModule):  # its precision depends on the device
+            if isinstance(self.data, AttackedDataModule) and self.data.inner is None:
+                # Its precision depends on the device.
                 classifier = self.data.classifier.to(runner.hardware.device)
                 inputs |= precision_key(classifier, self.data.images.shape)
             if command == "fit":

@@ -2,7 +2,11 @@
 
 import hashlib
 import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +25,25 @@ def generators(device: torch.device) -> list[torch.Generator]:
     """torch's global generators that work on `device` draws from."""
     own = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
     return [torch.default_generator, *own]
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch's, NumPy's and Python's global generators for other people's code, for a block."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        try:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            for accelerator in accelerators:
+                state = torch.Generator(accelerator).manual_seed(seed).get_state()
+                torch.get_device_module(accelerator).set_rng_state(state, accelerator)
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
 
 def _mix(state: Tensor) -> Tensor:

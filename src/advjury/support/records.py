@@ -1,6 +1,7 @@
 """The batches that flow from datamodules to modules and callbacks."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,8 +29,21 @@ class _Batch:
         return dataclasses.replace(self, **moved)
 
 
+class _Pair:
+    """As in a plain batch, `x, y = batch` gives the clean images and their labels."""
+
+    images: Tensor
+    labels: Tensor
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.images, self.labels))
+
+    def __getitem__(self, place: int) -> Tensor:
+        return (self.images, self.labels)[place]
+
+
 @dataclass
-class ImageBatch(_Batch):
+class ImageBatch(_Batch, _Pair):
     """Clean images."""
 
     images: Tensor
@@ -59,7 +73,7 @@ class LogitBatch(_Batch):
 
 
 @dataclass
-class AttackedBatch(LogitBatch):
+class AttackedBatch(LogitBatch, _Pair):
     """N images with their variants under the A attacks of one group."""
 
     images: Tensor

@@ -118,11 +118,15 @@ class Features:
         collectors: list[TableCollector] = []  # until it is saved, since it holds the whole table
 
         def extract(stage: Stage) -> None:
-            collectors.append(TableCollector(group))
-            self._test(stage, jury.subset(jury.members), data, collectors[0])
+            ids, seconds = data.selection("test").ids.tolist(), self.runner.checkpoint_seconds
+            collectors.append(collector := TableCollector(group, ids[0], stage.folder, seconds))
+            data.done = collector.resume()
+            if not set(data.done) >= set(ids):
+                self._test(stage, jury.subset(jury.members), data, collector)
+            collector.finish()
 
         def save(stage: Stage) -> None:
-            collectors.pop().table.save(stage.folder / _FEATURES)
+            collectors.pop().save(stage.folder / _FEATURES)
 
         stage = Stage(("features", *name, group.name), settings, inputs, [_FEATURES], extract, save)
         return FeatureJob(self.runner.open(stage), data)

@@ -22,6 +22,7 @@ from advjury.experiment.stages.train import Training
 from advjury.support.storage import fingerprint
 
 _SCORES = "scores.safetensors"
+_UNKNOWN: Arm = {}  # a checkpoint does not say which attacks it learnt from
 
 Scored = tuple[Jury, FeatureTable, Mapping[str, Tensor]]
 
@@ -137,8 +138,9 @@ class Scoring:
     ) -> dict[str, Any]:
         def trained_on(name: str) -> list[Arm]:
             needs = self.fitting.roster.entries[name].spec.trained_network
-            attacks = needs and self.trainings[needs.section].attacks
-            return describe_arms(attacks.all) if attacks else []
+            if not (needs and (training := self.trainings[needs.section]).attacks):
+                return []
+            return [_UNKNOWN] if training.checkpoint else describe_arms(training.attacks.all)
 
         def learnt(name: str) -> list[Arm]:
             members = jury.members_of(name)
@@ -167,6 +169,8 @@ class Scoring:
 
 def _relation(tested: Sequence[Arm], fitted: Sequence[Arm]) -> str:
     """The `fitted_on` column: how the attacks that a detector learnt from relate to a group's."""
+    if _UNKNOWN in fitted:
+        return "unknown attacks"
     if not fitted:
         return "no attack"
     group, known = (

@@ -1,6 +1,6 @@
 """The stages that train a network."""
 
-import dataclasses
+import copy
 import inspect
 import math
 import pkgutil
@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, cast
 
 from torch import nn
@@ -15,6 +16,8 @@ from torch import nn
 from advjury.attacks import Group, Suite
 from advjury.datamodules import AttackedDataModule, ImageDataModule, SavedClassifier
 from advjury.datamodules.cache import precision_key
+from advjury.datamodules.images import as_transform
+from advjury.datamodules.sources import find_file
 from advjury.detectors.registry import CLASSES
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import Experiment
@@ -22,10 +25,13 @@ from advjury.experiment.folder import Stage
 from advjury.experiment.roster import Roster
 from advjury.experiment.runner import Runner
 from advjury.lightning_modules import ClassifierModule, Module
+from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import Classifier
+from advjury.networks.loading.models import ModelSpec
 from advjury.networks.precision import FallbackWarning
 from advjury.support.identity import identify
-from advjury.support.settings import arguments, build
+from advjury.support.settings import arguments, build, plain
+from advjury.support.storage import fingerprint, read_checkpoint
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class Length:
     batch_size: int = 128
     images: int | None = None
     validations: int = 10
+    transform: Any = None
+    checkpoint: str | None = None
 
     def __post_init__(self) -> None:
         sizes = (
@@ -45,6 +53,7 @@ class Length:
             1 if self.images is None else self.images,
         )
         require(min(sizes) >= 1, "epochs, batch_size, images and validations must be at least 1.")
+        as_transform(self.transform)
 
 
 class Training:
@@ -66,6 +75,7 @@ class Training:
         self._section = getattr(experiment, name, section) or {}
         require(isinstance(self._section, Mapping), f"{name} must hold `key: value` settings.")
         known = [key for reader in self._readers() for key in inspect.signature(reader).parameters]
+        known = [key for key in known if key not in ("classifier", "attacks")]  # the run's own
         for key in self._section.keys() - known:
             raise InputError(f"In {name}: {unknown('key', key, known)}")
         self.length = build(Length, self._part(Length), name)
@@ -74,8 +84,19 @@ class Training:
         )
 
     @cached_property
+    def checkpoint(self) -> Path | None:
+        """The file that stands in for training."""
+        name, folder = self.length.checkpoint, Path(self.experiment.data.data_dir).expanduser()
+        return None if name is None else find_file(name, folder)
+
+    @cached_property
     def arguments(self) -> dict[str, Any]:
         """The module's."""
+        if self.checkpoint:
+            saved = read_checkpoint(self.checkpoint)
+            saved = saved.get("hyper_parameters", {}) if isinstance(saved, dict) else {}
+            defaults = arguments(self.kind, {}, self.name)
+            return defaults | {key: saved[key] for key in (defaults.keys() & saved) - {*UNSAVED}}
         return arguments(self.kind, self._part(self.kind), self.name)
 
     @cached_property
@@ -84,18 +105,32 @@ class Training:
 
     def settings(self) -> dict[str, Any]:
         """All in this section that decides the weights."""
-        settings = self.arguments | dataclasses.asdict(self.length)
-        del settings["validations"]
-        if settings.get("attack", ...) is None:  # an option that is off is no part of the key
-            del settings["attack"]
+        if self.checkpoint:
+            return {"checkpoint": self.length.checkpoint}
+        sizes = {name: getattr(self.length, name) for name in ("epochs", "batch_size", "images")}
+        # An option that is off is no part of the key.
+        optional = ("attack", *UNSAVED) if self.kind.__module__.startswith("advjury.") else ()
+        settings = {k: v for k, v in self.arguments.items() if v is not None or k not in optional}
+        settings = plain(settings) | sizes
         return settings | (self.attacks.first.describe() if self.attacks else {})
 
     def untrained(self, classifier: Classifier | None) -> nn.Module:
         """The network as it starts, so that settings can be tried before any training."""
+        if self.checkpoint:
+            return self._built(self.kind.for_run(self.checkpoint, classifier), None).network
         return self._built(build(self.kind, self.arguments, self.name), classifier).network
 
     def run(self, runner: Runner, classifier: Classifier | None = None) -> str:
         """Train `self.module` or load what was trained, and return the stage's result."""
+        if self.checkpoint:
+            vars(self)["module"] = self.kind.for_run(self.checkpoint, classifier)
+            require(
+                classifier is None
+                or self.module.trained_against in (None, classifier.fingerprint()),
+                f"'{self.checkpoint}' was trained against another classifier. Give the run that "
+                "classifier, or train it again.",
+            )
+            return fingerprint(self.module.state_dict())
         result = self._train(
             runner, classifier, self.place, self.attacks and self.attacks.first, {}
         )
@@ -125,6 +160,7 @@ class Training:
         # The last epoch is always among those that are validated.
         every = next(n for n in range(1, epochs + 1) if n >= least and epochs % n == 0)
         loop: dict[str, Any] = {"max_epochs": epochs, "check_val_every_n_epoch": every}
+        more = more | ({"trainer": runner.recipe} if runner.recipe else {})
         stage = Stage(
             place,
             self.settings() | {"seed": data.seed, "precision": runner.hardware.precision} | more,
@@ -139,7 +175,9 @@ class Training:
 
     def _built(self, module: Module, classifier: Classifier | None) -> Module:
         data = self.experiment.data
-        module = module if classifier is None else module.starting_from(classifier)
+        if classifier is not None and not module.any_classes:
+            module.starting_from(classifier)
+        module.look_at(data)
         return module.build(data.shape, data.classes, self.experiment.seed)
 
     def _data(self, classifier: Classifier | None, attacks: Group | None) -> ImageDataModule:
@@ -150,11 +188,18 @@ class Training:
             "eval_batch_size": experiment.batch_size,
             "train_images": self.length.images,
             "seed": experiment.seed,
+            "transform": self.length.transform,
         }
         if attacks is None:
             return ImageDataModule(**shared)
         shared |= {"remember_logits": True, "val_images": 2 * experiment.batch_size}
         return AttackedDataModule(classifier, Suite(self.name, (attacks,)), **shared)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    train: bool = False
+    """Train what the section names, starting from its weights."""
 
 
 class ClassifierSection(Training):
@@ -163,29 +208,45 @@ class ClassifierSection(Training):
     def __init__(self, experiment: Experiment) -> None:
         super().__init__("classifier", ClassifierModule, experiment)
         self.saved = build(SavedClassifier, self._part(SavedClassifier), self.name)
-        if not self.saved.given:
-            architecture = self.module.hparams["architecture"]
-            self.saved = dataclasses.replace(self.saved, architecture=architecture)
+        self.trains = build(_Choice, self._part(_Choice), self.name).train or not self.saved.given
+        vars(self)["checkpoint"] = None  # this section's is the `saved` one's
+        if self.trains and isinstance(self.saved.model, nn.Module):  # the caller's stays as it is
+            self._section = {**self._section, "model": copy.deepcopy(self.saved.model)}
+        if self.trains:
+            self._built(self.module, None)
 
     @cached_property
     def given(self) -> tuple[Classifier, float] | None:
         """The trained classifier that the section names, with its accuracy."""
-        return self._checked(self.saved.load(self.experiment.data)) if self.saved.given else None
+        return None if self.trains else self._checked(self.saved.load(self.experiment.data))
+
+    @property
+    def spec(self) -> ModelSpec:
+        """How to make the classifier again."""
+        return self._module.spec if self.trains else self.saved.spec(self.experiment.data)
+
+    @property
+    def first(self) -> Classifier:
+        """The given classifier, or the one that training starts from."""
+        return self.given[0] if self.given else self._module.frozen()
+
+    @property
+    def _module(self) -> ClassifierModule:
+        return cast(ClassifierModule, self.module)
 
     def trained(self, runner: Runner) -> tuple[Classifier, float]:
         """The one that the section trains, likewise."""
         self.run(runner)
-        assert isinstance(self.module, ClassifierModule)
-        return self._checked(self.module.frozen(self.saved.compile))
+        return self._checked(self._module.frozen(self.saved.compile))
 
     def _checked(self, classifier: Classifier) -> tuple[Classifier, float]:
         return classifier, self.saved.check_accuracy(classifier, self.experiment.data)
 
     def settings(self) -> dict[str, Any]:
-        return self.saved.describe() if self.saved.given else super().settings()
+        return super().settings() if self.trains else self.saved.describe()
 
     def _readers(self) -> list[Any]:
-        return [*super()._readers(), SavedClassifier]
+        return [*super()._readers(), SavedClassifier, _Choice]
 
 
 def trainings(experiment: Experiment, roster: Roster) -> dict[str, Training]:

@@ -1,0 +1,66 @@
+"""What has to be known of a user's own loader before the first step."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advjury.datamodules.splits import Data
+from advjury.errors import InputError, require
+from advjury.support import ranks
+from advjury.support.numbering import unpacked
+from advjury.support.randomness import seeded
+
+_LOOPS = {
+    "fit": "fit_loop",
+    "validate": "validate_loop",
+    "test": "test_loop",
+    "predict": "predict_loop",
+}
+
+
+def like(x: Tensor) -> Data:
+    """A data set of images `x` [N, C, H, W], on which a classifier can be tried."""
+    sizes: dict[str, Any] = dict.fromkeys(("fit", "calibration", "reference"), 0)
+    x = x.detach().float().cpu().clamp(0, 1)
+    labels = torch.zeros(len(x), dtype=torch.long, device="cpu")
+    return Data(
+        (x.permute(0, 2, 3, 1) if x.shape[3] < x.shape[1] else x, labels), held_out=len(x), **sizes
+    )
+
+
+def first_loader(trainer: Any, stage: str) -> Any:
+    """The one that `trainer` is about to go through."""
+    loader = getattr(trainer, _LOOPS[stage])._data_source.dataloader()
+    loader = list(loader.values()) if isinstance(loader, Mapping) else loader
+    return loader[0] if isinstance(loader, list | tuple) else loader
+
+
+def first_images(loader: Any) -> Tensor:
+    """A few images [N, C, H, W] of its first batch."""
+    with seeded(0, torch.device("cpu")):
+        batches = iter(loader)
+        require(batches is not loader, "The loader can be read only once. Pass a DataLoader.")
+        for batch in batches:
+            x = unpacked(batch)[0]
+            valid = isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point()
+            require(
+                valid, "Images must be a float tensor [N, C, H, W] in [0, 1]. Check the loader."
+            )
+            return x[:4]
+    raise InputError("The loader is empty. Check its data set.")
+
+
+def count_classes(loader: Any) -> int:
+    """From the data set's `classes` or, without them, from one pass over the labels."""
+    dataset = getattr(loader, "dataset", None)
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset = dataset.dataset
+    if getattr(dataset, "target_transform", None) is None:
+        with suppress(AttributeError, TypeError):
+            return len(dataset.classes)  # type: ignore[union-attr]
+    with seeded(0, torch.device("cpu")):
+        largest = max(int(unpacked(batch)[1].max()) for batch in loader)
+    return max(2, 1 + ranks.largest(largest)[0])

@@ -1,0 +1,346 @@
+"""Our modules on a user's loaders, a user's on our datamodules, and both in a run."""
+
+import copy
+import json
+import os
+import signal
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import advjury
+from advjury.attacks import FGSM
+from advjury.datamodules import AttackedDataModule, Data, ImageDataModule
+from advjury.errors import InputError
+from advjury.lightning_modules import (
+    ClassifierModule,
+    DSSModule,
+    EPSModule,
+    InpainterModule,
+    LiBReModule,
+    Module,
+    ShallowModule,
+)
+from advjury.lightning_modules.evaluation import EvaluationModule
+from advjury.support.storage import read_tensors
+from tests.helpers import Signal, assert_same_run, command, forked, signal_at, smoke, write_shapes
+
+LOSSES = ["ace", "kl", "fr", "gini"]
+ATTACKS = {
+    "groups": {
+        name: {"attack": "fgsm", "eps": eps, "loss": LOSSES}
+        for name, eps in (("a", 0.2), ("b", 0.3))
+    }
+}
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+QUIET |= {"accelerator": "cpu", "enable_checkpointing": False}
+
+
+class Net(nn.Sequential):
+    def __init__(self, width=8):
+        pool = [nn.AdaptiveAvgPool2d((3, 1)), nn.Flatten(), nn.Linear(3 * width, 3)]
+        super().__init__(nn.Conv2d(3, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(), *pool)
+
+
+class Plain(LightningDataModule):
+    def __init__(self, x, y):
+        super().__init__()
+        self.pair = x, y
+
+    def setup(self, stage):
+        self.dataset = TensorDataset(*self.pair)
+
+    def train_dataloader(self):
+        return DataLoader(self.dataset, batch_size=16)
+
+    val_dataloader = test_dataloader = predict_dataloader = train_dataloader
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    return write_shapes(tmp_path_factory.mktemp("mixing") / "shapes.npz")
+
+
+@pytest.fixture(scope="module")
+def pair(shapes):
+    x, y = Data(shapes)["train"].batch(slice(56))
+    return x, y
+
+
+@pytest.fixture(scope="module")
+def trained(pair):
+    torch.manual_seed(0)
+    model = Net()
+    Trainer(max_epochs=12, **QUIET).fit(ClassifierModule(model=model, lr=0.03), Plain(*pair))
+    return model.eval()
+
+
+def test_a_users_model_is_trained_in_place_and_its_checkpoint_never_names_it(
+    pair, trained, tmp_path
+):
+    x, y = pair
+    assert (trained(x).argmax(1) == y).all()
+    module, trainer = (
+        ClassifierModule(model=f"{__name__}.Net", init_args={"width": 4}),
+        Trainer(max_epochs=1, **QUIET),
+    )
+    trainer.fit(module, Plain(x, y))
+    trainer.save_checkpoint(path := tmp_path / "own.ckpt")
+    assert b"test_mixing" not in path.read_bytes()
+    with pytest.raises(InputError, match="model="):
+        ClassifierModule.load_from_checkpoint(path)
+    loaded = ClassifierModule.load_from_checkpoint(path, model=Net(4))
+    torch.testing.assert_close(loaded.eval()(x), module.eval()(x))
+
+
+def test_a_plain_loader_gives_the_figures_of_a_loop(pair):
+    (x, y), module, trainer = pair, ClassifierModule(), Trainer(max_epochs=2, **QUIET)
+    loader = DataLoader(TensorDataset(x, y), 10)
+    trainer.fit(module, loader, loader)
+    logits = module.eval()(x)
+    assert logits.shape == (56, 3)
+    (logged,) = trainer.test(module, loader, verbose=False)
+    assert logged["test/loss"] == pytest.approx(nn.functional.cross_entropy(logits, y).item())
+    predicted = torch.cat([part["prediction"] for part in trainer.predict(module, loader)])
+    assert torch.equal(predicted, logits.argmax(1))
+
+
+@pytest.mark.parametrize("name", ["inpainter", "eps", "libre"])
+def test_modules_without_attacks_learn_from_a_plain_datamodule(name, pair, trained):
+    module = {
+        "inpainter": lambda: InpainterModule(4, 2),
+        "eps": lambda: EPSModule(4),
+        "libre": lambda: LiBReModule(2, block="0", classifier=trained, lr=0.03),
+    }[name]()
+    data, trainer = Plain(*pair), Trainer(max_epochs=4, **QUIET)
+    before = trainer.validate(module, data, verbose=False)[0]["val/loss"]
+    trainer.fit(module, data)
+    after = trainer.test(module, data, verbose=False)[0]["test/loss"]
+    assert after < before
+    losses = torch.cat([part["loss"] for part in trainer.predict(module, data)])
+    assert losses.mean().item() == pytest.approx(after, rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", [ShallowModule, DSSModule])
+def test_own_attacks_equal_a_wrapped_datamodule_and_the_checkpoint_scores(
+    kind, pair, trained, tmp_path
+):
+    x, y = pair
+    inpainter = InpainterModule(4, 2).build(x.shape[1:], 3)
+    settings = (
+        {"width": 8, "optimizer": "adam"}
+        if kind is ShallowModule
+        else {"inpainter": inpainter, "loops": 1}
+    )
+    modules = kind(**settings, classifier=trained, attacks=ATTACKS), kind(**settings)
+    datas = Plain(x, y), AttackedDataModule(trained, ATTACKS, datamodule=Plain(x, y))
+    figures = []
+    for module, data in zip(modules, datas, strict=True):
+        (trainer := Trainer(max_epochs=2, **QUIET)).fit(module, data)
+        figures.append(trainer.test(module, data, verbose=False)[0])
+        figures[-1] = {k: float(v) for k, v in trainer.callback_metrics.items()}
+    torch.testing.assert_close(modules[0].state_dict(), modules[1].state_dict())
+    assert figures[0] == pytest.approx(figures[1]) and "test/b/agree/auroc" in figures[0]
+
+    trainer.save_checkpoint(tmp_path / "own.ckpt")
+    loaded = kind.load_from_checkpoint(tmp_path / "own.ckpt", classifier=trained)
+    name, attacked = (
+        next(iter(loaded(x))),
+        [FGSM(eps=0.3, loss=own)(trained, x, y) for own in LOSSES],
+    )
+    fooled = torch.stack([trained(own).argmax(1) != y for own in attacked], 1)
+    lowest = (
+        torch.stack([loaded(own)[name] for own in attacked], 1).masked_fill(~fooled, 1e9).amin(1)
+    )
+    scores = torch.cat([loaded(x)[name], lowest[fooled.any(1)]]).detach()
+    expected = roc_auc_score(torch.arange(len(scores)) >= len(x), scores)
+    assert figures[0][f"test/b/{name}/auroc"] == pytest.approx(expected, abs=2e-3)
+    predicted = Trainer(**QUIET).predict(modules[0], datas[0])
+    found = torch.cat([part[name][:, 0] for part in predicted])
+    torch.testing.assert_close(found, loaded(x)[name].double().sigmoid(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("module", "loader", "message"),
+    [
+        (ShallowModule, lambda x, y: DataLoader(TensorDataset(x, y), 8), "`attacks`"),
+        (LiBReModule, lambda x, y: DataLoader(TensorDataset(x, y), 8), "`classifier`"),
+        (ClassifierModule, lambda x, y: DataLoader(x, 8), r"\(images, labels\)"),
+        (ClassifierModule, lambda x, y: DataLoader(TensorDataset(x * 255, y), 8), r"\[0, 1\]"),
+        (ClassifierModule, lambda x, y: iter([(x, y)]), "only once"),
+    ],
+)
+def test_what_is_missing_is_named(module, loader, message, pair):
+    with pytest.raises(InputError, match=message):
+        Trainer(max_epochs=1, **QUIET).fit(module(), loader(*pair))
+
+
+def run(shapes, out, **classifier):
+    settings = {
+        "data": {"source": shapes, "reference": 0, "calibration": 20},
+        "detectors": ["margin"],
+    }
+    group = {"groups": {"g": {"attack": "fgsm", "eps": 0.2}}}
+    settings |= {"fitting": group, "suites": {"s": group}, "trainer": {"accelerator": "cpu"}}
+    return advjury.run(settings | {"classifier": {"min_accuracy": 0} | classifier}, out=out)
+
+
+def test_a_run_fine_tunes_a_users_model_from_its_weights(shapes, pair, trained, tmp_path, capsys):
+    torch.save(trained.state_dict(), weights := tmp_path / "start.pt")
+    section = {"model": f"{__name__}.Net", "checkpoint": str(weights), "epochs": 1, "lr": 1e-3}
+    run(shapes, tmp_path / "given", **section)
+    assert not (tmp_path / "given/classifier").exists()  # as released: `train` has to ask for it
+    section |= {"train": True, "attack": {"attack": "fgsm", "eps": 0.05}}
+    run(shapes, tmp_path / "tuned", **section)
+    tuned = advjury.Guard.load(tmp_path / "tuned", model=Net).classifier.model
+    change = (tuned[0].weight - trained[0].weight).abs().max()
+    assert 0 < change < 0.002
+    capsys.readouterr()
+    run(shapes, tmp_path / "tuned", **section)
+    assert "redoing" not in capsys.readouterr().out
+    torch.save(Net().state_dict(), weights)
+    run(shapes, tmp_path / "tuned", **section)
+    assert "the starting classifier changed" in capsys.readouterr().out
+
+    mine = copy.deepcopy(trained)
+    run(shapes, tmp_path / "object", model=mine, train=True, epochs=1)
+    torch.testing.assert_close(mine.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+def test_fit_gives_a_registrys_network_a_new_head(shapes, tmp_path):
+    from torchvision.models import squeezenet1_1
+
+    torch.save((start := squeezenet1_1(num_classes=7)).state_dict(), tmp_path / "start.pt")
+    model = {"architecture": "torchvision:squeezenet1_1", "checkpoint": str(tmp_path / "start.pt")}
+    flags = [
+        f"--model.{key}={value}" for key, value in (model | {"classes": 3, "lr": 1e-5}).items()
+    ]
+    flags += [
+        f"--data.images={json.dumps({'source': shapes, 'size': 32})}",
+        "--trainer.max_epochs=1",
+    ]
+    assert command("fit", "--config", "classifier", "--out", tmp_path, *flags) == 0
+    module = ClassifierModule.load_from_checkpoint(tmp_path / "fit/last.ckpt")
+    assert module.frozen()(torch.rand(2, 3, 32, 32)).shape == (2, 3)
+    assert module.hparams.mean == pytest.approx([0.485, 0.456, 0.406])
+    torch.testing.assert_close(
+        module.network.features[0].weight, start.features[0].weight, atol=1e-4, rtol=0
+    )
+
+
+def test_sections_take_checkpoints_and_give_the_trained_runs_results(smoke_run, tmp_path, capsys):
+    given = [
+        f"{name}={{checkpoint: {smoke_run / name}/last.ckpt}}"
+        for name in ("classifier", "shallow", "inpainter")
+    ]
+    assert command(*smoke(tmp_path / "run", *given)) == 0
+    assert not list(tmp_path.glob("run/*/weights.safetensors"))
+    lines = [
+        (own / "results.csv").read_text().splitlines() for own in (tmp_path / "run", smoke_run)
+    ]
+    assert [line.split(",")[:9] for line in lines[0]] == [line.split(",")[:9] for line in lines[1]]
+    x = torch.rand(3, 1, 28, 28)
+    scores = [advjury.Guard.load(own)(x).score for own in (tmp_path / "run", smoke_run)]
+    torch.testing.assert_close(*scores)
+    assert command(*smoke(tmp_path / "other", *given[1:], "classifier.lr=5e-3")) == 2
+    assert "trained against another classifier" in capsys.readouterr().err
+
+
+def noisy(image):
+    return (image + 0.05 * torch.rand_like(image) * np.random.rand()).clamp(0, 1)
+
+
+class Noting(Dataset):
+    """Each label is 1 where a worker read the image."""
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, row):
+        return torch.full((1, 4, 4), row / 40), int(torch.utils.data.get_worker_info() is not None)
+
+
+def test_workers_read_what_one_process_would(tmp_path):
+    for row in range(24):
+        (folder := tmp_path / "ab"[row % 2]).mkdir(exist_ok=True)
+        Image.fromarray(np.full((9, 9, 3), 10 * row, np.uint8)).save(folder / f"{row}.png")
+    state, epochs = torch.get_rng_state(), []
+    for workers in (0, 2):
+        data = ImageDataModule(
+            {"source": tmp_path}, 4, num_workers=workers, transform=f"{__name__}.noisy"
+        )
+        epochs.append([(batch.ids, *batch) for batch in data.train_dataloader()])
+    torch.testing.assert_close(*epochs, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert epochs[0][0][1].std((1, 2, 3)).min() > 0  # transformed, unlike validation
+    assert next(iter(data.val_dataloader())).images.std((1, 2, 3)).max() < 1e-6
+    (tmp_path / "a/0.png").write_bytes(b"no picture")
+    with pytest.raises(InputError, match=r"^Cannot read '.*0\.png'"):
+        for split in ("train", "fit", "calibration", "reference", "test"):
+            data._selections["train"] = split, None, 0
+            list(data.train_dataloader())
+
+
+def test_a_dataset_is_read_by_workers_by_default():
+    batches = ImageDataModule({"source": Noting()}, 8).train_dataloader()
+    assert all(y.all() for _, y in batches)
+
+
+def test_a_signal_to_the_workers_too_saves_and_the_resume_is_exact(shapes, tmp_path, monkeypatch):
+    def fit(out):
+        data = [f"--data.images.source={shapes}", "--data.batch_size=16", "--data.num_workers=2"]
+        flags = [*data, f"--data.transform={__name__}.noisy", "--trainer.max_epochs=2"]
+        return command("fit", "--config", "classifier", "--out", tmp_path / out, *flags)
+
+    start, calls = Module.on_train_batch_start, []
+
+    def signalling(self, batch, index):
+        calls.append(1)
+        if len(calls) == 8:
+            workers = torch.multiprocessing.active_children()
+            assert len([own for own in workers if own.daemon]) == 2
+            for process in (os.getpid(), *(own.pid for own in workers if own.daemon)):
+                os.kill(process, signal.SIGTERM)
+        start(self, batch, index)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Module, "on_train_batch_start", signalling)
+        assert fit("stopped") == 143
+    assert fit("stopped") == fit("whole") == 0
+    weights = [
+        torch.load(tmp_path / out / "fit/last.ckpt")["state_dict"] for out in ("stopped", "whole")
+    ]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("how", ["signal", "kill"])
+def test_evaluation_resumes_inside_a_group(how, smoke_run, smoke_copy, tmp_path, monkeypatch):
+    folder = smoke_copy / "features/suites/mead/l2-2"
+    (folder / "features.safetensors").unlink()
+    if how == "signal":  # during the second of three batches
+        with monkeypatch.context() as patch:
+            stop = signal_at(EvaluationModule, "test_step", 2, signal.SIGTERM)
+            patch.setattr(EvaluationModule, "test_step", stop)
+            assert command(*smoke(smoke_copy)) == 143
+    else:
+        kill = Signal(EvaluationModule, "test_step", 3, signal.SIGKILL)
+        (ended,) = forked(smoke(smoke_copy, "checkpoint_seconds=0"), tmp_path, before=kill)
+        assert ended.code == -signal.SIGKILL
+    sizes, step = [], EvaluationModule.test_step
+    monkeypatch.setattr(
+        EvaluationModule, "test_step", lambda s, b, i: sizes.append(len(b)) or step(s, b, i)
+    )
+    assert command(*smoke(smoke_copy)) == 0
+    assert sizes == [10] and not list(folder.glob("rows-*"))
+    assert_same_run(smoke_copy, smoke_run)
+    tables = [
+        read_tensors(own / "features/suites/mead/l2-2/features.safetensors")[0]
+        for own in (smoke_copy, smoke_run)
+    ]
+    torch.testing.assert_close(*tables, rtol=0, atol=0)
