@@ -16,6 +16,7 @@ from advjury.callbacks.csv_logger import CsvLogger
 from advjury.errors import DamagedFileError, SharedError
 from advjury.support import ranks
 from advjury.support.interrupts import Interrupted, deferred_signals, received
+from advjury.support.lifeline import Lifeline
 from advjury.support.storage import read_checkpoint, write_bytes, writing
 
 LAST, PREVIOUS = "last.ckpt", "previous.ckpt"
@@ -61,6 +62,8 @@ class Stopping(Callback):
         self._handlers.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: Any) -> None:
+        if Lifeline.current:  # now, since the Trainer's teardown may wait for a stuck GPU
+            Lifeline.current.announce(exception)
         self._handlers.close()
 
     def on_test_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:

@@ -5,21 +5,28 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
+from lightning.pytorch import Trainer
 
 from advjury import configs
 from advjury.datamodules import Data
 from advjury.errors import InputError
 from advjury.evaluation.tables import ScoreTable
+from advjury.experiment import hardware, launchers
 from advjury.experiment.config import read_experiment
 from advjury.experiment.hardware import Hardware
 from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.support import storage
+from tests import faults
 from tests.helpers import (
     ADVJURY,
+    ROOT,
     Signal,
     assert_same_run,
     command,
@@ -138,6 +145,116 @@ def test_an_error_on_another_rank_is_shown(tmp_path):
     assert (root.code, other.code) == (1, 2) and "one.png" in other.output
 
 
+@pytest.mark.parametrize(
+    ("fault", "survivor", "message"),
+    [
+        (faults.raises, 0, "ZeroDivisionError: a bug"),
+        (faults.raises_and_sticks, 1, "ZeroDivisionError: a bug"),
+        (faults.other_is_killed, 0, "rank 1 does not answer"),
+        (faults.root_is_killed, 1, "rank 0 has ended"),
+    ],
+)
+def test_a_failure_ends_a_rank_that_cannot_notice_it(tmp_path, fault, survivor, message):
+    ends = forked(smoke(tmp_path / "run"), tmp_path, 2, partial(faults.hurried, fault, tmp_path))
+    assert ends[survivor].code == 1 and message in ends[survivor].output
+    assert time.time() - (tmp_path / "fault").stat().st_mtime < 30
+
+
+def fail_before_joining(failing, rank):
+    def refuse(self):
+        raise InputError("No data on this node.")
+
+    faults.hurried(None, None, rank)
+    if rank == failing:
+        time.sleep(rank)  # the store is rank zero's
+        Hardware.launch = refuse
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_rank_that_fails_before_it_joins_ends_the_others(tmp_path, failing):
+    ends = forked(smoke(tmp_path / "run"), tmp_path, 2, partial(fail_before_joining, failing))
+    assert (ends[failing].code, ends[1 - failing].code) == (2, 1), ends
+    assert all("No data on this node." in ended.output for ended in ends), ends
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("torchrun", [False, True])
+def test_a_failure_ends_our_launcher_and_torchrun_within_a_minute(tmp_path, torchrun):
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    work = ["-m", "tests.faults", *map(str, smoke(tmp_path)), "--devices=2"]
+    done = subprocess.run(
+        [sys.executable, *launcher * torchrun, *work],
+        env=os.environ | {"FAULT": "raises"},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=180,
+    )
+    assert done.returncode != 0 and "ZeroDivisionError: a bug" in done.stderr
+    assert time.time() - (tmp_path / "fault").stat().st_mtime < 60
+
+
+@pytest.fixture
+def srun(monkeypatch):
+    """Sets the variables of `srun -n4`, with changes."""
+
+    def enter(**changes):
+        usual = {"SUBMIT_DIR": ".", "STEP_ID": 0, "NTASKS": 4, "NODEID": 0, "PROCID": 0}
+        for name, value in (usual | changes).items():
+            monkeypatch.setenv(f"SLURM_{name}", str(value))
+
+    return enter
+
+
+@pytest.mark.parametrize(
+    ("variables", "started"),
+    [
+        ({"JOB_NAME": "interactive"}, (4, 1)),  # srun within salloc
+        ({"STEP_ID": 0xFFFFFFFA}, None),  # salloc's shell, where it runs on a node
+        ({"PTY_PORT": 1}, None),
+        ({"NNODES": 4, "STEP_NUM_NODES": 2, "STEP_TASKS_PER_NODE": "2(x2)"}, (2, 2)),
+        ({"STEP_NUM_NODES": 2, "STEP_TASKS_PER_NODE": "3,1"}, (4, 1)),
+    ],
+)
+def test_the_tasks_are_those_of_the_step(srun, variables, started):
+    srun(**variables)
+    assert launchers.started() == started
+
+
+def show_gpus(count, change=setattr):
+    change(torch.cuda, "device_count", lambda: count)
+    change(torch.cuda, "is_available", lambda: True)
+
+
+@pytest.mark.parametrize(("visible", "index"), [(1, 0), (4, 3)])
+def test_a_task_takes_the_gpu_that_it_sees(srun, monkeypatch, visible, index):
+    srun(PROCID=3, LOCALID=3)
+    show_gpus(visible, monkeypatch.setattr)
+    monkeypatch.setattr(
+        "lightning.fabric.utilities.rank_zero.rank_zero_only.rank", 0
+    )  # restores it
+    chosen = Hardware().resolved()
+    trainer = Trainer(**chosen.trainer_arguments(), logger=False)
+    placement = chosen._placement(hardware._FabricGpus)
+    fabric = hardware.fabric.Fabric(**placement, plugins=[launchers.cluster()])
+    assert trainer.strategy.root_device == fabric.device == torch.device("cuda", index)
+    assert trainer.strategy.distributed_sampler_kwargs == {"num_replicas": 4, "rank": 3}
+
+
+def meet_on_gpus(names, rank):
+    show_gpus(1)
+    torch.cuda.get_device_properties = lambda index: SimpleNamespace(uuid=names[rank])
+    hardware.fabric.Fabric.launch = lambda self: (time.sleep(2), os._exit(0))
+    Hardware().resolved().launch()
+
+
+@pytest.mark.parametrize(("names", "refused"), [("ab", False), ("aa", True)])
+def test_tasks_that_share_a_gpu_are_refused(tmp_path, names, refused):
+    ends = forked([], tmp_path, 2, partial(meet_on_gpus, names))
+    assert any(ended.code for ended in ends) == refused, ends
+    assert any("given the same GPU" in ended.output for ended in ends) == refused
+
+
 def test_a_batch_script_without_srun_runs_alone(monkeypatch):
     for name, value in {"NTASKS": "4", "JOB_NAME": "job", "SUBMIT_DIR": "."}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
@@ -160,6 +277,20 @@ def test_the_sbatch_example_requeues_only_at_the_time_limit(tmp_path, status, re
     environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
     done = subprocess.run(["bash", script, "demo"], env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (status, "scontrol requeue 7\n" * requeued)
+
+
+@pytest.mark.parametrize(
+    ("reaction", "requeued"), [("exit 138", True), ("exit 0", False), ("", True)]
+)
+def test_the_sbatch_example_requeues_what_the_warning_cuts_short(tmp_path, reaction, requeued):
+    step = f"trap '{reaction}' USR1; sleep 0.5; kill -USR1 $PPID; for _ in $(seq 40); do sleep 0.1; done"
+    for name, body in {"srun": step, "scontrol": 'echo "scontrol $*"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    script = ["bash", ROOT / "configs/cluster/slurm.sbatch"]
+    output = subprocess.run(script, env=environment | {"SECONDS_TO_SAVE": "2"}, capture_output=True)
+    assert output.stdout == b"scontrol requeue 7\n" * requeued
 
 
 @pytest.mark.gpu

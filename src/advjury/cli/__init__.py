@@ -3,7 +3,9 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,8 +29,10 @@ class _Parser(argparse.ArgumentParser):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. An error that the user can mend is one message and a non-zero exit."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        with _telling_other_ranks(words):
+            _dispatch(words)
     except (InputError, StorageError) as error:
         _exit(f"error: {error}", 2 if isinstance(error, InputError) else 1, error)
     except Interrupted as stop:
@@ -42,6 +46,20 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not any(text in str(error) for text in ("closed by peer", "reset by peer")):
             raise
         _exit("error: another process of this run has ended. Run the same command to continue.", 1)
+
+
+@contextmanager
+def _telling_other_ranks(words: list[str]) -> Iterator[None]:
+    """Data may be missing on one node only. The ranks of the others would wait for it to join."""
+    try:
+        yield
+    except Exception as error:
+        launched = {"SLURM_PROCID", "TORCHELASTIC_RUN_ID"} & os.environ.keys()
+        if launched and words and words[0] in ("run", *MODULE_COMMANDS):
+            from advjury.experiment.launchers import abandon
+
+            abandon(error)
+        raise
 
 
 def _parser() -> tuple[_Parser, dict[str, _Parser]]:
@@ -135,4 +153,6 @@ def _exit(message: str, code: int, error: BaseException | None = None) -> NoRetu
         print(message, file=sys.stderr)
     elif os.environ.get(PARENT_PID) == str(os.getppid()):
         code = 0  # Lightning kills rank zero, and so its exit code, if a child of it fails
+    else:
+        time.sleep(1)  # so may srun and torchrun, and rank zero has the message to print
     sys.exit(code)

@@ -3,8 +3,6 @@
 import ctypes
 import os
 import platform
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -12,21 +10,15 @@ from importlib.metadata import version
 from typing import Any, Literal
 
 import torch
-from lightning.fabric import Fabric
-from lightning.fabric.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    SLURMEnvironment,
-    TorchElasticEnvironment,
-)
+from lightning import fabric, pytorch
 from lightning.fabric.strategies import DDPStrategy
 
 from advjury.callbacks import AtomicCheckpointIO
 from advjury.errors import require
 from advjury.evaluation.results import counted
-from advjury.support import ranks
+from advjury.experiment import launchers
+from advjury.support import lifeline, ranks
 from advjury.support.arithmetic import arithmetic
-from advjury.support.interrupts import PARENT_PID
 
 
 @dataclass(frozen=True)
@@ -50,7 +42,7 @@ class Hardware:
         gpus = torch.cuda.device_count()
         cuda = self.accelerator in ("gpu", "cuda") or (self.accelerator == "auto" and gpus > 0)
         require(gpus or not cuda, "No CUDA GPU was found. Set trainer.accelerator to cpu.")
-        started = _started()
+        started = launchers.started()
         devices, nodes = started or (1, 1)
         asked = self.devices
         if asked == -1:
@@ -66,8 +58,9 @@ class Hardware:
             (self.num_nodes or 1) == 1 or started or "NODE_RANK" in os.environ,
             "Several nodes need a launcher. Start the command with torchrun or srun.",
         )
-        require(
-            not cuda or asked <= gpus, f"{asked} devices were asked for, but {gpus} GPUs found."
+        require(  # whether a launcher's processes have a GPU each is seen when they meet
+            not cuda or started or asked <= gpus,
+            f"{asked} devices were asked for, but {gpus} GPUs found.",
         )
         precision = "32-true" if self.precision == "32" else self.precision
         accelerator: Any = "cuda" if cuda else "cpu"
@@ -78,25 +71,44 @@ class Hardware:
 
     def launch(self) -> None:
         """Join the other processes, and start them first if no launcher has."""
-        if self._distributed:
-            _follow_parent()
-            placement = self._placement()
+        if not self._distributed or lifeline.Lifeline.current:
+            return
+        launchers.follow_parent()
+        cluster, devices = launchers.cluster(), self.devices or 1
+        size = devices * (self.num_nodes or 1)
+        own = cluster.node_rank() * devices + cluster.local_rank()
+        rank = cluster.global_rank() if launchers.started() else own
+        port = int(os.environ.setdefault("MASTER_PORT", str(cluster.main_port)))
+        line = lifeline.Lifeline(cluster.main_address, port, rank, size)
+        try:
+            if self.accelerator == "cuda" and devices > torch.cuda.device_count():
+                index = _VisibleGpus.parse_devices(devices)[cluster.local_rank()]
+                require(
+                    line.store.add(f"gpus/{torch.cuda.get_device_properties(index).uuid}", 1) == 1,
+                    "Two processes were given the same GPU. Start one for each GPU, as with "
+                    "--gpus-per-task=1.",
+                )
+            placement = self._placement(_FabricGpus)
             placement["strategy"] = DDPStrategy(timeout=ranks.PATIENCE)
-            Fabric(**placement, plugins=[_cluster()]).launch()
-            assert ranks.world_size() == (self.devices or 1) * (self.num_nodes or 1)
+            fabric.Fabric(**placement, plugins=[cluster]).launch()
+        except BaseException as error:
+            line.leave(error)
+            raise
+        assert ranks.world_size() == size
 
     @contextmanager
     def tuned(self) -> Iterator[None]:
         """The process-wide settings of a run, which end with it."""
         gpus = [self.device] if self.accelerator == "cuda" else []
         memory = nullcontext() if gpus else _keeping_freed_memory()
-        with memory, arithmetic(self.device, tf32=None), torch.random.fork_rng(gpus):
+        numbers = arithmetic(self.device, tf32=None)
+        with lifeline.held(), memory, numbers, torch.random.fork_rng(gpus):
             yield
 
     def trainer_arguments(self) -> dict[str, Any]:
         """What every Trainer of the run is given."""
-        plugins = [_cluster(), AtomicCheckpointIO()]
-        return self._placement() | {"precision": self.precision, "plugins": plugins}
+        plugins = [launchers.cluster(), AtomicCheckpointIO()]
+        return self._placement(_TrainerGpus) | {"precision": self.precision, "plugins": plugins}
 
     @property
     def device(self) -> torch.device:
@@ -119,30 +131,27 @@ class Hardware:
     def _distributed(self) -> bool:
         return (self.devices or 1) * (self.num_nodes or 1) > 1
 
-    def _placement(self) -> dict[str, Any]:
+    def _placement(self, gpus: "type[_VisibleGpus]") -> dict[str, Any]:
         strategy = "ddp" if self._distributed else "auto"
         names = ("accelerator", "devices", "num_nodes")
-        return {name: getattr(self, name) for name in names} | {"strategy": strategy}
+        placement = {name: getattr(self, name) for name in names} | {"strategy": strategy}
+        if self.accelerator == "cuda" and (self.devices or 1) > torch.cuda.device_count():
+            placement["accelerator"] = gpus()
+        return placement
 
 
-def _started() -> tuple[int, int] | None:
-    """The processes on each node, and the nodes, that torchrun or srun has started."""
-    if TorchElasticEnvironment.detect():
-        devices = int(os.environ["LOCAL_WORLD_SIZE"])
-        return devices, int(os.environ["WORLD_SIZE"]) // devices
-    # A job with a single task starts its own processes, as it would outside SLURM.
-    # So does a batch script's own shell, which has the job's variables but is no step of srun.
-    script = "SLURM_SUBMIT_DIR" in os.environ and "SLURM_STEP_ID" not in os.environ
-    if SLURMEnvironment.detect() and not script and int(os.environ["SLURM_NTASKS"]) > 1:
-        nodes = int(os.environ.get("SLURM_NNODES", 1))
-        return int(os.environ["SLURM_NTASKS"]) // nodes, nodes
-    return None
+class _VisibleGpus:
+    """Lightning gives local rank N GPU N, but a launcher may show each process only its own."""
+
+    @staticmethod
+    def parse_devices(devices: Any) -> list[int]:
+        return [index % torch.cuda.device_count() for index in range(devices)]
 
 
-def _cluster() -> ClusterEnvironment:
-    if TorchElasticEnvironment.detect():
-        return TorchElasticEnvironment()
-    return SLURMEnvironment(auto_requeue=False) if _started() else LightningEnvironment()
+class _FabricGpus(_VisibleGpus, fabric.accelerators.CUDAAccelerator): ...
+
+
+class _TrainerGpus(_VisibleGpus, pytorch.accelerators.CUDAAccelerator): ...
 
 
 @contextmanager
@@ -160,17 +169,3 @@ def _keeping_freed_memory() -> Iterator[None]:
         # They cannot be read. 32 and 64 MB are where glibc's own adjustment of them ends.
         libc.mallopt(trim_threshold, 64 << 20)
         libc.malloc_trim(0)
-
-
-def _follow_parent() -> None:
-    """End the processes that rank zero starts if it is killed. NCCL would leave them waiting."""
-    parent = os.environ.setdefault(PARENT_PID, str(os.getpid()))
-    if parent == str(os.getpid()):
-        return
-
-    def watch() -> None:
-        while str(os.getppid()) == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
