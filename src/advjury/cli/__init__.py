@@ -12,7 +12,7 @@ from typing import NoReturn
 from advjury import configs
 from advjury.cli import aggregate, detect, report
 from advjury.errors import InputError, SharedError, StorageError, unknown
-from advjury.support.interrupts import PARENT_PID, Interrupted
+from advjury.support.interrupts import PARENT_PID, Interrupted, ignore_signals
 
 MODULE_COMMANDS = {
     "fit": "train one LightningModule",
@@ -154,5 +154,7 @@ def _exit(message: str, code: int, error: BaseException | None = None) -> NoRetu
     elif os.environ.get(PARENT_PID) == str(os.getppid()):
         code = 0  # Lightning kills rank zero, and so its exit code, if a child of it fails
     else:
-        time.sleep(1)  # so may srun and torchrun, and rank zero has the message to print
+        # srun and torchrun end all ranks when one exits. Keep the code, and rank zero's message.
+        ignore_signals()
+        time.sleep(1)
     sys.exit(code)
