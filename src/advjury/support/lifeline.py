@@ -41,6 +41,7 @@ class Lifeline:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         self.store = PrefixStore(f"advjury/{attempt}/{next(_runs)}", store)
         self.rank, self.size, self.held = rank, size, False
+        self._cause = ""
         self._left = threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
@@ -74,21 +75,30 @@ class Lifeline:
         self._left.set()
         self._watcher.join(GRACE)
         Lifeline.current = None
+        if isinstance(error, RuntimeError) and not self._cause.startswith(f"rank {self.rank} "):
+            self._explain()  # torch's own error says only that a connection broke
+
+    def _explain(self) -> None:
+        lines = self._cause.splitlines()
+        # Rank zero shows the traceback, in case the rank that failed is stuck.
+        if self.rank and len(lines) > 2:
+            lines = [lines[0], lines[-1]]
+        if lines:
+            text = f"error: rank {self.rank} stops because " + "\n".join([*lines, ""])
+            os.write(2, text.encode())  # a stuck main thread may hold the lock of `print`
 
     def _watch(self) -> None:
         try:
-            failure = self._failure()
+            self._listen()
         except DistError:
-            failure = "rank 0 has ended."
+            self._cause = self._cause or "rank 0 has ended."
         if not self._left.wait(GRACE):
-            lines = failure.splitlines()
-            # Rank zero has the traceback, in case the rank that failed is stuck.
-            shown = failure if self.rank == 0 or len(lines) < 3 else f"{lines[0]} {lines[-1]}"
-            with suppress(OSError):
-                os.write(2, f"error: rank {self.rank} stops because {shown}\n".encode())
-            os._exit(1)
+            try:
+                self._explain()
+            finally:
+                os._exit(1)
 
-    def _failure(self) -> str:
+    def _listen(self) -> None:
         """Beat and listen until a rank fails. Each listens to the next; the store is rank zero's."""
         heard = silent = 0
         while not self.store.check(["failure"]):
@@ -101,10 +111,9 @@ class Lifeline:
                     text = f"rank {self.rank + 1} does not answer. It may have run out of memory."
                     self.store.compare_set("failure", "", text)
             if self._left.wait(1):
-                return ""
-        failure = self.store.get("failure").decode()
+                return
+        self._cause = self.store.get("failure").decode()
         self.store.add("told", min(self.rank, 1))
-        return failure
 
 
 @contextmanager
