@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -48,6 +49,16 @@ def only_weights(run):
 def read_only_ranks(rank):
     if rank:
         os.fsync = os.replace = os.rename = None
+
+
+def others_write_only_attacks(rank):
+    def checked(source, target, replace=os.replace):
+        assert "attacks" in Path(target).parts, target
+        print("rank 1 cached an attack", flush=True)
+        replace(source, target)
+
+    if rank:
+        os.replace, os.rename = checked, None
 
 
 def test_two_devices_stop_resume_and_give_the_same_results(smoke_run, smoke_copy):
@@ -100,8 +111,9 @@ def test_idle_ranks_and_failed_attacks(smoke_copy, tmp_path):
     ]
     two = shutil.copytree(only_weights(smoke_copy), tmp_path / "two")
     assert command(*smoke(smoke_copy, *changes)) == 0
-    for ended in forked(smoke(two, *changes), tmp_path, 2, read_only_ranks):
+    for ended in forked(smoke(two, *changes), tmp_path, 2, others_write_only_attacks):
         assert ended.code == 0, ended.output
+    assert "rank 1 cached an attack" in ended.output
     assert_same_run(two, smoke_copy)
     table = ScoreTable.load(two / "scores/mead/none/scores.safetensors")
     last = table.ids == ids[size]
