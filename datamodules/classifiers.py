@@ -123,6 +123,9 @@ class SavedClassifier:
 
     def spec(self, data: Data) -> ModelSpec:
         """How to make the classifier again."""
+        if not self.given:
+            architecture = self.architecture or "lenet"
+            return ModelSpec(architecture, data.shape, data.classes, self.mean, self.std)
         if vars(self).get("_loaded", [None])[0] is not data:
             self.load(data)
         return vars(self)["_loaded"][1]

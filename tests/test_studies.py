@@ -16,6 +16,7 @@ from advjury.experiment.config import Experiment, evaluations, overlaid, read_ex
 from advjury.experiment.repeats import repeated
 from advjury.experiment.roster import Roster
 from advjury.experiment.stages.train import ClassifierSection, trainings
+from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import build_network
 from advjury.support.settings import build
 from tests.helpers import write_shapes
@@ -53,7 +54,8 @@ def test_settings_parse_and_published_figures_name_what_is_run(name):
         load_suite(experiment.fitting)
         ClassifierSection(experiment)
         for training in trainings(experiment, Roster(experiment.detectors)).values():
-            assert training.module.hparams == training.arguments
+            saved = {key: v for key, v in training.arguments.items() if key not in UNSAVED}
+            assert training.module.hparams == saved
     suites, detectors = suites_of(settings), set(Roster(experiment.detectors).names)
     for values in experiment.study.sweeps.values():
         assert values.keys() <= detectors

@@ -176,6 +176,7 @@ def test_training_for_longer_keeps_the_earlier_metrics(tmp_path):
 
 def test_python_takes_what_the_command_line_takes(tmp_path, monkeypatch):
     monkeypatch.setattr("advjury.experiment.pipeline.Pipeline.run", lambda self, *_: self)
+    monkeypatch.setattr("__main__.__file__", __file__, raising=False)  # xdist's workers have none
     flags = {"overlay": "bf16", "set": "classifier.epochs=7", "data_dir": tmp_path, "devices": 2}
     plan = advjury.run("smoke", classifier={"epochs": 1}, trainer={"accelerator": "cpu"}, **flags)
     assert (plan.hardware.precision, plan.hardware.devices) == ("bf16-mixed", 2)

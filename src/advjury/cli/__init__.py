@@ -135,17 +135,13 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    name = configs.locate(options.experiment, "experiments").stem
-    from advjury.experiment.config import read_experiment
-    from advjury.experiment.repeats import plan
-    from advjury.support.settings import merge
+    configs.locate(options.experiment, "experiments")  # before the slow imports
+    from advjury.experiment.api import planned
 
-    settings = read_experiment(options.experiment, options.overlay, options.set)
-    if options.data_dir is not None:
-        settings = merge(settings, {"data": {"data_dir": options.data_dir}})
-    if options.devices is not None:
-        settings = merge(settings, {"trainer": {"devices": options.devices}})
-    plan(name, settings).run(options.out or Path("runs", name), options.logger)
+    plan = planned(
+        options.experiment, options.overlay, options.set, options.data_dir, options.devices
+    )
+    plan.run(options.out or Path("runs", plan.name), options.logger)
 
 
 def _exit(message: str, code: int, error: BaseException | None = None) -> NoReturn:

@@ -213,7 +213,7 @@ class ClassifierSection(Training):
         if self.trains and isinstance(self.saved.model, nn.Module):  # the caller's stays as it is
             self._section = {**self._section, "model": copy.deepcopy(self.saved.model)}
         if self.trains:
-            self._built(self.module, None)
+            self.module  # noqa: B018  # checks its settings, and reads no data yet
 
     @cached_property
     def given(self) -> tuple[Classifier, float] | None:
@@ -232,7 +232,7 @@ class ClassifierSection(Training):
 
     @property
     def _module(self) -> ClassifierModule:
-        return cast(ClassifierModule, self.module)
+        return cast(ClassifierModule, self._built(self.module, None))
 
     def trained(self, runner: Runner) -> tuple[Classifier, float]:
         """The one that the section trains, likewise."""
