@@ -34,6 +34,7 @@ CLASSIFIER = {
 }
 aten = torch.ops.aten
 PRODUCTS = (aten.convolution, aten.convolution_backward, aten.mm, aten.addmm, aten.bmm)
+PRODUCTS += (aten.conv2d, aten.linear, aten.matmul)  # inference mode does not take these apart
 GROUPS = ["l1-5", "l2-0.125", "linf-0.03125", "cw2", "deepfool"]
 ATTACKS = {
     "pgd-linf": PGD(eps=1 / 255, steps=20),

@@ -49,7 +49,6 @@ class DSS(Detector):
         c: The head's inverse regularisation strength.
     """
 
-    tolerates_tf32 = True
     head_settings = ("c",)
     head_module = "advjury.lightning_modules.DSSModule"
     trained_network = TrainedNetwork(
