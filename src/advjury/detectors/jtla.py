@@ -40,7 +40,6 @@ class JTLA(LayeredDetector):
         combine: Fuse p-values by their `harmonic` mean, or by their product (`fisher`).
     """
 
-    tolerates_tf32 = True
     reference_split = "reference"
 
     centre: Tensor

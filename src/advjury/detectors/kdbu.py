@@ -36,7 +36,6 @@ class KDBU(Redrawable, LayeredDetector):
         c: The head's inverse regularisation strength.
     """
 
-    tolerates_tf32 = True
     head_settings = ("c",)
     reference_split = "train"
     automatic_layers = 1

@@ -26,7 +26,6 @@ class LID(LayeredDetector):
         c: The head's inverse regularisation strength.
     """
 
-    tolerates_tf32 = True
     head_settings = ("c",)
     reference_split = "reference"
 

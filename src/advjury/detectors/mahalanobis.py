@@ -29,7 +29,6 @@ class Mahalanobis(LayeredDetector):
         c: The head's inverse regularisation strength.
     """
 
-    tolerates_tf32 = True
     head_settings = ("c",)
     reference_split = "train"
 

@@ -19,8 +19,6 @@ class Margin(Detector):
         top: How many sorted logits follow the score.
     """
 
-    tolerates_tf32 = True
-
     def __init__(self, top: int = 10) -> None:
         super().__init__()
         require(top >= 0, f"top must be at least 0, not {top}.")
