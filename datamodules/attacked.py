@@ -10,7 +10,7 @@ from advjury.attacks import Suite
 from advjury.datamodules import foreign
 from advjury.datamodules.attacker import Attacker, as_classifier
 from advjury.datamodules.batches import EvaluationBatches
-from advjury.datamodules.cache import precision_key
+from advjury.datamodules.cache import arm_behaviours, behaviours, precision_key
 from advjury.datamodules.images import ImageDataModule
 from advjury.errors import require
 from advjury.networks import Classifier
@@ -19,9 +19,10 @@ from advjury.support.numbering import Numbering
 from advjury.support.records import LogitBatch
 
 
-def classifier_inputs(classifier: Classifier, shape: Sequence[int]) -> dict[str, str]:
+def classifier_inputs(classifier: Classifier, shape: Sequence[int]) -> dict[str, Any]:
     """What a stage's key takes from a classifier that is attacked where it now is."""
-    return {"classifier": classifier.fingerprint()} | precision_key(classifier, shape)
+    inputs: dict[str, Any] = {"classifier": classifier.fingerprint()}
+    return inputs | precision_key(classifier, shape) | behaviours(classifier, shape)
 
 
 class AttackedDataModule(ImageDataModule):
@@ -69,7 +70,11 @@ class AttackedDataModule(ImageDataModule):
     def inputs(self, *uses: str) -> dict[str, Any]:
         if self.inner is not None:  # which is not set up yet
             return {"datamodule's code": identify(type(self.inner))}
-        return super().inputs(*uses) | classifier_inputs(self.classifier, self.images.shape)
+        inputs = super().inputs(*uses) | classifier_inputs(self.classifier, self.images.shape)
+        for group in self.suite.groups:
+            found = arm_behaviours(group, self.classifier, self.images.shape)
+            inputs |= {f"attack {group.name}/{name}": numbers for name, numbers in found.items()}
+        return inputs
 
     def prepare_data(self) -> None:
         if self.inner is not None:

@@ -3,12 +3,19 @@
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from advjury.attacks import Group
-from advjury.attacks.base import Outcome
+import torch
+from torch import Tensor, nn
+
+from advjury.attacks import Attack, Group
+from advjury.attacks.base import Outcome, predict
 from advjury.errors import DamagedFileError
 from advjury.networks import Classifier
+from advjury.support.behaviour import SUFFIX, probes, sketch
+from advjury.support.randomness import seeded
 from advjury.support.records import AttackedBatch, ImageBatch
 from advjury.support.storage import fingerprint, read_tensors, write_tensors
 
@@ -19,6 +26,29 @@ def precision_key(classifier: Classifier, shape: Sequence[int]) -> dict[str, str
     return {"precision": searcher.precision} if searcher.rough else {}
 
 
+def behaviours(classifier: Classifier, shape: Sequence[int]) -> dict[str, list[int]]:
+    """What a key takes from a user's own model, beside its weights and code."""
+    return {} if classifier.known_code else {f"classifier{SUFFIX}": classifier.behaviour(shape)}
+
+
+def arm_behaviours(group: Group, classifier: Classifier, shape: Sequence[int]) -> dict[str, Any]:
+    """Likewise from a user's own attacks. A small smooth network is their target, since they would
+    magnify a real one's rounding."""
+    if not (own := {name: arm for name, arm in group.arms.items() if arm.uses_own_code}):
+        return {}
+    x = probes(shape, device := classifier.normalize.mean.device)
+    with seeded(0, torch.device("cpu")), torch.inference_mode(False), torch.device("cpu"):
+        sizes = x[0].numel(), predict(classifier, x).shape[1]
+        layers = nn.Flatten(), nn.Linear(sizes[0], 16), nn.Tanh(), nn.Linear(16, sizes[1])
+    target = Classifier(nn.Sequential(*layers), 0.5, 0.25, precision="float32").to(device)
+    y = predict(target, x).argmax(1)
+
+    def moved(arm: Attack) -> list[Tensor]:
+        return [arm.run(target, x, y).images - x]
+
+    return {f"{n}{SUFFIX}": sketch(partial(moved, arm), device, 1e-2) for n, arm in own.items()}
+
+
 class AttackCache:
     """One file for each attack and batch, named by a hash of classifier, precision, images and attack.
 
@@ -27,13 +57,17 @@ class AttackCache:
 
     def __init__(self, folders: Sequence[Path], classifier: Classifier) -> None:
         self.folders, self.classifier = folders, classifier
-        self._weights = classifier.fingerprint()
+        self._weights, self._sketches = classifier.fingerprint(), dict[str, Any]()
 
     def attack(self, group: Group, batch: ImageBatch, noise: bool) -> AttackedBatch:
         """`group.attack`, with only the missing arms run."""
         shared = group.describe()
-        shared |= precision_key(self.classifier, batch.images.shape[1:])
-        arms = shared.pop("arms")
+        shape, arms = batch.images.shape[1:], shared.pop("arms")
+        shared |= precision_key(self.classifier, shape) | behaviours(self.classifier, shape)
+        if (key := fingerprint(arms)) not in self._sketches:
+            self._sketches[key] = arm_behaviours(group, self.classifier, shape)
+        for name, numbers in self._sketches[key].items():
+            arms[name.removesuffix(SUFFIX)]["behaviour"] = numbers
         source = fingerprint(self._weights, batch.images, batch.labels, batch.ids, shared)
         paths = {
             name: Path(self._weights, f"{source}-{fingerprint(arm)}.safetensors")

@@ -1,6 +1,5 @@
 """The classifier under attack: from a file, a registry, an import path or an object."""
 
-import copy
 import math
 import os
 from dataclasses import dataclass, fields, replace
@@ -10,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from advjury.datamodules.examining import check_order
 from advjury.datamodules.sources import find_file
 from advjury.datamodules.splits import Data
 from advjury.datamodules.stores import predict
 from advjury.errors import InputError, first_line, require
 from advjury.networks import Classifier
+from advjury.networks.habits import copied
 from advjury.networks.loading.hubs import is_published, look_up
 from advjury.networks.loading.models import ModelSpec, own_network, unwrapped
 from advjury.networks.loading.outputs import Outputs, find_adapter
@@ -91,6 +92,7 @@ class SavedClassifier:
         spec, network = self.parts(data)
         classifier = spec.classifier(network, self.compile).cpu()
         classifier.precision = self.precision
+        classifier.check(data["test"][:1].floats)
         data.label_by(classifier, spec.classes)
         vars(self)["_loaded"] = data, spec
         return classifier
@@ -147,6 +149,8 @@ class SavedClassifier:
         accuracy = (predicted == images.labels).double().mean().item()
         least = self.min_accuracy
         if least is None:
+            if self.given:
+                check_order(images.labels, predicted, data.folder_names)
             # What the same predictions would score if dealt at random: unequal classes raise it.
             dealt = (predicted[:, None] == images.labels).double().mean().item()
             chance = 1 / data.classes
@@ -205,7 +209,7 @@ class SavedClassifier:
     ) -> tuple[ModelSpec, nn.Module]:
         code = None
         if isinstance(model, nn.Module):
-            network = unwrapped(copy.deepcopy(model) if path else model)
+            network = unwrapped((copied(model) or model) if path else model)
         elif isinstance(model, type):
             network = unwrapped(model(**self.init_args or {}))
         elif os.fspath(model).lower().endswith(".pt2"):
@@ -217,7 +221,11 @@ class SavedClassifier:
             load_weights(network, checkpoint, path, self.checkpoint_key)
         data.prepare_for(_shape_wishes(getattr(network, "exported_shape", None)))
         code = code or identify_network(network, self.init_args)
-        return ModelSpec(None, data.shape, _MARKER, self.mean, self.std, code=code), network
+        stored = self.init_args if plain(self.init_args) == self.init_args else None
+        spec = ModelSpec(
+            None, data.shape, _MARKER, self.mean, self.std, code=code, init_args=stored
+        )
+        return spec, network
 
     def _width(self, spec: ModelSpec, checkpoint: Any, path: Path) -> int:
         """The width of the checkpoint's last layer: the labels may not cover every class."""

@@ -1,7 +1,10 @@
 """Folders of image files, read one batch at a time."""
 
-from collections.abc import Mapping, Sequence
+import os
+import unicodedata
+from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,15 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from advjury.datamodules.arrays import stacked
+from advjury.datamodules.layouts import Listing, read_layout
 from advjury.datamodules.stores import Shape, Store, spread
 from advjury.errors import InputError, require
-from advjury.support.image_files import Preprocessing, find_images, open_image
+from advjury.support.image_files import (
+    Preprocessing,
+    open_image,
+)
 from advjury.support.text_files import read_text
 
-_UNSEEN = ("test", "val", "valid", "validation")
 _CHECKED_FILES = 1000
 _DECODED_BYTES = 20_000_000
 _MOST_NAME_BYTES = 100_000_000
@@ -26,13 +32,9 @@ class FolderStore(Store):
 
     prepared = False
 
-    def __init__(self, root: Path, files: list[Path]) -> None:
-        depth = len(root.parts)
-        nested = [file for file in files if len(file.parts) > depth + 1]
-        # A few pictures beside class folders are strays; so is a small folder among many pictures.
-        in_classes = 2 * len(nested) >= len(files)
-        self.files = nested if in_classes else files
-        self.names = [file.parts[depth] for file in nested] if in_classes else []
+    def __init__(self, listing: Listing) -> None:
+        depth, self.files = len(listing.root.parts), listing.files
+        self.names, self.classes = list(map(_text, listing.names)), set(map(_text, listing.folders))
         self.count, self.known_labels = len(self.files), None
         self._stamps = [("/".join(file.parts[depth:]), *_stamp(file)) for file in self.files]
         decode = sum(size for _, size, _ in self._stamps) <= _DECODED_BYTES
@@ -45,31 +47,17 @@ class FolderStore(Store):
             images = pool.map(preprocessing.read, (self.files[row] for row in rows.tolist()))
             return stacked(list(images), preprocessing)
 
+    def contents(self, rows: Tensor) -> list[Hashable]:
+        return [(self._stamps[row][1], _sample(self.files[row])) for row in rows.tolist()]
+
     def identity(self, rows: Tensor) -> Any:
         return [self._stamps[row] for row in rows.tolist()]
 
 
 def read_folder(root: Path) -> tuple[Store | None, Store]:
     """The images of `train/`, if there is also a `test/` or `val/`, and the others."""
-    parts: dict[str, list[Path]] = {}
-    files, depth = find_images([root]), len(root.parts)
-    require(files, f"'{root}' holds no images (JPEG, PNG, BMP, GIF, TIFF, WebP or PPM).")
-    for file in files:
-        if len(file.parts) > depth + 1:
-            parts.setdefault(file.parts[depth], []).append(file)
-    splits = {name.lower(): name for name in parts}
-    unseen = [name for name in _UNSEEN if name in splits]
-    # `train` may also be a class, beside `car` and `ship`.
-    if not (parts and splits.keys() <= {"train", *_UNSEEN}) and not (unseen and "train" in splits):
-        return None, FolderStore(root, files)
-
-    def store(name: str) -> FolderStore:
-        return FolderStore(root / splits[name], parts[splits[name]])
-
-    if not unseen:
-        return None, store("train")
-    other = max(map(store, unseen), key=lambda found: len(set(found.names)) > 1)  # labelled first
-    return store("train") if "train" in splits else None, other
+    train, other = read_layout(root)
+    return train and FolderStore(train), FolderStore(other)
 
 
 def read_class_names(path: Path) -> list[str]:
@@ -84,14 +72,22 @@ def label_folders(stores: list[Store], order: Sequence[str] | Mapping[str, int] 
     folders = [store for store in stores if isinstance(store, FolderStore) and store.names]
     require(folders or order is None, "class_names needs class folders. Leave it out.")
     names = sorted({name for store in folders for name in store.names})
+    empty = sorted({name for store in folders for name in store.classes} - set(names))
     if order is None:
         if len(names) < 2:  # one folder is a wrapper, and says nothing about classes
             return
+        require(
+            not empty or empty[0] > names[-1],
+            f"The folders {', '.join(empty[:5])} hold no readable images, so it is unclear whether "
+            "they count as classes. Remove them, or give the order as `class_names`.",
+        )
         order = names
     if not isinstance(order, Mapping):
-        require(len(set(order)) == len(order), "class_names lists a name twice. Remove one.")
+        require(
+            len(set(map(_text, order))) == len(order), "class_names lists a name twice. Remove one."
+        )
         order = {name: index for index, name in enumerate(order)}
-    indices = {str(name): index for name, index in order.items()}
+    indices = {_text(name): index for name, index in order.items()}
     valid = all(isinstance(index, int) and index >= 0 for index in indices.values())
     require(valid, "class_names must map each folder's name to a class index from 0.")
     missing = [name for name in names if name not in indices]
@@ -106,6 +102,11 @@ def picture_shape(image: Image.Image) -> Shape:
     return 1 if grey else 3, image.height, image.width
 
 
+def _text(name: str) -> str:
+    """A name in one Unicode form, whichever system saved it, and with stray bytes escaped."""
+    return unicodedata.normalize("NFC", os.fsencode(str(name)).decode(errors="backslashreplace"))
+
+
 def _shape(file: Path, decode: bool) -> Shape:
     with open_image(file) as image:
         if decode:
@@ -115,6 +116,14 @@ def _shape(file: Path, decode: bool) -> Shape:
         turned = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
         upright = not turned or image.format == "TIFF"  # its reader has turned the size already
     return (channels, height, width) if upright else (channels, width, height)
+
+
+def _sample(file: Path) -> int:
+    """With its size, a file's middle tells it from others, and spares reading it whole."""
+    with suppress(OSError), file.open("rb") as opened:
+        opened.seek(max(0, file.stat().st_size // 2 - 8192))
+        return hash(opened.read(16384))
+    return hash(file)  # reading its image will say what is wrong
 
 
 def _stamp(file: Path) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import os
 import statistics
+import warnings
 from collections import Counter
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -13,9 +14,10 @@ import torch
 from advjury.datamodules.folders import FolderStore, label_folders, read_class_names
 from advjury.datamodules.sources import find_file, read_source
 from advjury.datamodules.stores import Images, Predictions, Store
-from advjury.errors import require, unknown
+from advjury.errors import DataWarning, require, unknown
 from advjury.networks import Classifier
 from advjury.support.image_files import Interpolation, Preprocessing, Resize
+from advjury.support.limits import check_limits
 
 SPLITS = ("train", "fit", "calibration", "reference", "test")
 _USUAL_SIDE = 224
@@ -45,7 +47,7 @@ class Data:
             a text file with one on each line. By default they are sorted, as by ImageFolder.
         size: A side, or [height, width]. By default the classifier's or the images' own.
         channels: 1 for grey, 3 for colour. Likewise.
-        resize: `crop` keeps the proportions and takes the centre; `stretch` keeps everything.
+        resize: As in `Preprocessing`. `crop` gives way to the classifier's, unless `crop` is set.
         crop: The share of the resized side that `crop` keeps. By default the classifier's, or 1.
         interpolation: By default the classifier's, or bilinear.
         num_workers: Processes that read a folder or a Dataset. By default they suit the cores.
@@ -68,6 +70,9 @@ class Data:
     crop: float | None = None
     interpolation: Interpolation | None = None
     num_workers: int | None = None
+
+    def __post_init__(self) -> None:
+        check_limits({name: getattr(self, name) for name in ("seed", "size", "channels")})
 
     def __getitem__(self, split: str) -> Images:
         if split not in SPLITS:
@@ -121,9 +126,12 @@ class Data:
             max(shape[0] for shape in shapes) if channels is None else channels,
             sides[0],
             sides[1],
-            self.resize,
+            wishes.get("resize", "crop")
+            if self.resize == "crop" and self.crop is None
+            else self.resize,
             wishes.get("crop", 1.0) if self.crop is None else self.crop,
             self.interpolation or wishes.get("interpolation", "bilinear"),
+            wishes.get("fill"),
         )
 
     def describe(self) -> dict[str, Any]:
@@ -147,8 +155,19 @@ class Data:
                 f"The labels go up to {largest}, but the classifier has {classes} classes. "
                 "Number them from 0, in the classifier's order.",
             )
+        self._check_folders(classes)
         self._update(_predictions=predictions)
         vars(self)["classes"] = classes
+
+    def _check_folders(self, classes: int) -> None:
+        """Sorted folders are the model's classes only if none is missing."""
+        found = len(self.folder_names)
+        if self.class_names is None and 0 < found < classes:
+            message = (
+                f"There are {found} class folders for a classifier of {classes} classes, so they are "
+                f"taken as its classes 0 to {found - 1}. If they are not, set `data.class_names`."
+            )
+            warnings.warn(message, DataWarning, stacklevel=2)
 
     def _update(self, **learned: Any) -> None:
         for name in ("preprocessing", "classes", "_splits"):

@@ -1,8 +1,8 @@
 """Where images are kept, and selections of them that are read only when asked for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +46,10 @@ class Store(ABC):
     @abstractmethod
     def identity(self, rows: Tensor) -> Any:
         """Tensors or plain values that change when these images do, without a full read."""
+
+    def contents(self, rows: Tensor) -> list[Hashable]:
+        """Equal for copies of a file, and found without decoding it. Empty if there are no files."""
+        return []
 
     def labels(self, rows: Tensor) -> Tensor:
         """[N], of a store that has labels."""
@@ -132,7 +136,7 @@ class Images:
         unlabelled = self.store.known_labels is None
         labels = self._predictions().version if unlabelled else self.store.given_labels(self.ids)
         as_kept = self.store.prepared and set(self.store.shapes) == {self.preprocessing.shape}
-        changes = [] if as_kept else [astuple(self.preprocessing)]
+        changes = [] if as_kept else [list(self.preprocessing.describe().values())]
         return fingerprint(self.store.identity(self.ids), labels, self.ids, *changes)
 
     def labels_of(self, floats: Tensor | None) -> Tensor:

@@ -17,6 +17,7 @@ from advjury.errors import InputError, require, unknown
 from advjury.networks import Classifier
 from advjury.networks.loading.weights import check_weights
 from advjury.support import ranks
+from advjury.support.limits import check_limits
 from advjury.support.numbering import Numbering
 from advjury.support.randomness import derive_seed, generators
 from advjury.support.settings import build, plain
@@ -84,7 +85,7 @@ class Module(LightningModule):
         """Load what needs the data, which may take its images' size and its classes from that."""
         self._given = [as_classifier(own, data) for own in self._given]
 
-    def inputs(self) -> dict[str, str]:
+    def inputs(self) -> dict[str, Any]:
         """Hashes of what decides the weights, beside the settings and the data."""
         return {}
 
@@ -106,6 +107,8 @@ class Module(LightningModule):
 
     def _check_recipe(self) -> None:
         recipe = self.hparams
+        if type(self).__module__.startswith("advjury."):
+            check_limits(recipe)
         if "lr" in recipe:
             valid = recipe["lr"] > 0 and recipe["weight_decay"] >= 0 and 0 <= recipe["momentum"] < 1
             require(valid, "lr must be above 0, weight_decay 0 or more, and momentum in [0, 1).")

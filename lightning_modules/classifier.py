@@ -14,6 +14,7 @@ from advjury.attacks.adaptive import Adaptive
 from advjury.attacks.base import run_stacked
 from advjury.datamodules import Data, SavedClassifier, foreign
 from advjury.datamodules.augmentation import augment
+from advjury.datamodules.cache import behaviours
 from advjury.errors import require
 from advjury.lightning_modules.base import UNSAVED, Module, Optimizer, Schedule
 from advjury.lightning_modules.graphed import Graphed
@@ -92,7 +93,8 @@ class ClassifierModule(Module):
                 fitting = {k: v for k, v in trained.items() if v.shape == state[k].shape}
                 network.load_state_dict(state | fitting)
         data.label_by(start := spec.classifier(network), spec.classes)
-        self._parts = [spec, network, start.fingerprint()]
+        inputs = {"starting classifier": start.fingerprint(), **behaviours(start, spec.shape)}
+        self._parts = [spec, network, inputs]
         self.hparams.update(architecture=spec.architecture or _OWN, mean=spec.mean, std=spec.std)
         self.normalize = Normalize(spec.mean, spec.std)
 
@@ -101,8 +103,8 @@ class ClassifierModule(Module):
             self.look_at(foreign.like(torch.full((2, *about["shape"]), 0.5, device="cpu")))
         super().adopt(about)
 
-    def inputs(self) -> dict[str, str]:
-        return {"starting classifier": self._parts[2]} if self._parts else {}
+    def inputs(self) -> dict[str, Any]:
+        return dict(self._parts[2]) if self._parts else {}
 
     def count_classes(self, loader: Any, x: Tensor) -> int:
         return (

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from advjury.datamodules.cache import behaviours
 from advjury.detectors import LiBRe
 from advjury.errors import require
 from advjury.lightning_modules.base import UNSAVED, Module, Optimizer, Schedule
@@ -58,8 +59,11 @@ class LiBReModule(Module):
         require(shared_lr >= 0, f"shared_lr must be at least 0, not {shared_lr}.")
         self.save_hyperparameters(logger=False, ignore=UNSAVED)
 
-    def inputs(self) -> dict[str, str]:
-        return {"classifier": self.classifier.fingerprint()} if self._given else {}
+    def inputs(self) -> dict[str, Any]:
+        if not self._given:
+            return {}
+        own = behaviours(self.classifier, self._built_for[0]) if self._built_for else {}
+        return {"classifier": self.classifier.fingerprint(), **own}
 
     def make_network(self, shape: Sequence[int], classes: int) -> CandidateNetwork:
         classifier = self.classifier

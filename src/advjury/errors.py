@@ -28,6 +28,10 @@ class NonFiniteScoreError(InputError):
     """A user's detector gave NaN or infinity for some image."""
 
 
+class DataWarning(UserWarning):
+    """Something about the images may make the figures mean less than they seem to."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a name that is not one of `known`, with the nearest as a suggestion."""
     names = list(known)

@@ -17,6 +17,7 @@ from advjury.attacks.square import Square
 from advjury.errors import InputError
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks
+from advjury.support.identity import identify
 
 _TIER = 2000  # more than asinh spans in float64
 
@@ -86,7 +87,8 @@ class Adaptive(Attack):
 
     @property
     def inputs(self) -> dict[str, Any]:
-        return {} if self._target is None else {"target": self._target.version}
+        aim = {} if self._target is None else {"target": self._target.version}
+        return aim if self._bundled else aim | {"code": identify(type(self))}
 
     @property
     def stack_key(self) -> Hashable:

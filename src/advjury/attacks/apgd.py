@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import losses, norms
-from advjury.attacks.base import Attack
+from advjury.attacks.base import USUAL_EPS, Attack
 from advjury.attacks.loops import repeat
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Aim, Objective, Problem, in_turn
@@ -37,9 +37,10 @@ class APGD(Attack):
     """
 
     family: ClassVar[str] = "apgd"
+    needs_gradient: ClassVar[bool] = True
 
     norm: str = "inf"
-    eps: float = 8 / 255
+    eps: float = USUAL_EPS
     steps: int = 100
     loss: str = "ce"
     restarts: int = 1

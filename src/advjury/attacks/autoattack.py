@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from advjury.attacks.apgd import APGD
-from advjury.attacks.base import Attack
+from advjury.attacks.base import USUAL_EPS, Attack
 from advjury.attacks.fab import FAB
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, in_turn
@@ -29,9 +29,10 @@ class AutoAttack(Attack):
     """
 
     family: ClassVar[str] = "autoattack"
+    needs_gradient: ClassVar[bool] = True
 
     norm: str = "inf"
-    eps: float = 8 / 255
+    eps: float = USUAL_EPS
     steps: int = 100
     targets: int = 9
     queries: int = 5000

@@ -19,6 +19,8 @@ from advjury.networks import Classifier
 from advjury.networks.precision import Searcher
 from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import Chunks
+from advjury.support.identity import identify
+from advjury.support.limits import check_limits
 from advjury.support.randomness import Draws
 from advjury.support.runtime import check_images, input_gradients, per_row
 from advjury.support.settings import parse_number
@@ -26,6 +28,15 @@ from advjury.support.settings import parse_number
 _PASSES_PER_BLOCK = 16  # a search holds its state for so many chunks at a time
 # Passes times the bytes that each keeps. Compiling takes a minute, and saves 1 µs for every 4 MB.
 _REPAYS_COMPILING = 2.4e14
+
+
+class _Usual(float):
+    """A default that can be told from the same number, given."""
+
+
+USUAL_EPS: float = _Usual(8 / 255)
+"""As an attack's default `eps`: the usual budget in its norm, for 32×32 colour images."""
+_USUAL_BUDGETS = {"inf": 8 / 255, "2": 0.5, "1": 12.0}
 
 
 class StalledAttackWarning(UserWarning):
@@ -52,6 +63,8 @@ class Attack(ABC):
     """Its search asks what is misclassified, so float32 has to confirm a lower precision's answer."""
     needs_float32: ClassVar[bool] = False
     """It never searches in a lower precision."""
+    needs_gradient: ClassVar[bool] = False
+    """It cannot work without the classifier's gradient."""
 
     seed: int = 0
 
@@ -96,7 +109,16 @@ class Attack(ABC):
     @property
     def inputs(self) -> dict[str, Any]:
         """Hashes of what else decides its images, beside the settings and the classifier."""
-        return {}
+        return {} if self._bundled else {"code": identify(self)}
+
+    @property
+    def _bundled(self) -> bool:
+        return type(self).__module__.startswith("advjury.")
+
+    @property
+    def uses_own_code(self) -> bool:
+        """Whether it is a user's, and so is also known by what it does."""
+        return not self._bundled
 
     def __call__(self, classifier: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
         """Attack images `x` [N, C, H, W] in [0, 1] with labels `y` [N]; return a tensor like `x`."""
@@ -141,6 +163,7 @@ class Attack(ABC):
 
     def __post_init__(self) -> None:
         """Accept `8/255` for any float and `Linf` for a norm; refuse negative numbers."""
+        usual = vars(self).get("eps") is USUAL_EPS
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
             if value is None and field.default is None:
@@ -154,6 +177,10 @@ class Attack(ABC):
                 whole = isinstance(value, int) and not isinstance(value, bool) and value >= 0
                 require(whole, f"{name} must be a whole number, 0 or more, not {value!r}.")
             object.__setattr__(self, name, value)
+        if usual:
+            object.__setattr__(self, "eps", _USUAL_BUDGETS[vars(self)["norm"]])
+        if self._bundled:
+            check_limits(vars(self))
         norm, eps = self.ball
         if norm == "inf" and eps is not None and eps > 1:
             raise InputError(f"eps={eps:g} exceeds the pixel range [0, 1]. Write {eps:g}/255.")
@@ -186,6 +213,7 @@ def run_stacked(
     with input_gradients(x.device), torch.no_grad():
         precision = torch.promote_types(x.dtype, torch.float32)
         clean = x.detach().to(precision, copy=True).contiguous().clamp_(0, 1)
+        classifier.check(clean, arms[0].needs_gradient)
         searcher, size = _searcher(arms, classifier, clean), classifier.pass_size(clean)
         clean_logits = (
             _clean_logits(arms[0], classifier, searcher, clean) if logits is None else logits

@@ -46,6 +46,7 @@ class CarliniWagner(Attack):
     """
 
     family: ClassVar[str] = "cw"
+    needs_gradient: ClassVar[bool] = True
 
     norm: str = "2"
     eps: float | None = None

@@ -29,6 +29,7 @@ class DeepFool(Attack):
     """
 
     family: ClassVar[str] = "deepfool"
+    needs_gradient: ClassVar[bool] = True
 
     norm: str = "2"
     steps: int = 50

@@ -34,7 +34,8 @@ class Custom(Attack):
             a class that is built from the model and called with `(x, y)`, as in torchattacks;
             an instance of such a class, which attacks the model that it already holds.
         init_args: Keyword arguments for the class, or for each call of anything else.
-        norm, eps: If given, the budget that results are confined to.
+        norm, eps: If given, the budget that results are confined to. A function or class with
+            an argument `eps` gets it, unless `init_args` has another.
     """
 
     family: ClassVar[str] = "custom"
@@ -71,6 +72,10 @@ class Custom(Attack):
     def passes(self) -> float:
         return 100
 
+    @property
+    def uses_own_code(self) -> bool:
+        return True
+
     def describe(self) -> dict[str, Any]:
         own = {"function": self.effort, "init_args": plain(self.init_args)}
         return super().describe() | own | {"contents": vars(self)["_contents"]}
@@ -102,7 +107,11 @@ class Custom(Attack):
             fraction = isinstance(value, str) and re.fullmatch(r"[\d.]+ ?/ ?[\d.]+", value)
             return parse_number(value, name) if fraction else value
 
-        return {name: number(name, value) for name, value in (self.init_args or {}).items()}
+        target = self._target()
+        named = inspect.isclass(target) or inspect.isfunction(target)
+        takes = self.eps is not None and named and "eps" in inspect.signature(target).parameters
+        given = ({"eps": self.eps} if takes else {}) | (self.init_args or {})
+        return {name: number(name, value) for name, value in given.items()}
 
     def _bound(self, model: nn.Module) -> Callable[[Tensor, Tensor], Any]:
         target, arguments = self._target(), self._arguments()

@@ -36,6 +36,7 @@ class FAB(Attack):
     """
 
     family: ClassVar[str] = "fab"
+    needs_gradient: ClassVar[bool] = True
 
     norm: str = "inf"
     eps: float | None = None

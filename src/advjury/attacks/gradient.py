@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import norms
-from advjury.attacks.base import Attack
+from advjury.attacks.base import USUAL_EPS, Attack
 from advjury.attacks.loops import repeat
 from advjury.attacks.losses import LOSSES, steering
 from advjury.attacks.problem import Aim, Objective, Problem
@@ -20,9 +20,10 @@ from advjury.support.runtime import per_row
 @dataclass(frozen=True, kw_only=True)
 class _GradientAttack(Attack):
     seeks_boundary: ClassVar[bool] = False
+    needs_gradient: ClassVar[bool] = True
 
     norm: str = "inf"
-    eps: float = 8 / 255
+    eps: float = USUAL_EPS
     loss: str = "ace"
     random_start: bool = False
     sparsity: float | None = None

@@ -16,6 +16,7 @@ from advjury.networks import Classifier
 from advjury.support.randomness import Draws, derive_seed
 from advjury.support.records import AttackedBatch, ImageBatch
 from advjury.support.runtime import check_images, per_row
+from advjury.support.settings import plain
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Group:
 
     def describe(self) -> dict[str, Any]:
         """Everything that decides this group's images, as plain values."""
-        arms = {name: arm.describe() | arm.inputs for name, arm in self.arms.items()}
+        arms = {name: plain(arm.describe()) | arm.inputs for name, arm in self.arms.items()}
         return {"arms": arms, "quantize": self.quantize}
 
     def seeded(self, *labels: object) -> "Group":

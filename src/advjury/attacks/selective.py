@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advjury.attacks import losses, norms
 from advjury.attacks.adaptive import Adaptive
+from advjury.attacks.base import USUAL_EPS
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, Unfinished
 from advjury.errors import require
@@ -20,8 +21,10 @@ _LAST_STEP = 0.02  # of the first
 
 @dataclass(frozen=True, kw_only=True)
 class _Descent(Adaptive):
+    needs_gradient: ClassVar[bool] = True
+
     norm: str = "inf"
-    eps: float = 8 / 255
+    eps: float = USUAL_EPS
     steps: int = 100
     step_size: float | None = None
     momentum: float = 0.75

@@ -12,6 +12,7 @@ from torch import Tensor
 from advjury.attacks.base import Attack
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, Unfinished
+from advjury.support.limits import check_limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,7 @@ class Spatial(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("shifts", "angles")
+        check_limit("shifts² × angles", self.shifts**2 * self.angles, 100_000)
 
     @property
     def effort(self) -> str:

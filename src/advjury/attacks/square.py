@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import losses, norms
-from advjury.attacks.base import Attack
+from advjury.attacks.base import USUAL_EPS, Attack
 from advjury.attacks.loops import repeat
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Aim, Objective, Problem, Unfinished
@@ -40,7 +40,7 @@ class Square(Attack):
     family: ClassVar[str] = "square"
 
     norm: str = "inf"
-    eps: float = 8 / 255
+    eps: float = USUAL_EPS
     queries: int = 5000
     area: float = 0.8
     rescale: bool = True

@@ -1,9 +1,10 @@
 """Suites: groups of attacks and the protocol that judges them, read from YAML."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
 from advjury.attacks.stored import FromFile
 from advjury.errors import InputError, require, unknown
+from advjury.support.imports import import_object
 from advjury.support.settings import build, merge
 from advjury.support.yaml_files import read_yaml
 
@@ -32,6 +34,7 @@ _BOUNDED: tuple[type[Attack], ...] = (FGSM, BIM, PGD, APGD, FAB, Square, AutoAtt
 _BOUNDED += (Penalised, SelectivePGD, OrthogonalPGD, FeatureMatching, AdaptiveSquare)
 _OTHERS: tuple[type[Attack], ...] = (DeepFool, CarliniWagner, HopSkipJump, Spatial, FromFile)
 ATTACKS = {attack.family: attack for attack in _BOUNDED + _OTHERS}
+_MOST_ARMS = 1000
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,10 @@ def _arms(
         varied = {key: value for key, value in settings.items() if isinstance(value, list)}
         for key, items in varied.items():
             require(items, f"In {where}: `{key}` is an empty list. Give it a value.")
+        require(
+            len(named) + math.prod(map(len, varied.values())) <= _MOST_ARMS,
+            f"{where} has over {_MOST_ARMS:,} attacks, counting its lists' combinations. Shorten them.",
+        )
         for values in itertools.product(*varied.values()):
             chosen = {**settings, **dict(zip(varied, values, strict=True))}
             stem = chosen.pop("name", None)
@@ -165,9 +172,17 @@ def _with_budget(attacks: Any, eps: float | None = None) -> tuple[Any, float | N
 
 def _arm(settings: dict[str, Any], eps: float | None, where: str) -> Attack:
     kind = settings.pop("attack")
+    attack: Any = ATTACKS.get(str(kind).strip().lower())
     if callable(kind) or "." in str(kind):
-        return build(Custom, settings, where, function=kind)
-    attack = ATTACKS.get(str(kind).strip().lower())
+        attack = import_object(kind) if isinstance(kind, str) else kind
+        own = isinstance(attack, type) and issubclass(attack, Attack) and hasattr(attack, "family")
+        keys = {field.name for field in fields(attack)} if own else set()
+        if not own or not keys >= settings.keys() - {"init_args"}:
+            return build(Custom, settings, where, function=kind)
+        # Built like a bundled one, so that the budget in the tables is the one that it runs at.
+        settings = (settings.pop("init_args", None) or {}) | settings
+        if eps is not None and "eps" in keys:
+            settings.setdefault("eps", eps)
     if attack is None:
         raise InputError(f"In {where}: {unknown('attack', kind, ATTACKS)}")
     if eps is not None and attack in _BOUNDED:

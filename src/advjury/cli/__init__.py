@@ -1,18 +1,21 @@
 """The command line. Nothing heavy is imported before the arguments are understood."""
 
 import argparse
+import errno
 import os
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from advjury import configs
 from advjury.cli import aggregate, detect, report
-from advjury.errors import InputError, SharedError, StorageError, unknown
+from advjury.errors import DataWarning, InputError, SharedError, StorageError, unknown
 from advjury.support.interrupts import PARENT_PID, Interrupted, ignore_signals
+from advjury.support.memory import keep_freed_memory
 
 MODULE_COMMANDS = {
     "fit": "train one LightningModule",
@@ -31,21 +34,50 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. An error that the user can mend is one message and a non-zero exit."""
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        with _telling_other_ranks(words):
+        with _telling_other_ranks(words), _plain_warnings():
             _dispatch(words)
+            sys.stdout.flush()
     except (InputError, StorageError) as error:
         _exit(f"error: {error}", 2 if isinstance(error, InputError) else 1, error)
     except Interrupted as stop:
         _exit(str(stop), stop.exit_code, stop)
     except KeyboardInterrupt:
         _exit("Stopped. Run the same command again to continue.", 130)
-    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        # Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
-    except RuntimeError as error:
+        if error.errno == errno.EPIPE:  # as after `| head`
+            sys.exit(141)
+        _exit(
+            f"error: Cannot write the output: {error.strerror}. Free some space, and run it again.",
+            1,
+        )
+    except (MemoryError, RuntimeError) as error:
+        from advjury.support.chunks import out_of_memory
+
+        if isinstance(error, MemoryError) or out_of_memory(error):
+            _exit("error: Out of memory. Lower a batch_size, a width or data.size.", 1)
         if not any(text in str(error) for text in ("closed by peer", "reset by peer")):
             raise
         _exit("error: another process of this run has ended. Run the same command to continue.", 1)
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """Those about the data are for the user, who has no use for our line of code."""
+    usual = warnings.formatwarning
+
+    def text(message: Any, category: type[Warning], *rest: Any, **more: Any) -> str:
+        ours = issubclass(category, DataWarning)
+        return f"Warning: {message}\n" if ours else usual(message, category, *rest, **more)
+
+    warnings.formatwarning = text
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
 
 
 @contextmanager
@@ -122,6 +154,7 @@ def _dispatch(arguments: list[str]) -> None:
         return
     if not arguments[0].startswith("-") and arguments[0] not in commands:
         raise unknown("command", arguments[0], commands)
+    keep_freed_memory()
     if arguments[0] in MODULE_COMMANDS:
         from advjury.cli.modules import read_command
 

@@ -3,13 +3,18 @@
 import argparse
 import json
 import math
+import os
 import sys
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from advjury.errors import InputError, require
 
-_BATCH = 64
+Row = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,15 +34,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--false-alarm-rate", metavar="RATE", help="such as 0.01 or 1%%, in place of the saved one"
     )
+    parser.add_argument(
+        "--batch-size", type=int, default=64, metavar="N", help="images read at once (default: 64)"
+    )
     parser.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
 
 
 def run(options: argparse.Namespace) -> None:
-    """Print a row for each image. An unreadable one is rejected and named, and the exit is not 0."""
+    """Print rows as they are judged. An unreadable one is rejected and named, and the exit is not 0."""
     import torch
 
     from advjury.guard import Guard
-    from advjury.support.image_files import find_images
+    from advjury.support.image_files import describe_skipped, find_images
 
     for member in options.member:
         require("=" in member, f"--member needs NAME=IMPORT_PATH, not '{member}'.")
@@ -45,15 +53,16 @@ def run(options: argparse.Namespace) -> None:
         torch.empty(0, device=options.device)
     except (RuntimeError, AssertionError):
         raise InputError(f"Device '{options.device}' is not available. Try cpu.") from None
-    torch.backends.cudnn.allow_tf32 = False  # as when the threshold was set
-    paths = find_images(options.images)
-    require(paths, f"There are no images in '{options.images[0]}'. Check the path.")
+    require(options.batch_size >= 1, "--batch-size must be at least 1.")
+    skipped: list[Path] = []
+    paths = find_images(options.images, skipped)
+    require(paths or skipped, f"There are no images in '{options.images[0]}'. Check the path.")
     members = dict(member.split("=", 1) for member in options.member)
     rate = _rate(options.false_alarm_rate)
     guard = Guard.load(options.guard, options.model, members, rate, options.device)
 
-    rows: list[dict[str, Any]] = []
     faults: list[InputError] = []
+    counts: Counter[bool] = Counter()
 
     def read(path: Path) -> torch.Tensor:
         try:
@@ -62,32 +71,43 @@ def run(options: argparse.Namespace) -> None:
             faults.append(error)
             return torch.full(guard.shape, math.nan)
 
-    for start in range(0, len(paths), _BATCH):
-        batch = paths[start : start + _BATCH]
+    def judged(batch: list[Path]) -> Iterator[Row]:
         verdict = guard(torch.stack([read(path) for path in batch]))
-        for row, path in enumerate(batch):
-            label = int(verdict.label[row])
-            rows.append(
-                {
-                    "file": str(path),
-                    "label": label,
-                    **({"class": guard.class_names.get(label, "")} if guard.class_names else {}),
-                    "score": float(verdict.score[row]),
-                    "rejected": bool(verdict.rejected[row]),
-                    "members": {name: float(own[row]) for name, own in verdict.members.items()},
-                }
-            )
-    {"table": _table, "csv": _csv, "json": _json}[options.format](rows)
+        counts.update(verdict.rejected.tolist())
+        for row, (path, label) in enumerate(zip(batch, verdict.label.tolist(), strict=True)):
+            yield {
+                "file": os.fsencode(path).decode(errors="backslashreplace"),
+                "label": label,
+                **({"class": guard.class_names.get(label, "")} if guard.class_names else {}),
+                "score": float(verdict.score[row]),
+                "rejected": bool(verdict.rejected[row]),
+                "members": {name: float(own[row]) for name, own in verdict.members.items()},
+            }
+
+    size, width = options.batch_size, max((len(_shown(str(path))) for path in paths), default=0)
+    rows = (
+        row for start in range(0, len(paths), size) for row in judged(paths[start : start + size])
+    )
+    form: dict[str, Any] = {
+        "table": partial(_table, width=max(width, 4)),
+        "csv": _csv,
+        "json": _json,
+    }
+    try:
+        for text in form[options.format](rows):
+            print(text, end="", flush=True)
+    except KeyboardInterrupt:
+        print(f"Stopped after {counts.total():,} of {len(paths):,} images.", file=sys.stderr)
+        sys.exit(130)
     print(
-        f"{sum(row['rejected'] for row in rows)} of {len(rows)} rejected by {guard.detector}, at a "
+        f"{counts[True]} of {len(paths)} rejected by {guard.detector}, at a "
         f"score above {guard.threshold:.3f} (false-alarm rate {guard.false_alarm_rate:g}).",
         file=sys.stderr,
     )
-    if faults:
-        more = (
-            f" {len(faults) - 1} more could not be read; all have label -1." if faults[1:] else ""
-        )
-        raise InputError(f"{faults[0]}{more}")
+    problems = [*map(str, faults[:1]), *([describe_skipped(skipped)] if skipped else [])]
+    if faults[1:]:
+        problems.insert(1, f"{len(faults) - 1} more could not be read; all have label -1.")
+    require(not problems, " ".join(problems))
 
 
 def _rate(text: str | None) -> float | None:
@@ -98,40 +118,37 @@ def _rate(text: str | None) -> float | None:
     return parse_number(text.removesuffix("%"), "--false-alarm-rate") / (100 if "%" in text else 1)
 
 
-def _table(rows: list[dict[str, Any]]) -> None:
-    def shown(text: str) -> str:
-        return text if text.isprintable() else ascii(text)
+def _shown(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
 
-    names = [shown(row["file"]) for row in rows]
-    width = max(map(len, ["file", *names]))
-    print(f"{'file':<{width}}  label    score  verdict" + "   class" * ("class" in rows[0]))
-    for name, row in zip(names, rows, strict=True):
+
+def _table(rows: Iterable[Row], width: int) -> Iterator[str]:
+    for number, row in enumerate(rows):
+        if number == 0:
+            yield (
+                f"{'file':<{width}}  label    score  verdict" + "   class" * ("class" in row) + "\n"
+            )
         verdict = "REJECTED" if row["rejected"] else "accepted"
-        line = f"{name:<{width}}  {row['label']:>5}  {row['score']:>7.2f}  {verdict}"
-        print(f"{line}  {shown(row.get('class', ''))}".rstrip())
+        line = f"{_shown(row['file']):<{width}}  {row['label']:>5}  {row['score']:>7.2f}  {verdict}"
+        yield f"{line}  {_shown(row.get('class', ''))}".rstrip() + "\n"
 
 
-def _csv(rows: list[dict[str, Any]]) -> None:
+def _csv(rows: Iterable[Row]) -> Iterator[str]:
     from advjury.support.sheets import csv_text
 
-    flat = [
-        {key: value for key, value in row.items() if key != "members"}
-        | {f"score_{name}": score for name, score in row["members"].items()}
-        for row in rows
-    ]
-    sys.stdout.write(csv_text(flat))
+    for number, row in enumerate(rows):
+        flat = row | {f"score_{name}": score for name, score in row["members"].items()}
+        del flat["members"]
+        yield csv_text([flat], header=number == 0)
 
 
-def _json(rows: list[dict[str, Any]]) -> None:
+def _json(rows: Iterable[Row]) -> Iterator[str]:
     def finite(score: float) -> float | None:  # JSON has no infinity
         return score if math.isfinite(score) else None
 
-    plain = [
-        row
-        | {
-            "score": finite(row["score"]),
-            "members": {n: finite(s) for n, s in row["members"].items()},
-        }
-        for row in rows
-    ]
-    print(json.dumps(plain, indent=2))
+    yield "["
+    for number, row in enumerate(rows):
+        members = {name: finite(score) for name, score in row["members"].items()}
+        text = json.dumps(row | {"score": finite(row["score"]), "members": members}, indent=2)
+        yield "," * (number > 0) + "\n" + textwrap.indent(text, "  ")
+    yield "\n]\n"

@@ -122,8 +122,12 @@ class JTLA(LayeredDetector):
         fused = -p.reciprocal().mean(2).log() if harmonic else p.log().sum(2)
         return torch.cat([fused[..., None], p[..., : len(self.bank)].log()], 2)
 
-    def _vectors(self, seen: Observation) -> list[Tensor]:
-        hidden = super()._vectors(seen) if self.hidden_layers(seen.classifier, seen.images) else []
+    def _vectors(self, seen: Observation, by_layout: bool = True) -> list[Tensor]:
+        hidden = (
+            super()._vectors(seen, by_layout)
+            if self.hidden_layers(seen.classifier, seen.images)
+            else []
+        )
         return [F.adaptive_avg_pool2d(seen.images, _INPUT_GRID).flatten(1), *hidden, seen.logits]
 
     def _embedded(self, vectors: list[Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ from advjury.detectors.heads import Head
 from advjury.detectors.observation import Observation
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
-from advjury.networks.layers import check_layers, find_layers, pooled
+from advjury.networks.layers import USUAL, check_layers, find_layers, layouts, pooled
 
 REFERENCE_FIRST = "Call `fit_reference(classifier, x, y)` first, or load a fitted state."
 
@@ -25,9 +25,12 @@ class LayeredDetector(Detector):
     """
 
     automatic_layers: ClassVar[int] = 5
+    added_state = ("by_layout",)
 
     widths: Tensor
     """[L] int64: the size of each layer's vector when it was fitted."""
+    by_layout: Tensor
+    """Empty in a state of format 1, which pooled every layer as if its layout were the usual one."""
 
     def __init__(self, head: Head | None, layers: Sequence[str] | None) -> None:
         super().__init__(head)
@@ -36,7 +39,7 @@ class LayeredDetector(Detector):
             f"layers must be a list of names, not {layers!r}. Leave it out to have them found.",
         )
         self.layers = None if layers is None else tuple(layers)
-        self.declare("widths")
+        self.declare("widths", "by_layout")
 
     def hidden_layers(self, classifier: Classifier, images: Tensor) -> Sequence[str]:
         if self.layers is None:
@@ -47,10 +50,11 @@ class LayeredDetector(Detector):
     def reference(self, seen: Observation, labels: Tensor) -> dict[str, Tensor]:
         return {f"layer{index}": vector for index, vector in enumerate(self._vectors(seen))}
 
-    def _vectors(self, seen: Observation) -> list[Tensor]:
+    def _vectors(self, seen: Observation, by_layout: bool = True) -> list[Tensor]:
         """One [N, width] for each layer."""
         names = self.hidden_layers(seen.classifier, seen.images)
-        return [pooled(output) for output in seen.hidden(names)] or [seen.logits]
+        known = layouts(seen.classifier, seen.images, names) if by_layout else [USUAL] * len(names)
+        return list(map(pooled, seen.hidden(names), known)) or [seen.logits]
 
     def _references(self, rows: Mapping[str, Tensor], least: int) -> list[Tensor]:
         """The float64 vectors among `rows`, whose widths are noted."""
@@ -66,12 +70,13 @@ class LayeredDetector(Detector):
             "Some hidden layers are NaN or infinite on clean images. Check the classifier.",
         )
         self.widths = torch.tensor([v.shape[1] for v in vectors], device=vectors[0].device)
+        self.by_layout = self.widths.new_ones(1)
         return vectors
 
     def _queries(self, seen: Observation) -> list[Tensor]:
         """The float64 vectors of `seen`, which must match the fitted ones."""
         self.require_fitted(self.widths, REFERENCE_FIRST)
-        vectors = self._vectors(seen)
+        vectors = self._vectors(seen, self.by_layout.numel() > 0)
         widths = [vector.shape[1] for vector in vectors]
         if widths != self.widths.tolist():
             raise InputError(

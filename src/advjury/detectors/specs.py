@@ -54,6 +54,11 @@ class Spec:
     def uses_own_code(self) -> bool:
         return self.kind == OWN or self.cls.wraps_code or "network" in self.settings
 
+    @property
+    def own_code(self) -> Any:
+        """What `with_code` takes."""
+        return self.settings.get("detector", self.settings.get("network"))
+
     def checked(self, where: str) -> Self:
         """With every setting converted, and with the defaults. A fusion's members are left out."""
         given, needs = self.arguments, self.cls.trained_network

@@ -1,6 +1,7 @@
 """Fitted state that travels in a `state_dict`."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,9 @@ from advjury.errors import NotFittedError
 
 class Fitted(nn.Module):
     """A module whose buffers are empty until it is fitted, and take their shapes from the data."""
+
+    added_state: ClassVar[Sequence[str]] = ()
+    """Buffers that an earlier format lacks. They stay empty when such a state is loaded."""
 
     def declare(self, *names: str) -> None:
         """Register empty buffers, to be assigned when fitting."""
@@ -24,6 +28,8 @@ class Fitted(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
+        for name in self.added_state:
+            state_dict.setdefault(prefix + name, torch.empty(0, device="cpu"))
         for name, buffer in self._buffers.items():
             stored = state_dict.get(prefix + name)
             if buffer is not None and stored is not None:

@@ -20,6 +20,7 @@ from torch import Tensor
 from advjury.callbacks.checkpointing import stop_if_signalled
 from advjury.errors import DamagedFileError, InputError, require
 from advjury.support import ranks
+from advjury.support.behaviour import as_before
 from advjury.support.storage import (
     PARTIAL_SUFFIX,
     file_hash,
@@ -131,7 +132,7 @@ class RunFolder:
         stop_if_signalled()
         stage.folder = self.path.joinpath(*map(safe_name, stage.place))
         stage.settings, stage.inputs = json.loads(json.dumps([stage.settings, stage.inputs]))
-        stage.outputs, stage.seconds = ranks.on_root(lambda: self._prepare(stage))
+        stage.inputs, stage.outputs, stage.seconds = ranks.on_root(lambda: self._recall(stage))
         self.stages.append(stage)
         return stage
 
@@ -193,8 +194,18 @@ class RunFolder:
             write_json(manifest, {"id": uid})
         return uid
 
+    def _recall(self, stage: Stage) -> tuple[Mapping[str, Any], dict[str, str] | None, float]:
+        """Rounding on another device must not hide this run's work, nor another's."""
+        place = stage.folder.relative_to(self.path)
+        for home in reversed([self.path, *self.donors]):
+            with suppress(OSError, InputError):  # another run's may be unreadable
+                if record := _stage_record(home / place):
+                    stage.inputs = as_before(stage.inputs, record["inputs"])
+        outputs, seconds = self._prepare(stage)
+        return stage.inputs, outputs, seconds
+
     def _prepare(self, stage: Stage) -> tuple[dict[str, str] | None, float]:
-        record = _record(stage.folder / _RECORD)
+        record = _stage_record(stage.folder)
         unfinished = not _finishes(record, stage)
         with writing(stage.folder):
             if record is None or record["key"] != stage.key:
@@ -229,7 +240,7 @@ class RunFolder:
             cause = _changes(old, stage) if old else f"its {_RECORD} is missing or damaged"
             self.console.print(f"{stage.name}: redoing, because {cause}. The old work is in {kept}")
         earlier = Path(f"{shelf}-{stage.key}")
-        record = _record(earlier / _RECORD)
+        record = _stage_record(earlier)
         if record is not None:
             stage.folder.parent.mkdir(parents=True, exist_ok=True)
             earlier.replace(stage.folder)
@@ -267,6 +278,19 @@ def _record(path: Path) -> dict[str, Any] | None:
         return read_json(path)
     except (FileNotFoundError, NotADirectoryError, DamagedFileError):
         return None
+
+
+def _stage_record(folder: Path) -> dict[str, Any] | None:
+    """None also for one that parses, but is not what `Stage.save` wrote."""
+    record = _record(folder / _RECORD) or {}
+    kinds: dict[str, Any] = {
+        "settings": dict,
+        "inputs": dict,
+        "outputs": dict | None,
+        "seconds": int | float,
+    }
+    whole = all(isinstance(record.get(name, ...), kind) for name, kind in kinds.items())
+    return record if whole and isinstance(record.get("key"), str) else None
 
 
 def _finishes(record: Mapping[str, Any] | None, stage: Stage) -> bool:

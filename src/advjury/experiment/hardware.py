@@ -1,10 +1,9 @@
 """Starting the processes of a run, and telling each stage's Trainer about them."""
 
-import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any, Literal
@@ -100,9 +99,8 @@ class Hardware:
     def tuned(self) -> Iterator[None]:
         """The process-wide settings of a run, which end with it."""
         gpus = [self.device] if self.accelerator == "cuda" else []
-        memory = nullcontext() if gpus else _keeping_freed_memory()
         numbers = arithmetic(self.device, tf32=None)
-        with lifeline.held(), memory, numbers, torch.random.fork_rng(gpus):
+        with lifeline.held(), numbers, torch.random.fork_rng(gpus):
             yield
 
     def trainer_arguments(self) -> dict[str, Any]:
@@ -152,20 +150,3 @@ class _FabricGpus(_VisibleGpus, fabric.accelerators.CUDAAccelerator): ...
 
 
 class _TrainerGpus(_VisibleGpus, pytorch.accelerators.CUDAAccelerator): ...
-
-
-@contextmanager
-def _keeping_freed_memory() -> Iterator[None]:
-    """glibc hands each large tensor back to the system, and the next one faults its pages in anew."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3  # from malloc.h
-    libc.mallopt(trim_threshold, 512 << 20)
-    libc.mallopt(mmap_threshold, 32 << 20)
-    try:
-        yield
-    finally:
-        # They cannot be read. 32 and 64 MB are where glibc's own adjustment of them ends.
-        libc.mallopt(trim_threshold, 64 << 20)
-        libc.malloc_trim(0)

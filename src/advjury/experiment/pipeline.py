@@ -5,7 +5,7 @@ from pathlib import Path
 from advjury.evaluation.results import Row
 from advjury.experiment.plan import Plan
 from advjury.experiment.runner import running
-from advjury.experiment.stages.aim import aim
+from advjury.experiment.stages.aim import against_the_guard, aim
 from advjury.experiment.stages.evaluate import evaluate
 from advjury.experiment.stages.features import Features
 from advjury.experiment.stages.fit import Fitting
@@ -36,11 +36,14 @@ class Pipeline(Plan):
             fitting = Fitting(features, self.roster, self.fitted_once(jury), self.mixture)
             fitting.run()
 
-            guard = make_guard(fitting, self.candidates(jury), self.guard, self.classifier.spec)
+            candidates = self.candidates(jury)
+            guard = make_guard(fitting, candidates, self.guard, self.classifier.spec)
 
             suites = []
-            for evaluation in self.evaluations:
-                own = self.jury_of(evaluation, jury)
+            for given in self.evaluations:
+                evaluation, own = against_the_guard(
+                    given, self.jury_of(given, jury), jury, candidates, guard["detector"]
+                )
                 aimed, thresholds = aim(evaluation, own, fitting, self.guard.false_alarm_rate)
                 suites.append(Scoring(aimed, own, fitting, self.trainings, thresholds))
             rows = evaluate(suites, self.name, guard, settings)

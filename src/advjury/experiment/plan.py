@@ -6,9 +6,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from advjury.attacks import Group, load_suite
 from advjury.callbacks.writers import describe_arms
+from advjury.datamodules.examining import check_overlap
 from advjury.detectors.jury import Jury
 from advjury.errors import InputError, first_line, require, unknown
 from advjury.evaluation.protocols import family
@@ -19,6 +21,9 @@ from advjury.experiment.stages.guard import MOST_NATURALS, GuardSettings
 from advjury.experiment.stages.train import ClassifierSection, trainings
 from advjury.experiment.trainer_settings import read_trainer
 from advjury.guard.guard import conformal_rank
+from advjury.networks import Classifier
+from advjury.networks.habits import NO_GRADIENT
+from advjury.support.limits import check_limit
 from advjury.support.settings import build, plain
 
 
@@ -127,8 +132,9 @@ class Plan:
 
         needed = {"fit", "test"} | ({"train"} if networks or given is None else set())
         x = data["calibration"].batch(slice(2)).images
+        self._check_work(classifier.cpu(), x)
         with torch.no_grad():
-            classifier.cpu()(x)
+            classifier(x)
             for name, detector in jury.members.items():
                 try:
                     classifier.with_hidden(x, detector.hidden_layers(classifier, x))
@@ -143,13 +149,24 @@ class Plan:
                         f"detectors.{name} fails on images {list(x.shape)}: {first_line(error)}. "
                         "Check its code and its `input`."
                     ) from error
-        for split in sorted(needed):
-            data[split]
+        check_overlap(data, {"calibration", *needed})
         for own in (self.fitted_once(jury), *(self.jury_of(e, jury) for e in self.evaluations)):
             for name, aggregate in own.aggregates.items():
                 least = 3 if aggregate.rule == "trimmed" else 1
                 enough = len(own.members_of(name)) >= least
                 require(enough, f"{name} needs {least} or more members. Add detectors beside it.")
+
+    def _check_work(self, classifier: Classifier, x: Tensor) -> None:
+        experiment, suites = self.experiment, [self.mixture, *(e.suite for e in self.evaluations)]
+        count = min(experiment.batch_size, len(experiment.data["test"]))
+        check_limit("batch_size × an image's values", count * x[0].numel(), 2**30)
+        arms = (arm for suite in suites for group in suite.groups for arm in group.arms.values())
+        if arm := next((arm for arm in arms if arm.needs_gradient), None):
+            require(
+                not classifier.check(x, gradients=True).detached,
+                f"The model's outputs have no gradient, which '{arm.family}' needs. Look for "
+                f"`no_grad`, `detach` or quantised layers. {NO_GRADIENT}",
+            )
 
     def jury_of(self, evaluation: Evaluation, jury: Jury) -> Jury:
         """The detectors that a suite judges."""

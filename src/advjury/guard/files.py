@@ -1,7 +1,7 @@
 """A guard's folder: `guard.json` and three safetensors files. docs/guard.md gives the format."""
 
-import copy
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +13,9 @@ from advjury.detectors import Detector
 from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.registry import CLASSES
 from advjury.detectors.specs import OWN, Spec
-from advjury.errors import DamagedFileError, InputError, require, unknown
+from advjury.errors import DamagedFileError, InputError, first_line, require, unknown
 from advjury.networks import Classifier
+from advjury.networks.habits import copied, plain_tensors
 from advjury.networks.loading.models import ModelSpec, own_network
 from advjury.networks.loading.weights import check_weights
 from advjury.support.image_files import Preprocessing
@@ -78,6 +79,15 @@ def write(folder: Path, guard: Any, spec: ModelSpec, specs: Mapping[str, Spec]) 
         "files": {file: file_hash(folder / file) for file in TENSOR_FILES},
     }
     write_json(folder / MANIFEST, manifest | {"checksum": fingerprint(manifest)})
+    try:
+        if foreign:
+            read(folder, guard.classifier, {name: specs[name].own_code for name in foreign})
+    except Exception as error:  # a user's detector can raise anything
+        (folder / MANIFEST).unlink()
+        raise InputError(
+            f"A guard with {', '.join(foreign)} could not be loaded again ({first_line(error)}). "
+            "Keep all that a detector learns in its buffers or parameters."
+        ) from error
 
 
 def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
@@ -102,7 +112,9 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
         f"This guard uses your own code, which it does not store. Pass {' and '.join(needs)}.",
     )
 
-    classifier = spec.classifier(_network(spec, model, weights, folder / TENSOR_FILES[0]))
+    classifier = model
+    if not isinstance(model, Classifier):
+        classifier = spec.classifier(_network(spec, model, weights, folder / TENSOR_FILES[0]))
     made: dict[str, Detector] = {}
     for name, own in specs.items():
         state = {
@@ -114,6 +126,7 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
         sizes = entries[name]["sizes"]
         network = own.cls.blank_network(sizes, classifier, state) if own.trained_network else None
         made[name] = own.make(f"the guard's {own.kind}", made, network)
+        state = {key: made[name].own_state()[key] for key in made[name].added_state} | state
         check_weights(made[name].own_state(), state, f"{folder / TENSOR_FILES[1]}, for {name}")
         made[name].load_state_dict(made[name].state_dict() | state)
     aggregates = {
@@ -123,8 +136,9 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     jury, shape = Jury(made, aggregates), tuple(manifest["shape"])
 
     if model is not None or foreign:
-        for key, found in _probe(classifier, jury, foreign, shape, torch.device("cpu")).items():
-            expected = calibration[key]
+        device = classifier.normalize.mean.device
+        for key, found in _probe(classifier, jury.to(device), foreign, shape, device).items():
+            expected = calibration[key].to(device)
             tolerance = 0.02 * float(expected.abs().max())  # other hardware rounds differently
             require(
                 found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance),
@@ -157,12 +171,34 @@ def _network(spec: ModelSpec, model: Any, weights: dict[str, Tensor], source: Pa
     if model is None:
         network = spec.network()
     elif isinstance(model, str | Path):
-        network = own_network(str(model))
+        found = model if str(model).lower().endswith(".pt2") else import_object(str(model))
+        network = own_network(str(model)) if found is model else _made(found, spec)
     else:
-        network = copy.deepcopy(model) if isinstance(model, nn.Module) else model()
-    check_weights(network.state_dict(), weights, source)
-    network.load_state_dict(weights)
+        network = _made(model, spec)
+    check_weights(plain_tensors(network), weights, source)
+    network.load_state_dict(network.state_dict() | weights)
     return network.cpu()
+
+
+def _made(factory: Any, spec: ModelSpec) -> nn.Module:
+    """A class or function gets those of the run's `init_args` that it takes."""
+    if isinstance(factory, nn.Module):
+        return copied(factory) or factory
+    try:
+        signature = inspect.signature(factory)
+        takes_all = any(own.kind is own.VAR_KEYWORD for own in signature.parameters.values())
+        stored = (spec.init_args or {}).items()
+        given = {key: value for key, value in stored if takes_all or key in signature.parameters}
+        signature.bind(**given)
+    except TypeError as error:
+        raise InputError(
+            f"Cannot make the model: {error}. Pass an instance, or a function without arguments."
+        ) from None
+    made = factory(**given)
+    require(
+        isinstance(made, nn.Module), f"The model is a {type(made).__name__}. Name an nn.Module."
+    )
+    return made
 
 
 @torch.no_grad()

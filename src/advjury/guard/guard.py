@@ -1,11 +1,11 @@
 """The verdict on an image."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -105,6 +105,14 @@ class Guard(nn.Module):
     def threshold(self) -> float:
         """Scores above it are rejected."""
         return self._threshold
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Move, but never cast: the threshold holds for the precision that it was set in."""
+
+        def moved(tensor: Tensor) -> Tensor:
+            return tensor.to(fn(tensor.new_empty(0)).device)
+
+        return super()._apply(moved, recurse)
 
     def as_target(self, name: str | None, naturals: Tensor) -> JuryTarget:
         """What an adaptive attack needs of the detector `name`, by default the one that decides."""

@@ -1,8 +1,7 @@
 """The one wrapper around the classifier under attack."""
 
-import copy
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self, get_args
 
@@ -11,9 +10,11 @@ from torch import Tensor, nn
 
 from advjury.errors import InputError, require, unknown
 from advjury.networks.exported import move_graphs
+from advjury.networks.habits import Habits, copied, examine, plain_tensors
 from advjury.networks.precision import Needs, Precision, Search, Searcher, fastest, measure_needs
 from advjury.networks.speedups import Speedups, Variant, recording
 from advjury.support.arithmetic import arithmetic, in_tf32
+from advjury.support.behaviour import probes, sketch
 from advjury.support.chunks import pass_size
 from advjury.support.runtime import full_precision
 from advjury.support.storage import fingerprint
@@ -41,7 +42,7 @@ class Normalize(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.active:
-            return x
+            return x.clone()  # a model may work on its input in place
         if not {len(self.mean), len(self.std)} <= {1, x.shape[1]}:
             raise InputError(
                 f"mean and std have {len(self.mean)} and {len(self.std)} values, but the images "
@@ -58,7 +59,9 @@ class Classifier(nn.Module):
     folded and in channels-last memory, wherever a check shows that its outputs are the same.
 
     Args:
-        model: Maps images [N, C, H, W] to logits [N, classes], in any float precision.
+        model: Maps images [N, C, H, W] to logits or probabilities [N, classes], in any float
+            precision. It may change its input. One that is random, or that lets the images of a
+            batch affect one another, cannot be attacked.
         mean, std: The normalisation that `model` expects, if any.
         compile: Always use `torch.compile`, whose first passes are slow. On a GPU, attacks use it
             unasked where they run long enough to repay that.
@@ -78,6 +81,8 @@ class Classifier(nn.Module):
         if precision not in get_args(Precision):
             raise unknown("precision", precision, get_args(Precision))
         self.precision = precision
+        self.gives_logits = False  # if that is known, they are never taken for probabilities
+        self.known_code = False  # a registry's architecture, which its weights identify
         self.planned_passes = 0.0  # of a whole run, which may repay compiling where no call does
         require(callable(model), f"The model must be an nn.Module, not {type(model).__name__}.")
         # Weights made under inference mode could never take part in a backward pass.
@@ -122,6 +127,10 @@ class Classifier(nn.Module):
             return self._logits(self.model, x)
         return self._logits(variant.run if eager else self._speedups.compiled(variant, x), x)
 
+    def plain(self, x: Tensor) -> Tensor:
+        """The logits from `self.model` itself, whose submodules' hooks are then called."""
+        return self._logits(self.model, self._prepared(x))
+
     def with_hidden(self, x: Tensor, layers: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
         """The logits and, from the same pass, the outputs of the named submodules of the model."""
         modules = dict(self.model.named_modules())
@@ -137,11 +146,36 @@ class Classifier(nn.Module):
 
         x = self._prepared(x)
         variant = self._variant(x)
-        self._needs(x)  # its probe must not be recorded
+        self._needs(x)  # neither probe may be recorded
+        self._habits(x)
         fast = variant is not None and variant.faithful.issuperset(layers)
         module, run = (variant.module, variant.run) if variant and fast else (self.model,) * 2
         with recording(module, layers, record):
-            return self._logits(run, x), hidden
+            logits = self._logits(run, x)
+        return logits, {name: output[: len(x)] for name, output in hidden.items()}
+
+    def check(self, x: Tensor, gradients: bool = False) -> Habits:
+        """Refuse a model that cannot be judged on images like `x` [N, C, H, W]."""
+        (habits := self._habits(self._prepared(x[:1]))).check(gradients)
+        return habits
+
+    def behaviour(self, shape: Sequence[int]) -> list[int]:
+        """A sketch of its logits and gradients on fixed images of `shape` (C, H, W)."""
+        device, weight = self.normalize.mean.device, self._weight()
+        step = 1e-3 if weight is None else max(1e-3, 4 * torch.finfo(weight.dtype).eps)
+
+        @torch.enable_grad()
+        def gradient() -> Iterable[Tensor]:
+            x = probes(shape, device).requires_grad_()
+            return torch.autograd.grad(self(x, eager=True).square().sum(), x)
+
+        def make(_: Tensor) -> list[int]:
+            logits = sketch(lambda: [self(probes(shape, device), eager=True)], device, step)
+            return logits + sketch(gradient, device, max(0.1, 20 * step))  # rounding flips ReLUs
+
+        blank = self.normalize.mean.new_zeros(1, *shape)
+        self._variant(self._prepared(blank))  # which forgets the answer if the weights changed
+        return self._speedups.kept("behaviour", blank, make)
 
     def pass_size(self, x: Tensor) -> int:
         """How many images like `x` [N, C, H, W] should go through at once."""
@@ -155,7 +189,7 @@ class Classifier(nn.Module):
         prepared = self._prepared(x[:1])
         # A copy would miss what a subclass or a hook adds, and what changes in a borrowed model.
         plain = type(self).forward is Classifier.forward and not isinstance(self.model, _Borrowed)
-        hooked = self._forward_hooks or self._forward_pre_hooks
+        hooked = self._forward_hooks or self._forward_pre_hooks or any(self._habits(prepared))
         variant = self._variant(prepared) if plain and not hooked else None
         needs = self._needs(prepared)
 
@@ -170,7 +204,7 @@ class Classifier(nn.Module):
 
     def fingerprint(self) -> str:
         """A hash of the weights and the normalisation."""
-        return fingerprint(self.model.state_dict(), self.normalize.mean, self.normalize.std)
+        return fingerprint(plain_tensors(self.model), self.normalize.mean, self.normalize.std)
 
     def _weight(self) -> Tensor | None:
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
@@ -186,6 +220,10 @@ class Classifier(nn.Module):
             return None
         return self._speedups.variant(self.model, x)
 
+    def _habits(self, x: Tensor) -> Habits:
+        habits = self._speedups.kept("habits", x, partial(examine, self.model))
+        return habits._replace(probabilities=False) if self.gives_logits else habits
+
     def _needs(self, x: Tensor) -> Needs:
         if not x.is_cuda:
             return Needs()
@@ -193,7 +231,7 @@ class Classifier(nn.Module):
 
     def _logits(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         with full_precision(x.device), arithmetic(x.device, in_tf32(), self._needs(x).cudnn):
-            return _checked(network(x))
+            return _checked(self._habits(x).run(network, x))
 
 
 def _checked(logits: Tensor) -> Tensor:
@@ -212,9 +250,7 @@ def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
 
 def _private_copy(model: Callable[[Tensor], Tensor]) -> nn.Module:
     if isinstance(model, nn.Module):
-        try:
-            duplicate = copy.deepcopy(model)
-        except (RuntimeError, TypeError):  # it holds something without a copy, such as a lock
+        if (duplicate := copied(model)) is None:
             return _Borrowed(model)
         for parameter in duplicate.parameters():
             parameter.requires_grad_(False).grad = None

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advjury.errors import require
+from advjury.support.limits import check_limit
 from advjury.support.runtime import per_row
 
 TIME_LABELS = 999
@@ -34,6 +35,7 @@ class Denoiser(nn.Module):
     def __init__(self, channels: int, width: int = 32, depth: int = 2) -> None:
         super().__init__()
         require(min(width, depth) >= 1, "The denoiser's width and depth must be at least 1.")
+        check_limit("The denoiser's width × depth", width * depth, 8192)
         self.channels = channels
         self.stem = nn.Conv2d(2 * channels + 1, width, 3, padding=1)
         self.body = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in range(depth - 1))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advjury.errors import require
+from advjury.support.limits import check_limit
 
 
 class PartialConv2d(nn.Conv2d):
@@ -48,6 +49,9 @@ class Inpainter(nn.Module):
 
     def __init__(self, channels: int, width: int = 16, levels: int = 3) -> None:
         super().__init__()
+        check_limit(
+            "The inpainter's width × 2^(levels − 1)", width * 2 ** min(levels - 1, 64), 2048
+        )
         require(min(width, levels) >= 1, "The inpainter's width and levels must be at least 1.")
         self.channels, self.width, self.levels = channels, width, levels
         widths = [width * 2**level for level in range(levels)]

@@ -1,11 +1,11 @@
 """Finding the hidden layers of a classifier whose architecture is unknown."""
 
-import itertools
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,11 +13,24 @@ from torch import Tensor, nn
 
 from advjury.errors import InputError, unknown
 from advjury.networks.classifier import Classifier
-from advjury.support.runtime import full_precision
+from advjury.networks.speedups import recording
+from advjury.support.runtime import full_precision, input_gradients
 
 _PROBES = 3  # a batch size that no token or channel count is likely to equal
 _WIDEST = 2048  # keeps a covariance matrix at 32 MB
 _LARGEST_BLOCK = 4  # weighted layers in a bottleneck block with a projection shortcut
+
+
+class Layout(NamedTuple):
+    """Where a layer's output keeps what. The defaults are maps [N, C, ...] and tokens [N, T, C]."""
+
+    channels: int | None = None
+    """Their axis."""
+    class_token: int | None = None
+    """The one token that the classifier's head reads."""
+
+
+USUAL = Layout()
 
 
 class _Layer(NamedTuple):
@@ -30,6 +43,8 @@ class _Layer(NamedTuple):
     calls: int
     unary: bool
     """Its only argument was one tensor [N, ...]."""
+    shape: torch.Size
+    channels: int | None
 
     @property
     def depth(self) -> int:
@@ -37,23 +52,33 @@ class _Layer(NamedTuple):
 
 
 class _Trace(NamedTuple):
-    usable: set[str]
+    usable: dict[str, Layout]
     hidden: list[_Layer]
     """Those that ran once, after the first weighted layer and before the logits, in order."""
 
 
 _TRACES: weakref.WeakKeyDictionary[Classifier, _Trace] = weakref.WeakKeyDictionary()
+_TRACING = threading.RLock()
 
 
-def pooled(output: Tensor) -> Tensor:
-    """A layer's output as [N, width]: maps [N, C, ...] and tokens [N, T, C] are averaged."""
-    if output.ndim > 3:
-        output = output.mean(tuple(range(2, output.ndim)))
-    elif output.ndim == 3:
-        output = output.mean(1)
+def pooled(output: Tensor, layout: Layout = USUAL) -> Tensor:
+    """A layer's output as [N, width], averaged over places or tokens. A class token comes first."""
+    if output.ndim > 2:
+        axis = layout.channels or (2 if output.ndim == 3 else 1)
+        if (token := layout.class_token) is None:
+            output = output.mean([own for own in range(1, output.ndim) if own != axis])
+        else:
+            tokens = output.movedim(axis, 2)
+            others = (tokens.sum(1) - tokens[:, token]) / (tokens.shape[1] - 1)
+            output = torch.cat([tokens[:, token], others], 1)
     elif output.ndim == 1:
         output = output[:, None]
     return F.adaptive_avg_pool1d(output, _WIDEST) if output.shape[1] > _WIDEST else output
+
+
+def layouts(classifier: Classifier, images: Tensor, names: Sequence[str]) -> list[Layout]:
+    """Those of the named layers."""
+    return [_trace(classifier, images).usable.get(name, USUAL) for name in names]
 
 
 def find_layers(classifier: Classifier, images: Tensor, count: int = 5) -> tuple[str, ...]:
@@ -119,25 +144,32 @@ def _is_batch(value: Any) -> bool:
 
 def _trace(classifier: Classifier, images: Tensor) -> _Trace:
     """Watch one pass over blank images shaped like `images`, once for each classifier."""
-    if classifier in _TRACES:
+    with _TRACING:
+        if classifier not in _TRACES:
+            _TRACES[classifier] = _traced(classifier, images)
         return _TRACES[classifier]
+
+
+def _traced(classifier: Classifier, images: Tensor) -> _Trace:
     model, thread = classifier.model, threading.get_ident()
     layers: dict[str, _Layer] = {}
-    position = 0
+    position, latest = 0, torch.empty(0, device="cpu")  # the weights that ran last
 
-    def record(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        nonlocal position
-        if threading.get_ident() != thread:
+    def record(name: str, module: nn.Module, args: Any, *rest: Any) -> None:
+        nonlocal position, latest
+        if threading.get_ident() != thread:  # which may meet this hook half added or half removed
             return
-        position += _is_weighted(module)
+        kwargs, output = rest
+        if _is_weighted(module):
+            position, latest = position + 1, cast(Tensor, module.weight)
         if _is_batch(output):
             calls = layers[name].calls + 1 if name in layers else 1
             unary = len(args) == 1 and not kwargs and _is_batch(args[0])
-            layers[name] = _Layer(name, position, pooled(output).shape[1], calls, unary)
+            axis = _channel_axis(output.shape, latest, images.shape)
+            width = pooled(output, Layout(axis)).shape[1]
+            layers[name] = _Layer(name, position, width, calls, unary, output.shape, axis)
 
     probe = images.new_full((_PROBES, *images.shape[1:]), 0.5)
-    tensors = itertools.chain(model.parameters(), model.buffers(), [probe])
-    dtype = next(tensor.dtype for tensor in tensors if tensor.is_floating_point())
     with torch.no_grad(), full_precision(probe.device):
         classes = classifier(probe).shape[1]
         hooks = [
@@ -146,7 +178,7 @@ def _trace(classifier: Classifier, images: Tensor) -> _Trace:
             if name and not isinstance(module, torch.jit.ScriptModule)
         ]
         try:
-            model(classifier.normalize(probe).to(dtype))
+            classifier.plain(probe)
         finally:
             for hook in hooks:
                 hook.remove()
@@ -154,5 +186,46 @@ def _trace(classifier: Classifier, images: Tensor) -> _Trace:
     ends_in_logits = any(x.position == position and x.width in heads for x in layers.values())
     last = position - ends_in_logits
     hidden = [x for x in layers.values() if x.calls == 1 and 0 < x.position <= last]
-    trace = _TRACES[classifier] = _Trace(set(layers), hidden)
-    return trace
+    tokens = [x for x in hidden if len(x.shape) == 3 and x.channels is None]
+    token = _class_token(classifier, probe, tokens[-1].name) if tokens else None
+    usable = {name: Layout(x.channels) for name, x in layers.items()}
+    for layer in layers.values() if token is not None else ():
+        if (
+            len(layer.shape) == 3
+            and layer.channels is None
+            and layer.shape[1] == tokens[-1].shape[1]
+        ):
+            usable[layer.name] = Layout(class_token=token)
+    return _Trace(usable, hidden)
+
+
+def _channel_axis(shape: torch.Size, weight: Tensor, images: torch.Size) -> int | None:
+    """None if it is the usual one. `weight` is that of the last linear or convolutional layer."""
+    linear, width = weight.ndim == 2, len(weight)
+    if len(shape) == 3:
+        made_first = shape[1] == width and (weight.ndim == 3 or shape[2] != width)
+        return 1 if made_first and not linear else None
+    if len(shape) != 4:
+        return None
+
+    def misfit(height: int, across: int) -> float:  # as a map of the image, in pixels
+        return abs(height * images[3] - across * images[2]) // max(images[2:])
+
+    first, last = misfit(shape[2], shape[3]), misfit(shape[1], shape[2])
+    if (first == 0) != (last == 0):
+        # A map that is pooled along one side has other proportions than the image.
+        return 3 if last == 0 and (linear or shape[3] == width != shape[1]) else None
+    return 3 if shape[3] == width and (linear or shape[1] != width) else None
+
+
+def _class_token(classifier: Classifier, probe: Tensor, name: str) -> int | None:
+    """The first of the one or two tokens in this layer that have any effect on the logits."""
+    outputs: list[Tensor] = []
+    with suppress(RuntimeError), input_gradients(probe.device):  # it may have no gradient
+        x = probe.clone().requires_grad_()
+        with recording(classifier.model, [name], lambda *seen: outputs.append(seen[-1])):
+            logits = classifier.plain(x)
+        read = torch.autograd.grad(logits[:, 0].sum(), outputs[0])[0].any(2).any(0).nonzero()
+        if 0 < len(read) <= 2 < outputs[0].shape[1]:
+            return int(read[0])
+    return None

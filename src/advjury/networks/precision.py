@@ -1,16 +1,16 @@
 """The form in which attacks run a classifier: the fastest precision that a probe finds sound."""
 
-import copy
 import warnings
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advjury.errors import first_line
+from advjury.networks.habits import copied
 from advjury.networks.speedups import Network, Variant, in_channels_last
 from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import out_of_memory, pass_size
@@ -48,7 +48,7 @@ class Search(nn.Module):
 
     def halved(self) -> "Search":
         """A copy whose network is in float16. The normalisation stays in float32."""
-        twin = copy.deepcopy(self)
+        twin = cast(Search, copied(self))
         twin.module.half()
         twin.dtype = torch.float16
         return twin

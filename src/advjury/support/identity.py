@@ -1,11 +1,14 @@
 """Identifying other people's code."""
 
 import dis
+import functools
 import hashlib
 import importlib.util
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +84,7 @@ def _parts(item: Any) -> Iterator[Any]:
         yield type(item)
         try:
             recipe = item.__reduce_ex__(4)
-        except (TypeError, RuntimeError):  # it has no state that can be read, like a lock
+        except Exception:  # it has no state that can be read, like a lock
             return
         yield recipe if isinstance(recipe, str) else recipe[1:3]
 
@@ -92,7 +95,7 @@ def _code_parts(item: Any) -> Iterator[Any]:
     package = home.partition(".")[0]
     file = Path(getattr(sys.modules.get(home), "__file__", None) or "")
     yield getattr(item, "__qualname__", home)
-    if package in (*sys.stdlib_module_names, "advjury") or _INSTALLED & set(file.parts):
+    if package in (*sys.stdlib_module_names, "advjury") or _is_installed(file):
         yield str(getattr(sys.modules.get(package), "__version__", ""))
         yield getattr(item, "__wrapped__", None) if isinstance(item, types.FunctionType) else None
     elif is_module:
@@ -102,9 +105,31 @@ def _code_parts(item: Any) -> Iterator[Any]:
         yield {k: v for k, v in vars(item).items() if callable(v) or not k.startswith("__")}
     else:
         yield from (item.__code__, item.__defaults__, item.__kwdefaults__)
-        yield [cell.cell_contents for cell in item.__closure__ or ()]
+        yield [value for cell in item.__closure__ or () for value in _contents(cell)]
         yield [item.__globals__.get(name) for name in _names(item.__code__)]
         yield [_sources(file) for file in _imported_inside(item.__code__)]
+
+
+@functools.cache
+def _is_installed(file: Path) -> bool:
+    """Also by `pip install --target`, whose record lists each file."""
+    file = file if _INSTALLED & set(file.parts) else file.resolve()
+    return bool(_INSTALLED & set(file.parts)) or any(
+        file.is_relative_to(root) and file.relative_to(root).as_posix() in _recorded(root)
+        for root in map(Path.resolve, map(Path, sys.path))
+    )
+
+
+@functools.cache
+def _recorded(root: Path) -> set[str]:
+    # An `egg-info` lists the user's own sources, and has no RECORD.
+    found = (own for own in metadata.distributions(path=[str(root)]) if own.read_text("RECORD"))
+    return {file.as_posix() for own in found for file in own.files or ()}
+
+
+def _contents(cell: types.CellType) -> Iterator[Any]:
+    with suppress(ValueError):  # its variable was never assigned
+        yield cell.cell_contents
 
 
 def _sources(file: Path) -> list[bytes]:
@@ -119,7 +144,7 @@ def _imported_inside(code: types.CodeType) -> Iterator[Path]:
         package = step.argval.partition(".")[0] if step.opname == "IMPORT_NAME" else ""
         if package and package not in (*sys.stdlib_module_names, "advjury", "__main__"):
             spec = importlib.util.find_spec(package)
-            if spec and spec.origin and not _INSTALLED & set(Path(spec.origin).parts):
+            if spec and spec.origin and not _is_installed(Path(spec.origin)):
                 yield Path(spec.origin)
 
 

@@ -1,13 +1,16 @@
 """Finding image files, and reading them as tensors of one shape."""
 
+import functools
+import importlib
+import io
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, BinaryIO, Literal, get_args
 
 import numpy as np
 import torch
@@ -17,7 +20,7 @@ from torch import Tensor
 from advjury.errors import InputError, require, unknown
 
 MAX_PIXELS = 120_000_000
-Resize = Literal["crop", "stretch"]
+Resize = Literal["crop", "stretch", "squash", "border"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 
 _FORMATS = {
@@ -28,8 +31,11 @@ _FORMATS = {
     "TIFF": ".tif .tiff",
     "WEBP": ".webp",
     "PPM": ".ppm .pgm .pbm .pnm",
+    "AVIF": ".avif",
+    "HEIF": ".heic .heif",
 }
-_SUFFIXES = frozenset(" ".join(_FORMATS.values()).split())
+# Beside the images, data sets keep such files. Any other that is not read may be a lost image.
+_NO_IMAGES = {".txt", ".csv", ".json", ".xml", ".md", ".yaml", ".yml", ".ini", ".db", ".mat", ""}
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _OPENING = threading.Lock()  # warning filters are shared by all threads
 
@@ -39,8 +45,10 @@ class Preprocessing:
     """How any image becomes [channels, height, width]. One of that size is never resampled.
 
     Args:
-        resize: `crop` keeps the proportions and takes the centre; `stretch` keeps all of it.
+        resize: `crop` keeps the proportions and takes the centre; `stretch` keeps all of it. As in
+            timm, `squash` stretches and then crops, and `border` fits the longer side and pads.
         crop: The share of the resized image's side that `crop` keeps, such as 224/256.
+        fill: The colour that `border` pads with, in [0, 1]; black by default.
     """
 
     channels: int
@@ -49,13 +57,14 @@ class Preprocessing:
     resize: Resize = "crop"
     crop: float = 1.0
     interpolation: Interpolation = "bilinear"
+    fill: list[float] | None = None
 
     def __post_init__(self) -> None:
         valid = min(self.shape) >= 1 and self.height * self.width <= MAX_PIXELS
         require(valid, f"Images cannot have shape {list(self.shape)}. Check size and channels.")
         require(0 < self.crop <= 1, f"crop must be above 0 and at most 1, not {self.crop}.")
-        if self.resize not in ("crop", "stretch"):
-            raise unknown("resize", self.resize, ["crop", "stretch"])
+        if self.resize not in get_args(Resize):
+            raise unknown("resize", self.resize, get_args(Resize))
         if self.interpolation.upper() not in Image.Resampling.__members__:
             raise unknown("interpolation", self.interpolation, ["bilinear", "bicubic", "nearest"])
 
@@ -64,8 +73,14 @@ class Preprocessing:
         """(C, H, W)."""
         return self.channels, self.height, self.width
 
-    def read(self, path: str | Path) -> Tensor:
-        """The file's image, upright, as [C, H, W] in [0, 1]."""
+    def describe(self) -> dict[str, Any]:
+        """The settings that are in use."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def read(self, path: str | Path | bytes | BinaryIO | Image.Image) -> Tensor:
+        """A file's image, upright, as [C, H, W] in [0, 1]. Its content or a PIL image will do too."""
+        if isinstance(path, Image.Image):
+            return self.convert(ImageOps.exif_transpose(path))
         with open_image(path) as image:
             return self.convert(ImageOps.exif_transpose(image))
 
@@ -75,6 +90,11 @@ class Preprocessing:
             return self._convert_floats(image / 255 if image.dtype == torch.uint8 else image)
         if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits
             plane = np.asarray(image).astype(np.float32) / (1 if image.mode == "F" else 65535)
+            require(
+                image.mode != "I" or not 0 < plane.max() <= 255 / 65535,
+                "Its wide integers only go up to 255, which could be an 8-bit image or a dark one. "
+                "Save it with 8 or 16 bits.",
+            )
             require(
                 plane.min() >= 0 and plane.max() <= 1,
                 f"Its pixels range from {plane.min():.4g} to {plane.max():.4g} of full scale. "
@@ -87,7 +107,8 @@ class Preprocessing:
         )
         if "transparency" in image.info:
             image = image.convert("RGBA")
-        pixels = np.atleast_3d(np.array(self._resized(image.convert(_MODES[self.channels]))))
+        fill = tuple(round(255 * level) for level in self._fill())
+        pixels = np.atleast_3d(np.array(self._resized(image.convert(_MODES[self.channels]), fill)))
         return torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255
 
     def _convert_floats(self, image: Tensor) -> Tensor:
@@ -101,58 +122,101 @@ class Preprocessing:
                 image = (0.299 * image[0] + 0.587 * image[1] + 0.114 * image[2])[None]
             image = image[:3]
         if image.shape[1:] != self.shape[1:]:
-            planes = [self._resized(Image.fromarray(p)) for p in image.float().cpu().numpy()]
+            pairs = zip(image.float().cpu().numpy(), self._fill(), strict=False)
+            planes = [self._resized(Image.fromarray(plane), fill) for plane, fill in pairs]
             image = torch.from_numpy(np.stack([np.asarray(plane) for plane in planes]))
         return image.expand(self.shape).clamp(0, 1)
 
-    def _resized(self, image: Image.Image) -> Image.Image:
+    def _fill(self) -> list[float]:
+        return ((self.fill or [0.0]) * self.channels)[: self.channels]
+
+    def _resized(self, image: Image.Image, fill: float | tuple[int, ...]) -> Image.Image:
         size = self.width, self.height
         if image.size == size:
             return image
         method = Image.Resampling[self.interpolation.upper()]
         if self.resize == "stretch":
             return image.resize(size, method)
+        scales = [int(n / self.crop + 1e-6) / o for n, o in zip(size, image.size, strict=True)]
+        if self.resize == "border":
+            width, height = (max(1, round(old * min(scales))) for old in image.size)
+            gaps = self.width - width, self.height - height
+            left, top = (gap // 2 if gap > 0 else -round(-gap / 2) for gap in gaps)
+            canvas = Image.new(image.mode, size, fill)
+            canvas.paste(image.resize((width, height), method), (left, top))
+            return canvas
         # Where a resize followed by a centre crop would look, without making the part cut off.
-        scale = max(int(n / self.crop + 1e-6) / o for n, o in zip(size, image.size, strict=True))
         spans = []
-        for new, old in zip(size, image.size, strict=True):
-            whole = max(int(old * scale + 1e-6), new)
+        for new, old, own in zip(size, image.size, scales, strict=True):
+            whole = max(int(old * (own if self.resize == "squash" else max(scales)) + 1e-6), new)
             start = round((whole - new) / 2)
             spans.append((start * old / whole, (start + new) * old / whole))
-        (left, right), (top, bottom) = spans
-        return image.resize(size, method, (left, top, right, bottom))
+        across, down = spans
+        return image.resize(size, method, (across[0], down[0], across[1], down[1]))
+
+
+@functools.cache
+def _readable() -> dict[str, list[str]]:
+    """The formats that this Pillow reads, with their extensions. HEIC needs `pillow-heif`."""
+    with suppress(ImportError):
+        importlib.import_module("pillow_heif").register_heif_opener()
+    Image.init()
+    return {name: suffixes.split() for name, suffixes in _FORMATS.items() if name in Image.OPEN}
 
 
 @contextmanager
-def open_image(path: str | Path) -> Iterator[Image.Image]:
+def open_image(path: str | Path | bytes | BinaryIO) -> Iterator[Image.Image]:
     """A file whose header is read. Any failure to decode it in the block names the file."""
     too_large = f"It has more than {MAX_PIXELS:,} pixels. Scale it down."
+    source = io.BytesIO(path) if isinstance(path, bytes | bytearray | memoryview) else path
+    name = f"'{path}'" if isinstance(path, str | os.PathLike) else "the image"
     try:
         with _OPENING, warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(path, formats=list(_FORMATS))
+            image = Image.open(source, formats=list(_readable()))
         with image:
             require(image.width * image.height <= MAX_PIXELS, too_large)
             yield image
     except (InputError, Image.DecompressionBombError) as error:
         cause = error if isinstance(error, InputError) else too_large
-        raise InputError(f"Cannot use '{path}'. {cause}") from None
+        raise InputError(f"Cannot use {name}. {cause}") from None
     except Exception as error:  # decoders raise errors of many kinds
         reason = getattr(error, "strerror", None) or "it is damaged, or is no image"
-        raise InputError(f"Cannot read '{path}': {reason}. Replace or remove it.") from None
+        raise InputError(f"Cannot read {name}: {reason}. Replace or remove it.") from None
 
 
-def find_images(paths: Iterable[str | Path] | str | Path) -> list[Path]:
+def find_images(
+    paths: Iterable[str | Path] | str | Path, skipped: list[Path] | None = None
+) -> list[Path]:
     """The named files, and the images in and below the named folders, each folder's sorted.
 
-    In a folder, hidden entries and files with other extensions are skipped.
+    In a folder, hidden entries are passed over, and so are files with other extensions. Those of them
+    that may be images are added to `skipped`.
     """
+    suffixes = {suffix for own in _readable().values() for suffix in own}
     found: list[Path] = []
     for given in [paths] if isinstance(paths, str | Path) else paths:
         path = Path(given).expanduser()
         require(path.exists(), f"There is no file or folder '{given}'. Check the path.")
-        found += _walk(path, ()) if path.is_dir() else [path]
+        for file in _walk(path, ()) if path.is_dir() else [path]:
+            if file.suffix.lower() in suffixes or file is path:
+                found.append(file)
+            elif skipped is not None and file.suffix.lower() not in _NO_IMAGES:
+                skipped.append(file)
     return list(dict.fromkeys(found))
+
+
+def describe_skipped(files: Sequence[Path]) -> str:
+    """A sentence that counts and names the files which `find_images` skipped."""
+    names = ", ".join(ascii(file.name) for file in files[:3]) + ", ..." * (len(files) > 3)
+    heic = any(file.suffix.lower() in _FORMATS["HEIF"].split() for file in files)
+    remedy = "For HEIC, run `pip install pillow-heif`." if heic else "Convert any that are images."
+    return f"{len(files):,} of the files cannot be read as images, and are left out ({names}). {remedy}"
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a folder's entry is the system's own."""
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
 def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
@@ -165,10 +229,10 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"Cannot list '{folder}': {error.strerror}. Check its rights.") from None
     for entry in entries:
-        if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
+        if is_hidden(entry.name):
             continue
         path = folder / entry.name
         if entry.is_dir():
             yield from _walk(path, (*parents, real))
-        elif path.suffix.lower() in _SUFFIXES:
+        else:
             yield path

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 import pydantic
 
 from advjury.errors import InputError, unknown
+from advjury.support.limits import check_limits
 
 T = TypeVar("T")
 
@@ -86,6 +87,8 @@ def arguments(
             raise InputError(f"{prefix}{name} is missing. Add it.")
         elif repr(parameter.default) != "<factory>":  # a dataclass makes those itself
             values[name] = parameter.default
+    if factory.__module__.startswith("advjury."):  # a user's names may mean anything
+        check_limits(values, prefix)
     return values
 
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 
-def csv_text(rows: Sequence[Mapping[str, Any]]) -> str:
+def csv_text(rows: Sequence[Mapping[str, Any]], header: bool = True) -> str:
     """Rows under the union of their keys. Text that a spreadsheet would run gets an apostrophe."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for cells in (columns, *([row.get(key, "") for key in columns] for row in rows)):
+    for cells in (*[columns] * header, *([row.get(key, "") for key in columns] for row in rows)):
         writer.writerow(map(_inert, cells))
     return text.getvalue()
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from advjury.errors import DamagedFileError, InputError, StorageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARTIAL_SUFFIX = ".advjury-partial"
 
 

@@ -40,6 +40,37 @@ def against_each(suite: Suite, detectors: Sequence[str]) -> Suite:
     return replace(suite, groups=tuple(map(expanded, suite.groups)))
 
 
+def against_the_guard(
+    evaluation: Evaluation, own: Jury, whole: Jury, guard: Jury, name: str
+) -> tuple[Evaluation, Jury]:
+    """An adaptive suite and its `own` jury, so that they also attack and judge the guard's detector.
+
+    A group that would spare it repeats against it each attack that it makes on another.
+    """
+    if not adaptive_arms(evaluation.suite):
+        return evaluation, own
+
+    def extended(group: Group) -> Group:
+        aimed = {key: arm for key, arm in group.arms.items() if isinstance(arm, Adaptive)}
+        if any(arm.against == name for arm in aimed.values()):
+            return group
+        added: dict[str, Attack] = {}
+        for key, arm in aimed.items():
+            if (again := replace(arm, against=name)) not in added.values():
+                added[f"{key.removesuffix(f' on {arm.against}')} on {name}"] = again
+        return replace(group, arms={**group.arms, **added})
+
+    suite = replace(evaluation.suite, groups=tuple(map(extended, evaluation.suite.groups)))
+    shipped = guard.behind(name)
+    if set(shipped.names) <= set(own.names) and own.members_of(name) == shipped.members_of(name):
+        return replace(evaluation, suite=suite), own
+    jury = whole.subset([*own.names, *shipped.names])
+    for source in (own, shipped):  # an aggregate of all must not gain the others' members
+        for key, rule in source.aggregates.items():
+            jury.aggregates[key] = replace(rule, members=tuple(source.members_of(key)))
+    return replace(evaluation, suite=suite), jury
+
+
 def aim(
     evaluation: Evaluation, jury: Jury, fitting: Fitting, rate: float
 ) -> tuple[Evaluation, dict[str, float]]:

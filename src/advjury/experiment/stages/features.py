@@ -1,7 +1,8 @@
 """The stages that run detectors over images, on all devices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from advjury.experiment.roster import Entry
 from advjury.experiment.runner import Runner
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks import Classifier
+from advjury.networks.layers import USUAL, layouts
+from advjury.support.behaviour import SUFFIX, probes, sketch
 from advjury.support.chunks import pass_size
 from advjury.support.storage import fingerprint
 
@@ -35,6 +38,8 @@ class Features:
     classifier: Classifier
     versions: dict[str, str] = field(default_factory=dict)
     """By member: a hash of all that its features depend on, apart from the classifier."""
+    behaviours: dict[str, list[int]] = field(default_factory=dict)
+    """By member that is a user's own: a sketch of its features."""
 
     @property
     def batch_size(self) -> int:
@@ -59,14 +64,40 @@ class Features:
         """
         ((name, detector),), needs = jury.members.items(), entry.spec.trained_network
         self.versions[name] = fingerprint(entry.version(detector), needs and trained[needs.section])
-        if detector.reference_split is None:
-            return
+        if detector.reference_split is not None:
+            self._show_references(jury, entry)
+        if entry.spec.uses_own_code:
+            self.behaviours[name] = self._sketch(jury, partial(detector.features, self.classifier))
+
+    def behaviours_of(self, names: Iterable[str]) -> dict[str, list[int]]:
+        """For the key of a stage that runs these members on images."""
+        return {f"detector {n}{SUFFIX}": self.behaviours[n] for n in names if n in self.behaviours}
+
+    def _sketch(self, jury: Jury, work: Callable[[Tensor], Tensor]) -> list[int]:
+        device = self.runner.hardware.device
+        with jury.on(device):
+            return sketch(lambda: [work(probes(self.experiment.data.shape, device))], device)
+
+    def _show_references(self, jury: Jury, entry: Entry) -> None:
+        ((name, detector),) = jury.members.items()
+        assert detector.reference_split is not None
         data = ImageDataModule(
             **self._selection(detector.reference_split, self.experiment.reference_images)
         )
         inputs = data.inputs("test") | classifier_inputs(self.classifier, data.images.shape)
         inputs[f"detector {name}"] = self.versions[name]
         rows: dict[str, Tensor] = {}
+
+        def references(x: Tensor) -> Tensor:
+            found = jury.reference(self.classifier, x, x.new_zeros(len(x), dtype=torch.long))
+            return torch.cat([own.flatten().double() for own in found.values()])
+
+        if entry.spec.uses_own_code:
+            inputs[f"detector {name}{SUFFIX}"] = self._sketch(jury, references)
+        x = probes(data.images.shape, self.runner.hardware.device)
+        found = layouts(self.classifier, x, detector.hidden_layers(self.classifier, x))
+        if any(layout != USUAL for layout in found):
+            inputs["layers' pooling"] = found
 
         def collect(stage: Stage) -> None:
             self._test(stage, jury, data, collector := RowCollector())
@@ -115,6 +146,7 @@ class Features:
         )
         settings = group.describe() | {"noise": noise} | self._settings()
         inputs = data.inputs("test") | {f"detector {n}": self.versions[n] for n in jury.members}
+        inputs |= self.behaviours_of(jury.members)
         collectors: list[TableCollector] = []  # until it is saved, since it holds the whole table
 
         def extract(stage: Stage) -> None:

@@ -56,7 +56,7 @@ def make_guard(
     for name, result in fitting.results.items():
         inputs[f"detector {name}"] = f"{features.versions.get(name, '')}{result}"
     aggregates = {name: asdict(rule) for name, rule in candidates.aggregates.items()}
-    described = {"aggregates": aggregates, "preprocessing": asdict(data.preprocessing)}
+    described = {"aggregates": aggregates, "preprocessing": data.preprocessing.describe()}
     if names := data.folder_names:
         inputs["class names"] = fingerprint(sorted(names.items()))
     validation, device = AgreeCallback(), runner.hardware.device

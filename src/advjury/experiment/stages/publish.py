@@ -8,7 +8,14 @@ from lightning.pytorch.loggers import Logger
 
 from advjury.callbacks.dashboards import log_images, log_picture, log_table
 from advjury.evaluation.adaptive import adaptive_rows
-from advjury.evaluation.results import Row, attack_rows, is_adaptive, result_rows, summarise
+from advjury.evaluation.results import (
+    Row,
+    attack_rows,
+    counted,
+    is_adaptive,
+    result_rows,
+    summarise,
+)
 from advjury.evaluation.tables import ScoreTable
 from advjury.experiment.folder import RunFolder
 from advjury.reports.charts import pen
@@ -18,6 +25,8 @@ from advjury.reports.run import Run
 from advjury.reports.sections import groups
 from advjury.reports.terminal import print_adaptive, print_guard, print_results
 from advjury.support.sheets import csv_text
+
+_FEW_POSITIVES = 10
 
 
 class Publisher:
@@ -45,6 +54,11 @@ class Publisher:
                 for row in adaptive_rows(table)
                 for metric in ("auroc", "evaded")
             }
+        if 0 < (positives := rows[0]["positives"]) < _FEW_POSITIVES:
+            self.folder.console.print(
+                f"Warning: the figures of {prefix} rest on {counted(positives, 'successful attack')}. "
+                "Use more images or a larger budget."
+            )
         for arm in attack_rows(table):
             metrics[f"{prefix}/success/{arm['attack']}"] = arm["success"]
             if arm["stalled"]:

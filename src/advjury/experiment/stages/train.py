@@ -1,6 +1,5 @@
 """The stages that train a network."""
 
-import copy
 import inspect
 import math
 import pkgutil
@@ -27,6 +26,7 @@ from advjury.experiment.runner import Runner
 from advjury.lightning_modules import ClassifierModule, Module
 from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import Classifier
+from advjury.networks.habits import copied
 from advjury.networks.loading.models import ModelSpec
 from advjury.networks.precision import FallbackWarning
 from advjury.support.identity import identify
@@ -211,7 +211,7 @@ class ClassifierSection(Training):
         self.trains = build(_Choice, self._part(_Choice), self.name).train or not self.saved.given
         vars(self)["checkpoint"] = None  # this section's is the `saved` one's
         if self.trains and isinstance(self.saved.model, nn.Module):  # the caller's stays as it is
-            self._section = {**self._section, "model": copy.deepcopy(self.saved.model)}
+            self._section = {**self._section, "model": copied(self.saved.model) or self.saved.model}
         if self.trains:
             self.module  # noqa: B018  # checks its settings, and reads no data yet
 
@@ -284,7 +284,7 @@ def trained_classifier(runner: Runner, section: ClassifierSection, passes: float
     return classifier
 
 
-def module_inputs(module: Any) -> dict[str, str]:
+def module_inputs(module: Any) -> dict[str, Any]:
     """What a stage's key takes from a module: its own `inputs` and, if it is a user's, its code."""
     inputs = module.inputs() if hasattr(module, "inputs") else {}
     bundled = type(module).__module__.startswith("advjury.")

@@ -63,6 +63,9 @@ def look_up(architecture: str, pretrained: bool) -> Published:
     if pretrained and config.tag:
         name = f"{name.partition('.')[0]}.{config.tag}"
     wishes = _wishes(config.input_size, config.crop_pct, config.interpolation)
+    if config.crop_mode in ("squash", "border"):
+        fill = {"fill": list(config.mean)} if config.crop_mode == "border" else {}
+        wishes |= {"resize": config.crop_mode} | fill
     return Published(f"timm:{name}", list(config.mean), list(config.std), wishes)
 
 

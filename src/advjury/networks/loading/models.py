@@ -16,6 +16,7 @@ from advjury.errors import InputError, require, unknown
 from advjury.networks.architectures import build_network
 from advjury.networks.classifier import Classifier, _Borrowed
 from advjury.networks.exported import FixedBatches, exported_network
+from advjury.networks.habits import plain_tensors
 from advjury.networks.loading.outputs import Adapter, Holder, Outputs
 from advjury.support.imports import make_imported
 from advjury.support.storage import fingerprint
@@ -32,6 +33,7 @@ class ModelSpec:
         output_key: Where those are in a tuple, mapping or object.
         single_output: One number for each image stands for class 1 of 2.
         code: A hash of a user's own code or exported file.
+        init_args: Those that a user's class was made with, if they are plain values.
     """
 
     architecture: str | None
@@ -43,6 +45,7 @@ class ModelSpec:
     output_key: int | str | None = None
     single_output: bool = False
     code: str | None = None
+    init_args: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))  # JSON gives it back as a list
@@ -67,9 +70,11 @@ class ModelSpec:
         adapter = Adapter(self.outputs, self.output_key, self.single_output)
         model = adapter.around(unwrapped(network))
         if self.code is None and adapter == Adapter():
-            return Classifier(model, self.mean, self.std, compile=compile)
-        classifier = _OwnClassifier(model, self.mean, self.std, compile=compile)
-        classifier.beyond_weights = fingerprint(self.code, vars(adapter))
+            classifier = Classifier(model, self.mean, self.std, compile=compile)
+        else:
+            classifier = _OwnClassifier(model, self.mean, self.std, compile=compile)
+            classifier.beyond_weights = fingerprint(self.code, vars(adapter))
+        classifier.gives_logits, classifier.known_code = True, self.architecture is not None
         return classifier
 
     def weights(self, classifier: Classifier) -> dict[str, Tensor]:
@@ -77,7 +82,7 @@ class ModelSpec:
         model: Any = classifier.model
         while isinstance(model, _Borrowed | Holder):
             model = model.inner
-        return dict(model.state_dict()) if isinstance(model, nn.Module) else {}
+        return plain_tensors(model) if isinstance(model, nn.Module) else {}
 
 
 class _OwnClassifier(Classifier):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advjury.errors import InputError, require
+from advjury.networks.habits import log_probabilities
 
 Outputs = Literal["logits", "probabilities"]
 Key = int | str | None
@@ -30,11 +31,7 @@ class Adapter:
             scores = scores.reshape(-1, 1)
             both = (-scores / 2, scores / 2) if self.outputs == "logits" else (1 - scores, scores)
             scores = torch.cat(both, 1)
-        if self.outputs == "probabilities":
-            scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-            # Far enough above the smallest float that the logarithm's gradient stays finite.
-            scores = scores.clamp_min(1e-30).log()
-        return scores
+        return log_probabilities(scores) if self.outputs == "probabilities" else scores
 
     def around(self, network: nn.Module) -> nn.Module:
         """`network` with this adapter, under the same layer and weight names. It is not changed."""

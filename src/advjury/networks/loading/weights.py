@@ -32,6 +32,8 @@ def find_weights(
         key: The entry, or the prefix of the names, that picks one of several networks.
     """
     state = _unnested(checkpoint if key is None else _chosen(checkpoint, key, source), source)
+    if "n_averaged" not in expected:  # the counter of torch's AveragedModel
+        state.pop("n_averaged", None)
     if expected.keys() != state.keys():
         # Beside its network, a LightningModule saves its losses and metrics.
         lightning = isinstance(checkpoint, Mapping) and "pytorch-lightning_version" in checkpoint

@@ -1,0 +1,131 @@
+"""What a model does beside mapping images to logits, found out once on a few images."""
+
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from advjury.errors import first_line, require
+
+_ROUNDING = 1e-3  # of the largest output
+NO_GRADIENT = "Mend that, or use only attacks that need no gradient: square, hop and spatial."
+_patching = threading.RLock()
+
+
+class Habits(NamedTuple):
+    """The defaults are those of a well-behaved model."""
+
+    probabilities: bool = False
+    random: bool = False
+    mixes_images: bool = False
+    """An image's output depends on the others in its batch."""
+    needs_two: bool = False
+    """It fails on one image, as after a bare `squeeze()`."""
+    recomputes: bool = False
+    """It uses re-entrant activation checkpointing, which gives no gradient for the input alone."""
+
+    detached: bool = False
+    """Its outputs have no gradient."""
+    backward_error: str = ""
+
+    def check(self, gradients: bool) -> None:
+        """Refuse a model whose verdict on an image is not one thing, or that fails on `gradients`."""
+        require(
+            not (gradients and self.backward_error),
+            f"The model cannot be differentiated ({self.backward_error}). {NO_GRADIENT}",
+        )
+        require(
+            not self.random,
+            "The model's outputs are random, so no attack's success could be judged. Look for "
+            "dropout without `training=self.training`, or give its noise a fixed generator.",
+        )
+        require(
+            not self.mixes_images,
+            "The model's output for an image depends on the rest of its batch. Look for batch norm "
+            "without running statistics, or a mean or softmax over the batch's dimension.",
+        )
+
+    def run(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`network(x)`, with what can be mended of these habits mended."""
+        if self.needs_two and len(x) == 1:
+            return self.run(network, torch.cat([x, x]))[:1]
+        if self.recomputes:
+            with _without_checkpointing():
+                return self._replace(recomputes=False).run(network, x)
+        return log_probabilities(network(x)) if self.probabilities else network(x)
+
+
+def log_probabilities(probabilities: Tensor) -> Tensor:
+    """Logits, with a floor far enough above the smallest float that their gradient stays finite."""
+    wide = probabilities.to(torch.promote_types(probabilities.dtype, torch.float32))
+    return wide.clamp_min(1e-30).log()
+
+
+def examine(model: Callable[[Tensor], Tensor], x: Tensor) -> Habits:
+    """Try `model` on three or more images `x`. An error is left to the pass that meets it."""
+    habits = Habits()
+    with suppress(Exception):
+        first, again = model(x.clone()), model(x.clone())
+        sums_to_one = (first >= 0).all() and (first.float().sum(1) - 1).abs().max() < 1e-2
+        habits = Habits(probabilities=bool(sums_to_one), random=_differ(first, again))
+        # The same number of images, since rounding follows the size of a batch.
+        others = model(torch.cat([x[:1], x[1:].flip(-1) / 4]))
+        habits = habits._replace(mixes_images=_differ(first[:1], others[:1]))
+        habits = habits._replace(needs_two=_fails_alone(model, x[:1], first.shape[1]))
+        try:
+            return habits._replace(detached=_detached(model, x))
+        except RuntimeError as error:
+            if "checkpoint" in str(error).lower():
+                return habits._replace(recomputes=True)
+            return habits._replace(backward_error=first_line(error))
+    return habits
+
+
+@torch.enable_grad()
+def _detached(model: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+    point = x.clone().requires_grad_()
+    total = model(point.clone()).sum()
+    return (
+        not total.requires_grad or torch.autograd.grad(total, point, allow_unused=True)[0] is None
+    )
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    first, second = (own.nan_to_num(0, 0, 0) for own in (first, second))
+    tolerance = max(_ROUNDING, 4 * torch.finfo(first.dtype).eps)
+    return bool((first - second).abs().max() > tolerance * first.abs().max())
+
+
+def _fails_alone(model: Callable[[Tensor], Tensor], x: Tensor, classes: int) -> bool:
+    with suppress(Exception):
+        return model(x.clone()).shape != (1, classes)
+    return True
+
+
+@contextmanager
+def _without_checkpointing() -> Iterator[None]:
+    """Checkpointing only saves memory, so another thread that meets this loses nothing else."""
+    with _patching, mock.patch.object(CheckpointFunction, "apply", lambda run, _, *x: run(*x)):
+        yield
+
+
+def copied(model: nn.Module) -> nn.Module | None:
+    """A deep copy, or None if the model holds something without one, such as a lock."""
+    # Weight norm and pruning keep a weight that is worked out from others, which torch will not copy.
+    held = (value for module in model.modules() for value in vars(module).values())
+    derived = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    with suppress(RuntimeError, TypeError):
+        return copy.deepcopy(model, derived)
+    return None
+
+
+def plain_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Its `state_dict` without what is no ordinary tensor, such as quantised weights or extra state."""
+    tensors = {name: own for name, own in model.state_dict().items() if isinstance(own, Tensor)}
+    return {n: t for n, t in tensors.items() if t.layout == torch.strided and not t.is_quantized}

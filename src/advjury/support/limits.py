@@ -1,0 +1,34 @@
+"""The most that a setting may be. Beyond it, a run would exhaust its memory or never end."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from advjury.errors import require
+
+_BY_LIMIT = {
+    12: "levels",
+    64: "depth bits median_size nlm_window nlm_patch",
+    1000: "loops rounds draws num_workers shifts",
+    2048: "size channels shift",
+    4096: "width",
+    10**4: "restarts samples angles devices num_nodes",
+    10**6: "steps kernel_steps epochs probes max_probes batch_size eval_batch_size classes eps",
+    10**8: "queries",
+    2**64 - 1: "seed",
+}
+LIMITS = {name: most for most, names in _BY_LIMIT.items() for name in names.split()}
+_ANY_OTHER = 10**15
+
+
+def check_limits(settings: Mapping[str, Any], prefix: str = "") -> None:
+    """Refuse numbers among `settings`, and in their lists, that are too large for their names."""
+    for name, given in settings.items():
+        for value in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(value, int | float):
+                check_limit(prefix + name, abs(value), LIMITS.get(name, _ANY_OTHER))
+
+
+def check_limit(what: str, value: float, most: int) -> None:
+    """Refuse a `value` above `most`."""
+    shown = f"{value:,}" if value < _ANY_OTHER else "huge"
+    require(not value > most, f"{what} is {shown}, and the limit is {most:,}. Lower it.")
