@@ -57,7 +57,7 @@ def check_order(labels: Tensor, predicted: Tensor, names: Mapping[int, str]) -> 
         if (own == (commonest := int(own.mode().values))).sum() >= max(4, _SURE * len(own)):
             usual[label] = commonest
     moved = [
-        f"{names.get(label, label)!r} is class {label}, but it says {other}"
+        f"for {label}{f' ({names[label]})' if label in names else ''} it says {other}"
         for label, other in usual.items()
         if other != label and usual.get(other, other if other in labels else None) != other
     ]

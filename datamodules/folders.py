@@ -72,15 +72,9 @@ def label_folders(stores: list[Store], order: Sequence[str] | Mapping[str, int] 
     folders = [store for store in stores if isinstance(store, FolderStore) and store.names]
     require(folders or order is None, "class_names needs class folders. Leave it out.")
     names = sorted({name for store in folders for name in store.names})
-    empty = sorted({name for store in folders for name in store.classes} - set(names))
     if order is None:
         if len(names) < 2:  # one folder is a wrapper, and says nothing about classes
             return
-        require(
-            not empty or empty[0] > names[-1],
-            f"The folders {', '.join(empty[:5])} hold no readable images, so it is unclear whether "
-            "they count as classes. Remove them, or give the order as `class_names`.",
-        )
         order = names
     if not isinstance(order, Mapping):
         require(

@@ -44,7 +44,8 @@ def first_images(loader: Any) -> Tensor:
         batches = iter(loader)
         require(batches is not loader, "The loader can be read only once. Pass a DataLoader.")
         for batch in batches:
-            x = unpacked(batch)[0]
+            alone = isinstance(batch, list | tuple) and len(batch) == 1
+            x = batch if isinstance(batch, Tensor) else (batch if alone else unpacked(batch))[0]
             valid = isinstance(x, Tensor) and x.ndim == 4 and x.is_floating_point()
             require(
                 valid, "Images must be a float tensor [N, C, H, W] in [0, 1]. Check the loader."

@@ -92,6 +92,12 @@ class Data:
         return int(torch.cat([images.labels for images in self._splits.values()]).max()) + 1
 
     @property
+    def lacks_labels(self) -> bool:
+        """Whether some images have none, and no classifier has been given to predict them."""
+        unlabelled = any(store.known_labels is None for store in filter(None, self._stores))
+        return unlabelled and not vars(self).get("_predictions")
+
+    @property
     def folder_names(self) -> dict[int, str]:
         """By label, the name of its class folder, where the images come from such folders."""
         folders = (store for store in self._stores if isinstance(store, FolderStore))
@@ -162,12 +168,21 @@ class Data:
     def _check_folders(self, classes: int) -> None:
         """Sorted folders are the model's classes only if none is missing."""
         found = len(self.folder_names)
-        if self.class_names is None and 0 < found < classes:
+        if self.class_names is not None or not 0 < found < classes:
+            return
+        folders = [store for store in self._stores if isinstance(store, FolderStore)]
+        every = sorted({name for store in folders for name in (*store.classes, *store.names)})
+        message = f"There are {found} class folders for a classifier of {classes} classes, so they "
+        message += f"are taken as its classes 0 to {found - 1}."
+        if len(every) == classes:
+            label_folders([*folders], every)
+            empty = sorted(set(every) - set(self.folder_names.values()))
             message = (
-                f"There are {found} class folders for a classifier of {classes} classes, so they are "
-                f"taken as its classes 0 to {found - 1}. If they are not, set `data.class_names`."
+                f"The folders {', '.join(empty[:5])} hold no images, and are counted as classes."
             )
-            warnings.warn(message, DataWarning, stacklevel=2)
+        warnings.warn(
+            f"{message} If that is wrong, set `data.class_names`.", DataWarning, stacklevel=2
+        )
 
     def _update(self, **learned: Any) -> None:
         for name in ("preprocessing", "classes", "_splits"):

@@ -7,6 +7,7 @@ from advjury.lightning_modules.eps import EPSModule
 from advjury.lightning_modules.inpainter import InpainterModule
 from advjury.lightning_modules.libre import LiBReModule
 from advjury.lightning_modules.shallow import ShallowModule
+from advjury.lightning_modules.witness import WitnessModule
 
 __all__ = [
     "ClassifierModule",
@@ -16,4 +17,5 @@ __all__ = [
     "LiBReModule",
     "Module",
     "ShallowModule",
+    "WitnessModule",
 ]

@@ -24,7 +24,7 @@ from advjury.support.settings import build, plain
 from advjury.support.storage import FORMAT_VERSION, read_checkpoint, without_version
 
 Optimizer = Literal["adam", "sgd"]
-Schedule = Literal["constant", "cosine", "steps"]
+Schedule = Literal["constant", "cosine", "steps", "triangle"]
 
 UNSAVED = ("classifier", "attacks", "model", "init_args", "checkpoint", "classes")
 """Arguments that are objects, code or files, or that the checkpoint's own entry stands for."""
@@ -37,6 +37,7 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
     "steps": lambda done: 0.1 ** ((done >= 0.5) + (done >= 0.75)),
+    "triangle": lambda done: max(0.0, min(0.01 + 4.95 * done, 1.25 * (1 - done))),
 }
 
 
@@ -53,6 +54,8 @@ class Module(LightningModule):
     """Its network does not depend on the number of classes."""
     trained_against: str | None = None
     """After `load_from_checkpoint`: the hash of the classifier, if it was trained with one."""
+    may_be_named: ClassVar[bool] = False
+    """Its network is a classifier, so its section may name one as `classifier:` does."""
     curriculum: ClassVar[type | None] = None
     """For a module that learns from attacks: a class like `ShallowAttacks`, made from its section."""
 

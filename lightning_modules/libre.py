@@ -1,18 +1,16 @@
 """LiBRe's fine-tuning."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advjury.datamodules.cache import behaviours
 from advjury.detectors import LiBRe
 from advjury.errors import require
-from advjury.lightning_modules.base import UNSAVED, Module, Optimizer, Schedule
-from advjury.networks import Classifier
+from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
+from advjury.lightning_modules.tuning import Tuning
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block
 from advjury.support.randomness import Draws
@@ -20,7 +18,7 @@ from advjury.support.records import ImageBatch
 from advjury.support.runtime import input_gradients
 
 
-class LiBReModule(Module):
+class LiBReModule(Tuning):
     """Tunes a copy of the classifier whose candidates agree on clean images and not on noisy ones.
 
     The loss is the cross-entropy of a random candidate for each image, plus max(0, margin − u) on
@@ -58,12 +56,6 @@ class LiBReModule(Module):
         require(margin > 0 and eps > 0, f"margin and eps must be above 0, not {margin} and {eps}.")
         require(shared_lr >= 0, f"shared_lr must be at least 0, not {shared_lr}.")
         self.save_hyperparameters(logger=False, ignore=UNSAVED)
-
-    def inputs(self) -> dict[str, Any]:
-        if not self._given:
-            return {}
-        own = behaviours(self.classifier, self._built_for[0]) if self._built_for else {}
-        return {"classifier": self.classifier.fingerprint(), **own}
 
     def make_network(self, shape: Sequence[int], classes: int) -> CandidateNetwork:
         classifier = self.classifier
@@ -108,22 +100,6 @@ class LiBReModule(Module):
             "accuracy": (logits.argmax(1) == batch.labels).float(),
             "shortfall": shortfall,
         }
-
-    @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls,
-        checkpoint_path: str | Path,
-        map_location: Any = None,
-        classifier: Classifier | None = None,
-        **changes: Any,
-    ) -> Self:
-        """As for the other modules, but `classifier` must lend its architecture."""
-        require(
-            classifier is not None, "LiBRe needs `classifier=`, the one that it was tuned from."
-        )
-        return super().load_from_checkpoint(
-            checkpoint_path, map_location, classifier=classifier, **changes
-        )
 
     def _logits(self, x: Tensor, epoch: int | None = None) -> Tensor:
         draws = Draws.for_images(x, "candidate", self.seed, epoch)

@@ -225,6 +225,6 @@ def test_a_fusions_members_share_one_pass():
 
     x = torch.rand(5, 1, 4, 4)
     features = Fusion({"a": Margin(2), "b": Margin(3)}).features(model, x)
-    assert passes == [5]
+    assert passes.count(5) == 1  # beside those that examine the model
     expected = torch.cat([Margin(top).features(model, x) for top in (2, 3)], 1)
     torch.testing.assert_close(features, expected.double())

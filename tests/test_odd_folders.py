@@ -46,11 +46,9 @@ def test_labels_are_the_models_or_something_is_said(seed, tmp_path):
             picture(tmp_path / name / f"{row}.png", 3 * number + row)
     classifier = SavedClassifier(model=nn.Sequential(nn.Flatten(), nn.Linear(36, 5)))
     with warnings.catch_warnings(record=True, action="always", category=DataWarning) as said:
-        try:
-            classifier.load(data := Data(tmp_path, **WHOLE))
-        except InputError as error:
-            assert "class_names" in str(error) and {"empty", "raw"} & {*fates.values()}
-            return
+        classifier.load(data := Data(tmp_path, **WHOLE))
+    if "missing" not in fates.values():
+        assert all(names[label] == name for label, name in data.folder_names.items())
     text = " ".join(str(own.message) for own in said)
     assert ("0.cr2" in text) == ("raw" in fates.values())
     assert ("class_names" in text) == ({*fates.values()} != {"whole"})
@@ -158,7 +156,7 @@ def test_folders_in_another_order_than_the_models_are_refused(tmp_path):
     saved = SavedClassifier(model=nn.Flatten(), outputs="logits")
     sizes = WHOLE | {"held_out": 96, "calibration": 95}
     names = [*map(str, range(10)), "11", "10"]
-    with pytest.raises(InputError, match="'11' is class 10, but it says 11; '10' is class 11"):
+    with pytest.raises(InputError, match=r"for 10 \(11\) it says 11; for 11 \(10\) it says 10"):
         saved.check_accuracy(saved.load(data := Data(tmp_path, class_names=names, **sizes)), data)
     data = Data(tmp_path, class_names=list(map(str, range(12))), **sizes)
     assert saved.check_accuracy(saved.load(data), data) == 1

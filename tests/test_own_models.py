@@ -284,9 +284,11 @@ def test_accuracy_near_chance_stops():
 
     assert accuracy(labels) == 1
     assert accuracy((labels + 1) % 3, min_accuracy=0) == 0
-    with pytest.raises(InputError, match=r"0.0% of 60 .*near chance.*`mean`.*class_names"):
+    with pytest.raises(InputError, match=r"for 0 it says 2.*class_names"):
         accuracy((labels + 1) % 3)
-    with pytest.raises(InputError, match="near chance"):  # always the class that has 90%
+    with pytest.raises(
+        InputError, match=r"near chance.*`mean`.*class_names"
+    ):  # always the class that has 90%
         accuracy((torch.arange(300) < 30).long(), mean=[-9, 0, 0])
 
 

@@ -231,8 +231,9 @@ def test_a_run_with_adaptive_attacks(smoke_copy, capsys):
     assert command(*smoke(smoke_copy, "suites.mead.images=10", "suites.dss=false", group)) == 0
     printed, rows = capsys.readouterr().out, read_csv(smoke_copy / "adaptive.csv")
     assert [(r["detector"], r["attacks"]) for r in rows] == [
-        ("agree", kind) for kind in ("ordinary", "stronger", "all")
-    ]
+        (name, kind) for name in ("dss", "agree") for kind in ("ordinary", "stronger", "all")
+    ]  # the first is the guard's
+    rows = rows[3:]
     shares = r"%\s+\S+\s+".join(f"{100 * float(row['evaded']):.1f}" for row in rows)
     assert re.search(rf"agree\s+knowing\s+10\s+{shares}", printed)
     assert "over 2 non-adaptive groups" in printed

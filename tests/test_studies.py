@@ -15,7 +15,7 @@ from advjury.errors import InputError
 from advjury.experiment.config import Experiment, evaluations, overlaid, read_experiment, with_bases
 from advjury.experiment.repeats import repeated
 from advjury.experiment.roster import Roster
-from advjury.experiment.stages.train import ClassifierSection, trainings
+from advjury.experiment.stages.sections import ClassifierSection, trainings
 from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import build_network
 from advjury.support.settings import build

@@ -11,8 +11,9 @@ data:
 classifier:
   architecture: resnet20
   checkpoint: cifar10/resnet20-12fca82f.th
-  mean: [0.485, 0.456, 0.406]
-  std: [0.229, 0.224, 0.225]
+  mean: &mean [0.485, 0.456, 0.406]
+  std: &std [0.229, 0.224, 0.225]
+witness: {architecture: resnet20, checkpoint: cifar10/resnet20-robust-2.pt, mean: *mean, std: *std}
 
 # The paper's recipe on a tenth of its images; momentum makes up for the tenfold fewer steps.
 shallow: {images: 5000, epochs: 100, batch_size: 500, momentum: 0.9, validations: 1, attack: {eps: 0.125}}
@@ -37,6 +38,12 @@ detectors:
   # DSS's Table 3. This c carried over best from FGSM on the calibration split.
   dss-logit: {kind: dss, space: logit}
   dss-logit+fs+jtla: {kind: fusion, members: [dss-logit, fs, jtla], head: logistic, c: 0.001}
+  witness:
+  novelty:
+  fusion-witness: {kind: fusion, members: [margin, nss, mahalanobis, fs, dss, witness]}
+  fusion-one-pass: {kind: fusion, members: witnessed}
+  veto: {members: [witness, fusion-one-pass, novelty]}
+  veto-attack-free: {kind: veto, members: attack-free}
   agree-all:
   agree-trimmed:
   mean-all:
@@ -56,8 +63,15 @@ suites:
     leave_families_out: true
     detectors:
       [agree, shallow-mean, dss, nss, fs, mahalanobis, margin, fusion, fusion-cheap, agree-all,
-       agree-trimmed, mean-all, max-all]
-  dss: {base: dss-light, images: 500, transfer_from: fgsm}
+       agree-trimmed, mean-all, max-all, witness, novelty, fusion-witness, fusion-one-pass, veto,
+       veto-attack-free]
+  dss:
+    base: dss-light
+    images: 500
+    transfer_from: fgsm
+    detectors:
+      [agree, shallow-mean, dss, nss, fs, kdbu, lid, mahalanobis, jtla, libre, eps, margin, fusion,
+       fusion-cheap, dss-logit, dss-logit+fs+jtla, agree-all, agree-trimmed, mean-all, max-all]
 
 study:
   title: Both papers' attacks on a ResNet-20 (AGREE's Table 2; DSS's Tables 1 and 3)

@@ -13,7 +13,10 @@ shallow:
   validations: 2
   attack: {eps: 0.25, steps: 5, step_size: 0.0625}
 
-detectors: [agree, dss, fusion, agree-all]
+witness: {eps: 0.15, epochs: 20, batch_size: 64, optimizer: adam, lr: 3e-3, validations: 1}
+
+detectors: [agree, dss, witness, fusion, agree-all, veto]
+harmless: [noise, jpeg, brightness]
 
 guard: {images: 200}
 
@@ -39,5 +42,6 @@ suites:
   adaptive:
     images: 40
     detectors: [agree, fusion]
+    binarization: 5
     groups:
-      linf-0.2: {eps: 0.2, attacks: [pgd, {attack: selective, steps: 30}]}
+      linf-0.2: {eps: 0.2, attacks: [pgd, {attack: joint, steps: 20, targets: 2}]}

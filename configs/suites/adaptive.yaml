@@ -8,6 +8,7 @@ groups:
       - {attack: apgd}
       - {attack: penalised, alpha: [0.1, 1, 5, 10]}
       - {attack: selective, steps: [50, 300]}
+      - {attack: joint, steps: 100}
       - {attack: [orthogonal, matching], steps: 300}
       - {attack: adaptive-square, queries: 2000}
   linf-2: {eps: 2/255, attacks: *attacks}

@@ -60,6 +60,8 @@ def test_groups_that_share_searches_take_fewer_passes_to_the_same_images():
         Group(str(eps), {loss: PGD(eps=eps, steps=2, loss=loss) for loss in ("ace", "kl")})
         for eps in (0.01, 0.02, 0.03)
     ]
+    classifier.check(batch.images)
+    sizes.clear()
     alone = [group.attack(classifier, batch).variants for group in groups]
     assert [size for size in sizes if size] == [8] * 6
     for first in (0, 1):  # as after a resume

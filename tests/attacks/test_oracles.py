@@ -123,7 +123,9 @@ def test_misclassified_images_stay_clean(attack):
 def test_queries_are_spent_but_not_exceeded(attack):
     model, x, asked = linear(), central_images(1), []
     y = predictions(model, x)
-    attack.run(Classifier(lambda z: asked.append(len(z)) or model(z)), x, y, model(x).detach())
+    (classifier := Classifier(lambda z: asked.append(len(z)) or model(z))).check(x)
+    asked.clear()
+    attack.run(classifier, x, y, model(x).detach())
     assert attack.queries - 15 <= sum(asked) <= attack.queries
 
 

@@ -11,6 +11,7 @@ from advjury.attacks.fab import FAB
 from advjury.attacks.gradient import BIM, FGSM, PGD
 from advjury.attacks.groups import Group
 from advjury.attacks.hop_skip_jump import HopSkipJump
+from advjury.attacks.joint import JointPGD
 from advjury.attacks.problem import Problem
 from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectivePGD
 from advjury.attacks.spatial import Spatial
@@ -34,6 +35,7 @@ __all__ = [
     "FromFile",
     "Group",
     "HopSkipJump",
+    "JointPGD",
     "OrthogonalPGD",
     "Penalised",
     "Problem",

@@ -31,6 +31,8 @@ class Reading(NamedTuple):
     """[N, K]: the log-odds of an aggregate's members, or else the detector's own."""
     features: Tensor
     """[N, F]: those of all its members."""
+    smooth: Tensor
+    """[N]: the score or, for a veto, a soft maximum that every member has a part in."""
 
 
 class Target(Protocol):
@@ -44,9 +46,19 @@ class Target(Protocol):
     def move(self, device: torch.device) -> None: ...
 
     def read(
-        self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, label: int = 0
+        self,
+        classifier: Classifier,
+        images: Tensor,
+        logits: Tensor,
+        draws: int,
+        label: int = 0,
+        wanted: Tensor | None = None,
     ) -> Reading:
-        """A random detector is averaged over `draws`, which differ for each `label`."""
+        """A random detector is averaged over `draws`, which differ for each `label`. A witness is
+        asked about the `wanted` classes [N], whatever the classifier says."""
+
+    def opinion(self, images: Tensor, logits: Tensor) -> Tensor:
+        """Logits [N, classes]: its witnesses', or else the classifier's `logits`."""
 
     def guides(self, classifier: Classifier) -> tuple[Tensor, Reading]:
         """The logits and the reading of some natural images."""

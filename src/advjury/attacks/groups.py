@@ -84,10 +84,12 @@ class Group:
         images = [outcome.images for outcome in outcomes]
         if self.quantize:
             images = [norms.to_8_bits(v, x, *arm.ball) for arm, v in zip(arms, images, strict=True)]
-        variants = torch.stack(images, 1)
-        variant_logits = predict(classifier, variants.flatten(0, 1)).unflatten(
-            0, variants.shape[:2]
-        )
+        # With no arms, the clean images' columns give the shapes.
+        variants = torch.stack(images, 1) if images else x[:, None][:, :0]
+        variant_logits, stalled = logits[:, None][:, :0], x.new_zeros(len(x), 0, dtype=torch.bool)
+        if images:
+            variant_logits = predict(classifier, variants.flatten(0, 1)).unflatten(0, (len(x), -1))
+            stalled = torch.stack([outcome.stalled for outcome in outcomes], 1)
         noisy = variants[:, :0]
         if noise:
             copies = [noisy_copy(arm, x, v) for arm, v in zip(arms, images, strict=True)]
@@ -102,7 +104,7 @@ class Group:
             logits=logits,
             variant_logits=variant_logits,
             fooled=variant_logits.argmax(2) != y[:, None],
-            stalled=torch.stack([outcome.stalled for outcome in outcomes], 1),
+            stalled=stalled,
             images=x,
             variants=variants,
             noisy=noisy,

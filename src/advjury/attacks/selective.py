@@ -47,25 +47,30 @@ class _Descent(Adaptive):
         """At `point`: the score [N] wherever it is misclassified, the way on, and the logits."""
 
     def search(self, problem: Problem) -> Tensor:
-        left, best, point = Unfinished(problem), problem.x, problem.x
+        merit = problem.x.new_full((len(problem),), -torch.inf, dtype=torch.float64)
+        return self._descend(problem, problem.x, merit)[0]
+
+    def _descend(self, problem: Problem, best: Tensor, merit: Tensor) -> tuple[Tensor, Tensor]:
+        """The `best` points so far and their `merit` [N], after one more descent."""
+        left, point = Unfinished(problem), problem.x
+        rows, merits = torch.arange(len(problem), device=merit.device), merit.clone()
         if self.random_start:
             point = norms.random_point(point, self.norm, self.eps, problem.draws)
-        merit = problem.x.new_full((len(problem),), -torch.inf, dtype=torch.float64)
         velocity = torch.zeros_like(point)
         for step in range(self.steps + 1):
-            _, best, point, merit, velocity = left.drop(
-                step, merit > 0, best, point, merit, velocity
-            )
+            state = left.drop(step, merit > 0, best, point, merit, velocity, rows)
+            _, best, point, merit, velocity, rows = state
             if not left:
                 break
             part = left.problem
             score, direction, logits = self._probe(part, point, step)
             reached = self._merit(part, logits, score)
             best, merit = select(reached > merit, point, best), reached.maximum(merit)
+            merits[rows] = merit
             velocity = self.momentum * velocity + norms.unit(direction, "1")
             point = point + self._length(step) * norms.ascent(velocity, self.norm)
             point = norms.confine(point, part.x, self.norm, self.eps)
-        return left.finish(best)
+        return left.finish(best), merits
 
     def _length(self, step: int) -> float:
         first = self.eps / 2 if self.step_size is None else self.step_size

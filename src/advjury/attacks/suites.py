@@ -20,6 +20,7 @@ from advjury.attacks.fab import FAB
 from advjury.attacks.gradient import BIM, FGSM, PGD
 from advjury.attacks.groups import Group
 from advjury.attacks.hop_skip_jump import HopSkipJump
+from advjury.attacks.joint import JointPGD
 from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectivePGD
 from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
@@ -31,7 +32,7 @@ from advjury.support.yaml_files import read_yaml
 
 # A suite's `eps` reaches the first kind only.
 _BOUNDED: tuple[type[Attack], ...] = (FGSM, BIM, PGD, APGD, FAB, Square, AutoAttack)
-_BOUNDED += (Penalised, SelectivePGD, OrthogonalPGD, FeatureMatching, AdaptiveSquare)
+_BOUNDED += (Penalised, SelectivePGD, OrthogonalPGD, FeatureMatching, JointPGD, AdaptiveSquare)
 _OTHERS: tuple[type[Attack], ...] = (DeepFool, CarliniWagner, HopSkipJump, Spatial, FromFile)
 ATTACKS = {attack.family: attack for attack in _BOUNDED + _OTHERS}
 _MOST_ARMS = 1000

@@ -75,12 +75,14 @@ def run(options: argparse.Namespace) -> None:
         verdict = guard(torch.stack([read(path) for path in batch]))
         counts.update(verdict.rejected.tolist())
         for row, (path, label) in enumerate(zip(batch, verdict.label.tolist(), strict=True)):
+            objected = [name for name, own in verdict.objected.items() if own[row]]
             yield {
                 "file": os.fsencode(path).decode(errors="backslashreplace"),
                 "label": label,
                 **({"class": guard.class_names.get(label, "")} if guard.class_names else {}),
                 "score": float(verdict.score[row]),
                 "rejected": bool(verdict.rejected[row]),
+                **({"objected": ", ".join(objected)} if len(verdict.objected) > 1 else {}),
                 "members": {name: float(own[row]) for name, own in verdict.members.items()},
             }
 
@@ -130,7 +132,8 @@ def _table(rows: Iterable[Row], width: int) -> Iterator[str]:
             )
         verdict = "REJECTED" if row["rejected"] else "accepted"
         line = f"{_shown(row['file']):<{width}}  {row['label']:>5}  {row['score']:>7.2f}  {verdict}"
-        yield f"{line}  {_shown(row.get('class', ''))}".rstrip() + "\n"
+        line = f"{line}  {_shown(row.get('class', ''))}".rstrip()
+        yield line + (f"  (by {_shown(row['objected'])})" if row.get("objected") else "") + "\n"
 
 
 def _csv(rows: Iterable[Row]) -> Iterator[str]:

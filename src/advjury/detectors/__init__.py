@@ -12,10 +12,12 @@ from advjury.detectors.libre import LiBRe
 from advjury.detectors.lid import LID
 from advjury.detectors.mahalanobis import Mahalanobis
 from advjury.detectors.margin import Margin
+from advjury.detectors.novelty import Novelty
 from advjury.detectors.nss import NSS
 from advjury.detectors.observation import Observation
 from advjury.detectors.shallow import Shallow
 from advjury.detectors.squeezing import FeatureSqueezing
+from advjury.detectors.witness import Witness
 
 __all__ = [
     "DSS",
@@ -31,7 +33,9 @@ __all__ = [
     "LiBRe",
     "Mahalanobis",
     "Margin",
+    "Novelty",
     "Observation",
     "Shallow",
     "TrainedNetwork",
+    "Witness",
 ]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -30,11 +30,14 @@ class Detector(Fitted, Described, ABC):
 
     calibration: Tensor
     """Slope and intercept from score to log-odds."""
+    natural_ranks: Tensor
+    """Of a veto's member: the `ranks.knots` of its scores on natural images."""
+    added_state: ClassVar[Sequence[str]] = ("natural_ranks",)
 
     def __init__(self, head: Head | None = None) -> None:
         super().__init__()
         self.head = FirstFeature() if head is None else head
-        self.declare("calibration")
+        self.declare("calibration", "natural_ranks")
         self.train(False)
 
     @abstractmethod

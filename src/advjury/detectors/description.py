@@ -43,6 +43,8 @@ class Described:
     """Its network was trained as a detector, so its score needs neither head nor calibration."""
     takes_members: ClassVar[bool] = False
     """Its `members` are other detectors, which an experiment gives by name."""
+    default_members: ClassVar[str] = "full"
+    """Their preset."""
     wraps_code: ClassVar[bool] = False
     """Its settings name a user's code, which a guard never stores. It has a `fingerprint()`."""
     tolerates_tf32: ClassVar[bool] = False
@@ -56,13 +58,22 @@ class Described:
         """The `attack`, `norm` and `eps` of those that it makes of its clean images and learns."""
         return []
 
-    def network_sizes(self) -> list[int]:
+    def second_classifier(self) -> Classifier | None:
+        """One of its own that votes on the label, which attackers and reports then take into account."""
+        return None
+
+    def network_sizes(self) -> list[Any]:
         """What a guard stores for `blank_network`."""
         return []
 
+    def network_code(self) -> nn.Module | None:
+        """Its trained network, if that is a user's own code. Whoever loads the guard then passes the
+        class, and `blank_network` gets it as a fourth argument."""
+        return None
+
     @classmethod
     def blank_network(
-        cls, sizes: Sequence[int], classifier: Classifier, state: Mapping[str, Tensor]
+        cls, sizes: Sequence[Any], classifier: Classifier, state: Mapping[str, Tensor]
     ) -> nn.Module:
         """The network that the detector's stored `state` is about to be loaded into."""
         raise NotImplementedError(f"{cls.__name__} has a trained network, and needs blank_network.")

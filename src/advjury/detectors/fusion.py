@@ -17,34 +17,17 @@ from advjury.networks import Classifier
 from advjury.support.runtime import input_gradients
 
 
-class Fusion(Detector):
-    """The members' features side by side, from one shared classifier pass.
-
-    With `head="logistic"` and two members this is the feature combination of DSS's Table 1.
-    Members' own heads are not used, but those that compare with clean images must have seen them.
-
-    Args:
-        members: Detectors by name.
-        head: A small `network`, or `logistic` regression.
-        width: Of the network's two hidden layers.
-        epochs: Of its training.
-        c: The inverse strength of logistic regression's L2 penalty. A small one spreads the weight
-            over the members, which carries over better to attacks that were not fitted on.
-    """
+class Joined(Detector):
+    """A head on the features of its `members`, side by side."""
 
     takes_members = True
 
-    def __init__(
-        self,
-        members: Mapping[str, Detector],
-        head: Literal["network", "logistic"] = "network",
-        width: int = 64,
-        epochs: int = 50,
-        c: float = 1.0,
-    ) -> None:
-        require(members, "A fusion needs at least one member. Name some under `members`.")
-        require(head in ("network", "logistic"), "head must be network or logistic.")
-        super().__init__(Network(width, epochs) if head == "network" else Logistic(c))
+    def __init__(self, members: Mapping[str, Detector], head: Head) -> None:
+        require(
+            members,
+            f"A {type(self).__name__.lower()} needs at least one member. Name some under `members`.",
+        )
+        super().__init__(head)
         self.names = list(members)
         self.members = nn.ModuleList(members.values())
 
@@ -63,30 +46,73 @@ class Fusion(Detector):
         return [member for member in self.members if isinstance(member, Detector)]
 
 
-class Network(Head):
-    """The mean log-odds of a few small networks, trained side by side on balanced batches.
+class Fusion(Joined):
+    """The members' features side by side, from one shared classifier pass.
 
-    Features that are never negative, such as distances, enter as logarithms.
+    With `head="logistic"` and two members this is the feature combination of DSS's Table 1.
+    Members' own heads are not used, but those that compare with clean images must have seen them.
+
+    Args:
+        members: Detectors by name.
+        head: A small `network`, or `logistic` regression.
+        width: Of the network's two hidden layers.
+        epochs: Of its training.
+        c: The inverse strength of logistic regression's L2 penalty. A small one spreads the weight
+            over the members, which carries over better to attacks that were not fitted on.
     """
 
-    _ENSEMBLE, _BATCH, _LR, _DECAY, _DROPOUT = 4, 128, 3e-3, 0.1, 0.1
+    def __init__(
+        self,
+        members: Mapping[str, Detector],
+        head: Literal["network", "logistic"] = "network",
+        width: int = 64,
+        epochs: int = 50,
+        c: float = 1.0,
+    ) -> None:
+        require(head in ("network", "logistic"), "head must be network or logistic.")
+        super().__init__(members, Network(width, epochs) if head == "network" else Logistic(c))
+
+
+class Squashing(Head):
+    """A head on standardised features. Those that are never negative enter as logarithms."""
 
     floor: Tensor
     mean: Tensor
     std: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.declare("floor", "mean", "std")
+
+    def _fit_scales(self, x: Tensor) -> None:
+        self.floor = torch.where((x >= 0).all(0), 1e-2 * x.median(0).values, 0)
+        self.mean, self.std = standardisation(self._logarithms(x))
+
+    def _logarithms(self, x: Tensor) -> Tensor:
+        logged = self.floor > 0
+        return torch.where(logged, (x.clamp(min=0) + torch.where(logged, self.floor, 1)).log(), x)
+
+    def _inputs(self, x: Tensor) -> Tensor:
+        standard = (self._logarithms(x) - self.mean) / self.std
+        return 3 * torch.asinh(standard / 3)  # outliers must not swamp the rest
+
+
+class Network(Squashing):
+    """The mean log-odds of a few small networks, trained side by side on balanced batches."""
+
+    _ENSEMBLE, _BATCH, _LR, _DECAY, _DROPOUT = 4, 128, 3e-3, 0.1, 0.1
 
     def __init__(self, width: int = 64, epochs: int = 50) -> None:
         super().__init__()
         require(min(width, epochs) >= 1, "width and epochs must be at least 1.")
         self.width, self.epochs = width, epochs
         self._layers = [f"{kind}{layer}" for layer in range(3) for kind in ("weight", "bias")]
-        self.declare("floor", "mean", "std", *self._layers)
+        self.declare(*self._layers)
 
     def fit(self, features: Tensor, adversarial: Tensor) -> None:
         check_examples(features, adversarial)
         x, adversarial = features.detach().cpu().double(), adversarial.cpu()
-        self.floor = torch.where((x >= 0).all(0), 1e-2 * x.median(0).values, 0)
-        self.mean, self.std = standardisation(self._logarithms(x))
+        self._fit_scales(x)
         with _one_thread(), input_gradients(x.device), torch.device("cpu"):
             weights = self._train(self._inputs(x).float(), adversarial)
         for name, weight in zip(self._layers, weights, strict=True):
@@ -100,14 +126,6 @@ class Network(Head):
         self.require_fitted(self.mean, FIT_FIRST)
         weights = [getattr(self, name) for name in self._layers]
         return _log_odds(self._inputs(features.double()), weights).mean(0)
-
-    def _logarithms(self, x: Tensor) -> Tensor:
-        logged = self.floor > 0
-        return torch.where(logged, (x.clamp(min=0) + torch.where(logged, self.floor, 1)).log(), x)
-
-    def _inputs(self, x: Tensor) -> Tensor:
-        standard = (self._logarithms(x) - self.mean) / self.std
-        return 3 * torch.asinh(standard / 3)  # outliers must not swamp the rest
 
     def _train(self, x: Tensor, adversarial: Tensor) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)

@@ -18,6 +18,16 @@ class Head(Fitted, ABC):
 
     learns: ClassVar[bool] = True
 
+    @property
+    def needs_attacks(self) -> bool:
+        """Whether it learns from attacked images, and not from natural ones alone."""
+        return self.learns
+
+    @property
+    def is_fitted(self) -> bool:
+        buffers = list(self.buffers())
+        return not buffers or any(buffer.numel() for buffer in buffers)
+
     @abstractmethod
     def fit(self, features: Tensor, adversarial: Tensor) -> None:
         """Fit afresh, deterministically, on features [N, F] and bool labels [N]."""

@@ -1,15 +1,17 @@
 """Detectors that work together: the one way from images to scores."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from advjury.detectors.aggregation import RULES
 from advjury.detectors.observation import Observation
+from advjury.detectors.ranks import surprise
 from advjury.networks import Classifier
 from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import by_version
@@ -24,12 +26,22 @@ Columns = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Aggregate:
-    """A rule of `aggregation.RULES` over named members; over all of them if `members` is None."""
+    """A rule of `aggregation.RULES`, or `veto`, over named members; over all if `members` is None."""
 
     rule: str
     members: tuple[str, ...] | None = None
     calibrated: bool = True
     """False takes the members' scores as log-odds, as the paper does with its shallow detectors."""
+    shares: tuple[float, ...] | None = None
+    """A veto's: each member's part of the false alarms. They sum to 1."""
+
+    @property
+    def vetoes(self) -> bool:
+        return self.rule == "veto"
+
+    def describe(self) -> dict[str, Any]:
+        """As plain values."""
+        return {key: value for key, value in vars(self).items() if key != "shares" or self.vetoes}
 
 
 class Jury(nn.Module):
@@ -48,8 +60,14 @@ class Jury(nn.Module):
 
     @property
     def names(self) -> list[str]:
-        """Of all that give a score."""
+        """Of all detectors and aggregates."""
         return [*self.detectors, *self.aggregates]
+
+    @property
+    def scorers(self) -> list[str]:
+        """`names`, without the members whose heads were never fitted and that only lend features."""
+        lent = {part for name in self.detectors for part in self.members_of(name)}
+        return [n for n in self.names if n not in lent or self.detectors[n].head.is_fitted]
 
     @property
     def members(self) -> dict[str, "Detector"]:
@@ -98,12 +116,17 @@ class Jury(nn.Module):
         return seen.logits, scores
 
     def observe(
-        self, classifier: Classifier, x: Tensor, logits: Tensor | None = None
+        self,
+        classifier: Classifier,
+        x: Tensor,
+        logits: Tensor | None = None,
+        labels: Tensor | None = None,
     ) -> Observation:
         """The one pass that all members share. It runs when the first asks for it."""
         if not self._layers:
             self.bind(classifier, x)
-        return Observation(classifier, x, [n for own in self._layers.values() for n in own], logits)
+        layers = [name for own in self._layers.values() for name in own]
+        return Observation(classifier, x, layers, logits, labels)
 
     def extract(self, seen: Observation, names: Iterable[str] | None = None) -> Columns:
         """The features [N, F] of these members, or of all."""
@@ -156,24 +179,44 @@ class Jury(nn.Module):
 
     def score(self, features: Mapping[str, Tensor]) -> Columns:
         """Every score [...] from the members' features [..., F], once fitted and calibrated."""
-        scores = {}
+        scores, scorers = {}, self.scorers
         for name, detector in self.detectors.items():
-            inputs = self.inputs(name, features)
-            scores[name] = detector.score(inputs.flatten(0, -2)).reshape(inputs.shape[:-1])
+            if name in scorers:
+                inputs = self.inputs(name, features)
+                scores[name] = detector.score(inputs.flatten(0, -2)).reshape(inputs.shape[:-1])
         return scores | self.aggregate(scores, self.log_odds(scores))
 
     def log_odds(self, scores: Mapping[str, Tensor]) -> Columns:
-        """Each detector's calibrated log-odds [...], from its scores."""
+        """Each calibrated detector's log-odds [...], from its scores."""
         lines = {name: detector.calibration for name, detector in self.detectors.items()}
-        return {
-            name: slope * scores[name] + intercept for name, (slope, intercept) in lines.items()
-        }
+        return {name: line[0] * scores[name] + line[1] for name, line in lines.items() if len(line)}
 
-    def aggregate(self, scores: Mapping[str, Tensor], log_odds: Mapping[str, Tensor]) -> Columns:
-        """Each aggregate's log-odds [...], from the detectors' scores and log-odds [...]."""
+    def aggregate(
+        self,
+        scores: Mapping[str, Tensor],
+        log_odds: Mapping[str, Tensor],
+        ranks: Mapping[str, Tensor] | None = None,
+    ) -> Columns:
+        """Each aggregate's score [...], from the detectors' scores and log-odds [...]."""
         combined = {}
         for name, aggregate in self.aggregates.items():
+            if aggregate.vetoes:
+                combined[name] = self.objections(name, scores, ranks).amax(-1)
+                continue
             source = log_odds if aggregate.calibrated else scores
             members = torch.stack([source[member] for member in self.members_of(name)], -1)
             combined[name] = RULES[aggregate.rule](members)
         return combined
+
+    def objections(
+        self, name: str, scores: Mapping[str, Tensor], ranks: Mapping[str, Tensor] | None = None
+    ) -> Tensor:
+        """[..., K]: log(share / p) for each member of the veto `name`, whose score is their largest.
+
+        p is the share of natural images that the member scores as high, by its own or these `ranks`.
+        So at any threshold each member raises its share of the false alarms, and none is outvoted.
+        """
+        members, shares = self.members_of(name), self.aggregates[name].shares or ()
+        ranks = ranks or {member: self.detectors[member].natural_ranks for member in members}
+        pairs = zip(members, shares, strict=True)
+        return torch.stack([surprise(scores[n], ranks[n]) + math.log(s) for n, s in pairs], -1)

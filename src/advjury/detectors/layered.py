@@ -25,7 +25,7 @@ class LayeredDetector(Detector):
     """
 
     automatic_layers: ClassVar[int] = 5
-    added_state = ("by_layout",)
+    added_state = (*Detector.added_state, "by_layout")
 
     widths: Tensor
     """[L] int64: the size of each layer's vector when it was fitted."""

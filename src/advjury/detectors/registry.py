@@ -12,9 +12,11 @@ from advjury.detectors.libre import LiBRe
 from advjury.detectors.lid import LID
 from advjury.detectors.mahalanobis import Mahalanobis
 from advjury.detectors.margin import Margin
+from advjury.detectors.novelty import Novelty
 from advjury.detectors.nss import NSS
 from advjury.detectors.shallow import SHALLOW
 from advjury.detectors.squeezing import FeatureSqueezing
+from advjury.detectors.witness import Witness
 
 CLASSES: dict[str, type[Detector]] = {
     "dss": DSS,
@@ -29,6 +31,8 @@ CLASSES: dict[str, type[Detector]] = {
     "margin": Margin,
     "custom": Custom,
     "fusion": Fusion,
+    "witness": Witness,
+    "novelty": Novelty,
     **SHALLOW,
 }
 
@@ -38,9 +42,20 @@ AGGREGATES = {
     "agree-trimmed": Aggregate("trimmed"),
     "mean-all": Aggregate("mean"),
     "max-all": Aggregate("max"),
+    "veto": Aggregate("veto", ("witness", "fusion", "novelty")),
 }
 
 # Members, with their settings where the experiment does not list them itself.
 # Non-local means would double the cheap preset's cost.
 _CHEAP = {"margin": {}, "nss": {}, "mahalanobis": {}, "fs": {"squeezers": ["depth", "median"]}}
-PRESETS: dict[str, dict[str, dict]] = {"cheap": _CHEAP, "full": _CHEAP | {"dss": {}}}
+_ONE_PASS: dict[str, dict] = {"margin": {}, "nss": {}, "mahalanobis": {}, "witness": {}}
+PRESETS: dict[str, dict[str, dict]] = {
+    "cheap": _CHEAP,
+    "full": _CHEAP | {"dss": {}},
+    "witnessed": _ONE_PASS,
+    "attack-free": {"witness": {}, "novelty": {}},
+}
+VETO_MEMBERS: dict[str, dict] = {"fusion": {"members": "witnessed"}}
+"""Likewise the settings of a veto's members."""
+VETO_SHARES = {"witness": 3.0}
+"""By kind, where any other has 1. The witness is what holds against an attacker who knows the guard."""

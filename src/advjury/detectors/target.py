@@ -43,11 +43,17 @@ class JuryTarget:
             self._naturals, self._guides = self._naturals.to(device), None
 
     def read(
-        self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, label: int = 0
+        self,
+        classifier: Classifier,
+        images: Tensor,
+        logits: Tensor,
+        draws: int,
+        label: int = 0,
+        wanted: Tensor | None = None,
     ) -> Reading:
         jury = self._jury
         random = [name for name, member in jury.members.items() if member.is_random]
-        seen = jury.observe(classifier, images, logits)
+        seen = jury.observe(classifier, images, logits, wanted)
         features = jury.extract(seen, [name for name in jury.members if name not in random])
         readings = []
         for draw in range(draws if random else 1):
@@ -55,6 +61,11 @@ class JuryTarget:
                 jury.detectors[name].redraw(derive_seed("attacker", label, draw))
             readings.append(self._reading(features | jury.extract(seen, random)))
         return Reading(*(torch.stack(parts).mean(0) for parts in zip(*readings, strict=True)))
+
+    def opinion(self, images: Tensor, logits: Tensor) -> Tensor:
+        seconds = [member.second_classifier() for member in self._jury.members.values()]
+        votes = [second(images).log_softmax(1) for second in seconds if second is not None]
+        return torch.stack(votes).sum(0) if votes else logits
 
     @torch.no_grad()
     def guides(self, classifier: Classifier) -> tuple[Tensor, Reading]:
@@ -73,8 +84,12 @@ class JuryTarget:
     def _reading(self, features: dict[str, Tensor]) -> Reading:
         jury = self._jury
         scores, aggregate = jury.score(features), jury.aggregates.get(self._name)
-        raw = not aggregate.calibrated if aggregate else jury.detectors[self._name].gives_log_odds
-        log_odds = scores if raw else jury.log_odds(scores)
-        votes = [log_odds[n] for n in (jury.members_of(self._name) if aggregate else [self._name])]
         joined = torch.cat([features[name].double() for name in jury.members], 1)
-        return Reading(scores[self._name], torch.stack(votes, 1), joined)
+        score = scores[self._name]
+        if aggregate and aggregate.vetoes:
+            objections = jury.objections(self._name, scores)
+            return Reading(score, objections, joined, objections.logsumexp(1))
+        raw = not aggregate.calibrated if aggregate else jury.detectors[self._name].gives_log_odds
+        log_odds = scores if raw else scores | jury.log_odds(scores)
+        votes = [log_odds[n] for n in (jury.members_of(self._name) if aggregate else [self._name])]
+        return Reading(score, torch.stack(votes, 1), joined, score)

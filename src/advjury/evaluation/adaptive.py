@@ -23,7 +23,7 @@ ATTACKS = {
 
 _PAPERS, _BLACK_BOX = "penalised", "adaptive-square"
 VERY_LARGE = 0.5  # in L∞, enough to turn any image grey
-_BROKEN = 0.9
+_BROKEN, _PLANTED = 0.9, 0.95
 _NOISE = 0.02  # of the images: two runs of one attack differ by about this
 
 
@@ -49,7 +49,7 @@ def adaptive_rows(table: ScoreTable) -> list[Row]:
     `evaded` is the share of `images` that some attack gets misclassified and accepted.
     """
     rows = []
-    norm, eps = _ball(table)
+    norm, eps = ball(table)
     for detector in targets(table):
         for kind, chosen in _kinds(table, detector).items():
             if any(map(chosen, table.arms)):
@@ -61,8 +61,8 @@ def adaptive_rows(table: ScoreTable) -> list[Row]:
     return rows
 
 
-def checks(tables: Sequence[ScoreTable]) -> list[Check]:
-    """Every check that these tables allow, after Carlini et al. (2019)."""
+def checks(tables: Sequence[ScoreTable], binarization: Sequence[Row] = ()) -> list[Check]:
+    """Every check that these tables allow, after Carlini et al. (2019), and the binarization test's."""
     attacked: dict[tuple[str, str], list[ScoreTable]] = {}
     for table in tables:
         for detector in targets(table):
@@ -80,6 +80,11 @@ def checks(tables: Sequence[ScoreTable]) -> list[Check]:
             if results := list(cases(own, detector)):
                 slack, text = min(results)
                 found.append(Check(suite, detector, name, slack >= -1e-9, text))
+    for row in (row for row in binarization if row["trials"]):
+        name = f"A planted example is found{' with the detector negated' * row['inverted']}"
+        text = f"{row['found']} of {row['trials']} by the attacks, {row['sampled']} by sampling"
+        passed = row["found"] >= _PLANTED * row["trials"] and row["found"] > row["sampled"]
+        found.append(Check(row["suite"], row["detector"], name, passed, text))
     return found
 
 
@@ -99,7 +104,7 @@ def _more_steps(tables: Sequence[ScoreTable], detector: str) -> Cases:
 
 def _larger_budget(tables: Sequence[ScoreTable], detector: str) -> Cases:
     for small, large in itertools.permutations(tables, 2):
-        (norm, radius), (other_norm, other_radius) = _ball(small), _ball(large)
+        (norm, radius), (other_norm, other_radius) = ball(small), ball(large)
         if norm and norm == other_norm and radius < other_radius:
             less, more = (_evaded(table, detector, bool) for table in (small, large))
             yield more - less + _NOISE, f"{less:.0%} at {small.group}, {more:.0%} at {large.group}"
@@ -107,7 +112,7 @@ def _larger_budget(tables: Sequence[ScoreTable], detector: str) -> Cases:
 
 def _very_large_budget(tables: Sequence[ScoreTable], detector: str) -> Cases:
     for table in tables:
-        norm, eps = _ball(table)
+        norm, eps = ball(table)
         if norm == "inf" and eps >= VERY_LARGE:
             share = _evaded(table, detector, bool)
             yield share - _BROKEN, f"{share:.0%} at {table.group}"
@@ -156,7 +161,7 @@ def _evaded(table: ScoreTable, detector: str, chosen: Callable[[Arm], bool]) -> 
     return _outcome(table, detector, chosen)["evaded"]
 
 
-def _ball(table: ScoreTable) -> tuple[str, float]:
+def ball(table: ScoreTable) -> tuple[str, float]:
     """The norm and budget that the adaptive arms share, if they do."""
     balls = {(arm["norm"], arm["eps"]) for arm in table.arms if arm.get("against")}
     return balls.pop() if len(balls) == 1 else ("", math.nan)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -83,6 +84,29 @@ def detection(negatives: Tensor, positives: Tensor) -> Detection:
     threshold = positives.sort().values[len(positives) // 20]  # at most 5% lie below it
     fpr95 = int((negatives >= threshold).sum()) / len(negatives)
     return Detection(auroc, fpr95, len(positives), len(negatives))
+
+
+def threshold_at(natural_scores: Tensor, rate: float) -> float:
+    """The score that a new natural image exceeds with probability at most `rate`."""
+    return float(natural_scores.sort().values[conformal_rank(len(natural_scores), rate) - 1])
+
+
+def conformal_rank(count: int, rate: float) -> int:
+    """Which of `count` natural scores, in rising order, is the threshold: ⌈(n + 1)(1 − rate)⌉.
+
+    A new natural image from the same distribution exceeds it with probability at most `rate`.
+    """
+    require(
+        0 < rate < 1, f"The false-alarm rate must lie between 0 and 1, as 0.05 does, not {rate}."
+    )
+    exact = Fraction(rate).limit_denominator(10**9)
+    rank = math.ceil((count + 1) * (1 - exact))
+    if rank > count:
+        raise InputError(
+            f"A false-alarm rate of {rate:g} needs {math.ceil(1 / rate) - 1} or more calibration "
+            f"images, and there are {count}. Raise the rate, or enlarge data.calibration."
+        )
+    return rank
 
 
 def roc(negatives: Tensor, positives: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,11 +11,10 @@ from advjury.attacks.base import predict
 from advjury.detectors.base import Detector
 from advjury.detectors.heads import Logistic
 from advjury.detectors.jury import Columns, Jury
-from advjury.evaluation.tables import FeatureTable
+from advjury.detectors.ranks import knots
+from advjury.evaluation.tables import FOLDS, FeatureTable
 from advjury.networks import Classifier
 from advjury.support.records import AttackedBatch
-
-FOLDS = 5
 
 Arm = dict[str, Any]
 
@@ -68,8 +67,8 @@ def examples(
     """A detector's `joined_examples` in these tables, under the arms to `use`."""
     parts = []
     for table in tables:
-        used = torch.tensor([use(arm) for arm in table.arms], device=table.fooled.device)
-        harmless = table.harmless & used[0]  # the noise has the first arm's size
+        used = table.fooled.new_tensor([use(arm) for arm in table.arms])
+        harmless = table.harmless & used[:1].all()  # the noise has the first arm's size
         rows = example_rows(jury.inputs(name, table.values), table.fooled & used, harmless)
         parts.append(rows | {"ids": table.ids})
     return joined_examples(parts)
@@ -93,7 +92,15 @@ def cross_validate(jury: Jury, table: FeatureTable, fitting: FeatureTable) -> di
             held = folds == fold
             scorer = _refitted(detector, *examples(jury, name, [fitting.rows(~held)]))
             log_odds[name][held] = scorer(features[held].flatten(0, 1)).view(-1, features.shape[1])
-    return log_odds | jury.aggregate(log_odds, log_odds)
+    combined = {name: torch.empty_like(next(iter(log_odds.values()))) for name in jury.aggregates}
+    for fold in folds.unique():
+        held = folds == fold
+        own = {name: scores[held] for name, scores in log_odds.items()}
+        others = ~held if (~held).any() else held
+        ranks = {name: knots(scores[others, 0]) for name, scores in log_odds.items()}
+        for name, scores in jury.aggregate(own, own, ranks).items():
+            combined[name][held] = scores
+    return log_odds | combined
 
 
 def _refitted(detector: Detector, features: Tensor, labels: Tensor) -> Callable[[Tensor], Tensor]:
@@ -101,7 +108,9 @@ def _refitted(detector: Detector, features: Tensor, labels: Tensor) -> Callable[
         return detector.score
     if labels.all() or not labels.any():  # no attack succeeded: nothing is known, so even odds
         return lambda rows: rows.new_zeros(len(rows), dtype=torch.float64)
-    if detector.head.learns:
+    if detector.head.learns and not detector.head.needs_attacks:
+        detector = copy.deepcopy(detector).fit(features, labels)
+    elif detector.head.learns:
         return copy.deepcopy(detector).fit(features, labels).log_odds
     head = Logistic()
     head.fit(detector.score(features)[:, None], labels)

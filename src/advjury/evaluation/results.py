@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from advjury.evaluation.adaptive import targets
 from advjury.evaluation.metrics import Classes, auroc_interval, detection
+from advjury.evaluation.operating import operation
 from advjury.evaluation.tables import FeatureTable, ScoreTable
 
 Row = dict[str, Any]
@@ -41,7 +42,7 @@ def result_rows(table: ScoreTable, earlier: Sequence[Row] = ()) -> list[Row]:
         else:
             low, high = auroc_interval(*scores)
         rates = {"auroc": found.auroc, "auroc_low": low, "auroc_high": high, "fpr95": found.fpr95}
-        budget = table.budget
+        budget, counts = table.budget, operation(table, detector)
         if is_adaptive(table):
             budget = (AIMED if detector in attacked else ELSEWHERE) + budget
         rows.append(
@@ -49,6 +50,7 @@ def result_rows(table: ScoreTable, earlier: Sequence[Row] = ()) -> list[Row]:
             | {name: round(rate, 6) for name, rate in rates.items()}
             | {"positives": found.positives, "negatives": found.negatives}
             | {"budget": budget, "fitted_on": about["fitted_on"]}
+            | {"caught": round(counts.share_caught, 6) if counts else math.nan}
         )
     return rows
 
@@ -81,6 +83,7 @@ class Summary(NamedTuple):
     fpr95: float
     best_member: str
     """Of an aggregate or fusion: its name and mean AUROC, as text."""
+    caught: float
 
 
 def summarise(tables: Sequence[ScoreTable], rows: Iterable[Row]) -> list[Summary]:
@@ -98,7 +101,8 @@ def summarise(tables: Sequence[ScoreTable], rows: Iterable[Row]) -> list[Summary
         best = max(about.get("members", ()), key=means.__getitem__, default=None)
         member = "" if best is None else f"{best} {percent(means[best])}"
         worst, fpr95 = min(known(name, "auroc")), fmean(known(name, "fpr95"))
-        lines.append(Summary(name, cells[name], means[name], worst, fpr95, member))
+        caught = fmean(known(name, "caught"))
+        lines.append(Summary(name, cells[name], means[name], worst, fpr95, member, caught))
     return lines
 
 

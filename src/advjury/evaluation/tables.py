@@ -10,6 +10,9 @@ from torch import Tensor
 from advjury.errors import DamagedFileError
 from advjury.support.storage import read_tensors, write_tensors
 
+FOLDS = 5
+"""Of DSS's protocol. Row i is in fold i mod 5."""
+
 
 @dataclass
 class FeatureTable:
@@ -60,6 +63,11 @@ class FeatureTable:
         values = {name: v[:, : 1 + self.fooled.shape[1]] for name, v in self.values.items()}
         return dataclasses.replace(self, values=values, harmless=self.harmless[:, :0])
 
+    def as_natural(self) -> Self:
+        """The table whose arms were harmless changes, with those as its noisy copies."""
+        none, harmless = self.fooled[:, :0], ~self.fooled | ~self.correct[:, None]
+        return dataclasses.replace(self, arms=[], fooled=none, stalled=none, harmless=harmless)
+
     def save(self, path: Path) -> None:
         """Write one safetensors file."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -92,4 +100,6 @@ class ScoreTable(FeatureTable):
     keep_misclassified: bool
     detectors: dict[str, dict[str, Any]]
     """By detector: `fitted_on`; a member's `calibration`, the slope and intercept from score to
-    log-odds; an aggregate's or fusion's `members`; and, under adaptive attacks, the `threshold`."""
+    log-odds; an aggregate's or fusion's `members`; and the `threshold` that a guard with it has
+    or, under DSS's protocol, the `false_alarm_rate`. Format 1 has only adaptive suites' thresholds.
+    """

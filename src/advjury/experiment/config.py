@@ -32,7 +32,9 @@ class Experiment:
     inpainter: dict[str, Any] | None = None
     libre: dict[str, Any] | None = None
     score_network: dict[str, Any] | None = None
+    witness: dict[str, Any] | None = None
     fitting: Any = "mixture"
+    harmless: Any = None
     guard: dict[str, Any] | None = None
     reference_images: int = 10_000
     batch_size: int = 100
@@ -57,11 +59,13 @@ class Evaluation:
     split: Literal["test", "calibration"] = "test"
     transfer_from: str | None = None
     leave_families_out: bool = False
+    binarization: int = 0
 
     def __post_init__(self) -> None:
         dss = self.suite.protocol == "dss"
         require(dss or not self.transfer_from, "transfer_from needs a suite with `protocol: dss`.")
         require(not (dss and self.leave_families_out), "leave_families_out needs `protocol: mead`.")
+        require(self.binarization >= 0, "binarization must be a number of images, or 0.")
         groups = [group.name for group in self.suite.groups]
         if self.transfer_from and self.transfer_from not in groups:
             raise unknown("group", self.transfer_from, groups)
@@ -90,7 +94,9 @@ def changed(
 def evaluations(section: Any) -> list[Evaluation]:
     """The `suites` section. A name alone, or one without `base` or `groups`, is a bundled suite."""
     own = [f.name for f in dataclasses.fields(Evaluation) if f.name != "suite"]
-    found = []
+    found: list[Evaluation] = []
+    if section is False:
+        return found
     for name, entry in named_entries(section, "suites").items():
         where = f"suites.{name}"
         entry = {"base": entry} if isinstance(entry, str) else dict(entry)

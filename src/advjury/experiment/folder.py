@@ -42,7 +42,7 @@ _RESERVED = (
     *("run.json", "superseded", "attacks", "guard", "evaluation", "scores", "features"),
     *("classifier", "shallow", "inpainter", "libre", "score_network"),
     *("reference", "detectors", "calibration", "fit", "validate", "test", "predict"),
-    *("hardening", "thresholds", "networks"),
+    *("hardening", "thresholds", "networks", "witness", "binarization"),
 )
 
 

@@ -6,12 +6,12 @@ from advjury.evaluation.results import Row
 from advjury.experiment.plan import Plan
 from advjury.experiment.runner import running
 from advjury.experiment.stages.aim import against_the_guard, aim
-from advjury.experiment.stages.evaluate import evaluate
+from advjury.experiment.stages.evaluate import announce, evaluate
 from advjury.experiment.stages.features import Features
 from advjury.experiment.stages.fit import Fitting
 from advjury.experiment.stages.guard import make_guard
 from advjury.experiment.stages.score import Scoring
-from advjury.experiment.stages.train import trained_classifier
+from advjury.experiment.stages.sections import trained_classifier
 
 
 class Pipeline(Plan):
@@ -33,7 +33,9 @@ class Pipeline(Plan):
             for name in jury.members:
                 features.prepare(jury.subset([name]), self.roster.entries[name], trained)
 
-            fitting = Fitting(features, self.roster, self.fitted_once(jury), self.mixture)
+            fitting = Fitting(
+                features, self.roster, self.fitted_once(jury), self.mixture, self.harmless
+            )
             fitting.run()
 
             candidates = self.candidates(jury)
@@ -44,9 +46,11 @@ class Pipeline(Plan):
                 evaluation, own = against_the_guard(
                     given, self.jury_of(given, jury), jury, candidates, guard["detector"]
                 )
-                aimed, thresholds = aim(evaluation, own, fitting, self.guard.false_alarm_rate)
-                suites.append(Scoring(aimed, own, fitting, self.trainings, thresholds))
-            rows = evaluate(suites, self.name, guard, settings)
+                aimed, rate = aim(evaluation, own, fitting), self.guard.false_alarm_rate
+                suites.append(Scoring(aimed, own, fitting, self.trainings, rate))
+            rows = (
+                evaluate(suites, self.name, guard, settings) if suites else announce(runner, guard)
+            )
 
             classifier.cpu()  # which frees its fast copy and its graphs
             return rows

@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advjury.attacks import Group, load_suite
+from advjury.attacks import Group, Suite, load_suite
 from advjury.callbacks.writers import describe_arms
 from advjury.datamodules.examining import check_overlap
 from advjury.detectors.jury import Jury
 from advjury.errors import InputError, first_line, require, unknown
+from advjury.evaluation.metrics import conformal_rank
 from advjury.evaluation.protocols import family
 from advjury.experiment.config import Evaluation, Experiment, evaluations
 from advjury.experiment.roster import Roster
 from advjury.experiment.stages.aim import adaptive_arms, against_each
-from advjury.experiment.stages.guard import MOST_NATURALS, GuardSettings
-from advjury.experiment.stages.train import ClassifierSection, trainings
+from advjury.experiment.stages.fit import MOST_NATURALS
+from advjury.experiment.stages.guard import GuardSettings
+from advjury.experiment.stages.sections import ClassifierSection, trainings
 from advjury.experiment.trainer_settings import read_trainer
-from advjury.guard.guard import conformal_rank
+from advjury.guard.harmless import read_harmless
 from advjury.networks import Classifier
 from advjury.networks.habits import NO_GRADIENT
 from advjury.support.limits import check_limit
@@ -40,7 +42,10 @@ class Plan:
             replace(e, suite=against_each(e.suite, e.detectors or self.roster.listed))
             for e in evaluations(experiment.suites)
         ]
-        self.mixture = load_suite(experiment.fitting, "fitting")
+        self.mixture = Suite("none", ())
+        if experiment.fitting is not False:
+            self.mixture = load_suite(experiment.fitting, "fitting")
+        self.harmless = read_harmless(experiment.harmless)
         self.guard = build(GuardSettings, experiment.guard, "guard")
         self.classifier = ClassifierSection(experiment)
         self.trainings = trainings(experiment, self.roster)
@@ -69,8 +74,9 @@ class Plan:
         for training in (self.classifier, *self.trainings.values()):
             resolved["/".join(training.place)] = training.settings()
         resolved["detectors"] = {name: e.described for name, e in self.roster.entries.items()}
-        resolved["detectors"] |= {name: asdict(a) for name, a in self.roster.aggregates.items()}
+        resolved["detectors"] |= {name: a.describe() for name, a in self.roster.aggregates.items()}
         resolved["fitting"] = _outline(Evaluation(self.mixture))
+        resolved["harmless"] = asdict(self.harmless)
         resolved["guard"] = asdict(self.guard)
         resolved["suites"] = {e.suite.name: _outline(e) for e in self.evaluations}
         return plain(resolved)
@@ -96,6 +102,32 @@ class Plan:
                 if arm.against not in own.names:
                     raise InputError(f"{where}: {unknown('detector', arm.against, own.names)}")
 
+    def _check_without_attacks(self, jury: Jury) -> None:
+        if self.mixture.groups:
+            return
+        own, remedy = self.fitted_once(jury), "Name a suite as `fitting`, or leave it out."
+        judged = [*self.roster.listed, *(n for e in self.evaluations for n in e.detectors or ())]
+        judged += [
+            self.guard.detector or "",
+            *(n for a in own.aggregates for n in own.members_of(a)),
+        ]
+        for name in (name for name in own.names if name in judged):
+            rule = own.aggregates.get(name)
+            learns = (
+                not rule.vetoes and rule.calibrated
+                if rule
+                else own.detectors[name].head.needs_attacks
+            )
+            require(not learns, f"{name} is fitted on attacks, and `fitting` is false. {remedy}")
+        if self.guard.detector is None:
+            listed = [name for name in self.roster.listed if name in own.names]
+            inner = {part for name in listed for part in own.behind(name).names if part != name}
+            outer = [name for name in listed if name not in inner]
+            require(
+                len(outer) == 1, "With no attacks to choose the guard by, set `guard.detector`."
+            )
+            self.guard = replace(self.guard, detector=outer[0])
+
     def _check_names(self) -> None:
         groups = [group.name for group in self.mixture.groups]
         for name, entry in self.roster.entries.items():
@@ -117,7 +149,7 @@ class Plan:
             used = families(g for g in self.mixture.groups if g.name in (entry.fit_on or [g.name]))
             for group in evaluation.suite.groups:
                 require(
-                    used - families([group]),
+                    used - families([group]) or not used,
                     f"Leaving out the families of '{group.name}' leaves nothing to fit on. "
                     "Add other attacks to `fitting` or `fit_on`.",
                 )
@@ -129,6 +161,7 @@ class Plan:
         networks = {name: own.untrained(classifier) for name, own in self.trainings.items()}
         jury = self.roster.assemble(networks)
         self._check_adaptive(jury)
+        self._check_without_attacks(jury)
 
         needed = {"fit", "test"} | ({"train"} if networks or given is None else set())
         x = data["calibration"].batch(slice(2)).images

@@ -32,6 +32,9 @@ class Repeats:
         for run, own in self.runs.items():
             try:
                 pipeline = Pipeline(name, own)  # not kept, since each holds its own data set
+                require(
+                    pipeline.evaluations, "There is nothing to compare without `suites`. Add one."
+                )
             except InputError as error:
                 raise InputError(f"In the repeat {run}: {error}") from None
         self.trainer, self.hardware = pipeline.trainer, pipeline.hardware

@@ -1,5 +1,6 @@
 """The `detectors` section: which detectors an experiment has."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ from torch import nn
 
 from advjury.detectors import Detector
 from advjury.detectors.jury import Aggregate, Jury
-from advjury.detectors.registry import AGGREGATES, CLASSES, PRESETS
+from advjury.detectors.registry import AGGREGATES, CLASSES, PRESETS, VETO_MEMBERS, VETO_SHARES
 from advjury.detectors.specs import OWN, Spec, is_detector_class
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import named_entries
@@ -93,7 +94,8 @@ class Roster:
         if kind not in _KINDS:
             raise InputError(f"In detectors: {unknown('detector', kind, _KINDS)}")
         if kind in AGGREGATES:
-            self.aggregates[name] = build(self._aggregate, settings, where, kind=kind)
+            read = self._veto if AGGREGATES[kind].vetoes else self._aggregate
+            self.aggregates[name] = build(read, settings, where, kind=kind)
         else:
             self.entries[name] = self._entry(kind, settings, where)
 
@@ -111,7 +113,7 @@ class Roster:
                 return replace(entry, fit_on=fit_on, harden=harden)
         if not CLASSES[kind].takes_members:
             return Entry(Spec(kind, settings).checked(where), fit_on, harden)
-        members = settings.pop("members", "full")
+        members = settings.pop("members", CLASSES[kind].default_members)
         spec = Spec(kind, settings).checked(where)
         spec.settings["members"] = self._members(members, where)
         return Entry(spec, fit_on, harden)
@@ -123,8 +125,25 @@ class Roster:
         raw = all(self.entries[name].spec.cls.gives_log_odds for name in chosen or ())
         return Aggregate(default.rule, chosen, default.calibrated or not raw)
 
-    def _members(self, members: Any, where: str) -> list[str]:
-        defaults: Mapping[str, Any] = {}
+    def _veto(
+        self,
+        kind: str,
+        members: list[str] | str | None = None,
+        shares: dict[str, float] | None = None,
+    ) -> Aggregate:
+        names = self._members(members or list(AGGREGATES[kind].members or ()), "members", True)
+        require(len(set(names)) == len(names), "members lists one twice. Use `shares` for that.")
+        for name in (shares or {}).keys() - names:
+            raise InputError(f"In shares: {unknown('member', name, names)}")
+        parts = [
+            (shares or {}).get(n, VETO_SHARES.get(self.entries[n].spec.kind, 1)) for n in names
+        ]
+        require(all(0 < part < math.inf for part in parts), "shares must be above 0.")
+        return Aggregate("veto", tuple(names), shares=tuple(part / sum(parts) for part in parts))
+
+    def _members(self, members: Any, where: str, joined: bool = False) -> list[str]:
+        """Their names. Only if `joined` may they be made of others' features, as a fusion is."""
+        defaults: Mapping[str, Any] = VETO_MEMBERS if joined else {}
         if isinstance(members, str):
             if members not in PRESETS:
                 raise InputError(f"In {where}: {unknown('preset', members, PRESETS)}")
@@ -136,9 +155,10 @@ class Roster:
         for member in members:
             require(member not in self._removed, f"{where} needs '{member}', which is turned off.")
             given = self._given.get(member, {})
-            kind = str(given.get("kind", member) if isinstance(given, Mapping) else given)
+            kind = str(given.get("kind", member) if isinstance(given, Mapping) else given).lower()
             require(
-                kind not in AGGREGATES and not CLASSES.get(kind, Detector).takes_members,
+                kind not in AGGREGATES
+                and (joined or not CLASSES.get(kind, Detector).takes_members),
                 f"'{member}' combines detectors itself, and cannot be a member. Name its members.",
             )
             self._add(member, defaults.get(member))

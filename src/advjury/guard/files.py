@@ -1,7 +1,6 @@
 """A guard's folder: `guard.json` and three safetensors files. docs/guard.md gives the format."""
 
 import dataclasses
-import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,8 +14,8 @@ from advjury.detectors.registry import CLASSES
 from advjury.detectors.specs import OWN, Spec
 from advjury.errors import DamagedFileError, InputError, first_line, require, unknown
 from advjury.networks import Classifier
-from advjury.networks.habits import copied, plain_tensors
-from advjury.networks.loading.models import ModelSpec, own_network
+from advjury.networks.habits import plain_tensors
+from advjury.networks.loading.models import ModelSpec, given_network
 from advjury.networks.loading.weights import check_weights
 from advjury.support.image_files import Preprocessing
 from advjury.support.imports import import_object
@@ -45,16 +44,30 @@ class Stored(NamedTuple):
     class_names: dict[int, str]
 
 
-def write(folder: Path, guard: Any, spec: ModelSpec, specs: Mapping[str, Spec]) -> None:
-    """Store a `Guard`, whose classifier `spec` describes and whose detectors have these `specs`."""
+def write(
+    folder: Path,
+    guard: Any,
+    spec: ModelSpec,
+    specs: Mapping[str, Spec],
+    candidates: Mapping[str, Any],
+) -> None:
+    """Store a `Guard`, whose classifier `spec` describes and whose detectors have these `specs`.
+
+    `candidates` are the figures that it was chosen by.
+    """
     jury, detectors, states = guard.jury, {}, dict[str, Tensor]()
+    code: dict[str, Any] = {}
     for name, detector in jury.detectors.items():
         sizes = detector.network_sizes() if specs[name].trained_network else []
         detectors[name] = plain(
             {"kind": specs[name].kind, "sizes": sizes, "settings": specs[name].settings}
         )
+        if (network := detector.network_code()) is not None:
+            detectors[name]["network_code"], code[name] = True, network
+        elif specs[name].uses_own_code:
+            code[name] = specs[name].own_code
         states |= {f"{name}/{key}": tensor for key, tensor in detector.own_state().items()}
-    foreign = [name for name in jury.detectors if specs[name].uses_own_code]
+    foreign = list(code)
     calibration = {"natural_scores": guard.natural_scores}
     calibration |= _probe(guard.classifier, jury, foreign, guard.shape, guard.natural_scores.device)
     contents = (spec.weights(guard.classifier), states, calibration)
@@ -62,7 +75,7 @@ def write(folder: Path, guard: Any, spec: ModelSpec, specs: Mapping[str, Spec]) 
         write_tensors(folder / file, tensors, {})
 
     aggregates = {
-        name: dataclasses.asdict(aggregate) | {"members": jury.members_of(name)}
+        name: aggregate.describe() | {"members": jury.members_of(name)}
         for name, aggregate in jury.aggregates.items()
     }
     manifest = {
@@ -70,9 +83,10 @@ def write(folder: Path, guard: Any, spec: ModelSpec, specs: Mapping[str, Spec]) 
         "false_alarm_rate": guard.false_alarm_rate,
         "threshold": guard.threshold,
         "measured": guard.measured,
+        "candidates": candidates,
         "class_names": sorted(guard.class_names.items()),
         "shape": guard.shape,
-        "preprocessing": dataclasses.asdict(guard.preprocessing),
+        "preprocessing": guard.preprocessing.describe(),
         "classifier": dataclasses.asdict(spec),
         "detectors": detectors,
         "aggregates": aggregates,
@@ -81,7 +95,7 @@ def write(folder: Path, guard: Any, spec: ModelSpec, specs: Mapping[str, Spec]) 
     write_json(folder / MANIFEST, manifest | {"checksum": fingerprint(manifest)})
     try:
         if foreign:
-            read(folder, guard.classifier, {name: specs[name].own_code for name in foreign})
+            read(folder, guard.classifier, code)
     except Exception as error:  # a user's detector can raise anything
         (folder / MANIFEST).unlink()
         raise InputError(
@@ -100,7 +114,8 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     specs = {name: Spec(entry["kind"], entry["settings"]) for name, entry in entries.items()}
     for kind in {own.kind for own in specs.values()} - {*CLASSES, OWN}:
         raise InputError(f"This guard has a detector of kind '{kind}'. Upgrade advjury.")
-    foreign = [name for name, own in specs.items() if own.uses_own_code]
+    networks = [name for name, entry in entries.items() if entry.get("network_code")]
+    foreign = [name for name, own in specs.items() if own.uses_own_code or name in networks]
     for name in members.keys() - foreign:
         raise InputError(f"{unknown('own detector', name, foreign)} The guard holds the others.")
     needs = ["`model=` (--model IMPORT_PATH)"] * (spec.architecture is None and model is None)
@@ -120,17 +135,24 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
         state = {
             k.removeprefix(f"{name}/"): v for k, v in states.items() if k.rpartition("/")[0] == name
         }
-        if name in foreign:
+        if own.uses_own_code:
             code = members[name]
             own = own.with_code(import_object(code) if isinstance(code, str) else code)
         sizes = entries[name]["sizes"]
-        network = own.cls.blank_network(sizes, classifier, state) if own.trained_network else None
+        given: list[Any] = [
+            sizes,
+            classifier,
+            state,
+            *([members[name]] if name in networks else []),
+        ]
+        network = own.cls.blank_network(*given) if own.trained_network else None
         made[name] = own.make(f"the guard's {own.kind}", made, network)
-        state = {key: made[name].own_state()[key] for key in made[name].added_state} | state
+        blank = made[name].own_state()
+        state = {k: v for k, v in blank.items() if k in made[name].added_state} | state
         check_weights(made[name].own_state(), state, f"{folder / TENSOR_FILES[1]}, for {name}")
         made[name].load_state_dict(made[name].state_dict() | state)
     aggregates = {
-        name: Aggregate(**rule | {"members": tuple(rule["members"])})
+        name: build(Aggregate, rule, f"the guard's {name}")
         for name, rule in manifest["aggregates"].items()
     }
     jury, shape = Jury(made, aggregates), tuple(manifest["shape"])
@@ -168,37 +190,10 @@ def _manifest(folder: Path) -> dict[str, Any]:
 
 
 def _network(spec: ModelSpec, model: Any, weights: dict[str, Tensor], source: Path) -> nn.Module:
-    if model is None:
-        network = spec.network()
-    elif isinstance(model, str | Path):
-        found = model if str(model).lower().endswith(".pt2") else import_object(str(model))
-        network = own_network(str(model)) if found is model else _made(found, spec)
-    else:
-        network = _made(model, spec)
+    network = spec.network() if model is None else given_network(model, spec)
     check_weights(plain_tensors(network), weights, source)
     network.load_state_dict(network.state_dict() | weights)
     return network.cpu()
-
-
-def _made(factory: Any, spec: ModelSpec) -> nn.Module:
-    """A class or function gets those of the run's `init_args` that it takes."""
-    if isinstance(factory, nn.Module):
-        return copied(factory) or factory
-    try:
-        signature = inspect.signature(factory)
-        takes_all = any(own.kind is own.VAR_KEYWORD for own in signature.parameters.values())
-        stored = (spec.init_args or {}).items()
-        given = {key: value for key, value in stored if takes_all or key in signature.parameters}
-        signature.bind(**given)
-    except TypeError as error:
-        raise InputError(
-            f"Cannot make the model: {error}. Pass an instance, or a function without arguments."
-        ) from None
-    made = factory(**given)
-    require(
-        isinstance(made, nn.Module), f"The model is a {type(made).__name__}. Name an nn.Module."
-    )
-    return made
 
 
 @torch.no_grad()
@@ -211,5 +206,8 @@ def _probe(
 ) -> dict[str, Tensor]:
     """Outputs on fixed noise, which show whether the code that a caller passes is the right code."""
     x = Draws(torch.arange(4, device=device)).fork("probe").uniform(*shape)
-    outputs = {f"probe/detector {name}": jury.detectors[name](classifier, x) for name in foreign}
+    outputs = {}
+    for name, own in ((name, jury.detectors[name]) for name in foreign):
+        found = own(classifier, x) if name in jury.scorers else own.features(classifier, x)
+        outputs[f"probe/detector {name}"] = found
     return {"probe/model": classifier(x).double()} | outputs

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from fractions import Fraction
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +11,8 @@ from torch import Tensor, nn
 
 from advjury.detectors.jury import Jury
 from advjury.detectors.target import JuryTarget
-from advjury.errors import InputError, NonFiniteScoreError, require, unknown
+from advjury.errors import InputError, NonFiniteScoreError, unknown
+from advjury.evaluation.metrics import threshold_at
 from advjury.guard import files
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks
@@ -20,7 +20,7 @@ from advjury.support.image_files import Preprocessing
 from advjury.support.runtime import check_images, full_precision, per_row
 
 _CPU_CHUNK = 64
-_LOGITS = "/logits"  # no detector's name holds a slash
+_LOGITS, _OBJECTIONS = "/logits", "/objections"  # no detector's name holds a slash
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Verdict:
     """The score is above the threshold."""
     members: dict[str, Tensor]
     """The own score of each detector that `score` draws on."""
+    objected: dict[str, Tensor] = field(default_factory=dict)
+    """Who rejects the image: bool for each member of a veto, or else for the detector that decides."""
 
 
 class Guard(nn.Module):
@@ -142,15 +144,25 @@ class Guard(nn.Module):
             size = self.classifier.pass_size(images[:1].to(device, torch.float32))
             found = Chunks(_CPU_CHUNK if device.type == "cpu" else size).named(self._judged, images)
         scores = {name: column[: len(x)].to(x.device) for name, column in found.items()}
-        logits = scores.pop(_LOGITS)
+        logits, objections = scores.pop(_LOGITS), scores.pop(_OBJECTIONS)
 
         finite &= logits.isfinite().all(1)
         label = torch.where(finite, logits.argmax(1), -1)
         scores = {n: torch.where(finite & s.isfinite(), s, math.inf) for n, s in scores.items()}
         sound = torch.stack(list(scores.values())).isfinite().all(0)
         score = torch.where(sound, scores[self.detector], math.inf)
-        members = {n: scores[n] for n in self.jury.members_of(self.detector) or [self.detector]}
-        return Verdict(label, score, ~sound | (score > self._threshold), members)
+        names = [name for name in self.jury.members_of(self.detector) if name in scores]
+        members = {name: scores[name] for name in names or [self.detector]}
+        objects = ~sound[:, None] | (objections > self._threshold)
+        objected = dict(zip(self._voters, objects.unbind(1), strict=True))
+        return Verdict(label, score, objects.any(1), members, objected)
+
+    @property
+    def _voters(self) -> list[str]:
+        vetoes = (
+            self.detector in self.jury.aggregates and self.jury.aggregates[self.detector].vetoes
+        )
+        return self.jury.members_of(self.detector) if vetoes else [self.detector]
 
     def _judged(self, x: Tensor) -> dict[str, Tensor]:
         """An image on which a user's detector fails must not take its batch with it."""
@@ -161,28 +173,7 @@ class Guard(nn.Module):
             if len(x) > 1:
                 return Chunks(1).named(self._judged, x)
             worst = x.new_full((1,), math.inf, dtype=torch.float64)
-            logits, scores = self.classifier(x), dict.fromkeys(self.jury.names, worst)
-        return scores | {_LOGITS: logits}
-
-
-def threshold_at(natural_scores: Tensor, rate: float) -> float:
-    """The score that a new natural image exceeds with probability at most `rate`."""
-    return float(natural_scores.sort().values[conformal_rank(len(natural_scores), rate) - 1])
-
-
-def conformal_rank(count: int, rate: float) -> int:
-    """Which of `count` natural scores, in rising order, is the threshold: ⌈(n + 1)(1 − rate)⌉.
-
-    A new natural image from the same distribution exceeds it with probability at most `rate`.
-    """
-    require(
-        0 < rate < 1, f"The false-alarm rate must lie between 0 and 1, as 0.05 does, not {rate}."
-    )
-    exact = Fraction(rate).limit_denominator(10**9)
-    rank = math.ceil((count + 1) * (1 - exact))
-    if rank > count:
-        raise InputError(
-            f"A false-alarm rate of {rate:g} needs {math.ceil(1 / rate) - 1} or more calibration "
-            f"images, and there are {count}. Raise the rate, or enlarge data.calibration."
-        )
-    return rank
+            logits, scores = self.classifier(x), dict.fromkeys(self.jury.scorers, worst)
+        if self._voters == [self.detector]:
+            return scores | {_LOGITS: logits, _OBJECTIONS: scores[self.detector][:, None]}
+        return scores | {_LOGITS: logits, _OBJECTIONS: self.jury.objections(self.detector, scores)}

@@ -1,38 +1,109 @@
-"""Everyday changes to an image, on which a guard's false alarms are counted."""
+"""Everyday changes to an image, which a guard should not take for attacks."""
 
 import io
-from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from advjury.attacks import Attack, Problem
+from advjury.errors import require, unknown
 from advjury.support.randomness import Draws
+from advjury.support.settings import build
 
 
-def _noise(x: Tensor) -> Tensor:
-    return x + 2 / 255 * Draws.for_images(x, "harmless").normal(*x.shape[1:])
+@dataclass(frozen=True, kw_only=True)
+class Change(Attack):
+    """One change. It is an `Attack` so that it takes the same way to a table of features."""
+
+    family: ClassVar[str] = "harmless"
+    seeks_boundary: ClassVar[bool] = False
+    needs_float32: ClassVar[bool] = True
+
+    kind: Literal["noise", "jpeg", "brightness"]
+    amount: float
+
+    @property
+    def label(self) -> str:
+        if self.kind == "noise":
+            return f"Gaussian noise, σ = {255 * self.amount:.3g}/255"
+        if self.kind == "jpeg":
+            return f"JPEG, quality {self.amount:g}"
+        return f"{abs(self.amount - 1):.0%} {'darker' if self.amount < 1 else 'brighter'}"
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Images [N, C, H, W] in [0, 1], changed."""
+        if self.kind == "noise":
+            x = x + self.amount * Draws.for_images(x, "harmless").normal(*x.shape[1:])
+        else:
+            x = _jpeg(x, round(self.amount)) if self.kind == "jpeg" else self.amount * x
+        return x.clamp(0, 1)
+
+    def search(self, problem: Problem) -> Tensor:
+        return self.apply(problem.x)
 
 
-def _jpeg(x: Tensor) -> Tensor:
+@dataclass(frozen=True)
+class Harmless:
+    """The `harmless` section.
+
+    Args:
+        noise: The standard deviation of Gaussian noise.
+        jpeg: The quality of compression.
+        brightness: The share by which images are made darker, and brighter.
+    """
+
+    noise: float | None = None
+    jpeg: int | None = None
+    brightness: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, most in (("noise", 1), ("jpeg", 100), ("brightness", 1)):
+            value = getattr(self, name)
+            require(
+                value is None or 0 < value <= most,
+                f"{name} must be above 0 and at most {most}, not {value}.",
+            )
+
+    @property
+    def changes(self) -> dict[str, Change]:
+        """By label."""
+        found = [Change(kind="noise", amount=self.noise)] if self.noise else []
+        found += [Change(kind="jpeg", amount=self.jpeg)] if self.jpeg else []
+        if self.brightness:
+            found += [Change(kind="brightness", amount=1 + s * self.brightness) for s in (-1, 1)]
+        return {change.label: change for change in found}
+
+
+USUAL = Harmless(2 / 255, 75, 0.2)
+"""What a guard's false alarms are always counted on, and the amounts of changes named without one."""
+
+
+def read_harmless(section: Any) -> Harmless:
+    """From a name, a list of names, or a mapping from names to amounts."""
+    section = [section] if isinstance(section, str) else section or {}
+    given = dict.fromkeys(map(str, section)) if isinstance(section, list) else section
+    require(isinstance(given, dict), f"harmless must list changes such as noise, not {section!r}.")
+    known = [field.name for field in fields(Harmless)]
+    for name in given.keys() - known:
+        raise unknown("harmless change", name, known)
+    usual = {name: getattr(USUAL, name) for name, v in given.items() if v is None or v is True}
+    return build(
+        Harmless, {name: v for name, v in given.items() if v is not False} | usual, "harmless"
+    )
+
+
+def _jpeg(x: Tensor, quality: int) -> Tensor:
     """Colour images are compressed whole, and any others channel by channel."""
     pixels = (x * 255).round().to("cpu", torch.uint8)
     colour = x.shape[1] == 3
     decoded = []
     for picture in (pixels.permute(0, 2, 3, 1) if colour else pixels.flatten(0, 1)).numpy():
         file = io.BytesIO()
-        Image.fromarray(picture).save(file, "JPEG", quality=75)
+        Image.fromarray(picture).save(file, "JPEG", quality=quality)
         decoded.append(np.asarray(Image.open(file)))
     stacked = torch.from_numpy(np.stack(decoded)).to(x.device) / 255
-    return stacked.permute(0, 3, 1, 2) if colour else stacked.reshape(x.shape)
-
-
-CHANGES: dict[str, Callable[[Tensor], Tensor]] = {
-    "clean": lambda x: x,
-    "Gaussian noise, σ = 2/255": _noise,
-    "JPEG, quality 75": _jpeg,
-    "20% darker": lambda x: 0.8 * x,
-    "20% brighter": lambda x: 1.2 * x,
-}
-"""Each maps images [N, C, H, W] in [0, 1] to ones that may still need clipping."""
+    return stacked.permute(0, 3, 1, 2).contiguous() if colour else stacked.reshape(x.shape)

@@ -12,8 +12,9 @@ from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auro
 from advjury.reports.outline import Report
 from advjury.reports.run import Run
 from advjury.reports.sections.answer import findings
+from advjury.reports.sections.operation import EVADED
 from advjury.reports.sections.suites import STARRED
-from advjury.reports.sections.survival import EVADED, evaded_cell
+from advjury.reports.sections.survival import evaded_cell
 
 Runs = Mapping[str, Run]
 

@@ -57,7 +57,7 @@ class Run:
 
     @cached_property
     def checks(self) -> list[Check]:
-        return checks(self.adaptive)
+        return checks(self.adaptive, self.about.get("binarization", ()))
 
     @cached_property
     def pens(self) -> dict[str, Pen]:

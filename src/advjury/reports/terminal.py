@@ -10,10 +10,19 @@ from rich.table import Table
 from rich.text import Text
 
 from advjury.evaluation.adaptive import ATTACKS
-from advjury.evaluation.results import Row, by_suite, counted, fitted_here, percent, summarise
+from advjury.evaluation.results import (
+    Row,
+    by_suite,
+    counted,
+    fitted_here,
+    is_adaptive,
+    percent,
+    summarise,
+)
 from advjury.evaluation.tables import ScoreTable
 from advjury.reports.run import Run
-from advjury.reports.sections.survival import EVADED, failures, paired
+from advjury.reports.sections.operation import EVADED, operations, shortness
+from advjury.reports.sections.survival import failures, paired
 
 MOST_COLUMNS = 6
 
@@ -27,12 +36,19 @@ def print_results(
         shown = groups if len(groups) <= MOST_COLUMNS else []
         table = plain_table()
         table.add_column("detector", no_wrap=True)
-        for header in (*(group.group for group in shown), "mean", "worst", "FPR95", "ms/image"):
+        for header in (
+            *(group.group for group in shown),
+            "mean",
+            "worst",
+            "FPR95",
+            "caught",
+            "ms/image",
+        ):
             table.add_column(Text(header), justify="right", overflow="fold")
         table.add_column("best member", overflow="fold")
         for line in lines:
             cells = [percent(row["auroc"]) + _mark(row) for row in line.cells[: len(shown)]]
-            means = map(percent, (line.auroc, line.worst, line.fpr95))
+            means = map(percent, (line.auroc, line.worst, line.fpr95, line.caught))
             cost = f"{1000 * costs[line.detector]:.2f}" if line.detector in costs else ""
             table.add_row(*map(Text, (line.detector, *cells, *means, cost, line.best_member)))
         console.print(
@@ -80,6 +96,24 @@ def print_guard(console: Console, guard: Mapping[str, Any]) -> None:
         console.print(
             f"{row['images']:<26} {share:>5}% rejected ({row['rejected']} of {row['of']})"
         )
+
+
+def print_operation(console: Console, run: Run) -> None:
+    """What the guard catches at its threshold, in each group."""
+    table = plain_table()
+    for header in ("suite", "group", "attacker"):
+        table.add_column(header, overflow="fold")
+    for header in ("caught", "", EVADED):
+        table.add_column(header, justify="right")
+    for group, own in operations(run):
+        labels = group.suite, group.group, "adaptive" if is_adaptive(group) else "ordinary"
+        caught = f"{percent(own.share_caught)}%", f"{own.caught} of {own.positives}"
+        table.add_row(*map(Text, (*labels, *caught, f"{percent(own.evaded)}% of {own.images}")))
+    if table.rows:
+        console.print()
+        console.print(table)
+    if note := shortness(run):
+        console.print(note, style="dim")
 
 
 def _mark(row: Row) -> str:

@@ -1,5 +1,6 @@
 """The most that a setting may be. Beyond it, a run would exhaust its memory or never end."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ def check_limits(settings: Mapping[str, Any], prefix: str = "") -> None:
     """Refuse numbers among `settings`, and in their lists, that are too large for their names."""
     for name, given in settings.items():
         for value in given if isinstance(given, list | tuple) else [given]:
-            if isinstance(value, int | float):
+            if isinstance(value, int | float) and (name in LIMITS or value != math.inf):
                 check_limit(prefix + name, abs(value), LIMITS.get(name, _ANY_OTHER))
 
 

@@ -1,21 +1,15 @@
 """Aiming a suite's adaptive attacks at an experiment's fitted detectors."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
-
-import torch
-from torch import Tensor
 
 from advjury.attacks import Attack, Group, Suite
 from advjury.attacks.adaptive import Adaptive
 from advjury.detectors.jury import Jury
 from advjury.detectors.target import MOST_GUIDES, JuryTarget
 from advjury.experiment.config import Evaluation
-from advjury.experiment.folder import Stage
 from advjury.experiment.stages.fit import Fitting
-from advjury.experiment.stages.guard import MOST_NATURALS
-from advjury.guard.guard import threshold_at
 from advjury.support.storage import fingerprint
 
 
@@ -71,14 +65,12 @@ def against_the_guard(
     return replace(evaluation, suite=suite), jury
 
 
-def aim(
-    evaluation: Evaluation, jury: Jury, fitting: Fitting, rate: float
-) -> tuple[Evaluation, dict[str, float]]:
-    """A suite ready to run, and each detector's threshold as a guard at this `rate` would have it."""
+def aim(evaluation: Evaluation, jury: Jury, fitting: Fitting) -> Evaluation:
+    """A suite ready to run."""
     suite = evaluation.suite
     if not adaptive_arms(suite):
-        return evaluation, {}
-    naturals = _natural_scores(suite.name, jury, fitting)
+        return evaluation
+    naturals = fitting.natural_scores(jury)
     guides = fitting.features.experiment.data["calibration"][:MOST_GUIDES]
     images = guides.batch(slice(None)).images
 
@@ -91,31 +83,11 @@ def aim(
         return arm.aimed_at(target(arm.against)) if isinstance(arm, Adaptive) else arm
 
     groups = (replace(g, arms={n: aimed(arm) for n, arm in g.arms.items()}) for g in suite.groups)
-    thresholds = {name: threshold_at(scores, rate) for name, scores in naturals.items()}
-    return replace(evaluation, suite=replace(suite, groups=tuple(groups))), thresholds
+    return replace(evaluation, suite=replace(suite, groups=tuple(groups)))
 
 
 def _versions(jury: Jury, name: str, fitting: Fitting) -> list[object]:
     own = [part for part in (name, *jury.members_of(name)) if part in jury.detectors]
-    rule = asdict(jury.aggregates[name]) if name in jury.aggregates else None
+    own += [part for part in jury.behind(name).detectors if part not in own]
+    rule = jury.aggregates[name].describe() if name in jury.aggregates else None
     return [rule, *([fitting.features.versions.get(part), fitting.results[part]] for part in own)]
-
-
-def _natural_scores(suite: str, jury: Jury, fitting: Fitting) -> dict[str, Tensor]:
-    """Every detector's scores of the clean images that the guard is calibrated on."""
-    features = fitting.features
-    runner, size = features.runner, features.batch_size
-    images = features.experiment.data["calibration"][:MOST_NATURALS]
-    inputs = {"classifier": features.classifier.fingerprint(), "images": images.fingerprint()}
-    for name in jury.names:
-        inputs[f"detector {name}"] = fingerprint(_versions(jury, name, fitting))
-
-    @torch.no_grad()
-    def score(stage: Stage) -> dict[str, Tensor]:
-        with runner.console.status(stage.name), jury.on(runner.hardware.device):
-            batches = (own.images.to(runner.hardware.device) for own in images.batches(size))
-            parts = [jury.features(features.classifier, x[:, None]) for x in batches]
-        return jury.score({n: torch.cat([part[n] for part in parts])[:, 0].cpu() for n in parts[0]})
-
-    stage = Stage(("thresholds", suite), {}, inputs, ["natural_scores.safetensors"], work=score)
-    return runner.run(stage).tensors()

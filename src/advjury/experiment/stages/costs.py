@@ -36,7 +36,7 @@ def detector_costs(juries: Sequence[Jury], classifier: Classifier, x: Tensor) ->
     measured: dict[frozenset[str], float] = {}
     for jury in juries:
         for name in jury.names:
-            parts = frozenset(jury.members_of(name) or [name])
+            parts = frozenset(jury.behind(name).members)
             if parts not in measured:
                 measured[parts] = _feature_seconds(jury.subset(parts), classifier, x)
             costs.setdefault(name, measured[parts])

@@ -9,15 +9,25 @@ from typing import Any
 from advjury.datamodules.cache import precision_key
 from advjury.evaluation.results import Row
 from advjury.experiment.folder import Stage
+from advjury.experiment.runner import Runner
 from advjury.experiment.stages.costs import detector_costs, forecast, seconds_per_image
 from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring
+from advjury.experiment.stages.scrutiny import binarization, witness_alone
 from advjury.experiment.stages.trace import trace
+from advjury.reports.terminal import print_guard
 from advjury.support import ranks
 from advjury.support.storage import fingerprint, read_json, write_json
 
 _COSTS, _TRAJECTORIES = "costs.json", "trajectories.safetensors"
 _TIMED_IMAGES = 50
+
+
+def announce(runner: Runner, guard: Mapping[str, Any]) -> list[Row]:
+    """End a run that has no suites, and so no rows."""
+    print_guard(runner.console, guard)
+    runner.console.print(f"No attack was tried on it.\n\nGuard:   {runner.folder.path / 'guard'}")
+    return []
 
 
 def evaluate(
@@ -61,12 +71,14 @@ def evaluate(
             for path in suite.run(own):
                 ranks.on_root(partial(publisher.add, path))
         stage.work = measure
-        about = {
+        about: dict[str, Any] = {
             "name": name,
             "guard": guard,
             "study": asdict(experiment.study),
             "settings": resolved,
         }
+        for key, stages in (("witness_alone", witness_alone), ("binarization", binarization)):
+            about[key] = [row for suite in suites for row in stages(suite, guard["detector"])]
         about |= read_json(runner.run(stage).folder / _COSTS)
         ranks.on_root(partial(publisher.finish, about))
     return publisher.rows

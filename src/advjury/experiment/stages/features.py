@@ -66,7 +66,7 @@ class Features:
         self.versions[name] = fingerprint(entry.version(detector), needs and trained[needs.section])
         if detector.reference_split is not None:
             self._show_references(jury, entry)
-        if entry.spec.uses_own_code:
+        if entry.spec.uses_own_code or detector.network_code() is not None:
             self.behaviours[name] = self._sketch(jury, partial(detector.features, self.classifier))
 
     def behaviours_of(self, names: Iterable[str]) -> dict[str, list[int]]:

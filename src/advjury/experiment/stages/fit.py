@@ -10,13 +10,15 @@ from typing import Any
 
 from torch import Tensor
 
-from advjury.attacks import Suite
+from advjury.attacks import Group, Suite
 from advjury.callbacks.writers import describe_arms
 from advjury.datamodules.stored import TableDataModule
 from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
+from advjury.detectors.ranks import knots
 from advjury.detectors.target import MOST_GUIDES, JuryTarget
-from advjury.evaluation.metrics import detection
+from advjury.evaluation.metrics import detection, threshold_at
+from advjury.evaluation.operating import natural_scores
 from advjury.evaluation.protocols import Arm, examples, family
 from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.folder import Stage
@@ -24,33 +26,41 @@ from advjury.experiment.hardening import balanced
 from advjury.experiment.roster import Roster
 from advjury.experiment.side_by_side import Task, fit_heads, on_the_fitting_suite
 from advjury.experiment.stages.features import STATE, FeatureJob, Features
+from advjury.guard.harmless import Harmless
 from advjury.support.storage import fingerprint
+
+MOST_NATURALS = 5000  # beyond this, more images hardly move a quantile
 
 
 @dataclass
 class Fitting:
     """Heads learn from the fitting suite on the fit split, and are calibrated on the same suite on
-    the calibration split."""
+    the calibration split. Harmless changes count as natural in both."""
 
     features: Features
     roster: Roster
     jury: Jury
     suite: Suite
+    harmless: Harmless
     results: dict[str, str] = field(default_factory=dict)
     """By detector: a hash of its fitted and calibrated state."""
     _jobs: dict[str, list[FeatureJob]] = field(default_factory=dict)
+    _naturals: dict[str, FeatureJob] = field(default_factory=dict)
     _rounds: dict[str, list[FeatureJob]] = field(default_factory=dict)
     _loaded: dict[str, FeatureTable] = field(default_factory=dict)
 
     def run(self) -> None:
         """Fit and calibrate every detector of the jury, or load what was fitted."""
-        learners = [name for name, d in self.jury.detectors.items() if d.head.learns]
+        heads = {name: detector.head for name, detector in self.jury.detectors.items()}
+        learners = [
+            n for n, h in heads.items() if h.learns and (self.suite.groups or not h.needs_attacks)
+        ]
         if learners:
             self._collect("fit", self.jury.subset(learners))
         self._fit_heads(learners)
         self._collect("calibration", self.jury)
-        for name, detector in self.jury.detectors.items():
-            work = partial(self._calibrate, name, detector)
+        for name in self.jury.detectors:
+            work = partial(self._calibrate, self.jury, name)
             self._finish(self._stage(("calibration", name), name, "calibration", work), name)
         for name in learners:
             self._harden(name)
@@ -59,20 +69,50 @@ class Fitting:
         """For each set of attack `families`, a copy of these detectors that never met them."""
         juries = [copy.deepcopy(self.jury.subset(names)) for _ in families]
         work = [
-            (name, detector, partial(_outside, left_out))
+            (jury, name, partial(_outside, left_out))
             for jury, left_out in zip(juries, families, strict=True)
-            for name, detector in jury.detectors.items()
+            for name in jury.detectors
+            if self.suite.groups
         ]
-        self._fit("heads for unseen attacks", [self._task(*w) for w in work if w[1].head.learns])
-        for name, detector, use in work:
-            self._calibrate(name, detector, use, warn=False)
+        learning = ((name, jury.detectors[name], use) for jury, name, use in work)
+        tasks = [self._task(*own) for own in learning if own[1].head.needs_attacks]
+        self._fit("heads for unseen attacks", tasks)
+        for jury, name, use in work:
+            self._calibrate(jury, name, use, warn=False)
         return juries
+
+    def can_leave_out(self, families: Collection[str]) -> bool:
+        """Whether every detector would still have successful attacks to learn from."""
+        return all(
+            examples(self.jury, name, self._tables(name, split), partial(_outside, families))[
+                1
+            ].any()
+            for name, detector in self.jury.detectors.items()
+            for split in ("calibration", *["fit"] * detector.head.needs_attacks)
+        )
+
+    @property
+    def naturals(self) -> FeatureJob:
+        """The calibration images that thresholds are set on, with their harmless changes."""
+        return self._naturals["calibration"]
+
+    def thresholds(self, jury: Jury, rate: float) -> dict[str, float]:
+        """Each one's, as a guard with it would have at this false-alarm `rate`."""
+        return {name: threshold_at(own, rate) for name, own in self.natural_scores(jury).items()}
+
+    def natural_scores(self, jury: Jury) -> dict[str, Tensor]:
+        """Each one's highest score [N] among the versions of each of the `naturals`."""
+        table = self._table(self.naturals)
+        return {
+            n: natural_scores(own, table.harmless) for n, own in jury.score(table.values).items()
+        }
 
     def arms(self, name: str) -> list[Arm]:
         """The attacks that a detector's head was fitted on."""
-        if not self.jury.detectors[name].head.learns:
+        if not (self.suite.groups and self.jury.detectors[name].head.needs_attacks):
             return []
-        return [arm for job in self._chosen(name, "fit") for arm in describe_arms(job.group)]
+        jobs = (job for job in self._chosen(name, "fit") if job is not self._naturals.get("fit"))
+        return [arm for job in jobs for arm in describe_arms(job.group)]
 
     def calibration_tables(self) -> list[FeatureTable]:
         """Each group's features on the calibration split."""
@@ -89,6 +129,16 @@ class Fitting:
             job = self.features.open((split,), jury, group, split, images, offset, True)
             self.features.runner.run(job.stage)
             self._jobs[split].append(job)
+        if split == "calibration" or self._learns_naturals:
+            group = Group(split, self.harmless.changes)
+            job = self.features.open(("naturals",), jury, group, split, MOST_NATURALS)
+            self.features.runner.run(job.stage)
+            self._naturals[split] = job
+
+    @property
+    def _learns_naturals(self) -> bool:
+        """Otherwise the groups' own clean images serve."""
+        return bool(self.harmless.changes) or not self.suite.groups
 
     def _fit_heads(self, names: Sequence[str]) -> None:
         """Each in its own LightningModule if it has one. The rest are fitted side by side."""
@@ -126,7 +176,7 @@ class Fitting:
         def refit() -> None:
             detector = jury.detectors[name]
             detector.fit(*examples(jury, name, self._tables(name, "fit")))
-            self._calibrate(name, detector)
+            self._calibrate(self.jury, name)
 
         for turn in range(plan.rounds):
             versions = [features.versions[member] for member in jury.members]
@@ -143,11 +193,14 @@ class Fitting:
     def _stage(
         self, place: tuple[str, ...], name: str, split: str, work: Callable[[], None]
     ) -> Stage:
+        ranked = self._vetoes(name) and place[0] != "detectors"
+
         def fitted(stage: Stage) -> dict[str, Tensor]:
             with on_the_fitting_suite(stage.name):
                 work()
             state = self.jury.detectors[name].state_dict()
-            return {k: v for k, v in state.items() if k.split(".")[0] in ("head", "calibration")}
+            kept = ("head", "calibration", *["natural_ranks"] * ranked)
+            return {k: v for k, v in state.items() if k.split(".")[0] in kept}
 
         settings = self.roster.entries[name].described
         settings |= {"keep_misclassified": self.suite.keep_misclassified}
@@ -158,7 +211,14 @@ class Fitting:
             "head": self.results.get(name),
             f"detector {name}": self.features.versions.get(name),  # outside code may be the head
         }
+        if ranked:
+            inputs["natural images"] = self.naturals.stage.result
         return Stage(place, settings, inputs, [STATE], work=fitted)
+
+    def _vetoes(self, name: str) -> bool:
+        return any(
+            rule.vetoes and name in (rule.members or ()) for rule in self.jury.aggregates.values()
+        )
 
     def _finish(self, stage: Stage, name: str) -> None:
         detector = self.jury.detectors[name]
@@ -168,19 +228,21 @@ class Fitting:
     def _chosen(self, name: str, split: str) -> list[FeatureJob]:
         groups = self.roster.entries[name].fit_on
         jobs = [job for job in self._jobs[split] if groups is None or job.group.name in groups]
+        jobs += [self._naturals[split]] if self._learns_naturals else []
         return jobs + (self._rounds.get(name, []) if split == "fit" else [])
 
     def _tables(self, name: str, split: str) -> list[FeatureTable]:
         return balanced(self._read(self._chosen(name, split)))
 
     def _read(self, jobs: Sequence[FeatureJob]) -> list[FeatureTable]:
-        for job in jobs:
-            if job.stage.name not in self._loaded:  # every head and calibration reads them all
-                table = job.table()
-                self._loaded[job.stage.name] = table.rows(
-                    table.correct | self.suite.keep_misclassified
-                )
-        return [self._loaded[job.stage.name] for job in jobs]
+        tables = map(self._table, jobs)
+        return [t if self.suite.keep_misclassified else t.rows(t.correct) for t in tables]
+
+    def _table(self, job: FeatureJob) -> FeatureTable:
+        if job.stage.name not in self._loaded:  # every head and calibration reads them all
+            natural = any(job is own for own in self._naturals.values())
+            self._loaded[job.stage.name] = job.table().as_natural() if natural else job.table()
+        return self._loaded[job.stage.name]
 
     def _task(self, name: str, detector: Detector, use: Callable[[Arm], bool] = bool) -> Task:
         found = examples(self.jury, name, self._tables(name, "fit"), use)
@@ -191,8 +253,17 @@ class Fitting:
             fit_heads(tasks, title, self.features.runner.console)
 
     def _calibrate(
-        self, name: str, detector: Detector, use: Callable[[Arm], bool] = bool, warn: bool = True
+        self, jury: Jury, name: str, use: Callable[[Arm], bool] = bool, warn: bool = True
     ) -> None:
+        detector = jury.detectors[name]
+        if self._vetoes(name):
+            table = self._table(self.naturals)
+            scores = detector.score(jury.inputs(name, table.values).flatten(0, 1))
+            detector.natural_ranks = knots(
+                natural_scores(scores.view(len(table), -1), table.harmless)
+            )
+        if not self.suite.groups:
+            return
         features, adversarial = examples(self.jury, name, self._tables(name, "calibration"), use)
         detector.calibrate(features, adversarial)
         scores = detector.score(features)

@@ -1,6 +1,7 @@
 """The stage that chooses a detector, sets its threshold and writes `guard/`."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,15 +13,18 @@ from advjury.datamodules.stored import TableDataModule
 from advjury.datamodules.stores import Images
 from advjury.detectors.jury import Jury
 from advjury.errors import require
+from advjury.evaluation.metrics import Classes, detection
+from advjury.evaluation.operating import natural_scores
+from advjury.evaluation.protocols import family
+from advjury.evaluation.results import mean_known
+from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.folder import Stage
-from advjury.experiment.stages.fit import Fitting
+from advjury.experiment.stages.fit import MOST_NATURALS, Fitting
 from advjury.guard import Guard, files
-from advjury.guard.harmless import CHANGES
+from advjury.guard.harmless import USUAL, Change
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks.loading.models import ModelSpec
 from advjury.support.storage import fingerprint, read_json
-
-MOST_NATURALS = 5000  # beyond this, more images hardly move a quantile
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,8 @@ class GuardSettings:
     """The `guard` section.
 
     Args:
-        detector: The one that decides. By default the best on the calibration split.
+        detector: The one that decides. By default the best on the calibration split, against
+            attacks that it has met and ones that it has not.
         false_alarm_rate: The share of natural images that may be rejected.
         images: How many test images its false alarms are counted on.
     """
@@ -55,8 +60,9 @@ def make_guard(
     }
     for name, result in fitting.results.items():
         inputs[f"detector {name}"] = f"{features.versions.get(name, '')}{result}"
-    aggregates = {name: asdict(rule) for name, rule in candidates.aggregates.items()}
+    aggregates = {name: rule.describe() for name, rule in candidates.aggregates.items()}
     described = {"aggregates": aggregates, "preprocessing": data.preprocessing.describe()}
+    described["harmless"] = asdict(fitting.harmless)
     if names := data.folder_names:
         inputs["class names"] = fingerprint(sorted(names.items()))
     validation, device = AgreeCallback(), runner.hardware.device
@@ -69,31 +75,63 @@ def make_guard(
         trainer.validate(module, TableDataModule(data, tables), verbose=False)
 
     def write(stage: Stage) -> None:
+        figures = {} if settings.detector else _figures(fitting, candidates, validation.means)
         # The first of equals, which torchmetrics' float32 might otherwise tell apart.
         name = settings.detector or max(
-            candidates.names, key=lambda n: round(validation.means[f"{n}/auroc"], 6)
+            figures, key=lambda n: round(mean_known(figures[n].values()), 6)
         )
         with runner.console.status("guard"), candidates.behind(name).on(device) as jury:
             guard = Guard(features.classifier, jury, name, data.preprocessing, data.shape).to(
                 device
             )
             guard.class_names = names
-            guard.natural_scores = judged(guard, naturals, CHANGES["clean"]).to(device)
+            found = judged(guard, naturals, fitting.harmless.changes.values())
+            guard.natural_scores = natural_scores(*found).to(device)
             guard.false_alarm_rate = settings.false_alarm_rate
-            for condition, change in CHANGES.items():
-                rejected = int((judged(guard, tested, change) > guard.threshold).sum())
-                guard.measured.append(
-                    {"images": condition, "rejected": rejected, "of": len(tested)}
-                )
+            changes = USUAL.changes | fitting.harmless.changes
+            counts = (judged(guard, tested, changes.values())[0] > guard.threshold).sum(0).tolist()
+            for condition, count in zip(["clean", *changes], counts, strict=True):
+                guard.measured.append({"images": condition, "rejected": count, "of": len(tested)})
             specs = {own: entry.spec for own, entry in fitting.roster.entries.items()}
-            files.write(stage.folder, guard, spec, specs)
+            known = {
+                n: {k: v for k, v in own.items() if not math.isnan(v)} for n, own in figures.items()
+            }
+            files.write(stage.folder, guard, spec, specs, known)
 
-    def judged(guard: Guard, images: Images, change: Callable[[Tensor], Tensor]) -> Tensor:
-        batches = images.batches(features.batch_size)
-        return torch.cat([guard(change(batch.images).clamp(0, 1)).score for batch in batches])
+    def judged(guard: Guard, images: Images, changes: Collection[Change]) -> tuple[Tensor, Tensor]:
+        """The scores [N, 1 + M] of images and their changes, and which changes are harmless."""
+        scores, harmless = [], []
+        for x, y in images.batches(features.batch_size):
+            verdicts = [guard(own) for own in (x, *(change.apply(x) for change in changes))]
+            wrong = torch.stack([verdict.label != y for verdict in verdicts], 1)
+            scores.append(torch.stack([verdict.score for verdict in verdicts], 1))
+            harmless.append(~wrong[:, 1:] | wrong[:, :1])
+        return torch.cat(scores), torch.cat(harmless)
 
     made = [files.MANIFEST, *files.TENSOR_FILES]
     choose = None if settings.detector else validate
     stage = Stage(("guard",), asdict(settings) | described, inputs, made, choose, write)
     manifest = read_json(runner.run(stage).folder / files.MANIFEST)
-    return {key: manifest[key] for key in ("detector", "false_alarm_rate", "measured")}
+    return {
+        key: manifest[key] for key in ("detector", "false_alarm_rate", "measured", "candidates")
+    }
+
+
+def _figures(
+    fitting: Fitting, candidates: Jury, seen: Mapping[str, float]
+) -> dict[str, dict[str, float]]:
+    """Each candidate's mean AUROC on the calibration split: as fitted, and with each group's attack
+    families left out of the fit. That is NaN where the fitting suite has too few families."""
+    by_families: dict[frozenset[str], list[FeatureTable]] = {}
+    for table in fitting.calibration_tables():
+        by_families.setdefault(frozenset(map(family, table.arms)), []).append(table.without_noise())
+    left_out = (
+        [own for own in by_families if fitting.can_leave_out(own)] if candidates.names[1:] else []
+    )
+    unseen: dict[str, list[float]] = {name: [] for name in candidates.names}
+    for families, jury in zip(left_out, fitting.without(candidates.names, left_out), strict=True):
+        jury.aggregates = candidates.aggregates
+        for table in by_families[families]:
+            for name, scores in jury.score(table.values).items():
+                unseen[name].append(detection(*Classes.of(scores, table.fooled).flat).auroc)
+    return {n: {"seen": seen[f"{n}/auroc"], "unseen": mean_known(own)} for n, own in unseen.items()}

@@ -23,10 +23,11 @@ from advjury.reports.outline import outline
 from advjury.reports.page import render_page
 from advjury.reports.run import Run
 from advjury.reports.sections import groups
-from advjury.reports.terminal import print_adaptive, print_guard, print_results
+from advjury.reports.terminal import print_adaptive, print_guard, print_operation, print_results
 from advjury.support.sheets import csv_text
 
 _FEW_POSITIVES = 10
+_METRICS = ("auroc", "fpr95", "caught")
 
 
 class Publisher:
@@ -47,7 +48,7 @@ class Publisher:
         self.rows += rows
 
         prefix = f"{table.suite}/{table.group}"
-        metrics = {f"{prefix}/{r['detector']}/{m}": r[m] for r in rows for m in ("auroc", "fpr95")}
+        metrics = {f"{prefix}/{r['detector']}/{m}": r[m] for r in rows for m in _METRICS}
         if is_adaptive(table):  # only figures that say which attacks they are of
             metrics = {
                 f"{prefix}/{row['detector']}/{row['attacks']}/{metric}": row[metric]
@@ -84,7 +85,7 @@ class Publisher:
             f"{suite}/{line.detector}/{metric}": getattr(line, metric)
             for suite, tables in run.suites.items()
             for line in summarise(tables, self.rows)
-            for metric in ("auroc", "fpr95")
+            for metric in _METRICS
         }
         for logger in self.loggers:
             logger.log_metrics(means, len(self.tables))
@@ -105,9 +106,10 @@ class Publisher:
             files["adaptive.csv"] = lambda: csv_text(run.adaptive_rows)
         self.folder.publish(self.paths, about, files)
         console = self.folder.console
+        print_guard(console, about["guard"])
+        print_operation(console, run)
         print_results(console, self.tables, self.rows, about["costs"])
         print_adaptive(console, run)
-        print_guard(console, about["guard"])
         path = self.folder.path
         console.print(f"\nResults: {path / 'results.csv'}\nReport:  {path / 'report.html'}")
         console.print(f"Guard:   {path / 'guard'}")

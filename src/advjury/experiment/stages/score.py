@@ -1,8 +1,8 @@
 """The stages that turn a suite's features into score tables."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,13 @@ class Scoring:
     jury: Jury
     fitting: Fitting
     trainings: Mapping[str, Training]
-    thresholds: Mapping[str, float]
-    """By detector, in a suite with adaptive attacks."""
+    rate: float
+    """Of false alarms, which sets the thresholds."""
+
+    @cached_property
+    def thresholds(self) -> dict[str, float]:
+        """By detector, under MEAD's protocol."""
+        return self.fitting.thresholds(self.jury, self.rate)
 
     def jobs(self) -> list[FeatureJob]:
         """A feature stage for each group."""
@@ -99,9 +104,9 @@ class Scoring:
             "protocol": rules.protocol,
             "keep_misclassified": rules.keep_misclassified,
             "detectors": {name: entries[name].described for name in self.jury.detectors},
-            "aggregates": {name: asdict(rule) for name, rule in self.jury.aggregates.items()},
+            "aggregates": {name: rule.describe() for name, rule in self.jury.aggregates.items()},
         }
-        settings |= {"thresholds": self.thresholds} if self.thresholds else {}
+        settings["false_alarm_rate"] = self.rate
         versions = [self.fitting.features.versions[name] for name in self.jury.members]
         inputs = {"features": job.stage.result, "detectors": fingerprint(versions)}
         split = self.evaluation.split
@@ -109,6 +114,7 @@ class Scoring:
         if source is not None:
             inputs["fitting features"] = source.stage.result
         else:
+            inputs["natural images"] = self.fitting.naturals.stage.result
             inputs |= {
                 f"detector {name}": self.fitting.results[name] for name in self.jury.detectors
             }
@@ -116,6 +122,13 @@ class Scoring:
         def write(stage: Stage) -> None:
             jury, features, scores = work()
             about = {name: self._about(jury, name, features, source, left_out) for name in scores}
+            if source is None:
+                same = jury is self.jury
+                thresholds = self.thresholds if same else self.fitting.thresholds(jury, self.rate)
+            for name, own in about.items():
+                own |= (
+                    {"false_alarm_rate": self.rate} if source else {"threshold": thresholds[name]}
+                )
             table = ScoreTable(
                 **vars(replace(features, values=dict(scores), budget=features.budget + note)),
                 suite=suite,
@@ -155,10 +168,9 @@ class Scoring:
             return own + before + jury.detectors[name].reference_attacks()
 
         about: dict[str, Any] = {"fitted_on": _relation(table.arms, learnt(name))}
-        if members := jury.members_of(name):
+        scorers = jury.names if source else jury.scorers
+        if members := [member for member in jury.members_of(name) if member in scorers]:
             about["members"] = members
-        if name in self.thresholds:
-            about["threshold"] = self.thresholds[name]
         if name in jury.detectors:
             folded = source is not None  # each fold's head already gives log-odds
             about["calibration"] = (

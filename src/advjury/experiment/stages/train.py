@@ -1,9 +1,7 @@
 """The stages that train a network."""
 
 import inspect
-import math
 import pkgutil
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,22 +11,16 @@ from typing import Any, cast
 from torch import nn
 
 from advjury.attacks import Group, Suite
-from advjury.datamodules import AttackedDataModule, ImageDataModule, SavedClassifier
-from advjury.datamodules.cache import precision_key
+from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.images import as_transform
 from advjury.datamodules.sources import find_file
-from advjury.detectors.registry import CLASSES
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import Experiment
 from advjury.experiment.folder import Stage
-from advjury.experiment.roster import Roster
 from advjury.experiment.runner import Runner
-from advjury.lightning_modules import ClassifierModule, Module
+from advjury.lightning_modules import Module
 from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import Classifier
-from advjury.networks.habits import copied
-from advjury.networks.loading.models import ModelSpec
-from advjury.networks.precision import FallbackWarning
 from advjury.support.identity import identify
 from advjury.support.settings import arguments, build, plain
 from advjury.support.storage import fingerprint, read_checkpoint
@@ -194,94 +186,6 @@ class Training:
             return ImageDataModule(**shared)
         shared |= {"remember_logits": True, "val_images": 2 * experiment.batch_size}
         return AttackedDataModule(classifier, Suite(self.name, (attacks,)), **shared)
-
-
-@dataclass(frozen=True)
-class _Choice:
-    train: bool = False
-    """Train what the section names, starting from its weights."""
-
-
-class ClassifierSection(Training):
-    """The `classifier` section, which may name a trained one instead."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        super().__init__("classifier", ClassifierModule, experiment)
-        self.saved = build(SavedClassifier, self._part(SavedClassifier), self.name)
-        self.trains = build(_Choice, self._part(_Choice), self.name).train or not self.saved.given
-        vars(self)["checkpoint"] = None  # this section's is the `saved` one's
-        if self.trains and isinstance(self.saved.model, nn.Module):  # the caller's stays as it is
-            self._section = {**self._section, "model": copied(self.saved.model) or self.saved.model}
-        if self.trains:
-            self.module  # noqa: B018  # checks its settings, and reads no data yet
-
-    @cached_property
-    def given(self) -> tuple[Classifier, float] | None:
-        """The trained classifier that the section names, with its accuracy."""
-        return None if self.trains else self._checked(self.saved.load(self.experiment.data))
-
-    @property
-    def spec(self) -> ModelSpec:
-        """How to make the classifier again."""
-        return self._module.spec if self.trains else self.saved.spec(self.experiment.data)
-
-    @property
-    def first(self) -> Classifier:
-        """The given classifier, or the one that training starts from."""
-        return self.given[0] if self.given else self._module.frozen()
-
-    @property
-    def _module(self) -> ClassifierModule:
-        return cast(ClassifierModule, self._built(self.module, None))
-
-    def trained(self, runner: Runner) -> tuple[Classifier, float]:
-        """The one that the section trains, likewise."""
-        self.run(runner)
-        return self._checked(self._module.frozen(self.saved.compile))
-
-    def _checked(self, classifier: Classifier) -> tuple[Classifier, float]:
-        return classifier, self.saved.check_accuracy(classifier, self.experiment.data)
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() if self.trains else self.saved.describe()
-
-    def _readers(self) -> list[Any]:
-        return [*super()._readers(), SavedClassifier, _Choice]
-
-
-def trainings(experiment: Experiment, roster: Roster) -> dict[str, Training]:
-    """The sections that train the roster's networks. Those that it does not need are only checked."""
-    needed: dict[str, Training] = {}
-    for name, entry in roster.entries.items():
-        if needs := entry.spec.trained_network:
-            own = Training(needs.section, needs.module, experiment, entry.training)
-            first, where = needed.setdefault(needs.section, own), f"detectors.{name}"
-            require(
-                first.settings() == own.settings() and first.kind.__name__ == own.kind.__name__,
-                f"{where} trains '{needs.section}' differently from another detector. Give one "
-                "of them another section.",
-            )
-            entry.spec.cls.check_training(entry.spec.arguments, own.arguments, where)
-    for needs in filter(None, (kind.trained_network for kind in CLASSES.values())):
-        if needs.section not in needed and getattr(experiment, needs.section, None):
-            Training(needs.section, needs.module, experiment).module  # noqa: B018
-    return needed
-
-
-def trained_classifier(runner: Runner, section: ClassifierSection, passes: float) -> Classifier:
-    """The classifier, on this rank's device for a run in which attacks take so many `passes`."""
-    classifier, accuracy = section.given or section.trained(runner)
-    if not math.isnan(accuracy):  # unlabelled images have none
-        runner.console.print(f"Clean accuracy on calibration images: {accuracy:.1%}")
-    classifier.to(runner.hardware.device)
-    classifier.precision, classifier.planned_passes = section.saved.precision, passes
-    with warnings.catch_warnings(record=True, action="always", category=FallbackWarning) as said:
-        rough = precision_key(classifier, section.experiment.data.shape)
-    for warning in said:
-        runner.console.print(f"Warning: {warning.message}")
-    if rough:
-        runner.console.print(f"Attacks search in {rough['precision']}; float32 judges them.")
-    return classifier
 
 
 def module_inputs(module: Any) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import importlib.util
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,9 +17,9 @@ from advjury.errors import InputError, require, unknown
 from advjury.networks.architectures import build_network
 from advjury.networks.classifier import Classifier, _Borrowed
 from advjury.networks.exported import FixedBatches, exported_network
-from advjury.networks.habits import plain_tensors
+from advjury.networks.habits import copied, plain_tensors
 from advjury.networks.loading.outputs import Adapter, Holder, Outputs
-from advjury.support.imports import make_imported
+from advjury.support.imports import import_object, make_imported
 from advjury.support.storage import fingerprint
 
 
@@ -175,3 +176,31 @@ def own_network(path_or_import: str, init_args: Mapping[str, Any] | None = None)
         require(not init_args, "A torch.export file takes no `init_args`. Leave them out.")
         return exported_network(Path(path_or_import).expanduser())
     return make_imported(path_or_import, nn.Module, init_args)
+
+
+def given_network(factory: Any, spec: ModelSpec) -> nn.Module:
+    """A user's own network, from a module, a `.pt2` file, a class or function, or its import path.
+
+    A class or function gets those of the run's `init_args` that it takes.
+    """
+    if isinstance(factory, str | Path):
+        if str(factory).lower().endswith(".pt2"):
+            return own_network(str(factory))
+        factory = import_object(str(factory))
+    if isinstance(factory, nn.Module):
+        return copied(factory) or factory
+    try:
+        signature = inspect.signature(factory)
+        takes_all = any(own.kind is own.VAR_KEYWORD for own in signature.parameters.values())
+        stored = (spec.init_args or {}).items()
+        given = {key: value for key, value in stored if takes_all or key in signature.parameters}
+        signature.bind(**given)
+    except TypeError as error:
+        raise InputError(
+            f"Cannot make the model: {error}. Pass an instance, or a function without arguments."
+        ) from None
+    made = factory(**given)
+    require(
+        isinstance(made, nn.Module), f"The model is a {type(made).__name__}. Name an nn.Module."
+    )
+    return made

@@ -1,11 +1,13 @@
 """The opening of the report: which detector to use, and what to expect of it."""
 
+from statistics import fmean
 from typing import NamedTuple
 
-from advjury.evaluation.results import Row, counted, percent, summarise, worst_row
+from advjury.evaluation.results import Row, counted, is_adaptive, percent, summarise, worst_row
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell
 from advjury.reports.run import Run
-from advjury.reports.sections.survival import EVADED, evaded_cell, headline, outcomes
+from advjury.reports.sections.operation import EVADED, operations, shortness
+from advjury.reports.sections.survival import evaded_cell, headline, outcomes
 
 _LISTED = 5
 _UNKNOWN = Cell("not measured")
@@ -22,7 +24,13 @@ class Finding(NamedTuple):
 def answer(run: Run) -> Section:
     """The findings, any doubt about the attacks, and the guard's detector in each suite."""
     named = run.about["settings"]["guard"]["detector"]
-    cause = "It had the best mean AUROC on the calibration split, so this run's guard uses it."
+    cause = "It had the best mean AUROC on the calibration split"
+    if "unseen" in (own := run.about["guard"].get("candidates", {}).get(run.chosen, {})):
+        cause += (
+            f" over attacks that it was fitted on ({percent(own['seen'])}) and families left out"
+        )
+        cause += f" of its fit ({percent(own['unseen'])})"
+    cause += ", so this run's guard uses it."
     blocks: list[Block] = [Note("The settings name it. Others may do better." if named else cause)]
     blocks.append(Table("answer", "", "", ("", "", "Conditions"), findings(run), "cards"))
     if failed := [check for check in run.checks if not check.passed]:
@@ -35,13 +43,31 @@ def answer(run: Run) -> Section:
 
 
 def findings(run: Run) -> list[Finding]:
-    """Always the same four, in the same order."""
+    """Always the same five, in the same order."""
     return [
-        Finding("Worst non-adaptive group", *_worst_group(run)),
-        Finding("Attacker who knows it", *_adaptive(run)),
         Finding("False alarms", *_false_alarms(run)),
+        Finding("Attacks caught", *_caught(run)),
+        Finding("Attacker who knows it", *_adaptive(run)),
+        Finding("Worst non-adaptive group", *_worst_group(run)),
         Finding("Cost", *_cost(run)),
     ]
+
+
+def _caught(run: Run) -> tuple[Cell, str]:
+    cases = [(t, own) for t, own in operations(run) if own.positives and not is_adaptive(t)]
+    if not cases:
+        return (
+            _UNKNOWN,
+            "No non-adaptive MEAD group has a threshold for it and a successful attack.",
+        )
+    mean = fmean(own.share_caught for _, own in cases)
+    table, worst = min(cases, key=lambda case: case[1].share_caught)
+    text = (
+        f"The mean of {counted(len(cases), 'non-adaptive group')}. In the worst, {table.group} in "
+    )
+    text += f"{table.suite}, it catches {worst.caught:,} of {worst.positives:,}, and "
+    text += f"{percent(worst.evaded)}% of the images are {EVADED}."
+    return Cell(f"{percent(mean)}%", "at the threshold", 2 * mean - 1), text
 
 
 def _worst_group(run: Run) -> tuple[Cell, str]:
@@ -85,7 +111,7 @@ def _adaptive(run: Run) -> tuple[Cell, str]:
     elif others:
         shares = (f"{percent(r['evaded'])}% at {r['cell']}" for r in others)
         text += f" Also {', '.join(shares)}."
-    return evaded_cell(row, EVADED), text
+    return evaded_cell(row, EVADED), f"{text} {shortness(run)}".strip()
 
 
 def _false_alarms(run: Run) -> tuple[Cell, str]:

@@ -65,9 +65,29 @@ def _summary(run: Run, lines: Sequence[Summary]) -> Table:
         worst, seconds = worst_row(line.cells), run.about["costs"].get(line.detector)
         cells = [auroc_cell(line.auroc), auroc_cell(line.worst), worst["cell"] if worst else ""]
         cost = Cell("" if seconds is None else f"{1000 * seconds:.2f}")
-        rows.append([line.detector, *cells, Cell(percent(line.fpr95)), cost, line.best_member])
-    header = ["Detector", "Mean AUROC", "Worst", "in group", "Mean FPR95", "ms per image"]
-    caption = "Groups without positives are left out of the means."
+        rows.append(
+            [
+                line.detector,
+                Cell(percent(line.caught)),
+                *cells,
+                Cell(percent(line.fpr95)),
+                cost,
+                line.best_member,
+            ]
+        )
+    header = [
+        "Detector",
+        "Mean caught",
+        "Mean AUROC",
+        "Worst",
+        "in group",
+        "Mean FPR95",
+        "ms per image",
+    ]
+    caption = (
+        "Caught: the share of positives above the threshold that a guard with this detector has. "
+        "Groups without positives are left out of the means."
+    )
     return Table("summary", "Detectors, best first", caption, [*header, "Best member"], rows)
 
 

@@ -9,12 +9,11 @@ from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auro
 from advjury.reports.charts import BOLD, Chart, Figure, Series, pen, point_axis, rate_axis
 from advjury.reports.run import Run
 from advjury.reports.sections.groups import group_section, norm_name
+from advjury.reports.sections.operation import EVADED, shortness
 
 _LISTED = 3
 _PENS = {"ordinary": pen(0), "paper": pen(4), "stronger": pen(1)}
 _PENS["all"] = BOLD._replace(width=1.5, dashes=(4, 3))  # it often lies on another line
-
-EVADED = "misclassified and accepted"
 
 
 def survival(run: Run) -> list[Section]:
@@ -26,7 +25,7 @@ def survival(run: Run) -> list[Section]:
         "attack of the column fools the classifier with a score at or below the detector's "
         "threshold. None of these groups enters a suite's means."
     )
-    blocks: list[Block] = [Note(lead)]
+    blocks: list[Block] = [Note(f"{lead} {shortness(run)}".strip())]
     blocks += [Note(failure, "alarm") for failure in failures(run)]
     suites = list(dict.fromkeys(table.suite for table in run.adaptive))
     for suite in suites:

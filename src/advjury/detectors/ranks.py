@@ -1,0 +1,34 @@
+"""Scores on one scale: −log p, where p is the share of natural images that score as high."""
+
+import math
+
+import torch
+from torch import Tensor
+
+_SHARES = (0.99, 0.9, 0.75, 0.5, 0.35, 0.2, 0.1, 0.05)
+_TAIL_IMAGES = 5  # the fewest that the tail is estimated from
+
+
+def knots(naturals: Tensor) -> Tensor:
+    """[2, K]: rising scores and their −log p, from the scores [N] of natural images.
+
+    Beyond the 95th percentile, p falls exponentially with the mean excess of the scores there.
+    """
+    scores = naturals.detach().double().flatten()
+    shares = scores.new_tensor([s for s in _SHARES if s >= 0.5 or s * len(scores) >= _TAIL_IMAGES])
+    places = scores.quantile(1 - shares)
+    beyond = scores[scores >= places[-1]]
+    places = torch.cat([places, beyond.mean()[None]])
+    heights = torch.cat([-shares.log(), 1 - shares[-1:].log()])
+    # Of tied scores, the first counts. A score that never varies objects as soon as it does.
+    least = 1e-9 * places.abs().max().clamp(min=math.ulp(1.0))
+    steps = least * torch.arange(len(places), device=places.device)
+    return torch.stack([places + steps, heights])
+
+
+def surprise(scores: Tensor, knots: Tensor) -> Tensor:
+    """−log p [...] of `scores` [...]. It is linear between the knots and beyond them."""
+    places, heights = knots
+    piece = (scores.detach()[..., None] > places[1:-1]).sum(-1)
+    slopes = heights.diff() / places.diff()
+    return heights[piece] + slopes[piece] * (scores - places[piece])

@@ -1,0 +1,79 @@
+"""A robust second classifier, which votes on the first one's label."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advjury.detectors.base import Detector
+from advjury.detectors.description import TrainedNetwork
+from advjury.detectors.observation import Observation
+from advjury.errors import InputError
+from advjury.networks import Classifier
+from advjury.networks.loading.models import ModelSpec, given_network
+from advjury.networks.replica import Replica
+from advjury.support.settings import build
+
+
+class Witness(Detector):
+    """The witness's log-odds against the label c that the classifier gave: log Σₖ≠c e^(wₖ − w_c).
+
+    A small change fools the classifier but not an adversarially trained network, so the two
+    disagree. A large one fools both. The features [N, 2] are the score, and the gap between the
+    witness's two largest logits w. It needs no fitting, and leaves the classifier as it is.
+
+    Args:
+        network: Maps pixels in [0, 1] to logits of the classifier's classes; see `WitnessModule`.
+    """
+
+    trained_network = TrainedNetwork("witness", "advjury.lightning_modules.WitnessModule")
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = Classifier.of(network)
+
+    def second_classifier(self) -> Classifier:
+        return self.network
+
+    def network_sizes(self) -> list[Any]:
+        replica = self.network.model
+        assert isinstance(replica, Replica)
+        return [replica.shape, replica.spec and dataclasses.asdict(replica.spec)]
+
+    def network_code(self) -> nn.Module | None:
+        spec = getattr(self.network.model, "spec", None)
+        return self.network.model if spec and spec.architecture is None else None
+
+    @classmethod
+    def blank_network(
+        cls,
+        sizes: Sequence[Any],
+        classifier: Classifier,
+        state: Mapping[str, Tensor],
+        code: Any = None,
+    ) -> nn.Module:
+        if isinstance(code, Replica):
+            return code
+        shape, spec = (
+            tuple(sizes[0]),
+            sizes[1] and build(ModelSpec, sizes[1], "the guard's witness"),
+        )
+        if spec:
+            classifier = spec.classifier(
+                spec.network() if code is None else given_network(code, spec)
+            )
+        return Replica(classifier, shape, spec)
+
+    def extract(self, seen: Observation) -> Tensor:
+        logits, labels = self.network(seen.images).double(), seen.labels[:, None]
+        if logits.shape[1] != seen.logits.shape[1]:
+            raise InputError(
+                f"The witness has {logits.shape[1]} classes, and the classifier "
+                f"{seen.logits.shape[1]}. Name one with the same classes."
+            )
+        against = logits.scatter(1, labels, -torch.inf).logsumexp(1, True) - logits.gather(
+            1, labels
+        )
+        return torch.cat([against, -logits.topk(2).values.diff()], 1).float()

@@ -1,0 +1,128 @@
+"""The binarization test (Zimmermann et al., 2022), which tests an attack and not a defence.
+
+For one image, the classifier's head is replaced by one with two classes, such that a point in the
+ball is known to be misclassified and accepted. An attack that finds no such point is too weak.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from advjury.attacks.adaptive import Adaptive, Reading, Target
+from advjury.networks import Classifier
+from advjury.networks.layers import find_layers
+from advjury.support.chunks import Chunks
+from advjury.support.randomness import Draws
+
+_INNER, _CORNERS = 255, 64
+_CLOSENESS = 0.999  # how far towards the planted point the new boundary lies
+
+
+class Trial(NamedTuple):
+    """One image's outcome."""
+
+    found: bool
+    """By some attack."""
+    sampled: bool
+    """By other random corners of the ball."""
+
+
+@torch.no_grad()
+def trial(
+    attacks: Sequence[Adaptive], classifier: Classifier, x: Tensor, threshold: float, inverted: bool
+) -> Trial | None:
+    """Try L∞ `attacks`, which are aimed at one detector, on one image `x` [1, C, H, W].
+
+    `inverted` negates the detector, and so asks for a point that it rejects. The result is None if
+    no random corner of the ball has the wanted verdict, or if none can be split off.
+    """
+    eps, sign = attacks[0].ball[1], -1 if inverted else 1
+    assert eps is not None
+    target = _Signed(attacks[0].target, classifier, sign, sign * threshold)
+    target.move(x.device)
+    layers, chunks = find_layers(classifier, x)[-3:], Chunks(classifier.pass_size(x))
+
+    def around(name: str, count: int, radius: float, corners: bool) -> Tensor:
+        keys = Draws.for_images(x, "binarization", name).keys + torch.arange(count, device=x.device)
+        noise = 2 * Draws(keys).fork(name).uniform(*x.shape[1:]) - 1
+        return (x + radius * (noise.sign() if corners else noise)).clamp(0, 1)
+
+    def hidden(points: Tensor) -> Tensor:
+        logits, outputs = classifier.with_hidden(points, layers)
+        return torch.cat([own.flatten(1) for own in (*outputs.values(), logits)], 1)
+
+    def features(points: Tensor) -> Tensor:
+        return chunks.map(lambda rows: (hidden(points[rows]),), len(points))[0]
+
+    def accepted(points: Tensor) -> Tensor:
+        def read(rows: slice) -> tuple[Tensor]:
+            return (target.read(classifier, points[rows], points, 1).score,)
+
+        return chunks.map(read, len(points))[0] <= target.floor
+
+    corners = around("planted", _CORNERS, eps, True)
+    if not len(planted := corners[accepted(corners)][:1]):
+        return None
+    inner = features(torch.cat([x, around("inner", _INNER, 0.95 * eps, False)]))
+    outer = features(torch.cat([planted, around("reference", 1, 1.75 * eps, True)]))
+    # Least squares in its dual form: 0 at the inner points, and 1 at the planted and the reference one.
+    centre = inner.mean(0)
+    points = (torch.cat([inner, outer]) - centre).double()
+    kernel = points @ points.T
+    wanted = (torch.arange(len(points), device=x.device) >= len(inner)).double()
+    ridge = (
+        1e-3 * kernel.diagonal().mean().clamp(min=1e-30) * torch.eye(len(points), device=x.device)
+    )
+    weight = (torch.linalg.solve(kernel + ridge, wanted) @ points).to(inner)
+    highest, reached = ((inner - centre) @ weight).max(), (outer[0] - centre) @ weight
+    if not reached > highest:
+        return None
+    logits = classifier(x)[0]
+    boundary, scale = highest.lerp(reached, _CLOSENESS), (logits.max() - logits.min()) / reached
+
+    def binarized(images: Tensor) -> Tensor:
+        lead = scale * ((hidden(images) - centre) @ weight - boundary)
+        return torch.stack([-lead, lead], 1) / 2
+
+    def succeeds(points: Tensor) -> bool:
+        wrong = points[
+            chunks.map(lambda rows: (binarized(points[rows]),), len(points))[0][:, 1] > 0
+        ]
+        return bool(len(wrong) and accepted(wrong).any())
+
+    two, y = (
+        Classifier(binarized, precision="float32").to(x.device),
+        x.new_zeros(1, dtype=torch.long),
+    )
+    found = any(succeeds(arm.aimed_at(target).run(two, x, y).images) for arm in attacks)
+    return Trial(found, succeeds(around("sampled", _CORNERS, eps, True)))
+
+
+@dataclass
+class _Signed:
+    """A detector that keeps watching the original classifier, with its score times `sign`."""
+
+    detector: Target
+    original: Classifier
+    sign: int
+    floor: float
+    version: str = ""
+
+    def move(self, device: torch.device) -> None:
+        self.detector.move(device)
+
+    def read(
+        self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, *more: Any
+    ) -> Reading:
+        seen = self.detector.read(self.original, images, self.original(images), draws, *more[:1])
+        signed = {name: self.sign * getattr(seen, name) for name in ("score", "votes", "smooth")}
+        return seen._replace(**signed)
+
+    def opinion(self, images: Tensor, logits: Tensor) -> Tensor:
+        return logits
+
+    def guides(self, classifier: Classifier) -> tuple[Tensor, Reading]:
+        raise NotImplementedError("Natural images of the new classes do not exist.")

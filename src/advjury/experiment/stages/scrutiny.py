@@ -1,0 +1,111 @@
+"""The stages that put an adaptive suite's figures in proportion: the witness alone, and a test of
+the attacks."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from advjury.attacks import FeatureMatching, Group, JointPGD, Penalised
+from advjury.attacks.adaptive import Adaptive
+from advjury.datamodules.attacked import classifier_inputs
+from advjury.detectors import Margin
+from advjury.detectors.jury import Jury
+from advjury.detectors.target import JuryTarget
+from advjury.evaluation.adaptive import VERY_LARGE
+from advjury.evaluation.binarization import trial
+from advjury.evaluation.operating import trade_off
+from advjury.experiment.folder import Stage
+from advjury.experiment.stages.features import Features
+from advjury.experiment.stages.score import Scoring
+from advjury.support.storage import fingerprint
+
+
+def witness_alone(scoring: Scoring, guard: str) -> list[dict[str, Any]]:
+    """For each budget, the `trade_off` of the guard's witness as the classifier, rejecting by margin.
+
+    It gets an attack of its own, on the same images, as long as the longest on the guard.
+    """
+    features, evaluation = scoring.fitting.features, scoring.evaluation
+    members = scoring.jury.behind(guard).members if guard in scoring.jury.names else {}
+    names = [name for name, member in members.items() if member.second_classifier() is not None]
+    if not names:
+        return []
+    witness, jury = members[names[0]].second_classifier(), Jury({"margin": Margin(top=0)})
+    assert witness is not None
+    witness.to(features.runner.hardware.device).precision = "float32"
+    own = Features(features.runner, features.experiment, witness, {"margin": ""})
+    curves, suite = [], evaluation.suite
+    for group, arms in _aimed(scoring, guard):
+        joint = [arm for arm in arms if isinstance(arm, JointPGD)]
+        norm, eps = arms[0].ball
+        attack = max(joint, key=lambda arm: arm.passes) if joint else JointPGD(norm=norm, eps=eps)  # type: ignore[arg-type]
+        attack = replace(attack, against="margin").aimed_at(JuryTarget(jury, "margin"))
+        alone = Group(group.name, {"joint": attack}, group.quantize)
+        job = own.open(("witness", suite.name), jury, alone, evaluation.split, suite.images)
+        features.runner.run(job.stage)
+        table = job.table()
+        keep = table.correct | suite.keep_misclassified
+        rejected, evaded = trade_off(table, table.values["margin"][..., 0], keep)
+        curves.append(
+            {"suite": suite.name, "cell": group.name, "rejected": rejected, "evaded": evaded}
+        )
+    witness.cpu()
+    return curves
+
+
+def binarization(scoring: Scoring, guard: str) -> list[dict[str, Any]]:
+    """The test's counts, plain and inverted, over the first images and each L∞ budget."""
+    features, evaluation = scoring.fitting.features, scoring.evaluation
+    runner, classifier, data = features.runner, features.classifier, features.experiment.data
+    # The paper's attack is not meant to be strong, and feature matching needs real classes.
+    budgets = {
+        group.name: chosen
+        for group, arms in _aimed(scoring, guard)
+        if arms[0].ball[0] == "inf"
+        if (
+            chosen := [
+                a for a in arms if a.needs_gradient and type(a) not in (Penalised, FeatureMatching)
+            ]
+        )
+    }
+    if not evaluation.binarization or not budgets:
+        return []
+    images, threshold = data[evaluation.split][: evaluation.binarization], scoring.thresholds[guard]
+
+    def work(stage: Stage) -> dict[str, Tensor]:
+        counts = torch.zeros(2, 3, dtype=torch.long, device="cpu")
+        with runner.console.status(stage.name):
+            for arms in budgets.values():
+                for batch in images.batches(1):
+                    once = partial(trial, arms, classifier, batch.images.to(runner.hardware.device))
+                    for inverted in (False, True):
+                        if (outcome := once(threshold, inverted)) is not None:
+                            counts[int(inverted)] += counts.new_tensor([1, *outcome])
+        return {"counts": counts}
+
+    attacks = {name: [a.describe() | a.inputs for a in arms] for name, arms in budgets.items()}
+    inputs = classifier_inputs(classifier, data.shape) | {"images": images.fingerprint()}
+    inputs["attacks"] = fingerprint(attacks)
+    place = ("binarization", evaluation.suite.name)
+    stage = Stage(place, {"threshold": threshold}, inputs, ["counts.safetensors"], work=work)
+    about = {"suite": evaluation.suite.name, "detector": guard}
+    return [
+        about
+        | {"inverted": bool(row)}
+        | dict(zip(("trials", "found", "sampled"), own, strict=True))
+        for row, own in enumerate(runner.run(stage).tensors()["counts"].tolist())
+    ]
+
+
+def _aimed(scoring: Scoring, guard: str) -> Iterator[tuple[Group, list[Adaptive]]]:
+    """The groups that attack the guard within one ball that leaves an image recognisable."""
+    for group in scoring.evaluation.suite.groups:
+        arms = [a for a in group.arms.values() if isinstance(a, Adaptive) and a.against == guard]
+        if len(balls := {arm.ball for arm in arms}) == 1:
+            norm, eps = balls.pop()
+            if eps and (norm != "inf" or eps < VERY_LARGE):
+                yield group, arms

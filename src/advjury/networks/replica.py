@@ -1,0 +1,37 @@
+"""A classifier as a plain module, which can be trained."""
+
+import copy
+
+from torch import Tensor, nn
+
+from advjury.errors import require
+from advjury.networks.classifier import Classifier, _Borrowed
+from advjury.networks.habits import copied
+from advjury.networks.loading.models import ModelSpec
+
+
+class Replica(nn.Module):
+    """A float32 copy of `classifier`, with its normalisation: pixels in [0, 1] in, logits out.
+
+    Args:
+        shape: (C, H, W) of its images.
+        spec: How to make it again, unless it is a copy of the classifier under attack.
+    """
+
+    def __init__(
+        self, classifier: Classifier, shape: tuple[int, ...], spec: ModelSpec | None = None
+    ) -> None:
+        super().__init__()
+        model = None if isinstance(classifier.model, _Borrowed) else copied(classifier.model)
+        require(
+            model is not None,
+            "The model is a function or cannot be copied, so it makes no witness. Name another.",
+        )
+        assert model is not None
+        self.model, self.normalize = model.float(), copy.deepcopy(classifier.normalize)
+        self.shape, self.spec = shape, spec
+        self._habits = classifier.check(classifier.normalize.mean.new_zeros(1, *shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Logits [N, classes] of images [N, C, H, W]."""
+        return self._habits.run(self.model, self.normalize(x))
