@@ -88,7 +88,7 @@ class Plan:
         )
         for name, entry in self.roster.entries.items():
             require(
-                entry.harden is None or jury.detectors[name].head.learns,
+                entry.harden is None or jury.detectors[name].head.needs_attacks,
                 f"detectors.{name} has no head to harden. Remove `harden`.",
             )
         for evaluation in self.evaluations:

@@ -51,14 +51,18 @@ class Fitting:
 
     def run(self) -> None:
         """Fit and calibrate every detector of the jury, or load what was fitted."""
-        heads = {name: detector.head for name, detector in self.jury.detectors.items()}
+        heads = {name: own.head for name, own in self.jury.detectors.items() if own.head.learns}
+        taught = [name for name, head in heads.items() if head.needs_attacks and self.suite.groups]
         learners = [
-            n for n, h in heads.items() if h.learns and (self.suite.groups or not h.needs_attacks)
+            name for name, head in heads.items() if name in taught or not head.needs_attacks
         ]
-        if learners:
-            self._collect("fit", self.jury.subset(learners))
+        if taught:
+            self._collect("fit", self.jury.subset(taught))
+        if natural := [name for name in learners if name not in taught or self._learns_naturals]:
+            self._collect_naturals("fit", self.jury.subset(natural))
         self._fit_heads(learners)
         self._collect("calibration", self.jury)
+        self._collect_naturals("calibration", self.jury)
         for name in self.jury.detectors:
             work = partial(self._calibrate, self.jury, name)
             self._finish(self._stage(("calibration", name), name, "calibration", work), name)
@@ -129,11 +133,11 @@ class Fitting:
             job = self.features.open((split,), jury, group, split, images, offset, True)
             self.features.runner.run(job.stage)
             self._jobs[split].append(job)
-        if split == "calibration" or self._learns_naturals:
-            group = Group(split, self.harmless.changes)
-            job = self.features.open(("naturals",), jury, group, split, MOST_NATURALS)
-            self.features.runner.run(job.stage)
-            self._naturals[split] = job
+
+    def _collect_naturals(self, split: str, jury: Jury) -> None:
+        group = Group(split, self.harmless.changes)
+        self._naturals[split] = self.features.open(("naturals",), jury, group, split, MOST_NATURALS)
+        self.features.runner.run(self._naturals[split].stage)
 
     @property
     def _learns_naturals(self) -> bool:
@@ -226,6 +230,8 @@ class Fitting:
         self.results[name] = stage.result
 
     def _chosen(self, name: str, split: str) -> list[FeatureJob]:
+        if split == "fit" and not self.jury.detectors[name].head.needs_attacks:
+            return [self._naturals[split]]  # the groups' noisy copies are as large as their attacks
         groups = self.roster.entries[name].fit_on
         jobs = [job for job in self._jobs[split] if groups is None or job.group.name in groups]
         jobs += [self._naturals[split]] if self._learns_naturals else []
