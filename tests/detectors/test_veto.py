@@ -97,7 +97,7 @@ def test_each_member_gets_its_share_of_the_false_alarms_and_cannot_be_outvoted()
 
 def test_a_vetos_settings():
     veto = Roster(["veto"]).aggregates["veto"]
-    assert (veto.members, veto.shares) == (("witness", "fusion", "novelty"), (0.6, 0.2, 0.2))
+    assert (veto.members, veto.shares) == (("witness", "fusion", "novelty"), (4 / 7, 2 / 7, 1 / 7))
     roster = Roster({"veto": {"members": ["fusion", "nss"], "shares": {"nss": 3}}, "fusion": {}})
     assert roster.aggregates["veto"].shares == (0.25, 0.75) and "dss" in roster.entries
     for settings, cause in (

@@ -57,5 +57,5 @@ PRESETS: dict[str, dict[str, dict]] = {
 }
 VETO_MEMBERS: dict[str, dict] = {"fusion": {"members": "witnessed"}}
 """Likewise the settings of a veto's members."""
-VETO_SHARES = {"witness": 3.0}
+VETO_SHARES = {"witness": 2.0, "novelty": 0.5}
 """By kind, where any other has 1. The witness is what holds against an attacker who knows the guard."""
