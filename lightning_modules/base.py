@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from advjury.datamodules import AttackedDataModule, Data, ImageDataModule, foreign
 from advjury.datamodules.attacker import as_classifier
 from advjury.datamodules.images import own_images
+from advjury.detectors.state import migrated
 from advjury.errors import InputError, require, unknown
 from advjury.networks import Classifier
 from advjury.networks.loading.weights import check_weights
@@ -265,7 +266,9 @@ class Module(LightningModule):
                 )
         self.adopt(about)
         # Lightning would fail later, with a traceback, and would not say what to do.
-        check_weights(self.state_dict(), checkpoint["state_dict"], self.trainer.ckpt_path)
+        check_weights(
+            self.state_dict(), migrated(checkpoint["state_dict"], self), self.trainer.ckpt_path
+        )
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -283,7 +286,9 @@ class Module(LightningModule):
             module.starting_from(classifier)
         module.trained_against = about["classifier"]
         module.adopt(about)
-        check_weights(module.state_dict(), checkpoint["state_dict"], checkpoint_path)
+        check_weights(
+            module.state_dict(), migrated(checkpoint["state_dict"], module), checkpoint_path
+        )
         module.load_state_dict(checkpoint["state_dict"])
         return module.to(map_location or "cpu")
 

@@ -92,7 +92,7 @@ def test_a_saved_guard_is_attacked_as_in_the_run(adaptive_run):
 
 def test_two_processes_give_the_same_results(adaptive_run, tmp_path):
     shutil.copytree(adaptive_run, tmp_path / "run")
-    for stage in ("features/suites", "scores", "thresholds"):
+    for stage in ("features/suites", "scores", "features/naturals"):
         shutil.rmtree(tmp_path / "run" / stage)
     ended = forked(run_arguments(tmp_path, "trainer.devices=2"), tmp_path, ranks=2)
     assert [end.code for end in ended] == [0, 0], ended[0].output

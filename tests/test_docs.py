@@ -234,6 +234,10 @@ def test_commands_and_examples_run(page, prepared, tmp_path, monkeypatch, capsys
             Path("mine.yaml").write_text(text)
             base = {} if "base" in settings else with_bases({"base": "smoke"}) | {"classifier": {}}
             base = base | {"detectors": ["fusion"], "data": {"source": "sample"}} if base else base
-            assert advjury.run(overlaid(base, with_bases(settings)), out=f"runs/block{number}")
+            rows = advjury.run(overlaid(base, with_bases(settings)), out=f"runs/block{number}")
+            assert (
+                rows
+                or advjury.Guard.load(f"runs/block{number}", model="nets.py:Net").detector == "veto"
+            )
         else:
             assert language == "text"

@@ -23,7 +23,7 @@ from tests.helpers import write_shapes
 from tests.test_data import write_official
 
 BUNDLED = list(configs.bundled("experiments"))
-SECTIONS = ("classifier", "shallow", "inpainter", "libre", "score_network")
+SECTIONS = ("classifier", "shallow", "inpainter", "libre", "score_network", "witness")
 EFFORT = {"steps": 2, "rounds": 1, "queries": 4, "probes": 2, "max_probes": 2, "targets": 1}
 EFFORT |= {"candidates": 2, "draws": 1, "shifts": 1, "angles": 2}
 LIGHTER = {"dss": {"loops": 1}, "eps": {"steps": 2, "kernel_steps": 2}, "fusion": {"epochs": 1}}
@@ -51,7 +51,7 @@ def test_settings_parse_and_published_figures_name_what_is_run(name):
     settings = read(name)
     for own in repeated(settings).values() if settings.get("repeat") else [settings]:
         experiment = build(Experiment, own, "")
-        load_suite(experiment.fitting)
+        load_suite(experiment.fitting or "mixture")
         ClassifierSection(experiment)
         for training in trainings(experiment, Roster(experiment.detectors)).values():
             saved = {key: v for key, v in training.arguments.items() if key not in UNSAVED}
@@ -107,17 +107,23 @@ def shrunk(settings, data_dir, side=None):
     """The same data set, detectors, suites and stages, on twenty images."""
     roster = Roster(settings["detectors"])
     fit_on = {group for entry in roster.entries.values() for group in entry.fit_on or ()}
+    fitting = settings.get("fitting", "mixture")
     small = capped(settings) | {
         "suites": {
             e.suite.name: thinned(e.suite, [e.transfer_from])
             | {key: value for key, value in vars(e).items() if key != "suite"}
+            | {"binarization": min(1, e.binarization)}
             for e in evaluations(settings["suites"])
-        },
-        "fitting": thinned(load_suite(settings.get("fitting", "mixture")), fit_on),
+        }
+        or False,
+        "fitting": fitting and thinned(load_suite(fitting), fit_on),
         "repeat": {key: values[:2] for key, values in (settings.get("repeat") or {}).items()},
     }
     changes = {section: {"epochs": 1, "images": 4, "batch_size": 4} for section in SECTIONS}
     changes["classifier"] |= {"min_accuracy": 0, "lr": 1e-4}  # 0.1 overflows on four images
+    changes["witness"] |= (
+        {"min_accuracy": 0} if "checkpoint" in settings.get("witness", {}) else {"lr": 1e-4}
+    )
     changes["shallow"]["attack"] = {"steps": 1}
     changes["libre"]["candidates"] = 2
     changes |= {
@@ -146,9 +152,11 @@ def write_inputs(settings, folder, monkeypatch):
             write_shapes(folder / source, 20, size=(32, 32), classes=10, seed=len(source))
         elif source != "sample":
             write_official(source, folder, monkeypatch)
-    if "checkpoint" in classifier:
-        network = build_network(classifier["architecture"], (3, 32, 32), 10)
-        torch.save(network.state_dict(), folder / classifier["checkpoint"])
+    for section in (
+        own for own in (classifier, settings.get("witness", {})) if "checkpoint" in own
+    ):
+        network = build_network(section["architecture"], (3, 32, 32), 10)
+        torch.save(network.state_dict(), folder / section["checkpoint"])
 
 
 @pytest.mark.slow

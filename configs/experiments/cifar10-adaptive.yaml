@@ -1,13 +1,32 @@
-# The detectors of `cifar10-cpu` under a lighter `adaptive` suite. Run that first, to reuse its work.
+# The guard and the detectors of `cifar10-cpu` under lighter `adaptive` suites. Run that first, to
+# reuse its work.
 base: cifar10-cpu
 reuse: cifar10-cpu
-detectors: [agree, dss, nss, fs, mahalanobis, fusion]
-guard: {detector: fusion, images: 100}
+guard: {detector: veto, images: 100}
 
-# A step through DSS costs twenty through the classifier, so the cheap detectors get more of them.
 suites:
+  - guard:
+      images: 300
+      detectors: [veto]
+      binarization: 5
+      groups:
+        linf-1: {eps: 1/255, attacks: &joint [pgd, joint]}
+        linf-2: {eps: 2/255, attacks: *joint}
+        linf-4: {eps: 4/255, attacks: *joint}
+        linf-8: {eps: 8/255, attacks: *joint}
+  # The checks that take more attacks, on fewer images.
+  - checks:
+      images: 50
+      detectors: [veto]
+      groups:
+        linf-2:
+          eps: 2/255
+          attacks: [{attack: joint, steps: [40, 150]}, selective, {attack: adaptive-square, queries: 300}]
+        linf-128: {eps: 128/255, attacks: [{attack: joint, step_size: 4/255}]}
+  # A step through DSS costs twenty through the classifier, so the cheap detectors get more of them.
   - adaptive:
       images: 100
+      detectors: [agree, dss, nss, fs, mahalanobis, fusion]
       groups:
         linf-8:
           eps: 8/255

@@ -39,6 +39,7 @@ MAKERS = {
     "mahalanobis-step": lambda *_: detectors.Mahalanobis(step=0.01),
     "margin": lambda *_: detectors.Margin(),
     "nss": lambda *_: detectors.NSS(),
+    "witness": lambda model, *_: detectors.Witness(jittered(copy.deepcopy(model.model))),
     "shallow": lambda _, __, classes: detectors.Shallow(jittered(shallow_network(classes, 8))),
 }
 every_detector = pytest.mark.parametrize("name", MAKERS)
@@ -60,7 +61,7 @@ def test_the_contract_covers_every_exported_detector():
     exported = {getattr(detectors, name) for name in detectors.__all__}
     members = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, Detector)}
     uncovered = members - {type(make(classifier, 3, 3)) for make in MAKERS.values()}
-    assert {kind.__name__ for kind in uncovered} <= {"Detector", "Fusion"}
+    assert {kind.__name__ for kind in uncovered} <= {"Detector", "Fusion", "Novelty"}
 
 
 @every_detector

@@ -46,16 +46,9 @@ class Target(Protocol):
     def move(self, device: torch.device) -> None: ...
 
     def read(
-        self,
-        classifier: Classifier,
-        images: Tensor,
-        logits: Tensor,
-        draws: int,
-        label: int = 0,
-        wanted: Tensor | None = None,
+        self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, label: int = 0
     ) -> Reading:
-        """A random detector is averaged over `draws`, which differ for each `label`. A witness is
-        asked about the `wanted` classes [N], whatever the classifier says."""
+        """A random detector is averaged over `draws`, which differ for each `label`."""
 
     def opinion(self, images: Tensor, logits: Tensor) -> Tensor:
         """Logits [N, classes]: its witnesses', or else the classifier's `logits`."""

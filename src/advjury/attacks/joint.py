@@ -15,11 +15,11 @@ from advjury.support.runtime import with_gradient_of
 
 @dataclass(frozen=True, kw_only=True)
 class JointPGD(_Descent):
-    """For each of several wrong classes t, PGD on softplus(maxₖ≠t zₖ − zₜ) plus the detector's score.
+    """For each of several wrong classes, PGD towards that class and, once it leads, to a lower score.
 
-    Members that vote on the label are asked about t from the first step, so a witness is turned
-    together with the classifier. A veto's score is the soft maximum of its members', so that all
-    are attacked at once and the worst one most. The other settings are those of `SelectivePGD`.
+    A veto's score is taken as the soft maximum of its members', so that all are attacked together
+    and the worst one most. Momentum blends the two aims, whatever their gradients' sizes. The other
+    settings are those of `SelectivePGD`.
 
     Args:
         steps: For each class.
@@ -63,12 +63,12 @@ class JointPGD(_Descent):
         wanted = problem.logits.argmax(1)
 
         def objective(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
-            seen = self.target.read(
-                problem.classifier, images, logits, self.draws, step, wanted[rows]
-            )
-            loss = F.softplus(losses.lead(logits, wanted[rows])) + seen.smooth
-            # The score is the detector's own only where the classifier does say that class.
-            arrived = logits.argmax(1) == wanted[rows]
-            return with_gradient_of(-loss, torch.where(arrived, seen.score, 1e300))
+            behind = losses.lead(logits, wanted[rows]).double()
+            loss, score = behind, torch.full_like(behind, 1e300)
+            if len(arrived := (behind < 0).nonzero()[:, 0]):
+                seen = self._read(problem, images[arrived], logits[arrived], step)
+                loss = loss.index_put((arrived,), seen.smooth)
+                score = score.index_put((arrived,), seen.score)
+            return with_gradient_of(-loss, score)
 
         return problem.gradient(point, objective)

@@ -116,17 +116,13 @@ class Jury(nn.Module):
         return seen.logits, scores
 
     def observe(
-        self,
-        classifier: Classifier,
-        x: Tensor,
-        logits: Tensor | None = None,
-        labels: Tensor | None = None,
+        self, classifier: Classifier, x: Tensor, logits: Tensor | None = None
     ) -> Observation:
         """The one pass that all members share. It runs when the first asks for it."""
         if not self._layers:
             self.bind(classifier, x)
         layers = [name for own in self._layers.values() for name in own]
-        return Observation(classifier, x, layers, logits, labels)
+        return Observation(classifier, x, layers, logits)
 
     def extract(self, seen: Observation, names: Iterable[str] | None = None) -> Columns:
         """The features [N, F] of these members, or of all."""

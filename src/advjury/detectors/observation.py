@@ -13,7 +13,6 @@ class Observation:
     Args:
         layers: Hidden layers that will be asked for, so that one pass records them all.
         logits: If they are known already.
-        labels: Those that an attacker is aiming at, in place of the classifier's.
     """
 
     def __init__(
@@ -22,12 +21,11 @@ class Observation:
         images: Tensor,
         layers: Sequence[str] = (),
         logits: Tensor | None = None,
-        labels: Tensor | None = None,
     ) -> None:
         self.classifier = Classifier.of(classifier)
         self.images = images
         self._layers = tuple(layers)
-        self._logits, self._labels = logits, labels
+        self._logits = logits
         self._hidden: dict[str, Tensor] = {}
 
     @property
@@ -37,11 +35,6 @@ class Observation:
             self._observe(())
         assert self._logits is not None
         return self._logits
-
-    @property
-    def labels(self) -> Tensor:
-        """[N]: the classifier's verdict."""
-        return self.logits.argmax(1) if self._labels is None else self._labels
 
     def hidden(self, layers: Sequence[str]) -> list[Tensor]:
         """The outputs [N, ...] of the named layers."""

@@ -1,6 +1,6 @@
 """Fitted state that travels in a `state_dict`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -36,3 +36,10 @@ class Fitted(nn.Module):
                 with torch.inference_mode(False):
                     self._buffers[name] = torch.empty_like(stored, device=buffer.device)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+def migrated(state: Mapping[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
+    """A stored `state` of `module`, with the `added_state` that its format lacked."""
+    parts = ((name, own) for name, own in module.named_modules() if isinstance(own, Fitted))
+    keys = (f"{name}.{key}".lstrip(".") for name, own in parts for key in own.added_state)
+    return {**{key: torch.empty(0, device="cpu") for key in keys}, **state}

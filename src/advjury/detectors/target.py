@@ -43,17 +43,11 @@ class JuryTarget:
             self._naturals, self._guides = self._naturals.to(device), None
 
     def read(
-        self,
-        classifier: Classifier,
-        images: Tensor,
-        logits: Tensor,
-        draws: int,
-        label: int = 0,
-        wanted: Tensor | None = None,
+        self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, label: int = 0
     ) -> Reading:
         jury = self._jury
         random = [name for name, member in jury.members.items() if member.is_random]
-        seen = jury.observe(classifier, images, logits, wanted)
+        seen = jury.observe(classifier, images, logits)
         features = jury.extract(seen, [name for name in jury.members if name not in random])
         readings = []
         for draw in range(draws if random else 1):

@@ -67,7 +67,7 @@ class Witness(Detector):
         return Replica(classifier, shape, spec)
 
     def extract(self, seen: Observation) -> Tensor:
-        logits, labels = self.network(seen.images).double(), seen.labels[:, None]
+        logits, labels = self.network(seen.images).double(), seen.logits.argmax(1, keepdim=True)
         if logits.shape[1] != seen.logits.shape[1]:
             raise InputError(
                 f"The witness has {logits.shape[1]} classes, and the classifier "

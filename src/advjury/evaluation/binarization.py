@@ -6,7 +6,7 @@ ball is known to be misclassified and accepted. An attack that finds no such poi
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -115,9 +115,9 @@ class _Signed:
         self.detector.move(device)
 
     def read(
-        self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, *more: Any
+        self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, label: int = 0
     ) -> Reading:
-        seen = self.detector.read(self.original, images, self.original(images), draws, *more[:1])
+        seen = self.detector.read(self.original, images, self.original(images), draws, label)
         signed = {name: self.sign * getattr(seen, name) for name in ("score", "votes", "smooth")}
         return seen._replace(**signed)
 

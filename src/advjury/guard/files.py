@@ -12,6 +12,7 @@ from advjury.detectors import Detector
 from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.registry import CLASSES
 from advjury.detectors.specs import OWN, Spec
+from advjury.detectors.state import migrated
 from advjury.errors import DamagedFileError, InputError, first_line, require, unknown
 from advjury.networks import Classifier
 from advjury.networks.habits import plain_tensors
@@ -147,9 +148,9 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
         ]
         network = own.cls.blank_network(*given) if own.trained_network else None
         made[name] = own.make(f"the guard's {own.kind}", made, network)
-        blank = made[name].own_state()
-        state = {k: v for k, v in blank.items() if k in made[name].added_state} | state
-        check_weights(made[name].own_state(), state, f"{folder / TENSOR_FILES[1]}, for {name}")
+        blank = made[name].own_state()  # which leaves a fusion's members out
+        state |= {k: v for k, v in migrated(state, made[name]).items() if k in blank}
+        check_weights(blank, state, f"{folder / TENSOR_FILES[1]}, for {name}")
         made[name].load_state_dict(made[name].state_dict() | state)
     aggregates = {
         name: build(Aggregate, rule, f"the guard's {name}")

@@ -1,27 +1,22 @@
 """The stage that chooses a detector, sets its threshold and writes `guard/`."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from advjury.callbacks import AgreeCallback
 from advjury.datamodules.stored import TableDataModule
-from advjury.datamodules.stores import Images
 from advjury.detectors.jury import Jury
 from advjury.errors import require
 from advjury.evaluation.metrics import Classes, detection
-from advjury.evaluation.operating import natural_scores
 from advjury.evaluation.protocols import family
 from advjury.evaluation.results import mean_known
 from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.folder import Stage
-from advjury.experiment.stages.fit import MOST_NATURALS, Fitting
+from advjury.experiment.stages.fit import Fitting
 from advjury.guard import Guard, files
-from advjury.guard.harmless import USUAL, Change
+from advjury.guard.harmless import USUAL
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks.loading.models import ModelSpec
 from advjury.support.storage import fingerprint, read_json
@@ -52,10 +47,10 @@ def make_guard(
     """Write the guard, unless that is done, and return what the report says of it."""
     features = fitting.features
     runner, data = features.runner, features.experiment.data
-    naturals, tested = data["calibration"][:MOST_NATURALS], data["test"][: settings.images]
+    tested = data["test"][: settings.images]
     inputs = {
         "classifier": features.classifier.fingerprint(),
-        "calibration images": naturals.fingerprint(),
+        "calibration images": fitting.naturals.stage.result,
         "test images": tested.fingerprint(),
     }
     for name, result in fitting.results.items():
@@ -80,33 +75,30 @@ def make_guard(
         name = settings.detector or max(
             figures, key=lambda n: round(mean_known(figures[n].values()), 6)
         )
+        scores = fitting.natural_scores(candidates.behind(name))[name]
         with runner.console.status("guard"), candidates.behind(name).on(device) as jury:
             guard = Guard(features.classifier, jury, name, data.preprocessing, data.shape).to(
                 device
             )
             guard.class_names = names
-            found = judged(guard, naturals, fitting.harmless.changes.values())
-            guard.natural_scores = natural_scores(*found).to(device)
-            guard.false_alarm_rate = settings.false_alarm_rate
-            changes = USUAL.changes | fitting.harmless.changes
-            counts = (judged(guard, tested, changes.values())[0] > guard.threshold).sum(0).tolist()
-            for condition, count in zip(["clean", *changes], counts, strict=True):
-                guard.measured.append({"images": condition, "rejected": count, "of": len(tested)})
+            guard.natural_scores, guard.false_alarm_rate = (
+                scores.to(device),
+                settings.false_alarm_rate,
+            )
+            for condition, change in (
+                {"clean": None} | USUAL.changes | fitting.harmless.changes
+            ).items():
+                batches = (batch.images for batch in tested.batches(features.batch_size))
+                verdicts = (guard(change.apply(x) if change else x) for x in batches)
+                rejected = sum(int(verdict.rejected.sum()) for verdict in verdicts)
+                guard.measured.append(
+                    {"images": condition, "rejected": rejected, "of": len(tested)}
+                )
             specs = {own: entry.spec for own, entry in fitting.roster.entries.items()}
             known = {
                 n: {k: v for k, v in own.items() if not math.isnan(v)} for n, own in figures.items()
             }
             files.write(stage.folder, guard, spec, specs, known)
-
-    def judged(guard: Guard, images: Images, changes: Collection[Change]) -> tuple[Tensor, Tensor]:
-        """The scores [N, 1 + M] of images and their changes, and which changes are harmless."""
-        scores, harmless = [], []
-        for x, y in images.batches(features.batch_size):
-            verdicts = [guard(own) for own in (x, *(change.apply(x) for change in changes))]
-            wrong = torch.stack([verdict.label != y for verdict in verdicts], 1)
-            scores.append(torch.stack([verdict.score for verdict in verdicts], 1))
-            harmless.append(~wrong[:, 1:] | wrong[:, :1])
-        return torch.cat(scores), torch.cat(harmless)
 
     made = [files.MANIFEST, *files.TENSOR_FILES]
     choose = None if settings.detector else validate
