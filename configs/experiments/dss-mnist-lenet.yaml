@@ -1,5 +1,6 @@
 # DSS's Table 2, in full: `mnist` with longer training, on its whole test split. For GPUs.
 base: mnist
+harmless: false
 batch_size: 500
 
 classifier: {epochs: 10}

@@ -1,5 +1,6 @@
 # `agree-adaptive` reduced: the LeNet and shallow detectors of `mnist`, in two groups.
 base: mnist
+harmless: false
 reuse: mnist*
 detectors: [agree]
 guard: {detector: agree}

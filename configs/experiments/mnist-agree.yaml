@@ -1,5 +1,6 @@
 # `agree-cifar10` reduced: the LeNet and shallow detectors of `mnist`, under lighter attacks.
 base: mnist
+harmless: false
 reuse: mnist*
 
 detectors:

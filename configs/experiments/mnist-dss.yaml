@@ -1,5 +1,6 @@
 # DSS's Tables 1 and 3 and Figures 3 to 6, reduced: the networks and attacks of `mnist`.
 base: mnist
+harmless: false
 reuse: mnist*
 
 detectors:

@@ -1,6 +1,7 @@
 # The demo's classifier and `fusion`, beside a `fusion` that was fitted on attacks against itself.
 # `mnist-stronger` and `mnist-robust` change one other thing each, and meet the same attacks.
 base: demo
+harmless: false
 reuse: [demo, mnist-*]
 
 detectors:
@@ -17,6 +18,7 @@ suites:
   adaptive:
     images: 100
     detectors: null
+    binarization: 0
     groups:
       linf-0.2:
         eps: 0.2

@@ -33,6 +33,7 @@ detectors:
 
 # Only the guard is fitted on these: DSS's protocol fits its own heads.
 guard: {detector: fusion}
+harmless: [noise, jpeg, brightness]
 fitting:
   images: 250
   groups:
