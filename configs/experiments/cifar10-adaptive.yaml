@@ -2,7 +2,6 @@
 # reuse its work.
 base: cifar10-cpu
 reuse: cifar10-cpu
-guard: {detector: veto, images: 100}
 
 suites:
   - guard:

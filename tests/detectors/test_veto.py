@@ -156,3 +156,16 @@ def test_the_binarization_test_passes_a_strong_attack_and_fails_a_weak_one():
 
     assert found(SelectivePGD(eps=0.05, steps=30)) == found(JointPGD(eps=0.05)) == 12
     assert found(SelectivePGD(eps=0.05, steps=2, step_size=0.002)) == 0
+
+
+@pytest.mark.parametrize(
+    ("veto", "members", "expected"),
+    [(0.976, "witness", "veto"), (0.974, "witness", "fusion"), (0.976, "margin", "fusion")],
+)
+def test_a_veto_with_a_witness_wins_a_close_choice(veto, members, expected):
+    from advjury.experiment.stages.guard import chosen
+
+    detectors = {"witness": Witness(nn.Flatten()), "margin": Margin()}
+    jury = Jury(detectors, {"veto": Aggregate("veto", (members,), shares=(1.0,))})
+    figures = {"fusion": {"seen": 0.99, "unseen": 0.97}, "veto": {"seen": veto, "unseen": veto}}
+    assert chosen(figures, jury) == expected

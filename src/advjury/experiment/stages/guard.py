@@ -21,6 +21,8 @@ from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks.loading.models import ModelSpec
 from advjury.support.storage import fingerprint, read_json
 
+_CLOSE = 0.005  # about the sampling error of an AUROC on some hundred images
+
 
 @dataclass(frozen=True)
 class GuardSettings:
@@ -71,10 +73,7 @@ def make_guard(
 
     def write(stage: Stage) -> None:
         figures = {} if settings.detector else _figures(fitting, candidates, validation.means)
-        # The first of equals, which torchmetrics' float32 might otherwise tell apart.
-        name = settings.detector or max(
-            figures, key=lambda n: round(mean_known(figures[n].values()), 6)
-        )
+        name = settings.detector or chosen(figures, candidates)
         scores = fitting.natural_scores(candidates.behind(name))[name]
         with runner.console.status("guard"), candidates.behind(name).on(device) as jury:
             guard = Guard(features.classifier, jury, name, data.preprocessing, data.shape).to(
@@ -107,6 +106,22 @@ def make_guard(
     return {
         key: manifest[key] for key in ("detector", "false_alarm_rate", "measured", "candidates")
     }
+
+
+def chosen(figures: Mapping[str, Mapping[str, float]], candidates: Jury) -> str:
+    """The best by the mean of its `figures`, or else the best veto with a witness that comes close.
+
+    No attack here knows the guard, and against one that does, a witness must not be outvoted.
+    """
+    # Rounded, since torchmetrics' float32 would tell equals apart.
+    means = {name: round(mean_known(own.values()), 6) for name, own in figures.items()}
+    close = [
+        name
+        for name, rule in candidates.aggregates.items()
+        if rule.vetoes and means[name] >= max(means.values()) - _CLOSE
+        if any(candidates.detectors[own].second_classifier() for own in rule.members or ())
+    ]
+    return max(close or means, key=means.__getitem__)
 
 
 def _figures(
