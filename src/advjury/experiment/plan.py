@@ -106,7 +106,11 @@ class Plan:
         if self.mixture.groups:
             return
         own, remedy = self.fitted_once(jury), "Name a suite as `fitting`, or leave it out."
-        judged = [*self.roster.listed, *(n for e in self.evaluations for n in e.detectors or ())]
+        lent = {
+            part for name in own.detectors for part in own.members_of(name)
+        }  # for their features
+        judged = [name for name in self.roster.listed if name not in lent]
+        judged += [name for e in self.evaluations for name in e.detectors or ()]
         judged += [
             self.guard.detector or "",
             *(n for a in own.aggregates for n in own.members_of(a)),
