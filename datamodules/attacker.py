@@ -43,6 +43,8 @@ class Attacker:
             self.train_suite = load_suite(train_attacks, "train_attacks")
         self.noise = self.suite.protocol == "dss" if noise is None else noise
         self.remembered: dict[int, LogitBatch] | None = {} if remember_logits else None
+        self.largest: int | None = None
+        """Remember only so many of each image's logits, if it has more."""
         self._folders = [
             Path(f) for f in ([cache_dir] if isinstance(cache_dir, str) else cache_dir or ())
         ]
@@ -63,5 +65,6 @@ class Attacker:
         if self.remembered is None:
             return group.seeded(seed, epoch).attack(classifier, batch, self.noise)
         if index not in self.remembered:
-            self.remembered[index] = group.seeded(seed).attack(classifier, batch).without_images()
+            attacked = group.seeded(seed).attack(classifier, batch)
+            self.remembered[index] = attacked.without_images().largest(self.largest)
         return self.remembered[index]

@@ -1,6 +1,7 @@
 """Attacked images on disk, so that a new detector is evaluated without attacking again."""
 
 import itertools
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -80,11 +81,32 @@ class AttackCache:
             with suppress(FileNotFoundError, DamagedFileError):  # either way it is made again
                 stored, _ = read_tensors(folder / path)
                 device = batch.images.device
-                known[name] = Outcome(stored["images"].to(device), stored["stalled"].to(device))
+                images = stored["images"] if "images" in stored else _unpacked(stored, batch.images)
+                known[name] = Outcome(images.to(device), stored["stalled"].to(device))
 
         attacked = group.attack(self.classifier, batch, noise, known)
         for arm, (name, path) in enumerate(paths.items()):
             if name not in known:
-                fresh = {"images": attacked.variants[:, arm], "stalled": attacked.stalled[:, arm]}
+                fresh = _packed(attacked.variants[:, arm], batch.images)
+                fresh["stalled"] = attacked.stalled[:, arm]
                 write_tensors(self.folders[0] / path, fresh, {})
         return attacked
+
+
+def _packed(attacked: Tensor, clean: Tensor) -> dict[str, Tensor]:
+    """Without loss: the perturbation, whose values mostly repeat, and the bits that adding it misses."""
+    attacked, clean = attacked.cpu().contiguous(), clean.cpu().contiguous()
+    change = attacked - clean
+    missed = attacked.view(torch.uint8) ^ (clean + change).view(torch.uint8)
+    parts = {"change": change, "missed": missed}
+    packed = {name: bytearray(zlib.compress(own.numpy().data, 1)) for name, own in parts.items()}
+    return {name: torch.frombuffer(own, dtype=torch.uint8) for name, own in packed.items()}
+
+
+def _unpacked(stored: dict[str, Tensor], clean: Tensor) -> Tensor:
+    contents = (
+        bytearray(zlib.decompress(stored[name].numpy().data)) for name in ("change", "missed")
+    )
+    change, missed = (torch.frombuffer(own, dtype=torch.uint8) for own in contents)
+    near = clean.cpu().flatten() + change.view(clean.dtype)
+    return (near.view(torch.uint8) ^ missed).view(clean.dtype).view(clean.shape)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from advjury.networks.loading.weights import find_weights, load_weights
 from advjury.networks.precision import Precision
 from advjury.support.identity import identify_network
 from advjury.support.settings import plain
-from advjury.support.storage import file_hash, read_checkpoint
+from advjury.support.storage import file_hash, fingerprint, read_checkpoint
 
 _PROBES = 3
 _CHECKED_IMAGES, _CHECKED_AT_ONCE = 256, 32
@@ -37,10 +38,10 @@ class SavedClassifier:
     Args:
         checkpoint: Looked for in the data folder, then in the working folder. One that
             `ClassifierModule` wrote already knows the next three settings.
-        architecture: Such as `resnet20`, `torchvision:resnet50` or `timm:resnet18.a1_in1k`. The
-            last two kinds take their published weights if there is no checkpoint.
+        architecture: Such as `resnet20`, `torchvision:resnet50`, `timm/resnet18.a1_in1k` or
+            `microsoft/resnet-50`. The last three take their published weights if there is no checkpoint.
         mean: Of the normalisation that the network was trained with, for each channel.
-        std: Likewise. For torchvision and timm, both default to the published ones.
+        std: Likewise. For a published model, both default to the published ones.
         compile: Run attacks through `torch.compile`.
         model: Instead of `architecture`: an import path, a `.pt2` file or an `nn.Module`.
         init_args: For the class or function that the import path names.
@@ -84,6 +85,13 @@ class SavedClassifier:
         """Whether there is nothing to train."""
         return bool(self.checkpoint) or self.model is not None or is_published(self.architecture)
 
+    def is_ours(self, data: Data) -> bool:
+        """Whether `ClassifierModule` wrote its checkpoint."""
+        if not str(self.checkpoint).endswith(".ckpt"):
+            return False
+        content = read_checkpoint(self._path(data), self.allow_pickle)
+        return isinstance(content, dict) and "advjury" in content
+
     def load(self, data: Data) -> Classifier:
         """The frozen classifier, on the CPU.
 
@@ -93,7 +101,8 @@ class SavedClassifier:
         classifier = spec.classifier(network, self.compile).cpu()
         classifier.precision = self.precision
         classifier.check(data["test"][:1].floats)
-        data.label_by(classifier, spec.classes)
+        names = vars(self).get("_names", ())
+        data.label_by(classifier, spec.classes, names if len(names) == spec.classes else ())
         vars(self)["_loaded"] = data, spec
         return classifier
 
@@ -171,6 +180,11 @@ class SavedClassifier:
         """The trained network, and its spec apart from what its outputs will show."""
         if self.model is None and str(self.checkpoint).lower().endswith(".pt2"):
             return replace(self, model=self.checkpoint, checkpoint=None)._network(data)
+        if isinstance(self.model, str) and _names_a_hub(self.model):
+            named = replace(self, model=None, architecture=self.model)
+            found = named._network(data)
+            vars(self)["_names"] = vars(named).get("_names", ())
+            return found
         path = self._path(data) if self.checkpoint else None
         checkpoint: Any = read_checkpoint(path, self.allow_pickle) if path else None
         if self.model is not None:
@@ -191,13 +205,16 @@ class SavedClassifier:
             architecture = entry.architecture
             # Own weights may be for any size. Only torchvision's models insist on three channels.
             fixed = {"channels": 3} if architecture.startswith("torchvision") else {}
-            wishes = entry.wishes if path is None else fixed
+            wishes = entry.wishes if path is None or entry.config else fixed
         data.prepare_for(wishes)
         if entry is not None and mean is std is None and len(entry.mean) == data.shape[0]:
             mean, std = entry.mean, entry.std
         spec = ModelSpec(architecture, data.shape, _MARKER, mean, std)
+        if entry is not None and entry.config:
+            spec = replace(spec, config=entry.config, code=fingerprint(entry.config))
         if path is None:
             assert entry is not None
+            vars(self)["_names"] = entry.names
             return spec, entry.download()
         spec = replace(spec, classes=self._width(spec, checkpoint, path))
         network = spec.network()
@@ -244,6 +261,11 @@ class SavedClassifier:
                 f"The classifier's checkpoint '{self.checkpoint}' is not in '{folder}' or in the "
                 "working folder. Train the classifier first, or check the name and --data-dir."
             ) from None
+
+
+def _names_a_hub(model: str) -> bool:
+    """Unlike an import path or a file."""
+    return is_published(model) and not re.search(r"\.(py|pt2?|pth|ckpt)$", model.lower())
 
 
 def _shape_wishes(shape: Any) -> dict[str, Any]:

@@ -50,6 +50,11 @@ def read_source(source: Any, data_dir: Path) -> tuple[Store | None, Store]:
     return None, DatasetStore(source)
 
 
+def is_download(source: Any) -> bool:
+    """Whether this names a data set that is downloaded if it is missing."""
+    return isinstance(source, str) and source.lower().replace("-", "") in _TORCHVISION
+
+
 def _named(source: str, data_dir: Path) -> tuple[Store | None, Store]:
     name, suffix = source.lower().replace("-", ""), Path(source).suffix.lower()
     if name == "sample":

@@ -4,6 +4,7 @@ import os
 import statistics
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +14,21 @@ import torch
 
 from advjury.datamodules.folders import FolderStore, label_folders, read_class_names
 from advjury.datamodules.sources import find_file, read_source
-from advjury.datamodules.stores import Images, Predictions, Store
+from advjury.datamodules.stores import Images, Predictions, Store, predict
 from advjury.errors import DataWarning, require, unknown
 from advjury.networks import Classifier
+from advjury.networks.loading.classes import (
+    IMAGENET_CLASSES,
+    imagenet_names,
+    match_folders,
+    wordnet_id,
+)
 from advjury.support.image_files import Interpolation, Preprocessing, Resize
 from advjury.support.limits import check_limits
 
 SPLITS = ("train", "fit", "calibration", "reference", "test")
+_FEW_CALIBRATION_IMAGES = 50
+_PARTS_OF_FEW = {"train": 5, "reference": 3, "fit": 6, "calibration": 4, "test": 5}
 _USUAL_SIDE = 224
 _LARGEST_UNASKED_SIDE = 1024
 
@@ -108,6 +117,14 @@ class Data:
             for label, name in zip(store.known_labels.tolist(), store.names, strict=True)
         }
 
+    @property
+    def label_names(self) -> dict[int, str]:
+        """The model's own names of its classes, unless the user has given others; or the folders'."""
+        own, folders = dict(enumerate(vars(self).get("_model_names", ()))), self.folder_names
+        if own and self.class_names is not None:
+            return own | {label: name for label, name in folders.items() if not wordnet_id(name)}
+        return own or folders
+
     @cached_property
     def preprocessing(self) -> Preprocessing:
         """What the images go through, and what any other image must to be like them."""
@@ -148,8 +165,22 @@ class Data:
         """Take a classifier's `size`, `channels`, `crop` and `interpolation` as the defaults."""
         self._update(_wishes=wishes, _predictions={})
 
-    def label_by(self, classifier: Classifier, classes: int) -> None:
-        """Take the number of classes, and any missing labels, from a trained classifier."""
+    def leave_out(self, unneeded: set[str]) -> None:
+        """Let few images be shared out anew, without these splits, unless a size is set."""
+        self._update(_unneeded=unneeded)
+
+    @property
+    def choices(self) -> list[str]:
+        """What was chosen for the user, as sentences."""
+        said = [vars(self)["_matched"]] if "_matched" in vars(self) else []
+        if sizes := self._shared_out():
+            listed = ", ".join(f"{name} {size}" for name, size in sizes.items() if size)
+            said.append(f"There are few images, so they are split into {listed}.")
+        return said
+
+    def label_by(self, classifier: Classifier, classes: int, names: Sequence[str] = ()) -> None:
+        """Take the classes, their `names` and any missing labels from a trained classifier."""
+        self._match_folders(classifier, classes, names)
         predictions = {}
         for store in filter(None, self._stores):
             if store.known_labels is None:
@@ -165,10 +196,31 @@ class Data:
         self._update(_predictions=predictions)
         vars(self)["classes"] = classes
 
+    def _match_folders(self, classifier: Classifier, classes: int, names: Sequence[str]) -> None:
+        """Number the class folders by what their names mean to the model."""
+        folders = sorted({n for s in self._stores if isinstance(s, FolderStore) for n in s.names})
+        if names:
+            vars(self)["_model_names"] = list(names)
+        if self.class_names is not None or len(folders) < 2:
+            return
+        if not names and classes == IMAGENET_CLASSES and all(map(wordnet_id, folders)):
+            if "_matched" not in vars(self) and len(folders) < classes:
+                said = predict(classifier, self["test"][:16].floats)
+                if (said < len(folders)).double().mean() > 0.5:  # it was tuned on just these
+                    return
+            names = vars(self)["_model_names"] = imagenet_names()
+        if order := names and match_folders(folders, names):
+            label_folders([store for store in self._stores if store is not None], order)
+            first = order[folders[0]]
+            vars(self)["_matched"] = (
+                f"The {len(folders):,} class folders are matched to the model's {classes:,} classes by "
+                f"name: {folders[0]} is {first} ({names[first]}), and so on."
+            )
+
     def _check_folders(self, classes: int) -> None:
         """Sorted folders are the model's classes only if none is missing."""
         found = len(self.folder_names)
-        if self.class_names is not None or not 0 < found < classes:
+        if self.class_names is not None or "_matched" in vars(self) or not 0 < found < classes:
             return
         folders = [store for store in self._stores if isinstance(store, FolderStore)]
         every = sorted({name for store in folders for name in (*store.classes, *store.names)})
@@ -208,9 +260,13 @@ class Data:
     @cached_property
     def _splits(self) -> dict[str, Images]:
         official, other = self._stores
-        unseen = self._ordered(other)
+        unseen, few = self._ordered(other), self._shared_out()
         if official is None:
-            count = _count("held_out", self.held_out, len(unseen))
+            count = (
+                len(unseen) - few["train"]
+                if few
+                else _count("held_out", self.held_out, len(unseen))
+            )
             require(
                 count <= len(unseen), f"held_out is {count}, but there are {len(unseen)} images."
             )
@@ -218,7 +274,7 @@ class Data:
         else:
             train = self._ordered(official)
 
-        sizes = {name: _count(name, getattr(self, name), len(unseen)) for name in SPLITS[1:-1]}
+        sizes = {n: _count(n, few.get(n, getattr(self, n)), len(unseen)) for n in SPLITS[1:-1]}
         left = len(unseen) - sum(sizes.values())
         test = max(left, 1) if self.test is None else _count("test", self.test, len(unseen))
         asked = ", ".join(f"{name} {size}" for name, size in (sizes | {"test": test}).items())
@@ -232,6 +288,22 @@ class Data:
         for name, size in sizes.items():
             splits[name], unseen = unseen[:size], unseen[size:]
         return splits
+
+    def _shared_out(self) -> dict[str, int]:
+        """Each split's size where the default shares would leave too few images for a threshold."""
+        official, other = self._stores
+        unseen = other.count * (self.held_out if official is None else 1)
+        given = (f for f in fields(self) if f.name in ("held_out", *SPLITS))
+        if (
+            "_unneeded" not in vars(self)
+            or any(getattr(self, field.name) != field.default for field in given)
+            or round(unseen * self.calibration) >= _FEW_CALIBRATION_IMAGES
+        ):
+            return {}
+        unneeded = vars(self)["_unneeded"] | ({"train"} if official else set())
+        parts = {name: part * (name not in unneeded) for name, part in _PARTS_OF_FEW.items()}
+        sizes = {name: other.count * part // sum(parts.values()) for name, part in parts.items()}
+        return sizes | {"test": sizes["test"] + other.count - sum(sizes.values())}
 
     def _ordered(self, store: Store) -> Images:
         ids = torch.arange(store.count, device="cpu")

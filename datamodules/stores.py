@@ -109,6 +109,11 @@ class Images:
         return self.labels_of(None)
 
     @property
+    def given_labels(self) -> Tensor | None:
+        """`labels`, if they are known without reading an image."""
+        return None if self.store.known_labels is None else self.store.given_labels(self.ids)
+
+    @property
     def floats(self) -> Tensor:
         """`pixels` in [0, 1]."""
         return _floats(self.pixels)

@@ -55,6 +55,8 @@ class Module(LightningModule):
     """Its network does not depend on the number of classes."""
     trained_against: str | None = None
     """After `load_from_checkpoint`: the hash of the classifier, if it was trained with one."""
+    passes_per_step: ClassVar[float] = 3
+    """How much longer a training step takes than `measure`, for a run's estimate."""
     may_be_named: ClassVar[bool] = False
     """Its network is a classifier, so its section may name one as `classifier:` does."""
     curriculum: ClassVar[type | None] = None

@@ -122,6 +122,10 @@ class ShallowModule(DetectingModule):
                 f"No training attack has the loss '{loss}'. Give one `loss: [ace, kl, fr, gini]`.",
             )
 
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self.attacker.largest = next(self.network.parameters()).shape[1]
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch = self.training_batch(batch, batch_idx)
         losses = self._losses(batch)

@@ -33,6 +33,7 @@ class WitnessModule(Tuning):
 
     network: Replica
     may_be_named: ClassVar[bool] = True
+    passes_per_step = 5
 
     def __init__(
         self,

@@ -1,5 +1,6 @@
 # A first look at your own classifier and images. It trains no network.
 # Its budgets are L∞ ones for photographs, which mean the same at any image size.
+# The `large` values apply beyond 128×128 pixels, and keep a ResNet-18 within ten minutes on a CPU.
 data: {source: sample}
 batch_size: 32
 reference_images: 2000
@@ -9,23 +10,23 @@ detectors:
   agree-all:
 
 fitting:
-  images: 100
+  images: {small: 100, large: 24}
   groups:
-    linf-1: {attack: [fgsm, pgd], eps: 1/255, loss: &losses [ace, gini]}
-    linf-4: {attack: [fgsm, pgd], eps: 4/255, loss: *losses}
-    linf-16: {attack: [fgsm, pgd], eps: 16/255, loss: *losses}
-    linf-48: {attack: [fgsm, pgd], eps: 48/255, loss: *losses}
-    deepfool: deepfool
+    linf-1: {attack: [fgsm, pgd], eps: 1/255, loss: &bold {small: [ace, gini], large: ace}}
+    linf-4: {attack: [fgsm, pgd], eps: 4/255, loss: &timid {small: [ace, gini], large: gini}}
+    linf-16: {attack: [fgsm, pgd], eps: 16/255, loss: *bold}
+    linf-48: {attack: [fgsm, pgd], eps: 48/255, loss: *timid}
+    deepfool: &deepfool {attack: deepfool, candidates: {small: 9, large: 3}}
 
 suites:
   mead:
-    images: 200
+    images: {small: 200, large: 40}
     groups:
-      linf-2: {attack: [fgsm, pgd], eps: 2/255, loss: &all [ace, kl, fr, gini]}
+      linf-2: {attack: [fgsm, pgd], eps: 2/255, loss: &all {small: [ace, kl, fr, gini], large: [ace, gini]}}
       linf-8: {attack: [fgsm, pgd], eps: 8/255, loss: *all}
       linf-32: {attack: [fgsm, pgd], eps: 32/255, loss: *all}
-      deepfool: deepfool
+      deepfool: *deepfool
   adaptive:
-    images: 50
+    images: {small: 50, large: 8}
     groups:
       linf-8: {eps: 8/255, attacks: [pgd, {attack: selective, steps: 30}]}

@@ -1,11 +1,50 @@
 """Errors that a user can act on. Each message names the cause and the remedy."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+_MOST_PROBLEMS = 12
 
 
 class InputError(ValueError):
-    """Bad settings, data or files. The command line prints it without a traceback."""
+    """Bad settings, data or files. The command line prints it without a traceback.
+
+    Each of its `args` is one problem.
+    """
+
+    def __str__(self) -> str:
+        if len(self.args) < 2:
+            return super().__str__()
+        listed = [f"- {problem}" for problem in self.args[:_MOST_PROBLEMS]]
+        listed += ["- ..."] * (len(self.args) > _MOST_PROBLEMS)
+        return "\n".join([f"There are {len(self.args):,} problems.", *listed])
+
+    def within(self, where: str) -> "InputError":
+        """The same problems, each with its place."""
+        return InputError(*(f"In {where}: {own}" if where else own for own in self.args))
+
+
+class Problems:
+    """Collects the errors of checks that do not depend on one another, to report them together."""
+
+    def __init__(self) -> None:
+        self.found: list[InputError] = []
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        """A block whose `InputError` waits for `report`."""
+        try:
+            yield
+        except InputError as error:
+            self.found.append(error)
+
+    def report(self) -> None:
+        """Raise whatever was found."""
+        if len(self.found) == 1:
+            raise self.found[0]
+        if self.found:
+            raise InputError(*dict.fromkeys(own for error in self.found for own in error.args))
 
 
 class NotFittedError(InputError):

@@ -25,7 +25,7 @@ from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectiveP
 from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
 from advjury.attacks.stored import FromFile
-from advjury.errors import InputError, require, unknown
+from advjury.errors import InputError, Problems, require, unknown
 from advjury.support.imports import import_object
 from advjury.support.settings import build, merge
 from advjury.support.yaml_files import read_yaml
@@ -108,11 +108,14 @@ def _suite(
     for wanted in only or ():
         if wanted not in groups:
             raise unknown("group", wanted, groups)
-    chosen = tuple(
-        Group(group, _arms(arms, eps, penalised or {}, f"groups.{group}"), quantize)
-        for group, arms in groups.items()
-        if only is None or group in only
-    )
+    chosen, problems = list[Group](), Problems()
+    for key, arms in groups.items():
+        if only is None or key in only:
+            with problems.noted():
+                chosen.append(
+                    Group(key, _arms(arms, eps, penalised or {}, f"groups.{key}"), quantize)
+                )
+    problems.report()
     require(chosen, "A suite needs at least one group. Add one under `groups`.")
     require(images is None or images > 0, "images must be at least 1, or left out for all.")
     for group in chosen:
@@ -122,7 +125,7 @@ def _suite(
             f"{len(group.arms)}. Give each its own group.",
         )
     keep = protocol == "mead" if keep_misclassified is None else keep_misclassified
-    return Suite(name, chosen, protocol, keep, images)
+    return Suite(name, tuple(chosen), protocol, keep, images)
 
 
 def _arms(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from advjury import configs
-from advjury.cli import aggregate, detect, report
+from advjury.cli import aggregate, calibrate, detect, export, report, serve
 from advjury.errors import DataWarning, InputError, SharedError, StorageError, unknown
 from advjury.support.interrupts import PARENT_PID, Interrupted, ignore_signals
 from advjury.support.memory import keep_freed_memory
@@ -137,6 +137,9 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     for name, module, purpose in (
         ("report", report, "make a run's report again, export it, or compare runs"),
         ("detect", detect, "judge image files with a saved guard"),
+        ("calibrate", calibrate, "set a guard's threshold from your own clean images"),
+        ("export", export, "write a guard as one .pt2 or .onnx file"),
+        ("serve", serve, "answer HTTP requests with a guard"),
         ("aggregate", aggregate, "add AGREE to a table of detectors' scores"),
     ):
         own = commands.add_parser(name, help=purpose, allow_abbrev=False)

@@ -12,55 +12,33 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from advjury.cli.guards import add_guard, false_alarm_rate, loader
 from advjury.errors import InputError, require
 
 Row = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("guard", type=Path, metavar="GUARD", help="a run's guard folder")
+    add_guard(parser)
     parser.add_argument("images", type=Path, nargs="+", metavar="IMAGES", help="files and folders")
-    parser.add_argument(
-        "--model", metavar="IMPORT_PATH", help="your own model's class, or .pt2 file"
-    )
-    parser.add_argument(
-        "--member",
-        action="append",
-        default=[],
-        metavar="NAME=IMPORT_PATH",
-        help="your own detector's code",
-    )
     parser.add_argument("--format", choices=("table", "csv", "json"), default="table")
-    parser.add_argument(
-        "--false-alarm-rate", metavar="RATE", help="such as 0.01 or 1%%, in place of the saved one"
-    )
     parser.add_argument(
         "--batch-size", type=int, default=64, metavar="N", help="images read at once (default: 64)"
     )
-    parser.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
 
 
 def run(options: argparse.Namespace) -> None:
     """Print rows as they are judged. An unreadable one is rejected and named, and the exit is not 0."""
     import torch
 
-    from advjury.guard import Guard
     from advjury.support.image_files import describe_skipped, find_images
 
-    for member in options.member:
-        require("=" in member, f"--member needs NAME=IMPORT_PATH, not '{member}'.")
-    try:
-        torch.empty(0, device=options.device)
-    except (RuntimeError, AssertionError):
-        raise InputError(f"Device '{options.device}' is not available. Try cpu.") from None
+    load = loader(options, false_alarm_rate(options))
     require(options.batch_size >= 1, "--batch-size must be at least 1.")
     skipped: list[Path] = []
     paths = find_images(options.images, skipped)
     require(paths or skipped, f"There are no images in '{options.images[0]}'. Check the path.")
-    members = dict(member.split("=", 1) for member in options.member)
-    rate = _rate(options.false_alarm_rate)
-    guard = Guard.load(options.guard, options.model, members, rate, options.device)
-
+    guard = load()
     faults: list[InputError] = []
     counts: Counter[bool] = Counter()
 
@@ -84,6 +62,7 @@ def run(options: argparse.Namespace) -> None:
                 "rejected": bool(verdict.rejected[row]),
                 **({"objected": ", ".join(objected)} if len(verdict.objected) > 1 else {}),
                 "members": {name: float(own[row]) for name, own in verdict.members.items()},
+                "confidence": float(verdict.confidence[row]),
             }
 
     size, width = options.batch_size, max((len(_shown(str(path))) for path in paths), default=0)
@@ -112,14 +91,6 @@ def run(options: argparse.Namespace) -> None:
     require(not problems, " ".join(problems))
 
 
-def _rate(text: str | None) -> float | None:
-    from advjury.support.settings import parse_number
-
-    if text is None:
-        return None
-    return parse_number(text.removesuffix("%"), "--false-alarm-rate") / (100 if "%" in text else 1)
-
-
 def _shown(text: str) -> str:
     return text if text.isprintable() else ascii(text)
 
@@ -132,7 +103,8 @@ def _table(rows: Iterable[Row], width: int) -> Iterator[str]:
             )
         verdict = "REJECTED" if row["rejected"] else "accepted"
         line = f"{_shown(row['file']):<{width}}  {row['label']:>5}  {row['score']:>7.2f}  {verdict}"
-        line = f"{line}  {_shown(row.get('class', ''))}".rstrip()
+        if row.get("class"):
+            line += f"  {_shown(row['class'])} ({row['confidence']:.0%})"
         yield line + (f"  (by {_shown(row['objected'])})" if row.get("objected") else "") + "\n"
 
 
@@ -142,6 +114,7 @@ def _csv(rows: Iterable[Row]) -> Iterator[str]:
     for number, row in enumerate(rows):
         flat = row | {f"score_{name}": score for name, score in row["members"].items()}
         del flat["members"]
+        flat["confidence"] = flat.pop("confidence")
         yield csv_text([flat], header=number == 0)
 
 

@@ -13,7 +13,7 @@ from advjury.detectors.jury import Jury
 from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
 from advjury.networks import Classifier
-from advjury.support.chunks import Chunks
+from advjury.support.chunks import Chunks, pieces
 from advjury.support.runtime import check_images, full_precision
 
 _MOST_ROWS = 4096  # a head's activations for a whole suite would not fit in memory
@@ -89,7 +89,7 @@ class Detector(Fitted, Described, ABC):
     def score(self, features: Tensor) -> Tensor:
         """Float64 scores [N] from features [N, F]."""
         with full_precision(features.device):
-            return torch.cat([self.head(part) for part in features.split(_MOST_ROWS)])
+            return torch.cat([self.head(part) for part in pieces(features, _MOST_ROWS)])
 
     def calibrate(self, features: Tensor, adversarial: Tensor) -> Self:
         """Platt scaling on held-out examples, which never changes a ranking."""

@@ -21,7 +21,7 @@ from advjury.networks import Classifier
 from advjury.networks.loading.weights import load_weights
 from advjury.support.identity import identify
 from advjury.support.imports import import_object
-from advjury.support.runtime import input_gradients
+from advjury.support.runtime import input_gradients, is_traced
 from advjury.support.storage import fingerprint, read_checkpoint
 
 _SCORERS = ("decision_function", "predict_proba", "score_samples", "predict")
@@ -211,11 +211,11 @@ def _checked(output: Any, given: Tensor) -> Tensor:
             f"The detector must return a tensor or an array, not {type(output).__name__}."
         ) from None
     require(
-        scores.shape in ((len(given),), (len(given), 1)),
-        f"The detector must return one score for each of {len(given)} images, not shape "
+        scores.shape in ((given.shape[0],), (given.shape[0], 1)),
+        f"The detector must return one score for each of {given.shape[0]} images, not shape "
         f"{list(scores.shape)}. Reduce its output to [N].",
     )
-    if not scores.isfinite().all():
+    if not is_traced(scores) and not scores.isfinite().all():
         raise NonFiniteScoreError(
             "The detector returned NaN or infinity. Clamp its logarithms and divisions."
         )

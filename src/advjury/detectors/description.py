@@ -58,6 +58,10 @@ class Described:
         """The `attack`, `norm` and `eps` of those that it makes of its clean images and learns."""
         return []
 
+    def adaptation(self, labels: Tensor) -> str:
+        """What it does differently with reference images of these `labels` [N], for a run to say."""
+        return ""
+
     def second_classifier(self) -> Classifier | None:
         """One of its own that votes on the label, which attackers and reports then take into account."""
         return None

@@ -122,7 +122,7 @@ class EPS(Redrawable, Detector):
         x, draws = x.float(), self._draws(x.device)
         total = torch.zeros_like(x)
         for step in range(1, self.steps + 1):
-            t = x.new_full((len(x),), step / 1000)
+            t = x.new_full(x.shape[:1], step / 1000)
             noisy = diffuse(x, t, draws.fork("noise", step).normal(*x.shape[1:]))
             noise = self.network(noisy, TIME_LABELS * t)
             if not isinstance(noise, Tensor) or noise.shape != x.shape:

@@ -13,6 +13,7 @@ from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
 from advjury.detectors.surrogates import is_attacked
 from advjury.errors import require
+from advjury.support.chunks import pieces
 from advjury.support.runtime import with_gradient_of
 
 _INPUT_GRID = 8
@@ -81,16 +82,18 @@ class JTLA(LayeredDetector):
         self.centre = torch.cat(vectors, 1).mean(0)
         self.projection = torch.cat([F.pad(a, (0, self.dimensions - a.shape[1])) for a in axes])
         self.bank, self.bank_labels = self._embedded(vectors), labels.long().clone()
-        similarities = self.bank @ self.bank.mT
-        similarities.diagonal(dim1=1, dim2=2).fill_(-torch.inf)  # no image is its own neighbour
-        counts = self._counts(similarities, classes)
-        self.by_label.fit(counts, self.bank_labels)
-        self.by_prediction.fit(counts, vectors[-1].argmax(1))
+        neighbours = []
+        for start in range(0, len(labels), _CHUNK):  # all pairs at once would take gigabytes
+            similarities = self.bank[:, start : start + _CHUNK] @ self.bank.mT
+            similarities.diagonal(start, 1, 2).fill_(-torch.inf)  # no image is its own neighbour
+            neighbours.append(self._neighbours(similarities))
+        self.by_label.fit(torch.cat(neighbours), self.bank_labels, classes)
+        self.by_prediction.fit(torch.cat(neighbours), vectors[-1].argmax(1), classes)
 
     def extract(self, seen: Observation) -> Tensor:
         points = self._embedded(self._queries(seen))
         with torch.no_grad():
-            parts = zip(points.split(_CHUNK, 1), seen.logits.split(_CHUNK), strict=True)
+            parts = zip(pieces(points, _CHUNK, 1), pieces(seen.logits, _CHUNK), strict=True)
             features = torch.cat([self._test(*part) for part in parts])
         if not is_attacked(seen.images):
             return features
@@ -105,7 +108,7 @@ class JTLA(LayeredDetector):
         return torch.cat([2 * fused, fused, fused, layers.repeat_interleave(2, 1)], 1)
 
     def _test(self, points: Tensor, logits: Tensor) -> Tensor:
-        counts = self._counts(points @ self.bank.mT, logits.shape[1])
+        counts = _counts(self._neighbours(points @ self.bank.mT), logits.shape[1])
         classes = torch.arange(logits.shape[1], device=logits.device)
         predicted = (logits.argmax(1, keepdim=True) == classes)[..., None]
         own = (self._fused(self.by_prediction(counts)) * predicted).sum(1)
@@ -136,12 +139,20 @@ class JTLA(LayeredDetector):
         parts = zip(vectors, self.centre.split(widths), self.projection.split(widths), strict=True)
         return F.normalize(torch.stack([(z - centre) @ axes for z, centre, axes in parts]), dim=2)
 
-    def _counts(self, similarities: Tensor, classes: int) -> Tensor:
-        """The neighbours' label counts [N, L, classes] from similarities [L, N, references]."""
+    def _neighbours(self, similarities: Tensor) -> Tensor:
+        """Their labels [N, L, k], from similarities [L, N, references]."""
         k = self.neighbours or math.ceil(len(self.bank_labels) ** 0.4)
-        labels = self.bank_labels[similarities.topk(k).indices].transpose(0, 1)
-        counts = similarities.new_zeros(*labels.shape[:2], classes)
-        return counts.scatter_add(2, labels, similarities.new_ones(labels.shape))
+        return self.bank_labels[similarities.topk(k).indices].transpose(0, 1)
+
+
+def _counts(neighbours: Tensor, classes: int) -> Tensor:
+    """Float64 [N, L, classes], from labels [N, L, k]."""
+    ones = torch.ones_like(neighbours, dtype=torch.float64)
+    return ones.new_zeros(*neighbours.shape[:2], classes).scatter_add(2, neighbours, ones)
+
+
+def _observed(counts: Tensor) -> Tensor:
+    return torch.xlogy(counts, counts / counts.sum(2, keepdim=True)).sum(2)
 
 
 class _MultinomialTest(Fitted):
@@ -158,17 +169,22 @@ class _MultinomialTest(Fitted):
         super().__init__()
         self.declare("groups", "log_rates", "statistics")
 
-    def fit(self, counts: Tensor, groups: Tensor) -> None:
-        """From the references' counts [references, L, classes] and groups [references]."""
-        own = torch.eye(counts.shape[2], dtype=counts.dtype, device=counts.device)
-        totals = torch.einsum("rg,rlc->lgc", own[groups], counts) + 0.1 / len(own) + 0.9 * own
+    def fit(self, neighbours: Tensor, groups: Tensor, classes: int) -> None:
+        """From the references' neighbours' labels [references, L, k] and groups [references]."""
+        own = torch.eye(classes, dtype=torch.float64, device=groups.device)
+        cells = (groups[:, None, None] * classes + neighbours).unbind(1)
+        totals = torch.stack([layer.flatten().bincount(minlength=classes**2) for layer in cells])
+        totals = totals.view(-1, classes, classes) + (0.1 / classes + 0.9 * own)
         self.groups, self.log_rates = groups.clone(), (totals / totals.sum(2, keepdim=True)).log()
-        self.statistics = self.statistic(counts).take_along_dim(groups[:, None, None], 1)[:, 0]
+        statistics = []
+        for labels, group in zip(neighbours.split(_CHUNK), groups.split(_CHUNK), strict=True):
+            counts, expected = _counts(labels, classes), self.log_rates[:, group].transpose(0, 1)
+            statistics.append(_observed(counts) - (counts * expected).sum(2))
+        self.statistics = torch.cat(statistics)
 
     def statistic(self, counts: Tensor) -> Tensor:
         """T [N, groups, L]."""
-        observed = torch.xlogy(counts, counts / counts.sum(2, keepdim=True)).sum(2)
-        return observed[:, None] - torch.einsum("nlc,lgc->ngl", counts, self.log_rates)
+        return _observed(counts)[:, None] - torch.einsum("nlc,lgc->ngl", counts, self.log_rates)
 
     def forward(self, counts: Tensor) -> Tensor:
         """P-values [N, groups, tests]: first the single layers, then their pairs."""
@@ -176,5 +192,7 @@ class _MultinomialTest(Fitted):
         beyond = self.statistics >= self.statistic(counts)[:, self.groups] - _TIE
         first, second = torch.triu_indices(layers, layers, 1, device=counts.device)
         beyond = torch.cat([beyond, beyond[..., first] & beyond[..., second]], 2)
-        members = (torch.arange(classes, device=counts.device)[:, None] == self.groups).float()
-        return ((members @ beyond.float()).double() + 1) / (members.sum(1, keepdim=True) + 1)
+        places = self.groups[:, None].expand(beyond.shape)
+        tally = beyond.new_zeros(beyond.shape[0], classes, beyond.shape[2], dtype=torch.float32)
+        sizes = (torch.arange(classes, device=counts.device)[:, None] == self.groups).sum(1, True)
+        return (tally.scatter_add(1, places, beyond.float()).double() + 1) / (sizes + 1)

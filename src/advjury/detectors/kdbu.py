@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from advjury.detectors.heads import Logistic
-from advjury.detectors.layered import LayeredDetector
+from advjury.detectors.layered import LayeredDetector, is_sparse
 from advjury.detectors.numerics import evenly_spaced, finite_log, squared_distances
 from advjury.detectors.observation import Observation
 from advjury.detectors.redrawing import Redrawable
@@ -39,6 +39,7 @@ class KDBU(Redrawable, LayeredDetector):
     head_settings = ("c",)
     reference_split = "train"
     automatic_layers = 1
+    models_classes = True
 
     bank: Tensor
     bank_labels: Tensor
@@ -68,6 +69,7 @@ class KDBU(Redrawable, LayeredDetector):
 
     def prepare(self, rows: Mapping[str, Tensor], labels: Tensor) -> None:
         z = torch.cat(self._references(rows, least=2), 1)
+        labels = torch.full_like(labels, -1) if is_sparse(labels) else labels
         self.bank, self.bank_labels = z.float(), labels.clone()
         self.readout = torch.linalg.pinv(z - z.mean(0), rtol=1e-5) @ rows["logits"].double()
         self.bandwidth = z.new_tensor([self.given_bandwidth or _likeliest_bandwidth(z, labels)])

@@ -16,6 +16,14 @@ from advjury.networks.layers import USUAL, check_layers, find_layers, layouts, p
 REFERENCE_FIRST = "Call `fit_reference(classifier, x, y)` first, or load a fitted state."
 
 
+_IMAGES_PER_CLASS = 3
+
+
+def is_sparse(labels: Tensor) -> bool:
+    """Whether too few of `labels` [N] are alike to show how a class varies."""
+    return len(labels) < _IMAGES_PER_CLASS * len(labels.unique())
+
+
 class LayeredDetector(Detector):
     """Compares an image's pooled hidden layers with those of clean images.
 
@@ -25,6 +33,8 @@ class LayeredDetector(Detector):
     """
 
     automatic_layers: ClassVar[int] = 5
+    models_classes: ClassVar[bool] = False
+    """It has a density for each class, unless their labels are sparse."""
     added_state = (*Detector.added_state, "by_layout")
 
     widths: Tensor
@@ -49,6 +59,13 @@ class LayeredDetector(Detector):
 
     def reference(self, seen: Observation, labels: Tensor) -> dict[str, Tensor]:
         return {f"layer{index}": vector for index, vector in enumerate(self._vectors(seen))}
+
+    def adaptation(self, labels: Tensor) -> str:
+        if not self.models_classes or not is_sparse(labels):
+            return ""
+        return (
+            f"has fewer than {_IMAGES_PER_CLASS} images for each class, and takes them all as one."
+        )
 
     def _vectors(self, seen: Observation, by_layout: bool = True) -> list[Tensor]:
         """One [N, width] for each layer."""

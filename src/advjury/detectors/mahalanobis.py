@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advjury.detectors.heads import Logistic
-from advjury.detectors.layered import LayeredDetector
+from advjury.detectors.layered import LayeredDetector, is_sparse
 from advjury.detectors.numerics import finite_log, squared_distances
 from advjury.detectors.observation import Observation
 from advjury.errors import require
@@ -20,7 +20,8 @@ class Mahalanobis(LayeredDetector):
 
     z is the layer's spatial mean, and P the pseudo-inverse of the pooled within-class covariance
     of the training images. The features are log D [N, layers], where the paper takes −D. The
-    paper tunes the input step for each attack; here it is a setting, and off by default.
+    paper tunes the input step for each attack; here it is a setting, and off by default. With fewer
+    images than a layer is wide, the directions that they do not span get their least variance.
 
     Args:
         layers: Names of the classifier's submodules; five are found by default.
@@ -31,6 +32,7 @@ class Mahalanobis(LayeredDetector):
 
     head_settings = ("c",)
     reference_split = "train"
+    models_classes = True
 
     whitening: Tensor
     """Each layer's matrix W [width, width] with WWᵀ = P, flattened and joined."""
@@ -46,12 +48,15 @@ class Mahalanobis(LayeredDetector):
         self.declare("whitening", "centres")
 
     def prepare(self, rows: Mapping[str, Tensor], labels: Tensor) -> None:
+        labels = torch.zeros_like(labels) if is_sparse(labels) else labels
         present, groups = labels.unique(return_inverse=True)
         whitening, centres = [], []
         for z in self._references(rows, least=len(present) + 1):
             means = torch.stack([z[labels == label].mean(0) for label in present])
             residuals = z - means[groups]
             variances, axes = torch.linalg.eigh(residuals.T @ residuals / len(z))
+            if len(z) - len(present) < z.shape[1]:
+                variances = _filled(variances, len(z) - len(present))
             alive = variances > _NULL_VARIANCE * variances[-1].clamp(min=0)
             matrix = axes * torch.where(alive, variances.rsqrt(), 0.0)
             whitening.append(matrix.flatten())
@@ -83,3 +88,10 @@ class Mahalanobis(LayeredDetector):
             self._queries(Observation(seen.classifier, images))[layer]
             for layer, images in enumerate(moved)
         ]
+
+
+def _filled(variances: Tensor, rank: int) -> Tensor:
+    """Rising `variances`, of which the last `rank` were measured. New images vary in the rest too."""
+    measured = variances[-rank:]
+    measured = measured[measured > _NULL_VARIANCE * measured[-1]]
+    return variances.clamp(min=measured[0]) if len(measured) else variances

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,14 +11,38 @@ from advjury.detectors.description import TrainedNetwork
 from advjury.detectors.observation import Observation
 from advjury.networks import Classifier
 
+MOST_LOGITS = 100
+
 
 def shallow_network(classes: int, width: int = 256) -> nn.Module:
-    """Raw, unsorted logits [..., classes] → log-odds [...]. It starts at probability one half."""
+    """Raw, unsorted logits [..., classes] → log-odds [...]. It starts at probability one half.
+
+    Of more than 100 classes it reads the 100 largest logits, in order. The paper has ten.
+    """
     last = nn.Linear(width, 1)
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
-    hidden = [nn.Linear(classes, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()]
+    hidden = [
+        _FirstLayer(min(classes, MOST_LOGITS), width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        nn.ReLU(),
+    ]
     return nn.Sequential(*hidden, last, nn.Flatten(-2))
+
+
+class _FirstLayer(nn.Linear):
+    def forward(self, logits: Tensor) -> Tensor:
+        if self.in_features == MOST_LOGITS < logits.shape[-1]:
+            logits = logits.topk(MOST_LOGITS).values
+        return super().forward(logits)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        stored = state.get(f"{prefix}weight", self.weight)
+        if self.in_features == MOST_LOGITS < stored.shape[1]:  # format 1 read them all
+            self.in_features = stored.shape[1]
+            self.weight.data = self.weight.new_zeros(self.out_features, self.in_features)
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class Shallow(Detector):
@@ -38,7 +63,10 @@ class Shallow(Detector):
     def blank_network(
         cls, sizes: Sequence[int], classifier: Classifier, state: Mapping[str, Tensor]
     ) -> nn.Module:
-        return shallow_network(*sizes)
+        network = shallow_network(*sizes)
+        own = {k.removeprefix("network."): v for k, v in state.items() if k == "network.0.weight"}
+        network.load_state_dict(own, strict=False)  # which gives it the stored width
+        return network
 
     def extract(self, seen: Observation) -> Tensor:
         return self.network(seen.logits.float())[:, None]

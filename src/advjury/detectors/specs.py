@@ -51,6 +51,10 @@ class Spec:
         return None if "network" in self.arguments else self.cls.trained_network
 
     @property
+    def reference_split(self) -> str | None:
+        return (self.settings["detector"] if self.kind == OWN else self.cls).reference_split
+
+    @property
     def uses_own_code(self) -> bool:
         return self.kind == OWN or self.cls.wraps_code or "network" in self.settings
 

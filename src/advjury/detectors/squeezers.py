@@ -5,6 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
+from advjury.support.chunks import pieces
+
 # Linear RGB to CIE XYZ, with each row divided by the D65 white point.
 _TO_XYZ = (
     (0.433953, 0.376219, 0.189828),
@@ -37,9 +39,9 @@ def non_local_means(x: Tensor, window: int, patch: int, strength: float) -> Tens
 
     `strength` is in 8-bit levels. Colour is filtered in CIELAB, lightness apart from the other two.
     """
-    count = max(1, _CACHED_PIXELS // x.shape[2:].numel()) if x.is_cpu else max(1, len(x))
+    count = max(1, _CACHED_PIXELS // x.shape[2:].numel()) if x.is_cpu else max(1, x.shape[0])
     filtered = []
-    for images in x.split(count):
+    for images in pieces(x, count):
         planes = images.float().permute(1, 2, 3, 0)  # with the batch last, shifts stay contiguous
         if len(planes) == 3:
             groups = (_to_lab(planes) / strength).split([1, 2])

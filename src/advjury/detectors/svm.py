@@ -6,6 +6,7 @@ from torch import Tensor
 from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples
 from advjury.detectors.numerics import evenly_spaced
 from advjury.errors import require
+from advjury.support.chunks import pieces
 
 _MOST_PER_CLASS = 2000  # fitting time grows with the square
 _CHUNK = 4096
@@ -57,6 +58,6 @@ class SVM(Head):
 
     def _decision(self, x: Tensor) -> Tensor:
         """[N, 1], without the intercept, which Platt scaling absorbs."""
-        parts = ((x - self.centre) * (self.gamma / self.radius)).split(_CHUNK)
+        parts = pieces((x - self.centre) * (self.gamma / self.radius), _CHUNK)
         values = [(part @ self.support.T).tanh() @ self.coefficients for part in parts]
         return torch.cat(values)[:, None]

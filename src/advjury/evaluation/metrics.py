@@ -91,7 +91,7 @@ def threshold_at(natural_scores: Tensor, rate: float) -> float:
     return float(natural_scores.sort().values[conformal_rank(len(natural_scores), rate) - 1])
 
 
-def conformal_rank(count: int, rate: float) -> int:
+def conformal_rank(count: int, rate: float, remedy: str = "enlarge data.calibration") -> int:
     """Which of `count` natural scores, in rising order, is the threshold: ⌈(n + 1)(1 − rate)⌉.
 
     A new natural image from the same distribution exceeds it with probability at most `rate`.
@@ -104,7 +104,7 @@ def conformal_rank(count: int, rate: float) -> int:
     if rank > count:
         raise InputError(
             f"A false-alarm rate of {rate:g} needs {math.ceil(1 / rate) - 1} or more calibration "
-            f"images, and there are {count}. Raise the rate, or enlarge data.calibration."
+            f"images, and there are {count}. Raise the rate, or {remedy}."
         )
     return rank
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -11,12 +12,13 @@ from advjury import configs
 from advjury.attacks import Suite, load_suite
 from advjury.datamodules import Data
 from advjury.detectors import Detector
-from advjury.errors import InputError, require, unknown
+from advjury.errors import InputError, Problems, require, unknown
 from advjury.reports.study import Study
 from advjury.support.settings import build, merge
 from advjury.support.yaml_files import parse_yaml, read_yaml
 
 _SINGLY = "one_at_a_time"
+_SHORT = {"data": "source", "classifier": "architecture"}
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,19 @@ class Evaluation:
             raise unknown("group", self.transfer_from, groups)
 
 
+def sound_part(settings: Mapping[str, Any], problems: Problems) -> tuple[Experiment, set[str]]:
+    """The experiment without those of its keys that have `problems`, and those keys."""
+    with problems.noted():
+        return build(Experiment, settings, ""), set()
+    needed: dict[str, Any] = {"detectors": None, "suites": False}
+    sound = {}
+    for key, value in settings.items():
+        with suppress(InputError):
+            build(Experiment, needed | {key: value}, "")
+            sound[key] = value
+    return build(Experiment, needed | sound, ""), (settings.keys() | needed) - sound.keys()
+
+
 def read_experiment(
     source: str, overlays: Iterable[str] = (), assignments: Iterable[str] = ()
 ) -> dict[str, Any]:
@@ -87,36 +102,61 @@ def changed(
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         require(equals and key, f"--set needs KEY=VALUE, as in classifier.epochs=3, not '{key}'.")
-        settings = assigned(settings, key.strip(), parse_yaml(text, f"The value of {key}"))
+        key, value = key.strip(), parse_yaml(text, f"The value of {key}")
+        if key in _SHORT and isinstance(value, str):
+            key = f"{key}.{_SHORT[key]}"
+        settings = assigned(settings, key, value)
     return settings
 
 
 def evaluations(section: Any) -> list[Evaluation]:
     """The `suites` section. A name alone, or one without `base` or `groups`, is a bundled suite."""
-    own = [f.name for f in dataclasses.fields(Evaluation) if f.name != "suite"]
-    found: list[Evaluation] = []
-    if section is False:
-        return found
-    for name, entry in named_entries(section, "suites").items():
-        where = f"suites.{name}"
-        entry = {"base": entry} if isinstance(entry, str) else dict(entry)
-        options = {key: entry.pop(key) for key in own if key in entry}
-        singly = entry.pop(_SINGLY, False)
-        require(isinstance(singly, bool), f"{where}.{_SINGLY} must be true or false.")
-        if "base" in entry or "groups" in entry:
-            entry.setdefault("name", name)
-        else:
-            entry["base"] = name
-        for key in entry:
-            close = difflib.get_close_matches(key, [*own, _SINGLY], n=1, cutoff=0.8)
-            require(not close, f"In {where}: {unknown('key', key, close)}")
-        suite = load_suite(entry, where)
-        found.append(build(Evaluation, options, where, suite=_singly(suite) if singly else suite))
+    found, problems = list[Evaluation](), Problems()
+    for name, entry in ({} if section is False else named_entries(section, "suites")).items():
+        with problems.noted():
+            found.append(_evaluation(name, entry))
+    problems.report()
     names = [evaluation.suite.name for evaluation in found]
     require(
         len(set(names)) == len(names), f"Two suites share a name ({names}). Give each a `name`."
     )
     return found
+
+
+def _evaluation(name: str, given: Any) -> Evaluation:
+    own = [f.name for f in dataclasses.fields(Evaluation) if f.name != "suite"]
+    where, entry = f"suites.{name}", {"base": given} if isinstance(given, str) else dict(given)
+    options = {key: entry.pop(key) for key in own if key in entry}
+    singly = entry.pop(_SINGLY, False)
+    require(isinstance(singly, bool), f"{where}.{_SINGLY} must be true or false.")
+    if "base" in entry or "groups" in entry:
+        entry.setdefault("name", name)
+    else:
+        entry["base"] = name
+    for key in entry:
+        close = difflib.get_close_matches(key, [*own, _SINGLY], n=1, cutoff=0.8)
+        require(not close, f"In {where}: {unknown('key', key, close)}")
+    suite = load_suite(entry, where)
+    return build(Evaluation, options, where, suite=_singly(suite) if singly else suite)
+
+
+def by_size(section: Any, size: str) -> Any:
+    """`section`, where each `{small: ..., large: ...}` has become its value for this `size`."""
+    if isinstance(section, list):
+        return [by_size(item, size) for item in section]
+    if not isinstance(section, Mapping):
+        return section
+    if section.keys() == {"small", "large"} and not any(
+        isinstance(v, Mapping) for v in section.values()
+    ):
+        return section[size]
+    # Groups may have these names too.
+    return {
+        key: {n: by_size(own, size) for n, own in value.items()}
+        if key == "groups" and isinstance(value, Mapping)
+        else by_size(value, size)
+        for key, value in section.items()
+    }
 
 
 def _singly(suite: Suite) -> Suite:
@@ -169,7 +209,7 @@ def with_bases(
     def read(name: Any) -> dict[str, Any]:
         return _layered(configs.locate(str(name), "experiments", beside=beside), children)
 
-    settings = dict(given)
+    settings = _spelt_out(given)
     for section in ("detectors", "suites"):
         if isinstance(settings.get(section), str):
             settings[section] = [settings[section]]
@@ -202,7 +242,13 @@ def _published(lenders: Mapping[str, Any], suites: Any) -> dict[str, Any]:
 def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Under `detectors` and `suites`, a mapping adds to the base's entries and a list replaces them."""
     named = {key: _as_mapping(base[key]) for key in ("detectors", "suites") if key in base}
-    return merge(base | named, changes)
+    return merge(base | named, _spelt_out(changes))
+
+
+def _spelt_out(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`data` and `classifier` may be just a source and a name."""
+    short = (key for key in _SHORT if isinstance(settings.get(key), str | Path))
+    return {**settings, **{key: {_SHORT[key]: str(settings[key])} for key in short}}
 
 
 def assigned(settings: Any, key: str, value: Any) -> dict[str, Any]:

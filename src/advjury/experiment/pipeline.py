@@ -3,15 +3,18 @@
 from pathlib import Path
 
 from advjury.evaluation.results import Row
+from advjury.experiment.estimate import estimate
 from advjury.experiment.plan import Plan
 from advjury.experiment.runner import running
 from advjury.experiment.stages.aim import against_the_guard, aim
+from advjury.experiment.stages.costs import Pace
 from advjury.experiment.stages.evaluate import announce, evaluate
 from advjury.experiment.stages.features import Features
 from advjury.experiment.stages.fit import Fitting
 from advjury.experiment.stages.guard import make_guard
 from advjury.experiment.stages.score import Scoring
 from advjury.experiment.stages.sections import trained_classifier
+from advjury.support import ranks
 
 
 class Pipeline(Plan):
@@ -23,13 +26,19 @@ class Pipeline(Plan):
         with running(out, self.trainer, logger, settings, experiment.checkpoint_seconds) as runner:
             runner.folder.reuse(experiment.reuse or [])
 
+            for choice in self.choices:
+                runner.console.print(choice)
             classifier = trained_classifier(runner, self.classifier, self.planned_passes)
+            features = Features(runner, experiment, classifier)
+            pace = Pace(classifier, self.untrained, features.sample())
+            if ranks.rank() == 0 and not (out / "guard").is_dir():
+                runner.console.print(estimate(self, pace, ranks.world_size()))
+
             trained = {name: own.run(runner, classifier) for name, own in self.trainings.items()}
             jury = self.roster.assemble(
                 {n: own.module.network for n, own in self.trainings.items()}
             )
 
-            features = Features(runner, experiment, classifier)
             for name in jury.members:
                 features.prepare(jury.subset([name]), self.roster.entries[name], trained)
 
@@ -49,7 +58,9 @@ class Pipeline(Plan):
                 aimed, rate = aim(evaluation, own, fitting), self.guard.false_alarm_rate
                 suites.append(Scoring(aimed, own, fitting, self.trainings, rate))
             rows = (
-                evaluate(suites, self.name, guard, settings) if suites else announce(runner, guard)
+                evaluate(suites, pace, self.name, guard, settings)
+                if suites
+                else announce(runner, guard)
             )
 
             classifier.cpu()  # which frees its fast copy and its graphs

@@ -11,11 +11,13 @@ from torch import Tensor
 from advjury.attacks import Group, Suite, load_suite
 from advjury.callbacks.writers import describe_arms
 from advjury.datamodules.examining import check_overlap
+from advjury.datamodules.sources import is_download
+from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
-from advjury.errors import InputError, first_line, require, unknown
+from advjury.errors import InputError, Problems, first_line, require, unknown
 from advjury.evaluation.metrics import conformal_rank
 from advjury.evaluation.protocols import family
-from advjury.experiment.config import Evaluation, Experiment, evaluations
+from advjury.experiment.config import Evaluation, by_size, evaluations, sound_part
 from advjury.experiment.roster import Roster
 from advjury.experiment.stages.aim import adaptive_arms, against_each
 from advjury.experiment.stages.fit import MOST_NATURALS
@@ -28,32 +30,86 @@ from advjury.networks.habits import NO_GRADIENT
 from advjury.support.limits import check_limit
 from advjury.support.settings import build, plain
 
+_MOST_SMALL_PIXELS = 128 * 128
+
 
 class Plan:
     """An experiment's settings as objects, with every name, file and combination checked."""
 
     def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
-        self.name = name
-        self.experiment = experiment = build(Experiment, settings, "")
-        self.trainer = read_trainer(experiment.trainer)
-        self.hardware = self.trainer.hardware
-        self.roster = Roster(experiment.detectors)
-        self.evaluations = [
-            replace(e, suite=against_each(e.suite, e.detectors or self.roster.listed))
-            for e in evaluations(experiment.suites)
-        ]
-        self.mixture = Suite("none", ())
-        if experiment.fitting is not False:
-            self.mixture = load_suite(experiment.fitting, "fitting")
-        self.harmless = read_harmless(experiment.harmless)
-        self.guard = build(GuardSettings, experiment.guard, "guard")
-        self.classifier = ClassifierSection(experiment)
-        self.trainings = trainings(experiment, self.roster)
-        """By section: those that the detectors need."""
-        for training in self.trainings.values():
-            self.trainer.check(training.module)
-        self._check_names()
+        self.name, problems = name, Problems()
+        self.experiment, faulty = sound_part(settings, problems)
+        experiment = self.experiment
+        self.choices: list[str] = []
+        """What the run chose to suit the model and the images, to tell the user."""
+        with problems.noted():
+            self.trainer = read_trainer(experiment.trainer)
+            self.hardware = self.trainer.hardware
+        with problems.noted():
+            self.harmless = read_harmless(experiment.harmless)
+        with problems.noted():
+            self.guard = build(GuardSettings, experiment.guard, "guard")
+        with problems.noted():
+            if not faulty & {"detectors"}:
+                self.roster = Roster(experiment.detectors)
+                self.trainings = trainings(experiment, self.roster)
+                """By section: those that the detectors need."""
+        self._read_suites("small", problems)
+        if self._has("roster", "guard", "mixture", "evaluations"):
+            self._check_names(problems)
+        with problems.noted():
+            self.classifier = ClassifierSection(experiment)
+            # Nothing is downloaded for a run that cannot start.
+            ready = not problems.found or not (
+                self.classifier.trains or is_download(experiment.data.source)
+            )
+            if ready and not faulty & {"data", "classifier"}:
+                self._meet_the_data(problems)
+        for training in self.trainings.values() if self._has("trainings", "trainer") else ():
+            with problems.noted():
+                self.trainer.check(training.module)
+        problems.report()
         self._rehearse()
+
+    def _has(self, *parts: str) -> bool:
+        """Whether these were read without a problem."""
+        return all(hasattr(self, part) for part in parts)
+
+    def _read_suites(self, size: str, problems: Problems) -> None:
+        experiment, listed = self.experiment, self.roster.listed if self._has("roster") else []
+        with problems.noted():
+            self.evaluations = [
+                replace(e, suite=against_each(e.suite, e.detectors or listed))
+                for e in evaluations(by_size(experiment.suites, size))
+            ]
+        with problems.noted():
+            fitting = by_size(experiment.fitting, size)
+            self.mixture = Suite("none", ()) if fitting is False else load_suite(fitting, "fitting")
+
+    def _meet_the_data(self, problems: Problems) -> None:
+        """Load the classifier, and suit the splits and the suites to the images."""
+        experiment, data = self.experiment, self.experiment.data
+        needed = {"train", "reference"}
+        if self._has("trainings"):
+            splits = {entry.spec.reference_split for entry in self.roster.entries.values()}
+            needed = (needed & splits) | ({"train"} if self.trainings else set())
+        # What advjury has trained has met the default `train` split, which must then stay as it is.
+        own = (t.checkpoint for t in self.trainings.values()) if self._has("trainings") else ()
+        if not (self.classifier.trains or self.classifier.saved.is_ours(data) or any(own)):
+            data.leave_out({"train", "reference"} - needed)
+        self.classifier.first  # noqa: B018
+        self.choices += data.choices
+        if self._has("guard"):
+            with problems.noted():
+                count = min(len(data["calibration"]), MOST_NATURALS)
+                conformal_rank(count, self.guard.false_alarm_rate)
+        sections = [experiment.fitting, experiment.suites]
+        if (
+            math.prod(data.shape[1:]) > _MOST_SMALL_PIXELS
+            and by_size(sections, "large") != sections
+        ):
+            self._read_suites("large", problems)
+            self.choices.append("The images are large, so the suites take their `large` values.")
 
     @property
     def planned_passes(self) -> float:
@@ -132,18 +188,21 @@ class Plan:
             )
             self.guard = replace(self.guard, detector=outer[0])
 
-    def _check_names(self) -> None:
+    def _check_names(self, problems: Problems) -> None:
         groups = [group.name for group in self.mixture.groups]
         for name, entry in self.roster.entries.items():
             for group in set(entry.fit_on or ()) - set(groups):
-                raise InputError(f"In detectors.{name}.fit_on: {unknown('group', group, groups)}")
+                problems.found.append(
+                    unknown("group", group, groups).within(f"detectors.{name}.fit_on")
+                )
         for evaluation in (e for e in self.evaluations if e.leave_families_out):
-            self._check_leaving_out(evaluation)
+            with problems.noted():
+                self._check_leaving_out(evaluation)
         named = {f"suites.{e.suite.name}": e.detectors or [] for e in self.evaluations}
         named["guard"] = [self.guard.detector] if self.guard.detector else []
         for where, names in named.items():
             for name in set(names) - set(self.roster.names):
-                raise InputError(f"In {where}: {unknown('detector', name, self.roster.names)}")
+                problems.found.append(unknown("detector", name, self.roster.names).within(where))
 
     def _check_leaving_out(self, evaluation: Evaluation) -> None:
         def families(groups: Iterable[Group]) -> set[str]:
@@ -161,31 +220,25 @@ class Plan:
     def _rehearse(self) -> None:
         """Put untrained networks together as the trained ones will be, to meet any error now."""
         data, given, classifier = self.experiment.data, self.classifier.given, self.classifier.first
-        conformal_rank(min(len(data["calibration"]), MOST_NATURALS), self.guard.false_alarm_rate)
         networks = {name: own.untrained(classifier) for name, own in self.trainings.items()}
-        jury = self.roster.assemble(networks)
-        self._check_adaptive(jury)
-        self._check_without_attacks(jury)
-
+        self.untrained = jury = self.roster.assemble(networks)
+        x, problems = data["calibration"].batch(slice(2)).images, Problems()
+        with problems.noted():
+            self._check_adaptive(jury)
+        with problems.noted():
+            self._check_without_attacks(jury)
+        with problems.noted():
+            self._check_work(classifier.cpu(), x)
         needed = {"fit", "test"} | ({"train"} if networks or given is None else set())
-        x = data["calibration"].batch(slice(2)).images
-        self._check_work(classifier.cpu(), x)
-        with torch.no_grad():
-            classifier(x)
-            for name, detector in jury.members.items():
-                try:
-                    classifier.with_hidden(x, detector.hidden_layers(classifier, x))
-                    if detector.reference_split is None:
-                        detector.features(classifier, x)
-                    else:
-                        needed.add(detector.reference_split)
-                except InputError as error:
-                    raise InputError(f"In detectors.{name}: {error}") from None
-                except (RuntimeError, TypeError, ValueError, IndexError) as error:
-                    raise InputError(
-                        f"detectors.{name} fails on images {list(x.shape)}: {first_line(error)}. "
-                        "Check its code and its `input`."
-                    ) from error
+        for name, detector in jury.members.items():
+            with problems.noted():
+                _try_out(name, detector, classifier, x)
+                if split := detector.reference_split:
+                    needed.add(split)
+                    labels = data[split][: self.experiment.reference_images].given_labels
+                    if labels is not None and (change := detector.adaptation(labels)):
+                        self.choices.append(f"{name} {change}")
+        problems.report()
         check_overlap(data, {"calibration", *needed})
         for own in (self.fitted_once(jury), *(self.jury_of(e, jury) for e in self.evaluations)):
             for name, aggregate in own.aggregates.items():
@@ -225,6 +278,21 @@ class Plan:
             home = next((own for own in suites if name in own.aggregates), candidates)
             candidates.aggregates[name] = replace(rule, members=tuple(home.members_of(name)))
         return candidates
+
+
+@torch.no_grad()
+def _try_out(name: str, detector: Detector, classifier: Classifier, x: Tensor) -> None:
+    try:
+        classifier.with_hidden(x, detector.hidden_layers(classifier, x))
+        if detector.reference_split is None:
+            detector.features(classifier, x)
+    except InputError as error:
+        raise error.within(f"detectors.{name}") from None
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        raise InputError(
+            f"detectors.{name} fails on images {list(x.shape)}: {first_line(error)}. "
+            "Check its code and its `input`."
+        ) from error
 
 
 def _outline(evaluation: Evaluation) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class Repeats:
                     pipeline.evaluations, "There is nothing to compare without `suites`. Add one."
                 )
             except InputError as error:
-                raise InputError(f"In the repeat {run}: {error}") from None
+                raise error.within(f"the repeat {run}") from None
         self.trainer, self.hardware = pipeline.trainer, pipeline.hardware
 
     def run(self, out: Path, logger: str = "csv") -> list[Row]:

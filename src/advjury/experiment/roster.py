@@ -11,7 +11,7 @@ from advjury.detectors import Detector
 from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.registry import AGGREGATES, CLASSES, PRESETS, VETO_MEMBERS, VETO_SHARES
 from advjury.detectors.specs import OWN, Spec, is_detector_class
-from advjury.errors import InputError, require, unknown
+from advjury.errors import InputError, Problems, require, unknown
 from advjury.experiment.config import named_entries
 from advjury.experiment.hardening import Hardening
 from advjury.support.imports import import_object
@@ -54,8 +54,11 @@ class Roster:
         self.aggregates: dict[str, Aggregate] = {}
         self._given = named_entries(section, "detectors")
         self._removed = [k for k in section if isinstance(section, Mapping) and section[k] is False]
+        problems = Problems()
         for name in self._given:
-            self._add(name)
+            with problems.noted():
+                self._add(name)
+        problems.report()
 
     @property
     def names(self) -> list[str]:

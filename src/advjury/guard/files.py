@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -23,16 +24,30 @@ from advjury.support.imports import import_object
 from advjury.support.randomness import Draws
 from advjury.support.settings import build, plain
 from advjury.support.storage import (
+    PARTIAL_SUFFIX,
     file_hash,
     fingerprint,
     read_json,
     read_tensors,
     write_json,
     write_tensors,
+    writing,
 )
 
 MANIFEST = "guard.json"
 TENSOR_FILES = ("classifier.safetensors", "detectors.safetensors", "calibration.safetensors")
+
+
+class Origin(NamedTuple):
+    """What a guard's objects were made from, which saving it needs."""
+
+    classifier: ModelSpec
+    detectors: dict[str, dict[str, Any]]
+    """Each one's `kind`, `sizes` and `settings`."""
+    foreign: list[str]
+    """The detectors that are a user's own code."""
+    candidates: Mapping[str, Any]
+    """The figures that the guard was chosen by."""
 
 
 class Stored(NamedTuple):
@@ -43,22 +58,19 @@ class Stored(NamedTuple):
     rate: float
     measured: list[dict[str, Any]]
     class_names: dict[int, str]
+    origin: Origin
 
 
-def write(
+def create(
     folder: Path,
     guard: Any,
     spec: ModelSpec,
     specs: Mapping[str, Spec],
     candidates: Mapping[str, Any],
 ) -> None:
-    """Store a `Guard`, whose classifier `spec` describes and whose detectors have these `specs`.
-
-    `candidates` are the figures that it was chosen by.
-    """
-    jury, detectors, states = guard.jury, {}, dict[str, Tensor]()
-    code: dict[str, Any] = {}
-    for name, detector in jury.detectors.items():
+    """Store a new `Guard`, whose classifier `spec` describes and whose detectors have these `specs`."""
+    detectors, code = {}, dict[str, Any]()
+    for name, detector in guard.jury.detectors.items():
         sizes = detector.network_sizes() if specs[name].trained_network else []
         detectors[name] = plain(
             {"kind": specs[name].kind, "sizes": sizes, "settings": specs[name].settings}
@@ -67,8 +79,48 @@ def write(
             detectors[name]["network_code"], code[name] = True, network
         elif specs[name].uses_own_code:
             code[name] = specs[name].own_code
-        states |= {f"{name}/{key}": tensor for key, tensor in detector.own_state().items()}
-    foreign = list(code)
+    write(folder, guard, Origin(spec, detectors, list(code), candidates))
+    try:
+        if code:
+            read(folder, guard.classifier, code)
+    except Exception as error:  # a user's detector can raise anything
+        (folder / MANIFEST).unlink()
+        raise InputError(
+            f"A guard with {', '.join(code)} could not be loaded again ({first_line(error)}). "
+            "Keep all that a detector learns in its buffers or parameters."
+        ) from error
+
+
+def check_vacant(folder: Path, replace: bool = False) -> None:
+    """Refuse a `folder` that holds anything or, with `replace`, anything but a guard's own files."""
+    allowed = {MANIFEST, *TENSOR_FILES} if replace else set()
+    vacant = not folder.exists() or (
+        folder.is_dir() and {own.name for own in folder.iterdir()} <= allowed
+    )
+    require(vacant, f"'{folder}' exists and would be overwritten. Name a new folder.")
+
+
+def save(folder: Path, guard: Any, origin: Origin) -> None:
+    """`write` beside `folder` and then take its place, so that it never holds parts of two guards."""
+    check_vacant(folder, replace=True)
+    with writing(folder):
+        folder = folder.resolve()
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(PARTIAL_SUFFIX, f".{folder.name}.", folder.parent) as scratch:
+            write(Path(scratch, "new"), guard, origin)
+            if folder.exists():
+                folder.rename(Path(scratch, "old"))
+            Path(scratch, "new").rename(folder)
+
+
+def write(folder: Path, guard: Any, origin: Origin) -> None:
+    """Store a `Guard`, its manifest last."""
+    jury, (spec, detectors, foreign, candidates) = guard.jury, origin
+    states = {
+        f"{name}/{key}": tensor
+        for name, detector in jury.detectors.items()
+        for key, tensor in detector.own_state().items()
+    }
     calibration = {"natural_scores": guard.natural_scores}
     calibration |= _probe(guard.classifier, jury, foreign, guard.shape, guard.natural_scores.device)
     contents = (spec.weights(guard.classifier), states, calibration)
@@ -94,15 +146,6 @@ def write(
         "files": {file: file_hash(folder / file) for file in TENSOR_FILES},
     }
     write_json(folder / MANIFEST, manifest | {"checksum": fingerprint(manifest)})
-    try:
-        if foreign:
-            read(folder, guard.classifier, code)
-    except Exception as error:  # a user's detector can raise anything
-        (folder / MANIFEST).unlink()
-        raise InputError(
-            f"A guard with {', '.join(foreign)} could not be loaded again ({first_line(error)}). "
-            "Keep all that a detector learns in its buffers or parameters."
-        ) from error
 
 
 def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
@@ -171,7 +214,8 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     preprocessing = build(Preprocessing, manifest["preprocessing"], "the guard's preprocessing")
     parts = (classifier, jury, manifest["detector"], preprocessing, shape)
     rate, names = manifest["false_alarm_rate"], dict(manifest.get("class_names", ()))
-    return Stored(parts, calibration["natural_scores"], rate, manifest["measured"], names)
+    origin = Origin(spec, entries, foreign, manifest.get("candidates", {}))
+    return Stored(parts, calibration["natural_scores"], rate, manifest["measured"], names, origin)
 
 
 def _manifest(folder: Path) -> dict[str, Any]:

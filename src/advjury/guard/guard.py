@@ -1,7 +1,7 @@
 """The verdict on an image."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -10,13 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from advjury.detectors.jury import Jury
+from advjury.detectors.ranks import knots
 from advjury.detectors.target import JuryTarget
-from advjury.errors import InputError, NonFiniteScoreError, unknown
-from advjury.evaluation.metrics import threshold_at
+from advjury.errors import InputError, NonFiniteScoreError, require, unknown
+from advjury.evaluation.metrics import conformal_rank, threshold_at
 from advjury.guard import files
+from advjury.guard.drift import Drift
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks
 from advjury.support.image_files import Preprocessing
+from advjury.support.records import ImageBatch
 from advjury.support.runtime import check_images, full_precision, per_row
 
 _CPU_CHUNK = 64
@@ -37,6 +40,8 @@ class Verdict:
     """The own score of each detector that `score` draws on."""
     objected: dict[str, Tensor] = field(default_factory=dict)
     """Who rejects the image: bool for each member of a veto, or else for the detector that decides."""
+    confidence: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
+    """The classifier's probability of `label`; 0 where that is -1."""
 
 
 class Guard(nn.Module):
@@ -47,7 +52,7 @@ class Guard(nn.Module):
     Attributes:
         detector: The name of the detector, fusion or aggregate that decides.
         preprocessing: `preprocessing.read(path)` makes an input from an image file.
-        class_names: By label, if the run's images were in class folders.
+        class_names: By label: a published model's own, or those of the run's class folders.
         measured: The false alarms that were counted on the test split, at the saved rate.
     """
 
@@ -67,6 +72,7 @@ class Guard(nn.Module):
         self.class_names: dict[int, str] = {}
         self.measured: list[dict[str, Any]] = []
         self.register_buffer("natural_scores", torch.empty(0, dtype=torch.float64, device="cpu"))
+        self._origin: files.Origin | None = None
         self._rate, self._threshold = math.nan, -math.inf
 
     @classmethod
@@ -90,9 +96,48 @@ class Guard(nn.Module):
             stored = files.read(Path(path), model, members or {})
             guard = cls(*stored.parts)
             guard.natural_scores, guard.measured = stored.natural_scores, stored.measured
-            guard.class_names = stored.class_names
+            guard.class_names, guard._origin = stored.class_names, stored.origin
             guard.false_alarm_rate = stored.rate if false_alarm_rate is None else false_alarm_rate
             return guard.to(device)
+
+    def save(self, path: str | Path) -> None:
+        """Write it as a folder that `load` opens. Only an earlier `save`'s is replaced."""
+        if self._origin is None:
+            raise InputError("Only a guard that came from `Guard.load` can be saved.")
+        files.save(Path(path), self, self._origin)
+
+    def calibrate(self, x: Tensor | Iterable[Any], false_alarm_rate: float | None = None) -> Drift:
+        """Set the threshold from clean images, and say how far they are from the earlier ones.
+
+        A veto's members get their shares of the false alarms anew. After an error nothing has changed.
+
+        Args:
+            x: Images [N, C, H, W] in [0, 1], or batches of them, with or without labels.
+            false_alarm_rate: Replaces the present one.
+        """
+        batches = [x] if isinstance(x, Tensor) else x
+        verdicts = [
+            self(own[0] if isinstance(own, list | tuple | ImageBatch) else own) for own in batches
+        ]
+        require(verdicts, "There are no images to calibrate on. Pass some.")
+        device = self.natural_scores.device
+        before = torch.cat([verdict.score for verdict in verdicts]).to(device)
+        faulty = int((~before.isfinite()).sum())
+        require(not faulty, f"{faulty} of the images or their scores are not finite. Remove them.")
+        rate, scores = self._rate if false_alarm_rate is None else false_alarm_rate, before
+        conformal_rank(len(scores), rate, "give more images")
+        old = self.natural_scores, self._threshold
+        with torch.inference_mode(False):
+            if self._voters != [self.detector]:
+                own = {
+                    n: torch.cat([v.members[n] for v in verdicts]).to(device) for n in self._voters
+                }
+                for name in self._voters:
+                    self.jury.detectors[name].natural_ranks = knots(own[name])
+                scores = self.jury.objections(self.detector, own).amax(1)
+            self.natural_scores, self.measured = scores.clone(), []
+        self.false_alarm_rate = rate
+        return Drift.between(*old, before, self._threshold)
 
     @property
     def false_alarm_rate(self) -> float:
@@ -143,11 +188,15 @@ class Guard(nn.Module):
         with torch.no_grad(), full_precision(device):
             size = self.classifier.pass_size(images[:1].to(device, torch.float32))
             found = Chunks(_CPU_CHUNK if device.type == "cpu" else size).named(self._judged, images)
-        scores = {name: column[: len(x)].to(x.device) for name, column in found.items()}
-        logits, objections = scores.pop(_LOGITS), scores.pop(_OBJECTIONS)
+        return self._verdict({n: own[: len(x)].to(x.device) for n, own in found.items()}, finite)
 
-        finite &= logits.isfinite().all(1)
+    def _verdict(self, found: dict[str, Tensor], finite: Tensor) -> Verdict:
+        """From what `_judged` found in images of which these [N] are `finite`."""
+        scores = dict(found)
+        logits, objections = scores.pop(_LOGITS), scores.pop(_OBJECTIONS)
+        finite = finite & logits.isfinite().all(1)
         label = torch.where(finite, logits.argmax(1), -1)
+        confidence = torch.where(finite, logits.softmax(1).amax(1), 0)
         scores = {n: torch.where(finite & s.isfinite(), s, math.inf) for n, s in scores.items()}
         sound = torch.stack(list(scores.values())).isfinite().all(0)
         score = torch.where(sound, scores[self.detector], math.inf)
@@ -155,7 +204,7 @@ class Guard(nn.Module):
         members = {name: scores[name] for name in names or [self.detector]}
         objects = ~sound[:, None] | (objections > self._threshold)
         objected = dict(zip(self._voters, objects.unbind(1), strict=True))
-        return Verdict(label, score, objects.any(1), members, objected)
+        return Verdict(label, score, objects.any(1), members, objected, confidence)
 
     @property
     def _voters(self) -> list[str]:

@@ -152,7 +152,7 @@ class Classifier(nn.Module):
         module, run = (variant.module, variant.run) if variant and fast else (self.model,) * 2
         with recording(module, layers, record):
             logits = self._logits(run, x)
-        return logits, {name: output[: len(x)] for name, output in hidden.items()}
+        return logits, {name: output[: x.shape[0]] for name, output in hidden.items()}
 
     def check(self, x: Tensor, gradients: bool = False) -> Habits:
         """Refuse a model that cannot be judged on images like `x` [N, C, H, W]."""

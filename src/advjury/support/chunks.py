@@ -1,10 +1,12 @@
 """Cutting work into pieces that suit the device, and into smaller ones when memory runs out."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+
+from advjury.support.runtime import is_traced
 
 # Pixel values in one pass: what keeps a CPU's activations in its cache, and a GPU busy.
 _CPU_VALUES = 64 * 3 * 32 * 32
@@ -69,13 +71,19 @@ def by_version(
 ) -> dict[str, Tensor]:
     """`read`'s results [N, all V, ...] on `versions` [N, V, C, H, W] of N images, in shared passes.
 
-    A pass takes `size` images, and on a CPU no fewer than N.
+    A pass takes `size` images, and on a CPU up to four times that if there are N.
     """
     images = torch.cat([own.transpose(0, 1) for own in versions])
     flat = images.flatten(0, 1)
-    size = max(size or pass_size(flat), images.shape[1] * flat.is_cpu)
+    size = size or pass_size(flat)
+    size = max(size, min(images.shape[1], 4 * size) * flat.is_cpu)
     results = Chunks(size).named(read, flat)
     return {name: v.unflatten(0, images.shape[:2]).transpose(0, 1) for name, v in results.items()}
+
+
+def pieces(x: Tensor, size: int, dim: int = 0) -> Sequence[Tensor]:
+    """`x.split`, except in an export, whose batch may have any size."""
+    return [x] if is_traced(x) else x.split(size, dim)
 
 
 def out_of_memory(error: BaseException) -> bool:

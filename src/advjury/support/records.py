@@ -71,6 +71,14 @@ class LogitBatch(_Batch):
         """[N] bool: the clean image is classified correctly."""
         return self.logits.argmax(1) == self.labels
 
+    def largest(self, count: int | None) -> Self:
+        """With at most `count` logits each, in order. A label is then 0 if it was the prediction."""
+        if count is None or count >= self.logits.shape[1]:
+            return self
+        logits, variants = (own.topk(count).values for own in (self.logits, self.variant_logits))
+        labels = (~self.correct).long()
+        return dataclasses.replace(self, labels=labels, logits=logits, variant_logits=variants)
+
 
 @dataclass
 class AttackedBatch(LogitBatch, _Pair):

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from advjury.errors import InputError
 from advjury.support.arithmetic import arithmetic, in_tf32
 
-_ROUNDING = 1e-4
+ROUNDING = 1e-4  # by which a pixel may lie outside [0, 1]
 
 
 @contextmanager
@@ -52,11 +53,16 @@ def check_images(x: Tensor) -> None:
     low, high = torch.stack(torch.aminmax(x.detach())).tolist()
     if not low <= high or max(-low, high) == float("inf"):
         raise InputError("Images contain NaN or infinity. Check the code that made them.")
-    if low < -_ROUNDING or high > 1 + _ROUNDING:
+    if low < -ROUNDING or high > 1 + ROUNDING:
         raise InputError(
             f"Images must lie in [0, 1], but range from {low:.4g} to {high:.4g}. Pass plain "
             "pixels, and give the normalisation to `Classifier(model, mean=..., std=...)`."
         )
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether `x` has no values, because its code is being exported."""
+    return isinstance(x, FakeTensor)
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 import pydantic
 
-from advjury.errors import InputError, unknown
+from advjury.errors import InputError, Problems, unknown
 from advjury.support.limits import check_limits
 
 T = TypeVar("T")
@@ -73,22 +73,27 @@ def arguments(
         for name, parameter in inspect.signature(factory).parameters.items()
         if name not in supplied and not name.startswith("_")
     }
-    for key in given:
-        if key not in parameters:
-            error = unknown("key", key, parameters)
-            raise InputError(f"In {where}: {error}") if where else error
+    problems = Problems()
+    problems.found += [
+        unknown("key", k, parameters).within(where) for k in given if k not in parameters
+    ]
+    mistyped = bool(problems.found)
     plain = inspect.isclass(factory) and not dataclasses.is_dataclass(factory)
     hints = typing.get_type_hints(factory.__init__ if plain else factory)
     values = {}
     for name, parameter in parameters.items():
         if name in given:
-            values[name] = _convert(hints.get(name, Any), given[name], prefix + name)
+            with problems.noted():
+                values[name] = _convert(hints.get(name, Any), given[name], prefix + name)
         elif parameter.default is parameter.empty:
-            raise InputError(f"{prefix}{name} is missing. Add it.")
+            if not mistyped:  # which may be that key
+                problems.found.append(InputError(f"{prefix}{name} is missing. Add it."))
         elif repr(parameter.default) != "<factory>":  # a dataclass makes those itself
             values[name] = parameter.default
     if factory.__module__.startswith("advjury."):  # a user's names may mean anything
-        check_limits(values, prefix)
+        with problems.noted():
+            check_limits(values, prefix)
+    problems.report()
     return values
 
 
@@ -98,7 +103,7 @@ def build(factory: Callable[..., T], given: Any, where: str, **supplied: Any) ->
     try:
         return factory(**values, **supplied)
     except InputError as error:
-        raise InputError(f"In {where}: {error}" if where else str(error)) from None
+        raise error.within(where) from None
 
 
 def _convert(hint: Any, value: Any, where: str) -> Any:

@@ -10,7 +10,7 @@ from advjury.datamodules.cache import precision_key
 from advjury.evaluation.results import Row
 from advjury.experiment.folder import Stage
 from advjury.experiment.runner import Runner
-from advjury.experiment.stages.costs import detector_costs, forecast, seconds_per_image
+from advjury.experiment.stages.costs import Pace, detector_costs, forecast, seconds_per_image
 from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring
 from advjury.experiment.stages.scrutiny import binarization, witness_alone
@@ -20,7 +20,6 @@ from advjury.support import ranks
 from advjury.support.storage import fingerprint, read_json, write_json
 
 _COSTS, _TRAJECTORIES = "costs.json", "trajectories.safetensors"
-_TIMED_IMAGES = 50
 
 
 def announce(runner: Runner, guard: Mapping[str, Any]) -> list[Row]:
@@ -31,7 +30,11 @@ def announce(runner: Runner, guard: Mapping[str, Any]) -> list[Row]:
 
 
 def evaluate(
-    suites: Sequence[Scoring], name: str, guard: Mapping[str, Any], resolved: Mapping[str, Any]
+    suites: Sequence[Scoring],
+    pace: Pace,
+    name: str,
+    guard: Mapping[str, Any],
+    resolved: Mapping[str, Any],
 ) -> list[Row]:
     """Finish each suite, and publish the results with the run's name, guard and settings."""
     fitting = suites[0].fitting
@@ -44,16 +47,13 @@ def evaluate(
     settings = {section: resolved[section] for section in ("detectors", "suites")}
     stage = runner.open(Stage(("evaluation",), settings, inputs, [_COSTS, _TRAJECTORIES]))
 
-    timed = fitting.features.batch_size  # a few images would time a GPU's host
-    timed = min(timed, _TIMED_IMAGES) if runner.hardware.device.type == "cpu" else timed
-    batch = experiment.data["calibration"].batch(slice(timed))
     for suite, own in zip(suites, jobs, strict=True):
         if ranks.rank() == 0 and (left := [job for job in own if not job.stage.finished]):
-            size = forecast(left, suite.jury, batch.to(runner.hardware.device), ranks.world_size())
+            size = forecast(left, suite.jury, pace, ranks.world_size())
             runner.console.print(f"{suite.evaluation.suite.name}: {size}")
 
     def measure(stage: Stage) -> None:
-        classifier, x = fitting.features.classifier, batch.images.to(runner.hardware.device)
+        classifier, x = fitting.features.classifier, pace.batch.images
         measured = {
             "costs": detector_costs([suite.jury for suite in suites], classifier, x),
             "classifier_cost": seconds_per_image(partial(classifier, x), x),

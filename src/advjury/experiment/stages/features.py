@@ -24,9 +24,11 @@ from advjury.networks import Classifier
 from advjury.networks.layers import USUAL, layouts
 from advjury.support.behaviour import SUFFIX, probes, sketch
 from advjury.support.chunks import pass_size
+from advjury.support.records import ImageBatch
 from advjury.support.storage import fingerprint
 
 STATE, _FEATURES = "state.safetensors", "features.safetensors"
+_TIMED_IMAGES = 50
 
 
 @dataclass
@@ -56,6 +58,13 @@ class Features:
     def _pass_size(self) -> int:
         shape = self.experiment.data.shape
         return pass_size(torch.empty(0, *shape, device=self.runner.hardware.device))
+
+    def sample(self) -> ImageBatch:
+        """Enough images to time work on, on the device. A few would time a GPU's host."""
+        count, device = self.batch_size, self.runner.hardware.device
+        if device.type == "cpu":
+            count = min(count, _TIMED_IMAGES, 2 * self._pass_size)
+        return self.experiment.data["calibration"].batch(slice(count)).to(device)
 
     def prepare(self, jury: Jury, entry: Entry, trained: Mapping[str, str]) -> None:
         """Note the version of a jury's one member, and show it clean images if it needs any.

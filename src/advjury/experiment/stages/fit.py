@@ -12,6 +12,7 @@ from torch import Tensor
 
 from advjury.attacks import Group, Suite
 from advjury.callbacks.writers import describe_arms
+from advjury.datamodules import Data
 from advjury.datamodules.stored import TableDataModule
 from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
@@ -124,9 +125,7 @@ class Fitting:
 
     def _collect(self, split: str, jury: Jury) -> None:
         """Each group takes the next `images` of the split, so that the mixture covers all of it."""
-        data, images = self.features.experiment.data, self.suite.images
-        if images is not None and split == "calibration":
-            images = math.ceil(images * len(data[split]) / len(data["fit"]))
+        images = group_size(self.suite, self.features.experiment.data, split)
         self._jobs[split] = []
         for index, group in enumerate(self.suite.groups):
             offset = index * (images or 0)
@@ -279,6 +278,11 @@ class Fitting:
                 f"Warning: {name} is below chance on the calibration split (AUROC {100 * auroc:.1f}). "
                 "It is not flipped. If it is your own, check its `direction`."
             )
+
+
+def group_size(suite: Suite, data: Data, split: str) -> int | None:
+    """How many images each group of the fitting suite takes: the same share of either split."""
+    return suite.images and math.ceil(suite.images * len(data[split]) / len(data["fit"]))
 
 
 def _outside(families: Collection[str], arm: Arm) -> bool:

@@ -60,7 +60,7 @@ def make_guard(
     aggregates = {name: rule.describe() for name, rule in candidates.aggregates.items()}
     described = {"aggregates": aggregates, "preprocessing": data.preprocessing.describe()}
     described["harmless"] = asdict(fitting.harmless)
-    if names := data.folder_names:
+    if names := data.label_names:
         inputs["class names"] = fingerprint(sorted(names.items()))
     validation, device = AgreeCallback(), runner.hardware.device
 
@@ -97,7 +97,7 @@ def make_guard(
             known = {
                 n: {k: v for k, v in own.items() if not math.isnan(v)} for n, own in figures.items()
             }
-            files.write(stage.folder, guard, spec, specs, known)
+            files.create(stage.folder, guard, spec, specs, known)
 
     made = [files.MANIFEST, *files.TENSOR_FILES]
     choose = None if settings.detector else validate

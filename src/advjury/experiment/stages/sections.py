@@ -17,6 +17,7 @@ from advjury.errors import InputError, require
 from advjury.experiment.config import Experiment
 from advjury.experiment.roster import Roster
 from advjury.experiment.runner import Runner
+from advjury.experiment.stages.costs import Pace
 from advjury.experiment.stages.train import Training
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks import Classifier
@@ -24,6 +25,7 @@ from advjury.networks.habits import copied
 from advjury.networks.loading.models import ModelSpec
 from advjury.networks.precision import FallbackWarning
 from advjury.networks.replica import Replica
+from advjury.support.records import ImageBatch
 from advjury.support.settings import build
 from advjury.support.storage import read_checkpoint
 
@@ -113,6 +115,11 @@ class NamingSection(Training):
         named, spec = self._named()
         return Replica(named, self.experiment.data.shape, spec)
 
+    def seconds(self, classifier: Classifier, batch: ImageBatch, pace: Pace) -> float:
+        if self.names and not self.tunes:
+            return 0
+        return super().seconds(self._named()[0] if self.names else classifier, batch, pace)
+
     def run(self, runner: Runner, classifier: Classifier | None = None) -> str:
         if not self.names:
             return super().run(runner, classifier)
@@ -134,7 +141,7 @@ class NamingSection(Training):
                 named, spec = self.saved.load(few), self.saved.spec(few)
                 self.saved.check_accuracy(named, data)
             except InputError as error:
-                raise InputError(f"In {self.name}: {error}") from None
+                raise error.within(self.name) from None
             vars(self)["_loaded"] = named, spec
         return vars(self)["_loaded"]
 

@@ -1,10 +1,12 @@
 """The stages that train a network."""
 
 import inspect
+import math
 import pkgutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,14 +16,17 @@ from advjury.attacks import Group, Suite
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.images import as_transform
 from advjury.datamodules.sources import find_file
-from advjury.errors import InputError, require, unknown
+from advjury.errors import Problems, require, unknown
 from advjury.experiment.config import Experiment
 from advjury.experiment.folder import Stage
 from advjury.experiment.runner import Runner
+from advjury.experiment.stages.costs import Pace, seconds_per_image
 from advjury.lightning_modules import Module
 from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import Classifier
 from advjury.support.identity import identify
+from advjury.support.randomness import seeded
+from advjury.support.records import ImageBatch
 from advjury.support.settings import arguments, build, plain
 from advjury.support.storage import fingerprint, read_checkpoint
 
@@ -68,9 +73,13 @@ class Training:
         require(isinstance(self._section, Mapping), f"{name} must hold `key: value` settings.")
         known = [key for reader in self._readers() for key in inspect.signature(reader).parameters]
         known = [key for key in known if key not in ("classifier", "attacks")]  # the run's own
-        for key in self._section.keys() - known:
-            raise InputError(f"In {name}: {unknown('key', key, known)}")
-        self.length = build(Length, self._part(Length), name)
+        problems = Problems()
+        problems.found += [
+            unknown("key", k, known).within(name) for k in self._section if k not in known
+        ]
+        with problems.noted():
+            self.length = build(Length, self._part(Length), name)
+        problems.report()
         self.attacks: Any = self.kind.curriculum and self.kind.curriculum(
             **self._part(self.kind.curriculum)
         )
@@ -111,6 +120,20 @@ class Training:
         if self.checkpoint:
             return self._built(self.kind.for_run(self.checkpoint, classifier), None).network
         return self._built(build(self.kind, self.arguments, self.name), classifier).network
+
+    def seconds(self, classifier: Classifier, batch: ImageBatch, pace: Pace) -> float:
+        """Roughly how long `run` takes on one device, from a few images."""
+        if self.checkpoint:
+            return 0
+        images = min(len(self.experiment.data["train"]), self.length.images or math.inf)
+        if self.attacks:  # they are made once, and cost far more than learning from their logits
+            return images * pace.attacks(self.attacks.all)
+        module = self._built(build(self.kind, self.arguments, self.name), classifier)
+        with seeded(0, batch.images.device), suppress(Exception):  # a user's may need its Trainer
+            work = partial(module.to(batch.images.device).measure, batch)
+            each = module.passes_per_step * seconds_per_image(work, batch.images)
+            return self.length.epochs * images * each
+        return 0
 
     def run(self, runner: Runner, classifier: Classifier | None = None) -> str:
         """Train `self.module` or load what was trained, and return the stage's result."""

@@ -1,11 +1,14 @@
-"""What torchvision and timm know about their models, and their published weights."""
+"""What torchvision, timm and Hugging Face know about their models, and their published weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
 from advjury.errors import InputError, first_line
+from advjury.networks.loading import hugging_face
+from advjury.networks.loading.classes import imagenet_names
 from advjury.networks.loading.models import import_timm, timm_config, torchvision_weights
 
 _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos")
@@ -18,16 +21,22 @@ class Published:
     Args:
         architecture: As `ModelSpec` takes it.
         wishes: The preprocessing that the published weights were evaluated with.
+        names: Of those weights' classes.
+        config: As `ModelSpec` takes it.
     """
 
     architecture: str
     mean: list[float]
     std: list[float]
     wishes: dict[str, Any]
+    names: Sequence[str] = ()
+    config: dict[str, Any] | None = None
 
     def download(self) -> nn.Module:
         """The network with its published weights, which the library keeps for the next time."""
         library, _, name = self.architecture.partition(":")
+        if self.config is not None:
+            return hugging_face.download(name)
         try:
             if library == "timm":
                 return import_timm().create_model(name, pretrained=True)
@@ -43,12 +52,18 @@ class Published:
 
 
 def is_published(architecture: str | None) -> bool:
-    """Whether this names a model of torchvision or timm."""
-    return (architecture or "").startswith(("torchvision:", "timm:", "timm/"))
+    """Whether this names a model of torchvision, timm or Hugging Face."""
+    known = (architecture or "").startswith(("torchvision:", "timm:", "timm/"))
+    return known or hugging_face.hub_name(architecture) is not None
 
 
 def look_up(architecture: str, pretrained: bool) -> Published:
-    """The entry for `torchvision:NAME`, `timm:NAME` or `timm/NAME`."""
+    """The entry for `torchvision:NAME`, `timm:NAME`, `timm/NAME`, `OWNER/NAME` or `hf:NAME`."""
+    if name := hugging_face.hub_name(architecture):
+        settings, mean, std, wishes = hugging_face.describe(name)
+        labels = sorted(settings["id2label"].items(), key=lambda pair: int(pair[0]))
+        names = [str(label) for _, label in labels if not str(label).startswith("LABEL_")]
+        return Published(hugging_face.PREFIX + name, mean, std, wishes, names, settings)
     if architecture.startswith("torchvision:"):
         name = architecture.removeprefix("torchvision:")
         weights = torchvision_weights(name)
@@ -57,7 +72,8 @@ def look_up(architecture: str, pretrained: bool) -> Published:
         preset = weights.transforms()
         side, resized = preset.crop_size[0], preset.resize_size[0]
         wishes = _wishes((3, side, side), side / resized, preset.interpolation.value)
-        return Published(f"torchvision:{name}", list(preset.mean), list(preset.std), wishes)
+        names = weights.meta["categories"]
+        return Published(f"torchvision:{name}", list(preset.mean), list(preset.std), wishes, names)
     name = architecture[len("timm:") :].removeprefix("hf-hub:").removeprefix("timm/")
     config = timm_config(name)
     if pretrained and config.tag:
@@ -66,7 +82,9 @@ def look_up(architecture: str, pretrained: bool) -> Published:
     if config.crop_mode in ("squash", "border"):
         fill = {"fill": list(config.mean)} if config.crop_mode == "border" else {}
         wishes |= {"resize": config.crop_mode} | fill
-    return Published(f"timm:{name}", list(config.mean), list(config.std), wishes)
+    subset = import_timm().data.infer_imagenet_subset(config.to_dict()) if pretrained else None
+    names = imagenet_names(subset) if subset else []
+    return Published(f"timm:{name}", list(config.mean), list(config.std), wishes, names)
 
 
 def _wishes(shape: tuple[int, ...], crop: float, interpolation: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from advjury.networks.architectures import build_network
 from advjury.networks.classifier import Classifier, _Borrowed
 from advjury.networks.exported import FixedBatches, exported_network
 from advjury.networks.habits import copied, plain_tensors
+from advjury.networks.loading import hugging_face
 from advjury.networks.loading.outputs import Adapter, Holder, Outputs
 from advjury.support.imports import import_object, make_imported
 from advjury.support.storage import fingerprint
@@ -28,13 +29,14 @@ class ModelSpec:
     """How to make a classifier, apart from its weights, in plain JSON values.
 
     Args:
-        architecture: A bundled name, `torchvision:NAME` or `timm:NAME`; None for a user's own.
+        architecture: A bundled name, `torchvision:NAME`, `timm:NAME` or `hf:NAME`; None for a user's own.
         shape: (C, H, W) of its images.
         outputs: What the network returns.
         output_key: Where those are in a tuple, mapping or object.
         single_output: One number for each image stands for class 1 of 2.
         code: A hash of a user's own code or exported file.
         init_args: Those that a user's class was made with, if they are plain values.
+        config: A Hugging Face model's settings.
     """
 
     architecture: str | None
@@ -47,6 +49,7 @@ class ModelSpec:
     single_output: bool = False
     code: str | None = None
     init_args: dict[str, Any] | None = None
+    config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))  # JSON gives it back as a list
@@ -59,6 +62,8 @@ class ModelSpec:
                 "unasked. Pass it as `model=`, or with --model."
             )
         width = 1 if self.single_output else self.classes
+        if self.config is not None:
+            return hugging_face.untrained(self.config, width)
         library, _, name = self.architecture.rpartition(":")
         if library == "timm":
             return _timm_network(name, self.shape, width)
@@ -113,7 +118,7 @@ def unwrapped(network: nn.Module) -> nn.Module:
 
 
 def import_timm() -> Any:
-    """The optional library."""
+    """The library, which is slow to import."""
     try:
         return importlib.import_module("timm")
     except ImportError:

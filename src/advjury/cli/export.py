@@ -1,0 +1,37 @@
+"""`advjury export`: a guard as one file that runs without advjury."""
+
+import argparse
+from pathlib import Path
+
+from advjury.cli.guards import add_guard, false_alarm_rate, image_files, loader
+
+_MOST_CHECKED = 256
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_guard(parser, device=False)
+    parser.add_argument("file", type=Path, metavar="FILE", help="ends in .pt2 or .onnx")
+    parser.add_argument(
+        "--check", type=Path, nargs="+", metavar="IMAGES", help="also compare the verdicts on these"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    import torch
+
+    from advjury.errors import require
+    from advjury.guard.export import check_name, export, instructions
+
+    check_name(options.file)
+    model = Path(options.model or "").resolve()
+    require(options.file.resolve() != model, f"'{options.file}' is the model itself. Name another.")
+    paths = image_files(options.check)[:_MOST_CHECKED] if options.check else []
+    guard = loader(options, false_alarm_rate(options))()
+    images = torch.stack([guard.preprocessing.read(path) for path in paths]) if paths else None
+    agreement = export(guard, options.file, images)
+    print(
+        f"Wrote {options.file}. It gives the guard's verdicts on {agreement.images} images, with scores "
+        f"within {agreement.largest_difference:.2g}.\nInput:   {instructions(guard)}\n"
+        "Outputs: label (int64), score (float64) and rejected (bool), each [N]. An image with values "
+        "outside [0, 1] is rejected, with label -1."
+    )

@@ -1,0 +1,195 @@
+"""A guard as one `.pt2` or `.onnx` file, which runs without advjury."""
+
+import importlib
+import importlib.util
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from advjury.errors import InputError, first_line, require
+from advjury.guard.guard import Guard
+from advjury.guard.tracing import Work, on_the_cpu, parts, traced, verdicts
+from advjury.support.randomness import Draws
+from advjury.support.storage import write_bytes
+
+OUTPUTS = ["label", "score", "rejected"]
+_TOLERANCE = 0.01  # of the spread of natural scores
+_CHECKED_AT_ONCE = 16
+
+
+class Agreement(NamedTuple):
+    """How an exported file compared with its guard."""
+
+    images: int
+    largest_difference: float
+    """Of the scores."""
+
+
+def export(guard: Guard, path: Path, images: Tensor | None = None) -> Agreement:
+    """Write `path`, once its content has given the guard's verdicts on probes and on `images`."""
+    kind, guard = check_name(path), on_the_cpu(guard)
+    about = json.dumps(description(guard), ensure_ascii=False)
+    try:
+        content, run = _FORMATS[kind](verdicts(guard), guard.shape, about, OUTPUTS)
+    except Exception as error:  # tracers and converters raise errors of many kinds
+        raise _refusal(guard, kind, error) from error
+    x = _probes(guard.shape) if images is None else torch.cat([_probes(guard.shape), images.cpu()])
+    difference = max(_compare(guard, run, part) for part in (x[:1], *x.split(_CHECKED_AT_ONCE)))
+    write_bytes(path, content)
+    return Agreement(len(x), difference)
+
+
+def check_name(path: Path) -> str:
+    """The format that `path` asks for, if its libraries are there."""
+    kind = path.suffix.lower()
+    require(kind in _FORMATS, f"'{path}' must end in .pt2 or .onnx, which chooses the format.")
+    require(not path.is_dir(), f"'{path}' is a folder. Name a file.")
+    for library in ("onnx", "onnxscript", "onnxruntime") if kind == ".onnx" else ():
+        require(
+            importlib.util.find_spec(library),
+            f"ONNX files need {library}. Run `pip install 'advjury[onnx]'`.",
+        )
+    return kind
+
+
+def description(guard: Guard) -> dict[str, Any]:
+    """What the file's user has to know. The file holds it too."""
+    return {
+        "input": instructions(guard),
+        "preprocessing": guard.preprocessing.describe(),
+        "outputs": OUTPUTS,
+        "detector": guard.detector,
+        "threshold": guard.threshold,
+        "false_alarm_rate": guard.false_alarm_rate,
+        "class_names": guard.class_names,
+    }
+
+
+def instructions(guard: Guard) -> str:
+    """How images must be preprocessed."""
+    own = guard.preprocessing
+    size = f"{own.height}×{own.width}"
+    larger = "×".join(str(int(side / own.crop + 1e-6)) for side in (own.height, own.width))
+    resizing = {
+        "crop": f"scaled until it just covers {larger}, and its central {size} are kept",
+        "stretch": f"stretched to {size}",
+        "squash": f"stretched to {larger}" + f", and its central {size} are kept" * (own.crop < 1),
+        "border": f"scaled to fit into {larger}, and centred on {size} of the colour {own.fill or 0}",
+    }[own.resize]
+    colours = {1: "grey", 3: "RGB"}.get(own.channels, f"{own.channels} channels")
+    return (
+        f"float32 [N, {', '.join(map(str, guard.shape))}], {colours}, in [0, 1] and not normalised. "
+        f"Turn each image upright by its EXIF tag. One that is not {size} is {resizing} "
+        f"({own.interpolation}, antialiased as in Pillow)."
+    )
+
+
+def _pt2(work: Work, shape: tuple[int, ...], about: str, names: Any) -> tuple[bytes, Work]:
+    file = io.BytesIO()
+    with _quiet():
+        torch.export.save(traced(work, shape, False), file, extra_files={"advjury.json": about})
+        return file.getvalue(), torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+def _onnx(work: Work, shape: tuple[int, ...], about: str, names: Any) -> tuple[bytes, Work]:
+    with _quiet():
+        program = torch.onnx.export(
+            traced(work, shape, True),
+            output_names=names,
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props["advjury"] = about
+    for node in program.model.graph.all_nodes():  # their stack traces hold this machine's paths
+        node.metadata_props.clear()
+    content, runtime = (
+        program.model_proto.SerializeToString(),
+        importlib.import_module("onnxruntime"),
+    )
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])
+    return content, lambda x: tuple(map(torch.from_numpy, session.run(None, {"images": x.numpy()})))
+
+
+_FORMATS: dict[str, Callable[..., tuple[bytes, Work]]] = {".pt2": _pt2, ".onnx": _onnx}
+
+
+def _refusal(guard: Guard, kind: str, error: Exception) -> InputError:
+    """Names the first part that cannot be exported by itself."""
+    culprit, remedy = "the guard", "Use `advjury serve`"
+    for name, work in parts(guard).items():
+        if not _exports(kind, work, guard):
+            culprit = name
+            if kind != ".pt2" and _exports(".pt2", work, guard):
+                remedy = "Export to .pt2, use `advjury serve`"
+            if name != "the classifier":
+                remedy += ", or make a guard without it, such as `fusion: {members: cheap}`"
+            break
+    while error.__cause__ is not None and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return InputError(f"A {kind} file cannot hold {culprit} ({first_line(error)[:140]}). {remedy}.")
+
+
+def _exports(kind: str, work: Work, guard: Guard) -> bool:
+    try:
+        return bool(_FORMATS[kind](work, guard.shape, "", None))
+    except Exception:
+        return False
+
+
+def _probes(shape: tuple[int, ...]) -> Tensor:
+    """Blobs of several sizes, each also with noise, and one image that is not finite."""
+    draws, images = Draws(torch.arange(3, device="cpu")).fork("export"), []
+    for side in (3, 8):
+        blobs = F.interpolate(
+            draws.fork(side).uniform(shape[0], side, side), shape[1:], mode="bilinear"
+        )
+        images += [blobs, (blobs + 0.03 * draws.signs(*shape)).clamp(0, 1)]
+    return torch.cat([*images, torch.full_like(images[0][:1], torch.nan)])
+
+
+@torch.no_grad()
+def _compare(guard: Guard, run: Work, x: Tensor) -> float:
+    """The largest difference in scores, where only rounding tells the two apart."""
+    verdict, remedy = guard(x), "Nothing is written. Try the other format, or `advjury serve`."
+    try:
+        label, score, rejected = run(x.contiguous())
+    except Exception as error:  # each runtime has errors of its own
+        raise InputError(
+            f"The export fails on {len(x)} images ({first_line(error)}). {remedy}"
+        ) from None
+    difference = torch.where(score == verdict.score, 0, (score - verdict.score).abs())
+    scale = guard.natural_scores.std() + (verdict.score - guard.threshold).abs().nan_to_num(0, 0, 0)
+    on_the_threshold = (verdict.score - guard.threshold).abs() <= difference
+    same = (label == verdict.label) & ((rejected == verdict.rejected) | on_the_threshold)
+    differing = int((~(same & (difference <= _TOLERANCE * scale))).sum())
+    require(
+        not differing,
+        f"The export differs from the guard on {differing} of {len(x)} images, by up to "
+        f"{difference.max():.3g} in score. {remedy}",
+    )
+    return float(difference.max())
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters log whole graphs, which say nothing to the guard's user."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(before)

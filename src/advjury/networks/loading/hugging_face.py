@@ -1,0 +1,130 @@
+"""Image classifiers of Hugging Face's `transformers`. No code from a hub is ever run."""
+
+import importlib
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from advjury.errors import InputError, first_line, require
+from advjury.networks.classifier import Normalize
+from advjury.support.image_files import Preprocessing
+
+PREFIX = "hf:"
+_UNCROPPED_SIDE = 384  # from which ConvNeXt's processor stretches
+# These could name code to download, or change with no change to the model.
+_UNSTORED = re.compile(
+    r"_.*|auto_map|\w+_implementation|quantization_config|transformers_version|dtype"
+)
+
+
+def hub_name(architecture: str | None) -> str | None:
+    """The repository or folder in `OWNER/NAME` or `hf:NAME`; None for any other architecture."""
+    text = architecture or ""
+    if text.startswith(PREFIX):
+        return text.removeprefix(PREFIX)
+    return text if re.fullmatch(r"(?!timm/)\w[\w.-]*/[\w.-]+", text) else None
+
+
+def describe(name: str) -> tuple[dict[str, Any], list[float], list[float], dict[str, Any]]:
+    """A model's settings, its mean and std, and its preprocessing as `Data.prepare_for` takes it."""
+    with _asking(name) as library:
+        config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    require(
+        any("ForImageClassification" in own for own in config.architectures or ())
+        and config.model_type != "timm_wrapper",
+        f"'{name}' is {config.architectures}, not an image classifier of transformers. Name one.",
+    )
+    own, channels = processor.to_dict(), getattr(config, "num_channels", 3)
+    scale = 255 * own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 255
+    given = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else (0, 1)
+    mean, std = (np.broadcast_to(np.divide(v, round(scale, 9)), channels).tolist() for v in given)
+    wishes = _wishes(own) | {"channels": channels}
+    _compare(name, processor, wishes, Normalize(mean, std))
+    settings = json.loads(config.to_json_string(use_diff=False))
+    return _stored(settings), mean, std, wishes
+
+
+def download(name: str) -> nn.Module:
+    """The network with its published weights."""
+    with _asking(name) as library:
+        loader = library.AutoModelForImageClassification.from_pretrained
+        return loader(name, trust_remote_code=False, dtype=torch.float32)
+
+
+def untrained(settings: Mapping[str, Any], classes: int) -> nn.Module:
+    """The network that `describe` gave the `settings` of."""
+    library = _transformers()
+    require(settings.get("model_type") != "timm_wrapper", "Name a timm model as `timm/NAME`.")
+    config = library.AutoConfig.for_model(**_stored(settings))
+    if config.num_labels != classes:
+        config.num_labels = classes
+    return library.AutoModelForImageClassification.from_config(config, trust_remote_code=False)
+
+
+def _stored(settings: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in settings.items() if not _UNSTORED.fullmatch(key)}
+    nested = (key for key in kept if key.endswith("config") and isinstance(kept[key], dict))
+    return kept | {key: _stored(kept[key]) for key in nested}
+
+
+def _wishes(processor: Mapping[str, Any]) -> dict[str, Any]:
+    size, cropped = processor.get("size") or {}, processor.get("do_center_crop")
+    short = size.get("shortest_edge")
+    resized = [short, short] if short else [size.get("height", 0), size.get("width", 0)]
+    resize, sides, crop = "crop" if short else "squash", resized, 1.0
+    if cropped:
+        sides = [processor["crop_size"][side] for side in ("height", "width")]
+        crop = min(1.0, sides[0] / max(1, resized[0]))
+    elif short and "crop_pct" in processor:
+        resize, crop = ("crop", processor["crop_pct"]) if short < _UNCROPPED_SIDE else ("squash", 1)
+    method = Image.Resampling(int(processor.get("resample", 2))).name.lower()
+    return {"size": sides, "resize": resize, "crop": crop, "interpolation": method}
+
+
+def _compare(name: str, processor: Any, wishes: Mapping[str, Any], normalize: Normalize) -> None:
+    """Refuse a processor that does something else to a picture than these `wishes` would."""
+    blobs = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
+    picture = Image.fromarray(blobs).resize((640, 480), Image.Resampling.BICUBIC)
+    picture = picture.convert("L" if wishes["channels"] == 1 else "RGB")
+    theirs = (
+        processor(picture, return_tensors="pt")["pixel_values"] * normalize.std + normalize.mean
+    )
+    alike = list(theirs.shape[1:]) == [wishes["channels"], *wishes["size"]]
+    if alike:
+        settings = {key: value for key, value in wishes.items() if key != "size"}
+        ours = Preprocessing(height=wishes["size"][0], width=wishes["size"][1], **settings)
+        alike = (ours.read(picture) - theirs).abs().mean() < 0.02
+    require(
+        alike,
+        f"'{name}' prepares images in a way that advjury does not know. Wrap it in a module that "
+        "takes pixels in [0, 1], and give that as `model`.",
+    )
+
+
+def _transformers() -> Any:
+    try:
+        return importlib.import_module("transformers")
+    except ImportError:
+        raise InputError(
+            "Hugging Face models need transformers. Run `pip install 'advjury[hf]'`."
+        ) from None
+
+
+@contextmanager
+def _asking(name: str) -> Iterator[Any]:
+    library = _transformers()
+    try:
+        yield library
+    except Exception as error:  # its HTTP client has errors of its own
+        raise InputError(
+            f"The Hugging Face model '{name}' could not be loaded ({first_line(error)}). "
+            "Check the name and the network."
+        ) from None
