@@ -112,7 +112,7 @@ def serve(
     most_bytes: int,
     hide_score: bool,
 ) -> None:
-    """Answer until SIGTERM or Ctrl-C, and then finish the requests in hand. It takes over the process."""
+    """Answer until SIGTERM or Ctrl-C, and finish the requests in hand. It takes over the process."""
     torch.set_num_threads(1)  # a fork could not use this process's pool of threads
     preprocessing, drained = load().preprocessing, multiprocessing.get_context("spawn").Event()
     server = litserve.LitServer(

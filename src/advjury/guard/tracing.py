@@ -53,7 +53,9 @@ def traced(work: Work, shape: tuple[int, ...], portable: bool) -> ExportedProgra
     table: Mapping[Any, Any] = _PORTABLE if portable else {}
     with torch.no_grad():
         work(x)  # settles, on real values, whatever is found out at a first call
-        graph = make_fx(lambda x: work(x), table, "symbolic", _allow_non_fake_inputs=True)(x)
+        graph = make_fx(
+            lambda x: work(x.reshape(-1, *shape)), table, "symbolic", _allow_non_fake_inputs=True
+        )(x)
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return torch.export.export(_Images(graph), (x,), dynamic_shapes=({0: Dim("batch")},))
