@@ -58,7 +58,10 @@ def traced(work: Work, shape: tuple[int, ...], portable: bool) -> ExportedProgra
         )(x)
     graph.graph.eliminate_dead_code()
     graph.recompile()
-    return torch.export.export(_Images(graph), (x,), dynamic_shapes=({0: Dim("batch")},))
+    program = torch.export.export(_Images(graph), (x,), dynamic_shapes=({0: Dim("batch")},))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds this machine's paths
+    return program
 
 
 def on_the_cpu(guard: Guard) -> Guard:

@@ -29,7 +29,7 @@ class ModelSpec:
     """How to make a classifier, apart from its weights, in plain JSON values.
 
     Args:
-        architecture: A bundled name, or one after `torchvision:`, `timm:` or `hf:`; None for a user's own.
+        architecture: Bundled, or a name after `torchvision:`, `timm:` or `hf:`; None for a user's own.
         shape: (C, H, W) of its images.
         outputs: What the network returns.
         output_key: Where those are in a tuple, mapping or object.
