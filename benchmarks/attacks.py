@@ -55,7 +55,8 @@ def measure(
         torch.cuda.synchronize()
     seconds = clock() - start
     with torch.no_grad():
-        fooled = model(found).argmax(1) != y
+        predicted = model(found).argmax(1)
+    fooled = predicted == (y + 1) % 10 if row.targeted else predicted != y
     distance = norms.size(found - x, row.norm)
     if row.eps is not None:
         fooled &= distance <= row.eps * 1.001

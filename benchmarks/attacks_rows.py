@@ -1,6 +1,7 @@
 """What benchmarks/attacks.py compares: each of our attacks beside the peers at equal settings."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import foolbox
@@ -30,6 +31,8 @@ class Row(NamedTuple):
     peers: dict[str, Runner]
     timed: int = 0
     """How many images the speed table uses; 0 leaves the row out of it."""
+    targeted: bool = False
+    """Only the class after the label is a success."""
 
 
 def from_torchattacks(name: str, **settings: Any) -> Runner:
@@ -176,6 +179,44 @@ def minimum_norm_rows() -> dict[str, Row]:
     }
 
 
+def option_rows() -> dict[str, Row]:
+    """Transfer attacks on their own model, targets, restarts and the margin."""
+    rows = {}
+    for kind, eps in (
+        (attacks.MIFGSM, 1 / 255),
+        (attacks.DIFGSM, 1 / 255),
+        (attacks.TIFGSM, 4 / 255),
+    ):
+        peer = from_torchattacks(kind.__name__, eps=eps, alpha=eps / 4)
+        rows[kind.family] = Row("inf", eps, 224, kind(eps=eps), {"torchattacks": peer}, 64)
+
+    def next_class(name: str, **settings: Any) -> Runner:
+        def run(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
+            attack = getattr(torchattacks, name)(model, **settings)
+            attack.set_mode_targeted_by_label(quiet=True)
+            return attack(x, (y + 1) % 10)
+
+        return run
+
+    eps = 2 / 255
+    for name, ours, peer in (
+        ("pgd", attacks.PGD(eps=eps), next_class("PGD", eps=eps, alpha=eps / 4)),
+        ("mi-fgsm", attacks.MIFGSM(eps=eps), next_class("MIFGSM", eps=eps, alpha=eps / 4)),
+    ):
+        aimed = partial(lambda own, model, x, y: own(model, x, y, target=(y + 1) % 10), ours)
+        rows[f"{name}-target"] = Row("inf", eps, 128, aimed, {"torchattacks": peer}, targeted=True)
+    eps = 0.75 / 255
+    restarted = from_art(
+        "ProjectedGradientDescent", eps=eps, eps_step=eps / 4, max_iter=10, num_random_init=3
+    )
+    rows["pgd-restarts"] = Row("inf", eps, 64, attacks.PGD(eps=eps, restarts=3), {"ART": restarted})
+    margin = {
+        "torchattacks": from_torchattacks("UPGD", eps=eps, alpha=eps / 4, loss="margin", decay=0)
+    }
+    rows["bim-margin"] = Row("inf", eps, 128, attacks.BIM(eps=eps, loss="margin"), margin)
+    return rows
+
+
 def mead_row() -> Row:
     """The twelve arms of one group, against twelve cross-entropy attacks with the same steps."""
     (group,) = attacks.load_suite({"base": "mead-light", "only": ["linf-0.03125"]}).groups
@@ -199,4 +240,10 @@ def mead_row() -> Row:
     return Row("inf", 0.03125, 0, ours, {p: loop(p) for p in ("torchattacks", "foolbox")}, 32)
 
 
-ROWS = pgd_rows() | autoattack_rows() | minimum_norm_rows() | {"mead-group": mead_row()}
+ROWS = (
+    pgd_rows()
+    | autoattack_rows()
+    | minimum_norm_rows()
+    | option_rows()
+    | {"mead-group": mead_row()}
+)

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 import advjury
 from advjury.attacks import APGD, BIM, FAB, PGD, CarliniWagner, DeepFool, HopSkipJump, Square, norms
-from advjury.attacks.base import predict
+from advjury.attacks.running import predict
 from advjury.datamodules import Data, SavedClassifier
 from advjury.detectors.jury import Jury
 from advjury.detectors.registry import CLASSES

@@ -146,6 +146,9 @@ def describe_arms(group: Group) -> list[dict[str, Any]]:
     arms = []
     for name, arm in group.arms.items():
         arms.append({"name": name, "attack": arm.family, "norm": arm.ball[0], "eps": arm.ball[1]})
+        arms[-1] |= {
+            key: arm.describe()[key] for key in ("target", "surrogate") if key in arm.options
+        }
         if isinstance(arm, Adaptive):
             own = arm.describe()
             arms[-1] |= {"against": arm.against, "steps": own.get("steps", own.get("queries"))}

@@ -12,6 +12,7 @@ from advjury.datamodules.attacker import Attacker, as_classifier
 from advjury.datamodules.batches import EvaluationBatches
 from advjury.datamodules.cache import arm_behaviours, behaviours, precision_key
 from advjury.datamodules.images import ImageDataModule
+from advjury.datamodules.surrogates import with_surrogates
 from advjury.errors import require
 from advjury.networks import Classifier
 from advjury.support.identity import identify
@@ -63,6 +64,12 @@ class AttackedDataModule(ImageDataModule):
         self.inner, self._given, self._numbered = datamodule, classifier, Numbering()
         if datamodule is None or isinstance(classifier, nn.Module):
             self.classifier = as_classifier(classifier, self.images)
+        if datamodule is None:
+            self.attacker.suite = self.suite = with_surrogates(self.suite, self.images)
+            self.train_suite = (
+                with_surrogates(self.train_suite, self.images) if train_attacks else self.suite
+            )
+            self.attacker.train_suite = self.train_suite
         for use in ("val", "test"):
             split, count, offset = self._selections[use]
             self._selections[use] = (split, count or self.suite.images, offset)

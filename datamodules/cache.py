@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from advjury.attacks import Attack, Group
-from advjury.attacks.base import Outcome, predict
+from advjury.attacks.running import Outcome, predict
 from advjury.errors import DamagedFileError
 from advjury.networks import Classifier
 from advjury.support.behaviour import SUFFIX, probes, sketch
@@ -35,8 +35,11 @@ def behaviours(classifier: Classifier, shape: Sequence[int]) -> dict[str, list[i
 def arm_behaviours(group: Group, classifier: Classifier, shape: Sequence[int]) -> dict[str, Any]:
     """Likewise from a user's own attacks. A small smooth network is their target, since they would
     magnify a real one's rounding."""
+    sources = {name: arm.option("surrogate") for name, arm in group.arms.items()}
+    sources = {name: own for name, own in sources.items() if own is not None and not own.known_code}
+    found = {f"{name}'s surrogate{SUFFIX}": own.behaviour(shape) for name, own in sources.items()}
     if not (own := {name: arm for name, arm in group.arms.items() if arm.uses_own_code}):
-        return {}
+        return found
     x = probes(shape, device := classifier.normalize.mean.device)
     with seeded(0, torch.device("cpu")), torch.inference_mode(False), torch.device("cpu"):
         sizes = x[0].numel(), predict(classifier, x).shape[1]
@@ -47,7 +50,9 @@ def arm_behaviours(group: Group, classifier: Classifier, shape: Sequence[int]) -
     def moved(arm: Attack) -> list[Tensor]:
         return [arm.run(target, x, y).images - x]
 
-    return {f"{n}{SUFFIX}": sketch(partial(moved, arm), device, 1e-2) for n, arm in own.items()}
+    return found | {
+        f"{n}{SUFFIX}": sketch(partial(moved, arm), device, 1e-2) for n, arm in own.items()
+    }
 
 
 class AttackCache:
@@ -68,7 +73,8 @@ class AttackCache:
         if (key := fingerprint(arms)) not in self._sketches:
             self._sketches[key] = arm_behaviours(group, self.classifier, shape)
         for name, numbers in self._sketches[key].items():
-            arms[name.removesuffix(SUFFIX)]["behaviour"] = numbers
+            own = name.removesuffix(SUFFIX)
+            arms[own.removesuffix("'s surrogate")]["behaviour" if own in arms else own] = numbers
         source = fingerprint(self._weights, batch.images, batch.labels, batch.ids, shared)
         paths = {
             name: Path(self._weights, f"{source}-{fingerprint(arm)}.safetensors")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from advjury.datamodules import foreign
 from advjury.datamodules.examining import check_order
 from advjury.datamodules.sources import find_file
 from advjury.datamodules.splits import Data
@@ -105,6 +106,13 @@ class SavedClassifier:
         data.label_by(classifier, spec.classes, names if len(names) == spec.classes else ())
         vars(self)["_loaded"] = data, spec
         return classifier
+
+    def load_beside(self, data: Data) -> tuple[Classifier, ModelSpec]:
+        """As a second model for `data`, which goes on following the first. Its accuracy is checked."""
+        few = replace(foreign.like(data["calibration"][:4].floats), data_dir=data.data_dir)
+        classifier, spec = self.load(few), self.spec(few)
+        self.check_accuracy(classifier, data)
+        return classifier, spec
 
     def parts(self, data: Data) -> tuple[ModelSpec, nn.Module]:
         """The network with its weights, and how it becomes a classifier."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from advjury.attacks import Attack, load_suite
 from advjury.attacks.adaptive import Adaptive
-from advjury.attacks.base import run_stacked
+from advjury.attacks.running import run_stacked
 from advjury.datamodules import Data, SavedClassifier, foreign
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.cache import behaviours

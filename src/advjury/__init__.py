@@ -5,12 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from advjury.detectors.aggregation import agree, agree_log_odds, agree_weights
+    from advjury.evaluation.accuracy import robust_accuracy
     from advjury.evaluation.metrics import mead
     from advjury.experiment.api import run
     from advjury.guard import Guard
     from advjury.networks import Classifier
 
-__all__ = ["Classifier", "Guard", "agree", "agree_log_odds", "agree_weights", "mead", "run"]
+__all__ = [
+    "Classifier",
+    "Guard",
+    "agree",
+    "agree_log_odds",
+    "agree_weights",
+    "mead",
+    "robust_accuracy",
+    "run",
+]
 
 # Resolved on first use, so that `advjury --help` does not wait for torch.
 _HOMES = {
@@ -20,6 +30,7 @@ _HOMES = {
     "agree": "advjury.detectors.aggregation",
     "agree_log_odds": "advjury.detectors.aggregation",
     "agree_weights": "advjury.detectors.aggregation",
+    "robust_accuracy": "advjury.evaluation.accuracy",
     "mead": "advjury.evaluation.metrics",
 }
 

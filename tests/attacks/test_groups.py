@@ -12,7 +12,7 @@ import torch
 
 from advjury import Classifier
 from advjury.attacks import BIM, FGSM, PGD, Custom, DeepFool, FromFile, Group, load_suite, norms
-from advjury.attacks.base import Outcome
+from advjury.attacks.running import Outcome
 from advjury.attacks.sharing import SharedSearches
 from advjury.errors import InputError
 from advjury.support.chunks import Chunks

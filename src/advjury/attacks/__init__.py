@@ -18,13 +18,17 @@ from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
 from advjury.attacks.stored import FromFile
 from advjury.attacks.suites import Suite, load_suite
+from advjury.attacks.transfer import DIFGSM, MIFGSM, TIFGSM
 
 __all__ = [
     "APGD",
     "BIM",
+    "DIFGSM",
     "FAB",
     "FGSM",
+    "MIFGSM",
     "PGD",
+    "TIFGSM",
     "AdaptiveSquare",
     "Attack",
     "AutoAttack",

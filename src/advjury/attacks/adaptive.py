@@ -12,9 +12,10 @@ from torch import Tensor
 from advjury.attacks import losses
 from advjury.attacks.base import Attack
 from advjury.attacks.gradient import PGD
+from advjury.attacks.objectives import aim, canonical
 from advjury.attacks.problem import Objective, Problem
 from advjury.attacks.square import Square
-from advjury.errors import InputError
+from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks
 from advjury.support.identity import identify
@@ -76,13 +77,20 @@ class Adaptive(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("draws")
+        require(
+            self.option("surrogate") is None, "An attack that knows the guard takes no surrogate."
+        )
+
+    @property
+    def reads_logits(self) -> bool:
+        return True
 
     def aimed_at(self, target: Target) -> Self:
         """This attack, ready to be run on the classifier alone."""
         return dataclasses.replace(self, _target=target)
 
     @property
-    def target(self) -> Target:
+    def detector(self) -> Target:
         if self._target is None:
             raise InputError(
                 f"The attack '{self.family}' needs a fitted detector. Call it on a Guard, or list "
@@ -92,28 +100,38 @@ class Adaptive(Attack):
 
     @property
     def inputs(self) -> dict[str, Any]:
-        aim = {} if self._target is None else {"target": self._target.version}
-        return aim if self._bundled else aim | {"code": identify(type(self))}
+        own = (
+            {}
+            if self._target is None
+            else {"target" if "target" not in self.options else "detector": self._target.version}
+        )
+        return own | (super().inputs if self._bundled else {"code": identify(type(self))})
 
     @property
     def stack_key(self) -> Hashable:
         return None
 
-    def __call__(self, classifier: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    def __call__(
+        self,
+        classifier: Callable[[Tensor], Tensor],
+        x: Tensor,
+        y: Tensor | None = None,
+        **aims: Any,
+    ) -> Tensor:
         guard: Any = classifier
         if hasattr(guard, "as_target"):
-            return self.aimed_at(guard.as_target(self.against, x))(guard.classifier, x, y)
-        return super().__call__(classifier, x, y)
+            return self.aimed_at(guard.as_target(self.against, x))(guard.classifier, x, y, **aims)
+        return super().__call__(classifier, x, y, **aims)
 
     @classmethod
     def search_stacked(cls, arms: Sequence[Self], problem: Problem) -> Tensor:
         (arm,) = arms
-        arm.target.move(problem.x.device)
+        arm.detector.move(problem.x.device)
         chunks = Chunks(max(2, problem.chunks.size // 2))  # a detector holds many passes' graphs
         return arm.search(dataclasses.replace(problem, chunks=chunks))
 
     def _read(self, problem: Problem, images: Tensor, logits: Tensor, label: int = 0) -> Reading:
-        return self.target.read(problem.classifier, images, logits, self.draws, label)
+        return self.detector.read(problem.classifier, images, logits, self.draws, label)
 
     def _score(
         self, problem: Problem, images: Tensor, logits: Tensor, wanted: Tensor, label: int = 0
@@ -131,10 +149,10 @@ class Adaptive(Attack):
 
         It is above 0 once nothing is left to gain.
         """
-        fooled, lead = problem.fooled(logits), losses.lead(logits, problem.y).double()
+        fooled, lead = problem.fooled(logits), losses.lead(logits, problem.goals).double()
         score = score.nan_to_num(torch.inf)
         merit = torch.where(fooled, -score.asinh(), lead.asinh() - _TIER) - _TIER
-        return merit.masked_fill(fooled & (score < self.target.floor), torch.inf)
+        return merit.masked_fill(fooled & (score < self.detector.floor), torch.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +169,7 @@ class Penalised(Adaptive, PGD):
     """
 
     family: ClassVar[str] = "penalised"
+    takes_target: ClassVar[bool] = False
 
     alpha: float = 1.0
     natural: bool = False
@@ -160,8 +179,11 @@ class Penalised(Adaptive, PGD):
             labels, votes = problem.y[rows], self._read(problem, images, logits).votes
             wrong = (logits.argmax(1) != labels) | self.natural
             penalty = F.softplus(torch.where(wrong[:, None], -votes, votes)).sum(1)
-            loss = losses.unscaled(self.loss, logits, labels, problem.logits[rows])
-            return loss + self.alpha * penalty
+            if (loss := canonical(self.loss)) not in list(losses.LOSSES):
+                return aim(loss, problem)(images, logits, rows) + self.alpha * penalty
+            return (
+                losses.unscaled(loss, logits, labels, problem.logits[rows]) + self.alpha * penalty
+            )
 
         return value
 

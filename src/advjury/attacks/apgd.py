@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -12,12 +12,10 @@ from advjury.attacks import losses, norms
 from advjury.attacks.base import USUAL_EPS, Attack
 from advjury.attacks.loops import repeat
 from advjury.attacks.norms import select
+from advjury.attacks.objectives import NAMES, aim, read_loss
 from advjury.attacks.problem import Aim, Objective, Problem, in_turn
 from advjury.attacks.steps import Seen, State, Step
-from advjury.errors import unknown
 from advjury.support.runtime import per_row
-
-_LOSSES = ("ce", "dlr", "targeted", *losses.LOSSES)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +29,7 @@ class APGD(Attack):
         norm: `inf`, `2` or `1`.
         eps: The budget.
         steps: Of each run.
-        loss: `ce` (or `ace`), `dlr`, `targeted` (DLR towards one class), `kl`, `fr` or `gini`.
+        loss: As for `FGSM`, or `targeted`: DLR towards each of the likeliest wrong classes in turn.
         restarts: Runs from new random starts, for the images that are not fooled yet.
         targets: How many of the likeliest wrong classes `targeted` tries in turn.
     """
@@ -42,15 +40,14 @@ class APGD(Attack):
     norm: str = "inf"
     eps: float = USUAL_EPS
     steps: int = 100
-    loss: str = "ce"
+    loss: Any = "ce"
     restarts: int = 1
     targets: int = 9
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("restarts", "targets")
-        if self.loss not in _LOSSES:
-            raise unknown("loss", self.loss, _LOSSES)
+        object.__setattr__(self, "loss", read_loss(self.loss, (*NAMES, "targeted")))
 
     @property
     def effort(self) -> str:
@@ -63,17 +60,15 @@ class APGD(Attack):
 
     def objective(self, problem: Problem, rank: int) -> Objective:
         """What the steps raise. `rank` counts the targets from 0."""
-        y, dlr = problem.y, losses.steady_dlr if problem.searcher.rough else losses.dlr
-        if self.loss == "targeted":
-            targets = problem.rivals(problem.logits, rank + 1)[:, rank]
-            return Aim(dlr, (y, targets))
-        if self.loss == "dlr":
-            return Aim(dlr, (y,))
-        loss = losses.LOSSES["ace" if self.loss == "ce" else self.loss]
-        return Aim(loss, (y, problem.logits, problem.rounding))
+        if self.loss != "targeted" or problem.targets is not None:
+            return aim("dlr" if self.loss == "targeted" else self.loss, problem)
+        dlr = losses.steady_dlr if problem.searcher.rough else losses.dlr
+        return Aim(dlr, (problem.y, problem.rivals(problem.logits, rank + 1)[:, rank]))
 
     def search(self, problem: Problem) -> Tensor:
-        ranks = min(self.targets, problem.logits.shape[1] - 1) if self.loss == "targeted" else 1
+        ranks = (
+            problem.rivals(problem.logits, self.targets).shape[1] if self.loss == "targeted" else 1
+        )
         runs = [partial(self._run, rank) for rank in range(ranks) for _ in range(self.restarts)]
         return in_turn(problem, runs)
 
@@ -137,6 +132,7 @@ class _Move(Step):
 
 
 def _started(problem: Problem, objective: Objective, start: Tensor, eps: float) -> State:
+    start = problem.visible(start)
     value, gradient, logits = problem.gradient(start, objective)
     path = dict.fromkeys(("previous", "point", "best"), start)
     path |= {"value": value, "best value": value, "gradient": gradient, "best gradient": gradient}

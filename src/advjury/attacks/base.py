@@ -6,28 +6,24 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from advjury.attacks import norms
-from advjury.attacks.finish import finished
+from advjury.attacks.inputs import check_target, classes_of, mask_of, targets_of
+from advjury.attacks.losses import reached
 from advjury.attacks.problem import Problem
+from advjury.attacks.running import Outcome, predict, run_stacked
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
-from advjury.networks.precision import Searcher
-from advjury.support.arithmetic import arithmetic
-from advjury.support.chunks import Chunks
 from advjury.support.identity import identify
 from advjury.support.limits import check_limits
-from advjury.support.randomness import Draws
 from advjury.support.runtime import check_images, input_gradients, per_row
-from advjury.support.settings import parse_number
+from advjury.support.settings import parse_number, plain
 
-_PASSES_PER_BLOCK = 16  # a search holds its state for so many chunks at a time
-# Passes times the bytes that each keeps. Compiling takes a minute, and saves 1 µs for every 4 MB.
-_REPAYS_COMPILING = 2.4e14
+_REPAYS_COPYING = 100  # passes on a bare model, from which a faster copy of it is made for the call
 
 
 class _Usual(float):
@@ -39,15 +35,13 @@ USUAL_EPS: float = _Usual(8 / 255)
 _USUAL_BUDGETS = {"inf": 8 / 255, "2": 0.5, "1": 12.0}
 
 
+def optional(default: Any) -> Any:
+    """A setting that enters keys and random draws only where it is used."""
+    return dataclasses.field(default=default, metadata={"optional": True})
+
+
 class StalledAttackWarning(UserWarning):
     """An attack failed after zero or non-finite gradients, which is no evidence of robustness."""
-
-
-class Outcome(NamedTuple):
-    """An attack's images [N, C, H, W], and which of them [N] met a useless gradient."""
-
-    images: Tensor
-    stalled: Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +49,12 @@ class Attack(ABC):
     """Settings of an attack. Subclasses write `search`.
 
     Random draws depend on `seed`, the other settings and each image's pixels, and on nothing else.
+
+    Args:
+        target: A class, `random` or `least-likely`, which an image has to reach to count as fooled.
+        eot: For a random model, how many of its draws each gradient or query is averaged over.
+        surrogate: The model that the images are made on, in place of the one that judges them: a
+            module or, in a suite, the settings of `classifier:`.
     """
 
     family: ClassVar[str]
@@ -66,7 +66,15 @@ class Attack(ABC):
     needs_gradient: ClassVar[bool] = False
     """It cannot work without the classifier's gradient."""
 
+    takes_target: ClassVar[bool] = True
+    """Its search follows `problem.targets`. A user's subclass has to say so itself."""
+    takes_mask: ClassVar[bool] = True
+    """Its search reaches the classifier only through the problem, which applies the mask."""
+
     seed: int = 0
+    target: int | str | None = optional(None)
+    eot: int = optional(1)
+    surrogate: Any = optional(None)
 
     @abstractmethod
     def search(self, problem: Problem) -> Tensor:
@@ -101,39 +109,112 @@ class Attack(ABC):
         """
         return 1
 
+    @property
+    def reads_logits(self) -> bool:
+        """Whether its search needs `problem.logits`, which cost a pass."""
+        return True
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The `optional` settings that are in use. A subclass's own of the same name is none."""
+        fields = (f for f in dataclasses.fields(self) if f.metadata.get("optional"))
+        return {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
+
+    def option(self, name: str) -> Any:
+        """One of `options`, or None."""
+        return self.options.get(name)
+
     def describe(self) -> dict[str, Any]:
         """The settings as a suite would give them."""
         fields = (f for f in dataclasses.fields(self) if not f.name.startswith("_"))
-        return {"attack": self.family} | {f.name: getattr(self, f.name) for f in fields}
+        given = {f.name: getattr(self, f.name) for f in fields if not f.metadata.get("optional")}
+        given |= self.options | ({"surrogate": True} if "surrogate" in self.options else {})
+        return (
+            {"attack": self.family}
+            | given
+            | ({"loss": plain(given["loss"])} if self._own_loss else {})
+        )
 
     @property
     def inputs(self) -> dict[str, Any]:
         """Hashes of what else decides its images, beside the settings and the classifier."""
-        return {} if self._bundled else {"code": identify(self)}
+        code = self._own_loss if self._bundled else self
+        inputs = {} if code is None else {"code": identify(code)}
+        if isinstance(source := self.option("surrogate"), Classifier):
+            inputs["surrogate"] = source.fingerprint()
+        return inputs
 
     @property
     def _bundled(self) -> bool:
         return type(self).__module__.startswith("advjury.")
 
     @property
+    def _own_loss(self) -> Any:
+        return loss if callable(loss := vars(self).get("loss")) else None
+
+    @property
     def uses_own_code(self) -> bool:
         """Whether it is a user's, and so is also known by what it does."""
-        return not self._bundled
+        return not self._bundled or self._own_loss is not None
 
-    def __call__(self, classifier: Callable[[Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
-        """Attack images `x` [N, C, H, W] in [0, 1] with labels `y` [N]; return a tensor like `x`."""
-        classifier = Classifier.of(classifier)
-        images, stalled = self.run(classifier, x, y)
+    def __call__(
+        self,
+        classifier: Callable[[Tensor], Tensor],
+        x: Tensor,
+        y: Tensor | None = None,
+        *,
+        target: Any = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        """Attack images `x` [N, C, H, W] in [0, 1]; return a tensor like `x`.
+
+        Args:
+            classifier: A bare model is attacked as it now is, and left as it was.
+            y: Labels [N]; by default the predictions.
+            target: Replaces the setting. It may also be a class for each image [N].
+            mask: True where the images may change. It is broadcast to their shape.
+        """
+        wrap = Classifier.of if self.passes >= _REPAYS_COPYING else Classifier.following
+        if isinstance(classifier, Classifier):
+            classifier.warn_if_stale()
+        classifier = wrap(classifier)
+        check_images(x)
+        if len(x) == 0:
+            return x.detach().clone()
+        given = target if target is not None else self.option("target")
+        y, targets, logits = self._aims(classifier, x.detach(), y, given)
+        if target is None and mask is None and logits is None:
+            images, stalled = self.run(classifier, x, y)
+        else:
+            allowed = None if mask is None else mask_of(mask, x)
+            images, stalled = run_stacked(
+                [self], classifier, x, y, logits, None, False, targets, allowed
+            )[0]
         if stalled.any():
-            predicted = predict(classifier, images).argmax(1)
-            count = int((stalled & (predicted == torch.as_tensor(y, device=x.device))).sum())
-            if count:
+            goals = torch.as_tensor(y, device=x.device).long() if targets is None else ~targets
+            if count := int((stalled & ~reached(predict(classifier, images), goals)).sum()):
                 message = (
                     f"{type(self).__name__} failed on {count} of {len(x)} images after zero or "
                     "non-finite gradients. That is not robustness: try an attack without gradients."
                 )
                 warnings.warn(message, StalledAttackWarning, stacklevel=2)
         return images
+
+    def _aims(
+        self, classifier: Classifier, x: Tensor, y: Tensor | None, target: Any
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The labels and targets [N], and the logits if those needed them."""
+        if y is not None and target is None:
+            return y, None, None
+        with input_gradients(x.device):
+            logits = predict(classifier, x.to(torch.promote_types(x.dtype, torch.float32)))
+        y = logits.argmax(1) if y is None else classes_of(y, logits)
+        return y, None if target is None else targets_of(target, x, y, logits, self.seed), logits
+
+    def targets_for(self, x: Tensor, y: Tensor, logits: Tensor) -> Tensor | None:
+        """[N]: what its `target` means for images with these labels and clean logits."""
+        target = self.option("target")
+        return None if target is None else targets_of(target, x, y, logits, self.seed)
 
     def run(
         self,
@@ -148,6 +229,18 @@ class Attack(ABC):
         `ids` [N] are the images' places in their data set, 0 to N − 1 by default.
         """
         return run_stacked([self], classifier, x, y, logits, ids)[0]
+
+    def _check_aims(self, targeted: bool, masked: bool = False) -> None:
+        says = self._bundled or "takes_target" in vars(type(self))
+        require(
+            not targeted or (says and self.takes_target),
+            f"The attack '{self.family}' has no targeted form. Leave `target` out.",
+        )
+        require(
+            not targeted or getattr(self, "loss", None) not in ("kl", "fr", "gini"),
+            f"The loss '{vars(self).get('loss')}' has no targeted form. Use ce, dlr or margin.",
+        )
+        require(not masked or self.takes_mask, f"The attack '{self.family}' takes no mask.")
 
     def _enforce(self, candidates: Tensor, x: Tensor) -> Tensor:
         finite = candidates.flatten(1).isfinite().all(1)
@@ -181,115 +274,12 @@ class Attack(ABC):
             object.__setattr__(self, "eps", _USUAL_BUDGETS[vars(self)["norm"]])
         if self._bundled:
             check_limits(vars(self))
+        if "target" in self.options:
+            check_target(self.target)
+            self._check_aims(targeted=True)
+        require(self.option("eot") != 0, "eot must be above 0. Raise it or leave it out.")
+        if callable(source := self.option("surrogate")):
+            object.__setattr__(self, "surrogate", Classifier.of(source))
         norm, eps = self.ball
         if norm == "inf" and eps is not None and eps > 1:
             raise InputError(f"eps={eps:g} exceeds the pixel range [0, 1]. Write {eps:g}/255.")
-
-
-@torch.no_grad()
-def predict(classifier: Classifier, x: Tensor) -> Tensor:
-    """The logits [N, classes] of any number of images, in float32: what judges an attack."""
-    with arithmetic(x.device, tf32=False):
-        return Chunks(classifier.pass_size(x)).map(lambda rows: (classifier(x[rows]),), len(x))[0]
-
-
-def run_stacked(
-    arms: Sequence[Attack],
-    classifier: Classifier,
-    x: Tensor,
-    y: Tensor,
-    logits: Tensor | None = None,
-    ids: Tensor | None = None,
-    trusted: bool = False,
-) -> list[Outcome]:
-    """`Attack.run` for one attack, or for several with the same `stack_key` in one search.
-
-    `trusted` images and labels are not checked, which would make the host wait for a GPU.
-    """
-    if not trusted:
-        check_images(x)
-    if len(x) == 0:
-        return [Outcome(x.detach().clone(), x.new_zeros(0, dtype=torch.bool)) for _ in arms]
-    with input_gradients(x.device), torch.no_grad():
-        precision = torch.promote_types(x.dtype, torch.float32)
-        clean = x.detach().to(precision, copy=True).contiguous().clamp_(0, 1)
-        classifier.check(clean, arms[0].needs_gradient)
-        searcher, size = _searcher(arms, classifier, clean), classifier.pass_size(clean)
-        clean_logits = (
-            _clean_logits(arms[0], classifier, searcher, clean) if logits is None else logits
-        )
-        labels = y.clone() if trusted else _labels(y, clean_logits)
-        sources = torch.arange(len(x), device=x.device) if ids is None else ids.to(x.device)
-        draws = [Draws.for_images(clean, sorted(arm.describe().items())) for arm in arms]
-
-        def work(rows: slice) -> tuple[Tensor, ...]:
-            block = clean[rows]
-            places = torch.arange(len(arms) * len(block), device=x.device)
-            problem = Problem(
-                classifier=classifier,
-                x=torch.cat([block] * len(arms)),
-                y=labels[rows].repeat(len(arms)),
-                logits=clean_logits[rows].repeat(len(arms), 1),
-                ids=sources[rows].repeat(len(arms)),
-                draws=Draws(torch.cat([stream.keys[rows] for stream in draws])),
-                chunks=Chunks(size),
-                stalls=torch.zeros_like(places),
-                places=places,
-                searcher=searcher,
-            )
-            with searcher.arithmetic(x.device):
-                found = arms[0].search_stacked(arms, problem)
-            images = []
-            for index, arm in enumerate(arms):
-                own = slice(index * len(block), (index + 1) * len(block))
-                part = arm._enforce(found[own], block)
-                part = finished(arm, problem[own], part) if searcher.rough else part
-                images.append(_round_inwards(part, block, x.dtype))
-            return *images, *(problem.stalls > 0).split(len(block))
-
-        results = Chunks(max(1, _PASSES_PER_BLOCK * size // len(arms))).map(work, len(x))
-    return list(map(Outcome, results[: len(arms)], results[len(arms) :]))
-
-
-def _searcher(arms: Sequence[Attack], classifier: Classifier, x: Tensor) -> Searcher:
-    searcher = classifier.searcher(x)
-    if arms[0].needs_float32:
-        return searcher.exact()
-    passes = max(classifier.planned_passes, len(x) * sum(arm.passes for arm in arms))
-    long = passes * searcher.needs.footprint >= _REPAYS_COMPILING
-    return dataclasses.replace(searcher, long=long)
-
-
-def _clean_logits(arm: Attack, classifier: Classifier, searcher: Searcher, x: Tensor) -> Tensor:
-    """On a GPU a pass in float32 costs as much as eight steps, so only a judgement gets one."""
-    if arm.seeks_boundary or not searcher.rough:
-        return predict(classifier, x)
-    network = searcher.network or classifier
-    with searcher.arithmetic(x.device):
-        return Chunks(classifier.pass_size(x)).map(lambda rows: (network(x[rows]),), len(x))[0]
-
-
-def _labels(y: Tensor, logits: Tensor) -> Tensor:
-    count, classes = logits.shape
-    y = torch.as_tensor(y, device=logits.device)
-    if y.shape != (count,) or y.is_floating_point():
-        raise InputError(
-            f"Labels must be {count} class indices, one for each image, "
-            f"not {y.dtype} of shape {list(y.shape)}."
-        )
-    low, high = torch.stack(torch.aminmax(y)).tolist()
-    if low < 0 or high >= classes:
-        raise InputError(
-            f"Labels range from {low} to {high}, but the model has {classes} classes. "
-            f"Number them from 0 to {classes - 1}."
-        )
-    return y.to(torch.long, copy=True)
-
-
-def _round_inwards(images: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast to a coarser `dtype` without moving any pixel further from `x`."""
-    if images.dtype == dtype:
-        return images
-    rounded = images.to(dtype)
-    further = (rounded - x).abs() > (images - x).abs()
-    return torch.where(further, torch.nextafter(rounded, x.to(dtype)), rounded)

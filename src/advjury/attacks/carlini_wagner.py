@@ -84,7 +84,7 @@ class CarliniWagner(Attack):
         return found
 
     def _l2(self, problem: Problem) -> Tensor:
-        x, aim, step = problem.x, Aim(lead, (problem.y,)), _Closer(self.confidence)
+        x, aim, step = problem.x, Aim(lead, (problem.goals,)), _Closer(self.confidence)
         distance = x.new_full((len(x),), torch.inf)
         too_small, enough = x.new_zeros(len(x)), distance
         value, gradient, _ = problem.gradient(x, aim)
@@ -95,7 +95,7 @@ class CarliniWagner(Attack):
             state |= _box(torch.zeros_like(x), torch.ones_like(x), x)
             state |= {"c": c, "rate": rate, "succeeded": torch.zeros_like(problem.correct)}
             # Every round starts at the clean image, whose gradient is known.
-            first = state | {"x": x, "y": problem.y, "now": schedule[:, 0]}
+            first = state | {"x": x, "y": problem.goals, "now": schedule[:, 0]}
             seen = Seen(step.propose(first), value, gradient, problem.logits, clearance)
             state |= step.update(first, seen)
             state = repeat(step, problem, aim, state, schedule[:, 1:], self.rounds * self.steps)
@@ -110,7 +110,9 @@ class CarliniWagner(Attack):
     def _first_guess(self, problem: Problem, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """c [N] and the learning rate [N]. A linear model's δ is (m + κ)·g / ‖g‖², at c = 2‖δ‖ / ‖g‖."""
         missing = (
-            self.confidence - lead(problem.logits, problem.y) + problem.clearance(problem.logits)
+            self.confidence
+            - lead(problem.logits, problem.goals)
+            + problem.clearance(problem.logits)
         )
         reach = (missing.to(gradient.dtype) / norms.size(gradient, "2") ** 2).nan_to_num(1, 1, 1)
         c = 8 * reach
@@ -151,7 +153,10 @@ class CarliniWagner(Attack):
                 break
             part, until = left.problem, left.next_drop(taken)
             turns = schedule[: len(part), taken:until]
-            state, taken = repeat(step, part, Aim(lead, (part.y,)), state, turns, planned), until
+            state, taken = (
+                repeat(step, part, Aim(lead, (part.goals,)), state, turns, planned),
+                until,
+            )
         return left.finish(state["found"])
 
 

@@ -40,6 +40,8 @@ class Custom(Attack):
 
     family: ClassVar[str] = "custom"
     needs_float32: ClassVar[bool] = True
+    takes_target: ClassVar[bool] = False
+    takes_mask: ClassVar[bool] = False
 
     function: Any
     init_args: dict[str, Any] | None = None

@@ -59,7 +59,7 @@ class FAB(Attack):
         return self.restarts * self.steps * step
 
     def search(self, problem: Problem) -> Tensor:
-        count = min(self.candidates, problem.logits.shape[1] - 1)
+        count = problem.rivals(problem.logits, self.candidates).shape[1]
         ranks = [slice(r, r + 1) for r in range(count)] if self.targeted else [slice(count)]
         runs = [(rank, restart > 0) for rank in ranks for restart in range(self.restarts)]
         turns = [runs] if self.eps is None else [[run] for run in runs]
@@ -74,7 +74,7 @@ class FAB(Attack):
             if random_start:
                 radius = distance.nan_to_num(posinf=self.eps or 1) / 2
                 noise = norms.random_direction(x, self.norm, problem.draws.fork(run))
-                point = (x + per_row(radius, x) * noise).clamp(0, 1)
+                point = problem.visible((x + per_row(radius, x) * noise).clamp(0, 1))
             for _ in range(self.steps):
                 point = self._step(problem, point, rivals[:, ranks])
                 fooled = problem.fooled(problem.predict(point))

@@ -39,7 +39,7 @@ def finished(arm: _Arm, problem: Problem, found: Tensor) -> Tensor:
     if arm.seeks_boundary:
         with problem.searcher.arithmetic(device):
             logits = problem.predict(found)
-        claimed = (losses.lead(logits, problem.y) > 0) & (found != problem.x).flatten(1).any(1)
+        claimed = (losses.lead(logits, problem.goals) > 0) & (found != problem.x).flatten(1).any(1)
         # A zero gradient on the way to a success did no harm. DLR has one where the label is third.
         broken = (broken & ~claimed) | (stalls >= OVERFLOW) | ~logits.amax(1).isfinite()
         with exact.searcher.arithmetic(device):
@@ -52,7 +52,7 @@ def finished(arm: _Arm, problem: Problem, found: Tensor) -> Tensor:
     part.stalls[part.places] = 0
     with exact.searcher.arithmetic(device):
         part.logits = part.predict(part.x)
-        found[rows] = arm._enforce(arm.search_stacked([arm], part), part.x)
+        found[rows] = arm._enforce(part.visible(arm.search_stacked([arm], part)), part.x)
     if (broken[rows] & (part.stalls[part.places] == 0)).any():
         message = "float16 overflowed or vanished on some images. They were searched in float32."
         warnings.warn(message, FallbackWarning, stacklevel=2)
@@ -72,7 +72,7 @@ def _stretched(arm: _Arm, exact: Problem, found: Tensor, claimed: Tensor) -> tup
             tried = arm._enforce(part.x.lerp(tried, 1 + stretch), part.x)
         logits = part.predict(tried)
         clear = part.fooled(logits, getattr(arm, "confidence", 0))
-        denied[rows] = denied[rows] & ~clear if stretch else logits.argmax(1) == part.y
+        denied[rows] = denied[rows] & ~clear if stretch else ~losses.reached(logits, part.goals)
         found[rows[clear]] = tried[clear]
         rows = rows[~clear]
     return found, denied

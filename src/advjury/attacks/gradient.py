@@ -1,19 +1,20 @@
 """FGSM, BIM and PGD: one loop of projected gradient ascent."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from advjury.attacks import norms
-from advjury.attacks.base import USUAL_EPS, Attack
+from advjury.attacks.base import USUAL_EPS, Attack, optional
 from advjury.attacks.loops import repeat
-from advjury.attacks.losses import LOSSES, steering
+from advjury.attacks.losses import LOSSES, lead, steering
+from advjury.attacks.objectives import CHEAP, aim, canonical, read_loss
 from advjury.attacks.problem import Aim, Objective, Problem
 from advjury.attacks.steps import Seen, State, Step
-from advjury.errors import require, unknown
+from advjury.errors import require
 from advjury.support.runtime import per_row
 
 
@@ -24,14 +25,15 @@ class _GradientAttack(Attack):
 
     norm: str = "inf"
     eps: float = USUAL_EPS
-    loss: str = "ace"
+    loss: Any = "ace"
     random_start: bool = False
     sparsity: float | None = None
+    restarts: int = optional(1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.loss not in LOSSES:
-            raise unknown("loss", self.loss, LOSSES)
+        self._require_positive("restarts")
+        object.__setattr__(self, "loss", read_loss(self.loss))
         require(
             self.sparsity is None or (self.norm == "1" and 0 < self.sparsity <= 1),
             "sparsity is the share of values that an L1 step moves. Give it with norm 1, "
@@ -45,19 +47,37 @@ class _GradientAttack(Attack):
 
     @property
     def passes(self) -> float:
-        return 2 * self._schedule[0]
+        return 2 * self._schedule[0] * (1 + (self.restarts - 1) / 2)
+
+    @property
+    def reads_logits(self) -> bool:
+        return not self._bundled or not (callable(self.loss) or self.loss in CHEAP)
 
     @property
     def stack_key(self) -> Hashable:
-        names = ("search", "objective")
+        names = ("search", "objective", "_once")
         own = any(getattr(type(self), n) is not getattr(_GradientAttack, n) for n in names)
-        return None if own else (_GradientAttack, self.norm, self.sparsity)
+        plain = not own and not self.options and canonical(self.loss) in list(LOSSES)
+        return (_GradientAttack, self.norm, self.sparsity) if plain else None
 
     def objective(self, problem: Problem) -> Objective:
         """What the steps raise."""
-        return Aim(LOSSES[self.loss], (problem.y, problem.logits, problem.rounding))
+        return aim(self.loss, problem)
 
     def search(self, problem: Problem) -> Tensor:
+        found, restarts = self._once(problem), self.option("restarts") or 1
+        logits = problem.predict(found) if restarts > 1 else problem.logits
+        for restart in range(1, restarts):
+            if not len(rows := (~problem.fooled(logits)).nonzero()[:, 0]):
+                break
+            part = problem[rows].fork("restart", restart)
+            tried = replace(self, random_start=True)._once(part)
+            new = part.predict(tried)
+            better = lead(new, part.goals) > lead(logits[rows], part.goals)
+            found[rows[better]], logits[rows[better]] = tried[better], new[better]
+        return found
+
+    def _once(self, problem: Problem) -> Tensor:
         return _ascend([self], problem)
 
     @classmethod
@@ -82,10 +102,12 @@ def _ascend(arms: Sequence[_GradientAttack], problem: Problem) -> Tensor:
     for until in ends:
         live = [index for index, arm in enumerate(arms) if arm._schedule[0] >= until]
         stack = problem[torch.cat([places[index] for index in live])]
-        if first.stack_key is None:
+        if first.stack_key is None or problem.targets is not None:
             objective = first.objective(stack)
         else:
-            kinds = each([list(LOSSES).index(arms[index].loss) for index in live], stack.y)
+            kinds = each(
+                [list(LOSSES).index(canonical(arms[index].loss)) for index in live], stack.y
+            )
             objective = Aim(steering, (stack.y, stack.logits, stack.rounding, kinds))
         state = {
             "point": torch.cat([points[index] for index in live]),
@@ -122,10 +144,13 @@ class FGSM(_GradientAttack):
     Args:
         norm: `inf`, `2` or `1`.
         eps: The budget, in pixels of [0, 1].
-        loss: `ace`, `kl`, `fr` or `gini`.
+        loss: `ce` (or `ace`), `dlr`, `margin`, `kl`, `fr`, `gini`, or a function `(logits, y) -> [N]`
+            to raise, or its import path.
         random_start: Start at a random point of the ball, as MEAD does.
         sparsity: For L1, the share of the values that a step moves, followed by the exact
             projection (Tramèr and Boneh, 2019). By default the step is dense, as in MEAD.
+        restarts: Runs after the first start at random, on the images that are not fooled yet. Each
+            image keeps its first success, or else its closest try.
     """
 
     family: ClassVar[str] = "fgsm"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks.problem import Aim
-from advjury.attacks.steps import Reading, State, Step, conclude, take, turns
+from advjury.attacks.steps import Reading, State, Step, conclude, proposed, take, turns
 from advjury.errors import first_line
 from advjury.networks.precision import FallbackWarning, Searcher, disagreement
 from advjury.support.capturing import capturing
@@ -136,7 +136,7 @@ class _Recording:
         self._load(state)
         before = {name: buffer.clone() for name, buffer in own.items()}
         self.graph.replay()
-        found = readings.pop()._replace(point=step.propose(before))
+        found = readings.pop()._replace(point=proposed(step, before))
         if not step.differentiates:
             found = found._replace(gradient=expected.gradient)
         flaw = disagreement((found.logits, found.gradient), (expected.logits, expected.gradient))

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import norms
-from advjury.attacks.base import Attack, Outcome, predict, run_stacked
+from advjury.attacks.base import Attack
 from advjury.attacks.external import as_attack
+from advjury.attacks.running import Outcome, predict, run_stacked
 from advjury.attacks.sharing import SharedSearches
 from advjury.networks import Classifier
 from advjury.support.randomness import Draws, derive_seed
@@ -46,7 +47,8 @@ class Group:
             if norm
         )
         efforts = (f"{arm.family} {arm.effort}".strip() for arm in self.arms.values())
-        parts = (", ".join(dict.fromkeys(texts)) for texts in (radii, efforts))
+        options = (text for arm in self.arms.values() for text in _options(arm))
+        parts = (", ".join(dict.fromkeys(texts)) for texts in (radii, efforts, options))
         return "; ".join(filter(None, (*parts, "8-bit" if self.quantize else "")))
 
     def describe(self) -> dict[str, Any]:
@@ -90,6 +92,10 @@ class Group:
         if images:
             variant_logits = predict(classifier, variants.flatten(0, 1)).unflatten(0, (len(x), -1))
             stalled = torch.stack([outcome.stalled for outcome in outcomes], 1)
+        fooled = variant_logits.argmax(2) != y[:, None]
+        for place, arm in enumerate(arms):
+            if (targets := arm.targets_for(x, y, logits)) is not None:
+                fooled[:, place] &= variant_logits[:, place].argmax(1) == targets
         noisy = variants[:, :0]
         if noise:
             copies = [noisy_copy(arm, x, v) for arm, v in zip(arms, images, strict=True)]
@@ -103,7 +109,7 @@ class Group:
             arms=tuple(self.arms),
             logits=logits,
             variant_logits=variant_logits,
-            fooled=variant_logits.argmax(2) != y[:, None],
+            fooled=fooled,
             stalled=stalled,
             images=x,
             variants=variants,
@@ -129,6 +135,16 @@ class Group:
             found = run(arms, classifier, batch.images, batch.labels, logits, batch.ids)
             outcomes.update(zip(names, found, strict=True))
         return [outcomes[name] for name in self.arms]
+
+
+def _options(arm: Attack) -> list[str]:
+    texts = {
+        "target": "target {}",
+        "restarts": "{} restarts",
+        "eot": "{} draws",
+        "surrogate": "on a surrogate",
+    }
+    return [texts[name].format(value) for name, value in arm.options.items()]
 
 
 def noisy_copy(attack: Attack, x: Tensor, attacked: Tensor) -> Tensor:

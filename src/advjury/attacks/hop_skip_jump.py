@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
 from advjury.attacks.finish import STRETCHES
+from advjury.attacks.gradient import PGD
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, Unfinished, in_turn
 from advjury.errors import require
 from advjury.support.runtime import per_row
 
-_STARTS = 100
+_STARTS, _TARGETED_STARTS = 100, 30
 _HALVINGS = 12  # of a jump, before it is given up
 # Of the distance to the clean image. In 10 bits, a narrow probe would measure rounding error alone.
 _PROBE_RADIUS, _ROUGH_PROBE_RADIUS = 0.01, 0.2
@@ -31,7 +32,9 @@ class HopSkipJump(Attack):
     Step t estimates the boundary's normal from `probes`·√t random directions (equation 16), jumps
     ‖δ‖/√t along it, halves the jump until it is misclassified, and bisects back to the boundary.
     The start is misclassified noise. Since a classifier tends to give all fine noise one class,
-    later tries are coarser, which the paper's are not. Without a start the image stays clean.
+    later tries are coarser, which the paper's are not. Without a start the image stays clean. For a
+    target the paper starts from an image of that class. Here unbounded PGD makes one, if the model
+    has gradients, and its passes are not counted as queries.
 
     Args:
         norm: `2` or `inf`.
@@ -74,7 +77,11 @@ class HopSkipJump(Attack):
         limit = torch.iinfo(torch.long).max if self.queries is None else self.queries
         finish = 2 + len(STRETCHES) if problem.searcher.rough else 0
         allowance = torch.full_like(problem.y, max(0, limit - finish))
-        start, found, allowance = _first_success(problem, allowance, _noise, _STARTS, problem.x)
+        tries = _STARTS if problem.targets is None else _TARGETED_STARTS
+        start, found, allowance = _first_success(problem, allowance, _noise, tries, problem.x)
+        if problem.targets is not None and len(lost := problem[~found]):
+            start[~found] = examples = _of_the_target(lost)
+            found[~found] = lost.fooled(lost.predict(examples))
         rows = found.nonzero()[:, 0]
         if not len(rows):
             return result
@@ -91,6 +98,7 @@ class HopSkipJump(Attack):
             if most == 0:
                 break
             normal = _normal(problem.fork("probes", step), point, probes, most)
+            normal = normal if problem.mask is None else normal * problem.mask
             length = norms.size(point - x, self.norm) / math.sqrt(step)
             jump = per_row(length, x) * norms.ascent(normal, self.norm)
             allowance = torch.where(probes > 0, allowance - probes, 0)
@@ -129,7 +137,13 @@ def _noise(problem: Problem, attempt: int, point: Tensor) -> Tensor:
     channels, *size = point.shape[1:]
     blocks = [max(side >> attempt % 6, 1) for side in size]
     noise = problem.draws.fork("start", attempt).uniform(channels, *blocks).to(point.dtype)
-    return F.interpolate(noise, size)
+    return problem.visible(F.interpolate(noise, size))
+
+
+def _of_the_target(problem: Problem) -> Tensor:
+    """Images that are well inside their target classes. A zero gradient here is no stall."""
+    own = replace(problem, stalls=problem.stalls.clone())
+    return problem.visible(PGD(eps=1, steps=50, step_size=0.02).search(own))
 
 
 def _halved(problem: Problem, attempt: int, point: Tensor, jump: Tensor) -> Tensor:

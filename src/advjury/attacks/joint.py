@@ -45,7 +45,7 @@ class JointPGD(_Descent):
 
     def search(self, problem: Problem) -> Tensor:
         def likeliest(rows: slice) -> tuple[Tensor]:
-            return (self.target.opinion(problem.x[rows], problem.logits[rows]),)
+            return (self.detector.opinion(problem.x[rows], problem.logits[rows]),)
 
         def as_it_is(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
             part = problem[rows]

@@ -1,5 +1,7 @@
 """Repeating a step: chunk by chunk, and on a GPU by replaying its CUDA graph."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -18,7 +20,7 @@ def repeat(
 ) -> State:
     """`state` after some steps. A chunk takes them all before the next starts, and so stays in cache.
 
-    The step also finds the clean images as `x`, and their labels as `y`.
+    The step also finds the clean images as `x`, their goals as `y`, and any `mask`.
 
     Args:
         times: How many, or a schedule [N, times, F]. Each step then finds its own values as `now`.
@@ -26,17 +28,15 @@ def repeat(
     """
     if next(turns(times), None) is None:
         return state
-    given = state | {"x": problem.x, "y": problem.y, "stalls": torch.zeros_like(problem.y)}
+    given = state | {"x": problem.x, "y": problem.goals, "stalls": torch.zeros_like(problem.y)}
+    given |= {} if problem.mask is None else {"mask": problem.mask}
     changed: list[str] = []
 
     def work(rows: slice) -> tuple[Tensor, ...]:
         part = {name: tensor[rows] for name, tensor in given.items()}
         own = times if isinstance(times, int) else times[rows]
 
-        def measure(images: Tensor) -> tuple[Tensor, Tensor]:
-            logits = problem.forward(images)
-            return objective(images, logits, rows), logits
-
+        measure = partial(problem.measure, objective=objective, rows=rows)
         changes = None
         if isinstance(objective, Aim):
             aim = Aim(objective.function, tuple(column[rows] for column in objective.columns))

@@ -68,15 +68,30 @@ def steering(
     return _towards(logits, log_q, torch.where(kinds == 3, (2 * log_q).log_softmax(1), log_t))
 
 
+def towards(logits: Tensor, targets: Tensor) -> Tensor:
+    """log q_t: the cross-entropy of a targeted attack."""
+    return -ace(logits, targets, logits)
+
+
 def unscaled(loss: str, logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
     """One of `LOSSES` with its true gradient, for a sum in which the gradient's length matters."""
     return _value(loss, logits.double().log_softmax(1), labels, _log_softmax(clean))
 
 
-def lead(logits: Tensor, labels: Tensor) -> Tensor:
-    """max z_k − z_y over k ≠ y: above 0 where the prediction is wrong."""
-    index = labels[:, None]
-    return logits.scatter(1, index, -torch.inf).amax(1) - logits.gather(1, index)[:, 0]
+def lead(logits: Tensor, goals: Tensor) -> Tensor:
+    """max z_k − z_y over k ≠ y: above 0 where the prediction is wrong.
+
+    Each of `goals` [N] is a label y or, for a target t, the negative ~t. Its lead is z_t − max z_k.
+    """
+    index = goals.maximum(~goals)[:, None]
+    gap = logits.scatter(1, index, -torch.inf).amax(1) - logits.gather(1, index)[:, 0]
+    return torch.where(goals < 0, -gap, gap)
+
+
+def reached(logits: Tensor, goals: Tensor) -> Tensor:
+    """[N] bool: the prediction is wrong or, for a goal ~t, is t."""
+    predicted = logits.argmax(1)
+    return torch.where(goals < 0, predicted == ~goals, predicted != goals)
 
 
 def dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:

@@ -58,22 +58,40 @@ class Problem:
     places: Tensor
     """[N]: where each row counts in `stalls`."""
     searcher: Searcher = field(default_factory=Searcher)
+    targets: Tensor | None = None
+    """[N]: the classes that a targeted attack has to reach."""
+    mask: Tensor | None = None
+    """[N, C, H, W] bool. Where it is false, the classifier sees `x` whatever the point."""
+    eot: int = 1
+    """How many passes of a random model are averaged."""
 
     def __len__(self) -> int:
         return len(self.x)
 
     def __getitem__(self, rows: Tensor | slice) -> "Problem":
-        names = ("x", "y", "logits", "ids", "draws", "places")
-        return dataclasses.replace(self, **{name: getattr(self, name)[rows] for name in names})
+        names = ("x", "y", "logits", "ids", "draws", "places", "targets", "mask")
+        columns = {name: getattr(self, name) for name in names}
+        return dataclasses.replace(
+            self, **{n: v[rows] for n, v in columns.items() if v is not None}
+        )
 
     def fork(self, *labels: object) -> "Problem":
         """The same images with other random draws."""
         return dataclasses.replace(self, draws=self.draws.fork(*labels))
 
     @property
+    def goals(self) -> Tensor:
+        """[N]: the labels or the targets, as `losses.lead` takes them."""
+        return self.y if self.targets is None else ~self.targets
+
+    @property
     def correct(self) -> Tensor:
-        """[N] bool: the clean image is classified correctly."""
-        return self.logits.argmax(1) == self.y
+        """[N] bool: the clean image is classified correctly or, with a target, not as that."""
+        return ~losses.reached(self.logits, self.goals)
+
+    def visible(self, point: Tensor, rows: slice = slice(None)) -> Tensor:
+        """`point`, of these rows, as far as the mask lets it differ from `x`."""
+        return point if self.mask is None else torch.where(self.mask[rows], point, self.x[rows])
 
     @property
     def rounding(self) -> Tensor:
@@ -87,35 +105,47 @@ class Problem:
         return clearance(logits, self.searcher.clearance)
 
     def fooled(self, logits: Tensor, confidence: float = 0) -> Tensor:
-        """[N] bool: a wrong class leads by more than `confidence`."""
-        return losses.lead(logits, self.y) > confidence + self.clearance(logits)
+        """[N] bool: a wrong class, or the target, leads by more than `confidence`."""
+        return losses.lead(logits, self.goals) > confidence + self.clearance(logits)
 
     def lead(self, images: Tensor, logits: Tensor, rows: slice) -> Tensor:
-        """The objective max z_k − z_y over k ≠ y."""
-        return losses.lead(logits, self.y[rows])
+        """The objective max z_k − z_y over k ≠ y, or the target's lead."""
+        return losses.lead(logits, self.goals[rows])
 
     def rivals(self, logits: Tensor, count: int) -> Tensor:
-        """[N, at most `count`]: the wrong classes with the highest logits, in order."""
+        """[N, at most `count`]: the wrong classes with the highest logits, in order; or the target."""
+        if self.targets is not None:
+            return self.targets[:, None]
         ranked = logits.topk(min(count + 1, logits.shape[1])).indices
         label_last = (ranked == self.y[:, None]).byte().argsort(dim=1, stable=True)
         return ranked.gather(1, label_last[:, :-1])
 
     def forward(self, images: Tensor, eager: bool = False) -> Tensor:
         """One pass, with its graph. Ask for `eager` to take more than one gradient."""
-        if self.searcher.network is None:
-            return self.classifier(images, eager=eager)
-        return self.searcher.network(images)
+        if self.eot == 1:
+            return self._pass(images, eager)
+        return torch.stack([self._pass(images, eager) for _ in range(self.eot)]).mean(0)
+
+    def measure(self, images: Tensor, objective: Objective, rows: slice) -> tuple[Tensor, Tensor]:
+        """The objective and the logits of these rows, with their graph, as means over `eot` passes."""
+        logits = [self._pass(images) for _ in range(self.eot)]
+        values = [objective(images, own, rows) for own in logits]
+        if self.eot == 1:
+            return values[0], logits[0]
+        return torch.stack(values).mean(0), torch.stack(logits).mean(0)
 
     def predict(self, points: Tensor) -> Tensor:
-        """Logits [M, classes] for any number of images."""
+        """Logits [M, classes] for any number of images. Under a mask, each row's come together."""
+        if self.mask is not None:
+            each = points.unflatten(0, (len(self), -1))
+            points = torch.where(self.mask[:, None], each, self.x[:, None]).flatten(0, 1)
         return self.chunks.map(lambda rows: (self.forward(points[rows]),), len(points))[0]
 
     def evaluate(self, point: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
         """The objective [N] and the logits at `point`."""
 
         def work(rows: slice) -> tuple[Tensor, ...]:
-            logits = self.forward(point[rows])
-            return objective(point[rows], logits, rows), logits
+            return self.measure(self.visible(point[rows], rows), objective, rows)
 
         value, logits = self.chunks.map(work, len(point))
         return value, logits
@@ -126,30 +156,36 @@ class Problem:
         @torch.enable_grad()
         def work(rows: slice) -> tuple[Tensor, ...]:
             images = point[rows].detach().requires_grad_()
-            logits = self.forward(images)
-            value = objective(images, logits, rows)
-            return (
-                value.detach(),
-                differentiate(value, images, self.searcher.scale),
-                logits.detach(),
-            )
+            value, logits = self.measure(self.visible(images, rows), objective, rows)
+            slope = differentiate(value, images, self.searcher.scale)
+            return value.detach(), slope, logits.detach()
 
         value, gradient, logits = self.chunks.map(work, len(point))
         return value, self._checked(gradient), logits
 
     def linearise(self, point: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """z_k − z_y [N, K] for `classes` [N, K], less the clearance; and its gradients [N, K, ...]."""
+        """z_k − z_y [N, K] for `classes` [N, K], less the clearance; and its gradients [N, K, ...].
+
+        For a target, y is the best other class.
+        """
 
         @torch.enable_grad()
         def work(rows: slice) -> tuple[Tensor, ...]:
             images, scale = point[rows].detach().requires_grad_(), self.searcher.scale
-            logits = self.forward(images, eager=True)
+            logits = self.forward(self.visible(images, rows), eager=True)
             gaps = logits.gather(1, classes[rows]) - logits.gather(1, self.y[rows, None])
+            if self.targets is not None:
+                gaps = self.lead(images, logits, rows)[:, None]
             slopes = [differentiate(gap, images, scale, again=True) for gap in gaps.unbind(1)]
             return (gaps - 2 * self.clearance(logits)[:, None]).detach(), torch.stack(slopes, 1)
 
         gaps, slopes = self.chunks.map(work, len(point))
         return gaps.to(point.dtype), self._checked(slopes)
+
+    def _pass(self, images: Tensor, eager: bool = False) -> Tensor:
+        if self.searcher.network is None:
+            return self.classifier(images, eager=eager)
+        return self.searcher.network(images)
 
     def _checked(self, gradient: Tensor) -> Tensor:
         gradient, useless = usable(gradient, self.searcher.scale)

@@ -104,7 +104,9 @@ class SelectivePGD(_Descent):
             part = problem[rows]
             score = self._score(part, images, logits, part.fooled(logits), step)
             ahead = part.fooled(logits, self.confidence)
-            return with_gradient_of(torch.where(ahead, -score, losses.lead(logits, part.y)), score)
+            return with_gradient_of(
+                torch.where(ahead, -score, losses.lead(logits, part.goals)), score
+            )
 
         return problem.gradient(point, objective)
 
@@ -142,9 +144,10 @@ class FeatureMatching(_Descent):
     """
 
     family: ClassVar[str] = "matching"
+    takes_target: ClassVar[bool] = False
 
     def _probe(self, problem: Problem, point: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
-        guide_logits, guides = self.target.guides(problem.classifier)
+        guide_logits, guides = self.detector.guides(problem.classifier)
         order = guides.score.argsort(stable=True)
         classes = guide_logits.argmax(1)[order]
         appeal = problem.logits[:, classes].masked_fill(classes == problem.y[:, None], -torch.inf)

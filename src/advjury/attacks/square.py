@@ -59,7 +59,7 @@ class Square(Attack):
 
     def objective(self, problem: Problem) -> Objective:
         """What the search raises. An image is finished once that is above 0."""
-        return Aim(losses.lead, (problem.y,))
+        return Aim(losses.lead, (problem.goals,))
 
     def _finished(self, problem: Problem) -> Tensor:
         """[N] bool: the images that need no attack."""

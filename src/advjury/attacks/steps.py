@@ -32,7 +32,7 @@ class Seen(NamedTuple):
     """[N]: the lead that counts as a success."""
 
     def fooled(self, y: Tensor, confidence: float = 0) -> Tensor:
-        """[N] bool: a class other than `y` [N] leads by more than `confidence`."""
+        """[N] bool: a class other than `y` [N], or the target ~y, leads by more than `confidence`."""
         return losses.lead(self.logits, y) > confidence + self.clearance
 
 
@@ -54,6 +54,10 @@ class Step:
     def propose(self, state: State) -> Tensor:
         """The point [N, C, H, W] to try."""
         return state["point"]
+
+    def shown(self, state: State, point: Tensor) -> Tensor:
+        """What the classifier gets for `point`. The gradient comes back through this."""
+        return point
 
     def update(self, state: State, seen: Seen) -> State:
         """The entries of `state` that change. They keep their shapes and types."""
@@ -77,10 +81,10 @@ def take(
     wrap: Callable[[Any], Any] = lambda function: function,
 ) -> tuple[State, Reading]:
     """One whole step: the entries that change, with `stalls` among them. `wrap` may compile."""
-    point = wrap(_propose)(step, state)
+    point = wrap(proposed)(step, state)
     with torch.set_grad_enabled(step.differentiates):
         images = point.detach().requires_grad_(step.differentiates)
-        value, logits = measure(images)
+        value, logits = measure(step.shown(state, images))
         gradient = differentiate(value, images, searcher.scale) if step.differentiates else point
     reading = Reading(point, value.detach(), gradient, logits.detach())
     return wrap(conclude)(step, state, reading, searcher.scale, searcher.clearance), reading
@@ -93,15 +97,17 @@ def turns(times: int | Tensor) -> Iterator[State]:
     return ({"now": times[:, turn]} for turn in range(times.shape[1]))
 
 
-def _propose(step: Step, state: State) -> Tensor:
-    return step.propose(state)
+def proposed(step: Step, state: State) -> Tensor:
+    """The step's point, within any mask."""
+    point = step.propose(state)
+    return torch.where(state["mask"], point, state["x"]) if "mask" in state else point
 
 
 def conclude(step: Step, state: State, reading: Reading, scale: float, share: float) -> State:
     """The part of a step that follows its pass."""
     point, value, gradient, logits = reading
     if step.differentiates:
-        gradient, useless = usable(gradient, scale)
+        gradient, useless = usable(gradient * state["mask"] if "mask" in state else gradient, scale)
     else:
         useless = OVERFLOW * ~logits.amax(1).isfinite()
     changes = step.update(state, Seen(point, value, gradient, logits, clearance(logits, share)))

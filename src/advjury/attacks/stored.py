@@ -41,6 +41,8 @@ class FromFile(Attack):
     """
 
     family: ClassVar[str] = "file"
+    takes_target: ClassVar[bool] = False
+    takes_mask: ClassVar[bool] = False
     needs_float32: ClassVar[bool] = True
 
     path: Path

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -25,13 +25,25 @@ from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectiveP
 from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
 from advjury.attacks.stored import FromFile
+from advjury.attacks.transfer import DIFGSM, MIFGSM, TIFGSM
 from advjury.errors import InputError, Problems, require, unknown
 from advjury.support.imports import import_object
-from advjury.support.settings import build, merge
+from advjury.support.settings import build, merge, plain
 from advjury.support.yaml_files import read_yaml
 
 # A suite's `eps` reaches the first kind only.
-_BOUNDED: tuple[type[Attack], ...] = (FGSM, BIM, PGD, APGD, FAB, Square, AutoAttack)
+_BOUNDED: tuple[type[Attack], ...] = (
+    FGSM,
+    BIM,
+    PGD,
+    APGD,
+    FAB,
+    Square,
+    AutoAttack,
+    MIFGSM,
+    DIFGSM,
+    TIFGSM,
+)
 _BOUNDED += (Penalised, SelectivePGD, OrthogonalPGD, FeatureMatching, JointPGD, AdaptiveSquare)
 _OTHERS: tuple[type[Attack], ...] = (DeepFool, CarliniWagner, HopSkipJump, Spatial, FromFile)
 ATTACKS = {attack.family: attack for attack in _BOUNDED + _OTHERS}
@@ -103,6 +115,8 @@ def _suite(
     images: int | None = None,
     quantize: bool = False,
     penalised: dict[str, Any] | None = None,
+    target: int | str | None = None,
+    surrogate: Any = None,
 ) -> Suite:
     """The keys of a suite file; docs/attacks.md explains them."""
     for wanted in only or ():
@@ -112,9 +126,9 @@ def _suite(
     for key, arms in groups.items():
         if only is None or key in only:
             with problems.noted():
-                chosen.append(
-                    Group(key, _arms(arms, eps, penalised or {}, f"groups.{key}"), quantize)
-                )
+                own = _arms(arms, eps, penalised or {}, f"groups.{key}")
+                own = {name: _with_options(arm, target, surrogate) for name, arm in own.items()}
+                chosen.append(Group(key, own, quantize))
     problems.report()
     require(chosen, "A suite needs at least one group. Add one under `groups`.")
     require(images is None or images > 0, "images must be at least 1, or left out for all.")
@@ -169,6 +183,13 @@ def _arms(
     return arms
 
 
+def _with_options(arm: Attack, target: Any, surrogate: Any) -> Attack:
+    """A suite's `target` and `surrogate` reach each arm that has none of its own."""
+    given = {"target": target, "surrogate": surrogate}
+    missing = {k: v for k, v in given.items() if v is not None and k not in arm.options}
+    return replace(arm, **missing) if missing else arm
+
+
 def _with_budget(attacks: Any, eps: float | None = None) -> tuple[Any, float | None]:
     """The keys of a group that gives all its attacks one budget."""
     return attacks, eps
@@ -195,4 +216,6 @@ def _arm(settings: dict[str, Any], eps: float | None, where: str) -> Attack:
 
 
 def _label(value: Any) -> str:
-    return value.stem if isinstance(value, Path) else str(value)
+    if isinstance(value, Mapping):  # a surrogate
+        return Path(str(value.get("checkpoint") or value.get("architecture") or "own")).stem
+    return value.stem if isinstance(value, Path) else str(plain(value))

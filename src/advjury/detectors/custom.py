@@ -1,7 +1,7 @@
 """Other people's detectors: a function, an `nn.Module` or a scikit-learn estimator."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from advjury.detectors.observation import Observation
 from advjury.detectors.surrogates import estimated, is_attacked
 from advjury.errors import InputError, NonFiniteScoreError, require
 from advjury.networks import Classifier
+from advjury.networks.layers import find_layers
 from advjury.networks.loading.weights import load_weights
 from advjury.support.identity import identify
 from advjury.support.imports import import_object
@@ -41,7 +42,8 @@ class Custom(Detector):
             `folder/file.py:name`. A module is copied and frozen.
         direction: Whether a `higher` or a `lower` number is more suspicious.
         input: It is called with the `images` [N, C, H, W] in [0, 1], with their `logits`
-            [N, classes], or, for `both`, as `detector(classifier, images)` with gradients allowed.
+            [N, classes], with the last hidden layer's `features` [N, width], or, for `both`,
+            as `detector(classifier, images)` with gradients allowed.
         init_args: Keyword arguments to make it with. With these, even if they are empty, a
             function is taken as a factory.
         weights: A checkpoint to load into a module.
@@ -53,12 +55,15 @@ class Custom(Detector):
         self,
         detector: Any,
         direction: Literal["higher", "lower"],
-        input: Literal["images", "logits", "both"] = "images",
+        input: Literal["images", "logits", "features", "both"] = "images",
         init_args: dict[str, Any] | None = None,
         weights: str | None = None,
     ) -> None:
         require(direction in ("higher", "lower"), "direction must be higher or lower.")
-        require(input in ("images", "logits", "both"), "input must be images, logits or both.")
+        require(
+            input in ("images", "logits", "features", "both"),
+            "input must be images, logits, features or both.",
+        )
         made = _make(detector, init_args, weights)
         is_estimator = not isinstance(made, nn.Module) and hasattr(made, "fit")
         require(
@@ -67,7 +72,10 @@ class Custom(Detector):
             f"{', '.join(_SCORERS)}, not {type(made).__name__}. (LocalOutlierFactor needs "
             "`novelty: true`.)",
         )
-        require(not is_estimator or input != "both", "An estimator's input is images or logits.")
+        require(
+            not is_estimator or input != "both",
+            "An estimator's input is images, logits or features.",
+        )
         sign = 1 if direction == "higher" else -1
         super().__init__(_Refitted(made, sign) if is_estimator and not _is_fitted(made) else None)
         self.detector, self.input, self._sign, self._is_estimator = made, input, sign, is_estimator
@@ -83,8 +91,16 @@ class Custom(Detector):
         """A hash of the code, the settings and the weights, but not of what `fit` learns."""
         return fingerprint(self._code, self._sign, self.input, self._weights())
 
+    def hidden_layers(self, classifier: Classifier, images: Tensor) -> Sequence[str]:
+        if self.input != "features":
+            return ()
+        names = find_layers(classifier, images, 1)
+        require(names, "The classifier shows no hidden layer for `input: features`. Use logits.")
+        return names
+
     def extract(self, seen: Observation) -> Tensor:
-        given = seen.logits if self.input == "logits" else seen.images
+        self.hidden_layers(seen.classifier, seen.images)
+        given = getattr(seen, "images" if self.input == "both" else self.input)
         if self.head.learns:
             return given.flatten(1).float()
         score = partial(self._score, seen.classifier)
@@ -92,7 +108,7 @@ class Custom(Detector):
             with suppress(RuntimeError):  # NumPy refuses a tensor that needs a gradient
                 if (scores := score(given)).requires_grad:
                     return scores[:, None]
-        return estimated(score, given, pixels=self.input != "logits")[:, None]
+        return estimated(score, given, pixels=self.input in ("images", "both"))[:, None]
 
     def _score(self, classifier: Classifier, given: Tensor) -> Tensor:
         if self._is_estimator:

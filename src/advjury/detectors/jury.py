@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from advjury.detectors.aggregation import RULES
 from advjury.detectors.observation import Observation
 from advjury.detectors.ranks import surprise
+from advjury.errors import InputError
 from advjury.networks import Classifier
 from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import by_version
@@ -127,10 +128,8 @@ class Jury(nn.Module):
     def extract(self, seen: Observation, names: Iterable[str] | None = None) -> Columns:
         """The features [N, F] of these members, or of all."""
         with full_precision(seen.images.device):
-            return {
-                n: self.detectors[n].extract(seen)
-                for n in (self.members if names is None else names)
-            }
+            wanted = self.members if names is None else names
+            return {n: _columns(self.detectors[n].extract(seen), seen.images) for n in wanted}
 
     def reference(self, classifier: Classifier, x: Tensor, labels: Tensor) -> Columns:
         """What the members' `prepare` needs of clean images, as `MEMBER/KEY`."""
@@ -147,6 +146,7 @@ class Jury(nn.Module):
             }
             with torch.no_grad(), full_precision(labels.device):
                 member.prepare(own, labels)
+            member.keep_tensors(vars(member))
 
     def features(self, classifier: Classifier, *versions: Tensor) -> Columns:
         """Each member's features [N, all V, F] of `versions` [N, V, C, H, W], in passes that fit.
@@ -216,3 +216,15 @@ class Jury(nn.Module):
         ranks = ranks or {member: self.detectors[member].natural_ranks for member in members}
         pairs = zip(members, shares, strict=True)
         return torch.stack([surprise(scores[n], ranks[n]) + math.log(s) for n, s in pairs], -1)
+
+
+def _columns(features: Any, images: Tensor) -> Tensor:
+    """[N, F], also from one number for each image."""
+    if (
+        isinstance(features, Tensor)
+        and features.ndim in (1, 2)
+        and features.shape[0] == images.shape[0]
+    ):
+        return features if features.ndim == 2 else features[:, None]
+    found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
+    raise InputError(f"`extract` must return a tensor [N] or [N, features], not {found}.")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from advjury.networks import Classifier
+from advjury.networks.layers import find_layers, layouts, pooled
 
 
 class Observation:
@@ -35,6 +36,14 @@ class Observation:
             self._observe(())
         assert self._logits is not None
         return self._logits
+
+    @property
+    def features(self) -> Tensor:
+        """[N, width]: the last hidden layer, pooled. In a model that shows none, the logits."""
+        names = find_layers(self.classifier, self.images, 1)
+        if not names:
+            return self.logits
+        return pooled(self.hidden(names)[0], layouts(self.classifier, self.images, names)[0])
 
     def hidden(self, layers: Sequence[str]) -> list[Tensor]:
         """The outputs [N, ...] of the named layers."""

@@ -20,6 +20,16 @@ class Fitted(nn.Module):
         for name in names:
             self.register_buffer(name, torch.empty(0, device="cpu"))
 
+    def keep_tensors(self, named: Mapping[str, Any]) -> None:
+        """Make buffers of those that a user's class holds, or once held, as plain attributes."""
+        if type(self).__module__.startswith("advjury."):
+            return
+        for name, value in list(named.items()):
+            stored = name in self._buffers or name in self._parameters
+            if isinstance(value, Tensor) and "." not in name and not stored:
+                vars(self).pop(name, None)
+                self.register_buffer(name, value.detach())
+
     def require_fitted(self, buffer: Tensor, remedy: str) -> None:
         """Raise `NotFittedError` while `buffer` is still empty."""
         if buffer.numel() == 0:
@@ -28,6 +38,8 @@ class Fitted(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
+        own = (key for key in state_dict if key.startswith(prefix) and "_extra_state" not in key)
+        self.keep_tensors({key.removeprefix(prefix): state_dict[key] for key in own})
         for name in self.added_state:
             state_dict.setdefault(prefix + name, torch.empty(0, device="cpu"))
         for name, buffer in self._buffers.items():

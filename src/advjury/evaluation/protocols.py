@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advjury.attacks.base import predict
+from advjury.attacks.running import predict
 from advjury.detectors.base import Detector
 from advjury.detectors.heads import Logistic
 from advjury.detectors.jury import Columns, Jury
@@ -20,8 +20,8 @@ Arm = dict[str, Any]
 
 
 def family(arm: Arm) -> str:
-    """An attack's algorithm and norm. FGSM, BIM and PGD count as one algorithm."""
-    algorithm = "pgd" if arm["attack"] in ("fgsm", "bim") else arm["attack"]
+    """An attack's algorithm and norm. FGSM, BIM, PGD and MI-FGSM count as one algorithm."""
+    algorithm = "pgd" if arm["attack"] in ("fgsm", "bim", "mi-fgsm") else arm["attack"]
     return f"{algorithm} L{arm['norm']}" if arm["norm"] else algorithm
 
 

@@ -103,3 +103,5 @@ class ScoreTable(FeatureTable):
     log-odds; an aggregate's or fusion's `members`; and the `threshold` that a guard with it has
     or, under DSS's protocol, the `false_alarm_rate`. Format 1 has only adaptive suites' thresholds.
     """
+    dropped: int | None = None
+    """How many misclassified images have no row. Format 1 does not say."""

@@ -29,7 +29,7 @@ def run(
 ) -> list[dict[str, Any]]:
     """Run or resume an experiment, as `advjury run` does, and return the rows of `results.csv`.
 
-    With `repeat`, the rows are those of `spread.csv`.
+    With `repeat`, the rows are those of `spread.csv`, and without detectors those of `accuracy.csv`.
 
     Args:
         experiment: A bundled name, a YAML file, or its settings. By default `quick` for your own

@@ -25,8 +25,8 @@ _SHORT = {"data": "source", "classifier": "architecture"}
 class Experiment:
     """The top-level keys of an experiment file; docs/configuration.md explains them."""
 
-    detectors: Any
     suites: Any
+    detectors: Any = False
     seed: int = 0
     data: Data = field(default_factory=Data)
     classifier: dict[str, Any] | None = None
@@ -77,7 +77,7 @@ def sound_part(settings: Mapping[str, Any], problems: Problems) -> tuple[Experim
     """The experiment without those of its keys that have `problems`, and those keys."""
     with problems.noted():
         return build(Experiment, settings, ""), set()
-    needed: dict[str, Any] = {"detectors": None, "suites": False}
+    needed: dict[str, Any] = {"suites": False}
     sound = {}
     for key, value in settings.items():
         with suppress(InputError):
@@ -171,7 +171,7 @@ def _singly(suite: Suite) -> Suite:
     return dataclasses.replace(suite, groups=tuple(groups))
 
 
-def named_entries(section: Any, where: str) -> dict[str, Any]:
+def named_entries(section: Any, where: str, may_be_empty: bool = False) -> dict[str, Any]:
     """A mapping, or a list of names, as names and their settings. `false` removes an entry."""
     entries = _as_mapping(section)
     if not isinstance(entries, Mapping):
@@ -179,7 +179,7 @@ def named_entries(section: Any, where: str) -> dict[str, Any]:
     kept: dict[str, Any] = {
         str(k): {} if v in (None, True) else v for k, v in entries.items() if v is not False
     }
-    require(kept, f"{where} is empty. Name at least one.")
+    require(kept or may_be_empty, f"{where} is empty. Name at least one.")
     for name, entry in kept.items():
         require(
             isinstance(entry, Mapping | str | Detector),

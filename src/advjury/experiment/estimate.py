@@ -25,17 +25,15 @@ def estimate(plan: Plan, pace: Pace, devices: int) -> str:
         if own.reference_split
     )
     naturals = Group("naturals", plan.harmless.changes)
-    for split in ("fit", "calibration"):
+    for split in ("fit", "calibration") if fitted else ():
         each = sum(pace.group(group, fitted, noise=True) for group in plan.mixture.groups)
         parts["fitting"] += count(split, group_size(plan.mixture, data, split)) * each
         if split == "calibration" or naturals.arms or not plan.mixture.groups:
             parts["fitting"] += count(split, MOST_NATURALS) * pace.group(naturals, fitted, False)
-    conditions = 1 + len(USUAL.changes | plan.harmless.changes)
-    shipped = [plan.guard.detector] if plan.guard.detector else fitted
-    # One process counts the guard's false alarms.
-    parts["guard"] = (
-        devices * conditions * count("test", plan.guard.images) * pace.features(shipped)
-    )
+    if fitted:  # one process counts the guard's false alarms
+        images = (1 + len(USUAL.changes | plan.harmless.changes)) * count("test", plan.guard.images)
+        shipped = [plan.guard.detector] if plan.guard.detector else fitted
+        parts["guard"] = devices * images * pace.features(shipped)
     for evaluation in plan.evaluations:
         suite, names = evaluation.suite, plan.jury_of(evaluation, jury).names
         each = sum(pace.group(group, names, suite.protocol == "dss") for group in suite.groups)

@@ -33,7 +33,7 @@ from advjury.support.storage import (
     writing,
 )
 
-RESULT_FILES = ("results.csv", "report.html", "timings.csv", "adaptive.csv")
+RESULT_FILES = ("results.csv", "report.html", "timings.csv", "adaptive.csv", "accuracy.csv")
 SPREAD_FILE = "spread.csv"
 _RECORD = "stage.json"
 _RESERVED = (

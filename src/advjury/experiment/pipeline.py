@@ -1,6 +1,7 @@
 """An experiment's stages, in order. Each has a file in `stages/`."""
 
 from pathlib import Path
+from typing import Any
 
 from advjury.evaluation.results import Row
 from advjury.experiment.estimate import estimate
@@ -31,7 +32,9 @@ class Pipeline(Plan):
             classifier = trained_classifier(runner, self.classifier, self.planned_passes)
             features = Features(runner, experiment, classifier)
             pace = Pace(classifier, self.untrained, features.sample())
-            if ranks.rank() == 0 and not (out / "guard").is_dir():
+            if ranks.rank() == 0 and not {"guard", "evaluation"} & {
+                own.name for own in out.iterdir()
+            }:
                 runner.console.print(estimate(self, pace, ranks.world_size()))
 
             trained = {name: own.run(runner, classifier) for name, own in self.trainings.items()}
@@ -45,15 +48,15 @@ class Pipeline(Plan):
             fitting = Fitting(
                 features, self.roster, self.fitted_once(jury), self.mixture, self.harmless
             )
-            fitting.run()
-
-            candidates = self.candidates(jury)
-            guard = make_guard(fitting, candidates, self.guard, self.classifier.spec)
+            candidates, guard = self.candidates(jury), dict[str, Any]()
+            if jury.detectors:
+                fitting.run()
+                guard = make_guard(fitting, candidates, self.guard, self.classifier.spec)
 
             suites = []
             for given in self.evaluations:
                 evaluation, own = against_the_guard(
-                    given, self.jury_of(given, jury), jury, candidates, guard["detector"]
+                    given, self.jury_of(given, jury), jury, candidates, guard.get("detector", "")
                 )
                 aimed, rate = aim(evaluation, own, fitting), self.guard.false_alarm_rate
                 suites.append(Scoring(aimed, own, fitting, self.trainings, rate))

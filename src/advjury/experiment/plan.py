@@ -12,6 +12,7 @@ from advjury.attacks import Group, Suite, load_suite
 from advjury.callbacks.writers import describe_arms
 from advjury.datamodules.examining import check_overlap
 from advjury.datamodules.sources import is_download
+from advjury.datamodules.surrogates import with_surrogates
 from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
 from advjury.errors import InputError, Problems, first_line, require, unknown
@@ -71,6 +72,10 @@ class Plan:
         problems.report()
         self._rehearse()
 
+    @property
+    def _detects(self) -> bool:
+        return not self._has("roster") or bool(self.roster.names)
+
     def _has(self, *parts: str) -> bool:
         """Whether these were read without a problem."""
         return all(hasattr(self, part) for part in parts)
@@ -83,7 +88,7 @@ class Plan:
                 for e in evaluations(by_size(experiment.suites, size))
             ]
         with problems.noted():
-            fitting = by_size(experiment.fitting, size)
+            fitting: Any = by_size(experiment.fitting, size) if self._detects else False
             self.mixture = Suite("none", ()) if fitting is False else load_suite(fitting, "fitting")
 
     def _meet_the_data(self, problems: Problems) -> None:
@@ -96,10 +101,10 @@ class Plan:
         # What advjury has trained has met the default `train` split, which must then stay as it is.
         own = (t.checkpoint for t in self.trainings.values()) if self._has("trainings") else ()
         if not (self.classifier.trains or self.classifier.saved.is_ours(data) or any(own)):
-            data.leave_out({"train", "reference"} - needed)
+            data.leave_out({"train", "reference", *([] if self._detects else ["fit"])} - needed)
         self.classifier.first  # noqa: B018
         self.choices += data.choices
-        if self._has("guard"):
+        if self._has("guard") and self._detects:
             with problems.noted():
                 count = min(len(data["calibration"]), MOST_NATURALS)
                 conformal_rank(count, self.guard.false_alarm_rate)
@@ -110,6 +115,11 @@ class Plan:
         ):
             self._read_suites("large", problems)
             self.choices.append("The images are large, so the suites take their `large` values.")
+        if self._has("mixture", "evaluations"):
+            self.mixture = with_surrogates(self.mixture, data)
+            self.evaluations = [
+                replace(e, suite=with_surrogates(e.suite, data)) for e in self.evaluations
+            ]
 
     @property
     def planned_passes(self) -> float:
@@ -159,7 +169,9 @@ class Plan:
                     raise InputError(f"{where}: {unknown('detector', arm.against, own.names)}")
 
     def _check_without_attacks(self, jury: Jury) -> None:
-        if self.mixture.groups:
+        if not self._detects:
+            require(self.evaluations, "There is nothing to do. Name `detectors` or `suites`.")
+        if self.mixture.groups or not self._detects:
             return
         own, remedy = self.fitted_once(jury), "Name a suite as `fitting`, or leave it out."
         lent = {
@@ -195,6 +207,12 @@ class Plan:
                 problems.found.append(
                     unknown("group", group, groups).within(f"detectors.{name}.fit_on")
                 )
+        for evaluation in self.evaluations:
+            for group in (group for group in evaluation.suite.groups if not group.arms):
+                problem = (
+                    f"The attacks of '{group.name}' need a detector. Name one under `detectors`."
+                )
+                problems.found.append(InputError(problem))
         for evaluation in (e for e in self.evaluations if e.leave_families_out):
             with problems.noted():
                 self._check_leaving_out(evaluation)
@@ -229,7 +247,9 @@ class Plan:
             self._check_without_attacks(jury)
         with problems.noted():
             self._check_work(classifier.cpu(), x)
-        needed = {"fit", "test"} | ({"train"} if networks or given is None else set())
+        needed = {"test", *["fit"] * self._detects} | (
+            {"train"} if networks or given is None else set()
+        )
         for name, detector in jury.members.items():
             with problems.noted():
                 _try_out(name, detector, classifier, x)

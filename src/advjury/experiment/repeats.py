@@ -33,7 +33,8 @@ class Repeats:
             try:
                 pipeline = Pipeline(name, own)  # not kept, since each holds its own data set
                 require(
-                    pipeline.evaluations, "There is nothing to compare without `suites`. Add one."
+                    pipeline.evaluations and pipeline.roster.names,
+                    "There is nothing to compare without `suites` and `detectors`.",
                 )
             except InputError as error:
                 raise error.within(f"the repeat {run}") from None

@@ -52,7 +52,8 @@ class Roster:
     def __init__(self, section: Any) -> None:
         self.entries: dict[str, Entry] = {}
         self.aggregates: dict[str, Aggregate] = {}
-        self._given = named_entries(section, "detectors")
+        section = section or {}
+        self._given = named_entries(section, "detectors", may_be_empty=True)
         self._removed = [k for k in section if isinstance(section, Mapping) and section[k] is False]
         problems = Problems()
         for name in self._given:
@@ -107,13 +108,17 @@ class Roster:
         fit_on = [fit_on] if isinstance(fit_on, str) else fit_on
         require(fit_on is None or _are_names(fit_on), f"{where}.fit_on must list groups by name.")
         harden = None if harden is None else build(Hardening, harden, f"{where}.harden")
-        if CLASSES[kind].wraps_code and "direction" not in settings:
-            named = settings.get("detector")
-            if is_detector_class(
-                found := import_object(named) if isinstance(named, str) else named
-            ):
-                entry = build(_own_class, settings | {"detector": found}, where)
-                return replace(entry, fit_on=fit_on, harden=harden)
+        named = settings.get("detector") if CLASSES[kind].wraps_code else None
+        if is_detector_class(found := import_object(named) if isinstance(named, str) else named):
+            require(
+                settings.pop("direction", "higher") == "higher",
+                f"In {where}: a Detector's higher score is always the suspicious one. Negate it.",
+            )
+            keys = settings.keys() - {"detector", "init_args", "training"}
+            if loose := {key: settings.pop(key) for key in sorted(keys)}:
+                settings["init_args"] = loose | (settings.get("init_args") or {})
+            entry = build(_own_class, settings | {"detector": found}, where)
+            return replace(entry, fit_on=fit_on, harden=harden)
         if not CLASSES[kind].takes_members:
             return Entry(Spec(kind, settings).checked(where), fit_on, harden)
         members = settings.pop("members", CLASSES[kind].default_members)

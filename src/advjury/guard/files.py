@@ -191,6 +191,7 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
         ]
         network = own.cls.blank_network(*given) if own.trained_network else None
         made[name] = own.make(f"the guard's {own.kind}", made, network)
+        made[name].keep_tensors(state)
         blank = made[name].own_state()  # which leaves a fusion's members out
         state |= {k: v for k, v in migrated(state, made[name]).items() if k in blank}
         check_weights(blank, state, f"{folder / TENSOR_FILES[1]}, for {name}")

@@ -1,16 +1,19 @@
 """The one wrapper around the classifier under attack."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from typing import Any, Self, get_args
+from typing import Any, Self, cast, get_args
 
 import torch
 from torch import Tensor, nn
 
 from advjury.errors import InputError, require, unknown
 from advjury.networks.exported import move_graphs
-from advjury.networks.habits import Habits, copied, examine, plain_tensors
+from advjury.networks.habits import Habits, examine, plain_tensors
+from advjury.networks.holding import Borrowed, Original, evaluating, private_copy
 from advjury.networks.precision import Needs, Precision, Search, Searcher, fastest, measure_needs
 from advjury.networks.speedups import Speedups, Variant, recording
 from advjury.support.arithmetic import arithmetic, in_tf32
@@ -20,6 +23,10 @@ from advjury.support.runtime import full_precision
 from advjury.support.storage import fingerprint
 
 Statistics = float | Sequence[float] | Tensor | None
+
+
+# What is known of bare models, with the modules and shapes that they then had.
+_EXAMINED: weakref.WeakKeyDictionary[Any, tuple[Any, Speedups]] = weakref.WeakKeyDictionary()
 
 
 class Normalize(nn.Module):
@@ -60,13 +67,15 @@ class Classifier(nn.Module):
 
     Args:
         model: Maps images [N, C, H, W] to logits or probabilities [N, classes], in any float
-            precision. It may change its input. One that is random, or that lets the images of a
-            batch affect one another, cannot be attacked.
+            precision. It may change its input. One that is random needs an attack's `eot`, and one
+            that lets the images of a batch affect one another cannot be attacked.
         mean, std: The normalisation that `model` expects, if any.
         compile: Always use `torch.compile`, whose first passes are slow. On a GPU, attacks use it
             unasked where they run long enough to repay that.
         precision: Of attacks' searches: `float16`, `tf32` or `float32`. `auto` is float16 on a GPU
             and float32 on a CPU. Success is judged in float32, as is a call of this module.
+        live: Copy nothing, and follow `model` as it trains. Its modes, buffers and gradients stay as
+            they were. Without a copy there is no folding, float16 or CUDA graph.
     """
 
     def __init__(
@@ -76,6 +85,7 @@ class Classifier(nn.Module):
         std: Statistics = None,
         compile: bool = False,
         precision: Precision = "auto",
+        live: bool = False,
     ) -> None:
         super().__init__()
         if precision not in get_args(Precision):
@@ -87,16 +97,42 @@ class Classifier(nn.Module):
         require(callable(model), f"The model must be an nn.Module, not {type(model).__name__}.")
         # Weights made under inference mode could never take part in a backward pass.
         with torch.inference_mode(False):
-            self.model = _private_copy(model)
+            if live and isinstance(model, nn.parallel.DistributedDataParallel):
+                model = model.module  # its own forward would wait for a backward pass
+            self.model = Borrowed(model) if live else private_copy(model)
             weight = self._weight()
             self.normalize = Normalize(mean, std, None if weight is None else weight.device)
-        self._speedups = Speedups(compile)
+        self._speedups = Speedups(compile and not live)
+        copied = isinstance(model, nn.Module) and not isinstance(self.model, Borrowed)
+        self._original = Original(cast(nn.Module, model) if copied else None)
         self.train(False)
 
     @classmethod
     def of(cls, model: Callable[[Tensor], Tensor]) -> "Classifier":
         """`model` itself if it is already wrapped."""
         return model if isinstance(model, Classifier) else cls(model)
+
+    @classmethod
+    def following(cls, model: Callable[[Tensor], Tensor]) -> "Classifier":
+        """As `of`, but live. A model is examined once, however often it comes."""
+        if isinstance(model, Classifier):
+            return model
+        classifier = cls(model, live=True)
+        parts = list(map(id, classifier.model.modules()))[1:]
+        outline = parts, [weight.shape for weight in classifier.parameters()]
+        with suppress(TypeError):  # not every callable can be a weak key
+            if _EXAMINED.get(model, [None])[0] != outline:
+                _EXAMINED[model] = outline, classifier._speedups
+            classifier._speedups = _EXAMINED[model][1]
+        return classifier
+
+    def warn_if_stale(self) -> None:
+        """Say once that the model has changed since it was copied."""
+        self._original.warn_if_changed(self.model)
+
+    def held(self) -> AbstractContextManager[None]:
+        """Keeps a borrowed model in evaluation mode through backward passes, which may recompute."""
+        return evaluating(self.model) if isinstance(self.model, Borrowed) else nullcontext()
 
     def train(self, mode: bool = True) -> Self:
         """Stay in evaluation mode, whatever a parent module asks for."""
@@ -154,10 +190,14 @@ class Classifier(nn.Module):
             logits = self._logits(run, x)
         return logits, {name: output[: x.shape[0]] for name, output in hidden.items()}
 
-    def check(self, x: Tensor, gradients: bool = False) -> Habits:
-        """Refuse a model that cannot be judged on images like `x` [N, C, H, W]."""
-        (habits := self._habits(self._prepared(x[:1]))).check(gradients)
+    def check(self, x: Tensor, gradients: bool = False, random: bool = False) -> Habits:
+        """Refuse a model that cannot be judged on images like `x` [N, C, H, W]. It may be `random`."""
+        (habits := self._habits(self._prepared(x[:1]))).check(gradients, random)
         return habits
+
+    def count_classes(self, x: Tensor) -> int:
+        """The width of its logits on images like `x` [N, C, H, W]."""
+        return self._speedups.kept("classes", x, lambda probe: self.plain(probe).shape[1])
 
     def behaviour(self, shape: Sequence[int]) -> list[int]:
         """A sketch of its logits and gradients on fixed images of `shape` (C, H, W)."""
@@ -188,7 +228,7 @@ class Classifier(nn.Module):
             return Searcher()
         prepared = self._prepared(x[:1])
         # A copy would miss what a subclass or a hook adds, and what changes in a borrowed model.
-        plain = type(self).forward is Classifier.forward and not isinstance(self.model, _Borrowed)
+        plain = type(self).forward is Classifier.forward and not isinstance(self.model, Borrowed)
         hooked = self._forward_hooks or self._forward_pre_hooks or any(self._habits(prepared))
         variant = self._variant(prepared) if plain and not hooked else None
         needs = self._needs(prepared)
@@ -216,7 +256,7 @@ class Classifier(nn.Module):
 
     def _variant(self, x: Tensor) -> Variant | None:
         # What is borrowed can change unseen, so a copy of it could go stale.
-        if isinstance(self.model, _Borrowed) and not self._speedups.compile:
+        if isinstance(self.model, Borrowed) and not self._speedups.compile:
             return None
         return self._speedups.variant(self.model, x)
 
@@ -246,37 +286,3 @@ def _checked(logits: Tensor) -> Tensor:
 
 def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
-
-
-def _private_copy(model: Callable[[Tensor], Tensor]) -> nn.Module:
-    if isinstance(model, nn.Module):
-        if (duplicate := copied(model)) is None:
-            return _Borrowed(model)
-        for parameter in duplicate.parameters():
-            parameter.requires_grad_(False).grad = None
-        for module in duplicate.modules():
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()  # cuDNN wants them in one block, which a copy splits
-        return duplicate
-    return _Borrowed(model)
-
-
-class _Borrowed(nn.Module):
-    """A function, or a module that cannot be copied and is in evaluation mode only while it runs."""
-
-    def __init__(self, inner: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.inner = inner
-
-    def train(self, mode: bool = True) -> Self:
-        return self
-
-    def forward(self, x: Tensor) -> Tensor:
-        training = [module for module in self.modules() if module.training]
-        for module in training:
-            module.training = False
-        try:
-            return self.inner(x)
-        finally:
-            for module in training:
-                module.training = True

@@ -34,19 +34,20 @@ class Habits(NamedTuple):
     """Its outputs have no gradient."""
     backward_error: str = ""
 
-    def check(self, gradients: bool) -> None:
+    def check(self, gradients: bool, random: bool = False) -> None:
         """Refuse a model whose verdict on an image is not one thing, or that fails on `gradients`."""
         require(
             not (gradients and self.backward_error),
             f"The model cannot be differentiated ({self.backward_error}). {NO_GRADIENT}",
         )
         require(
-            not self.random,
+            random or not self.random,
             "The model's outputs are random, so no attack's success could be judged. Look for "
-            "dropout without `training=self.training`, or give its noise a fixed generator.",
+            "dropout without `training=self.training`, or give its noise a fixed generator. To attack "
+            "it as it is, outside a run, give the attack `eot=20`.",
         )
         require(
-            not self.mixes_images,
+            self.random or not self.mixes_images,
             "The model's output for an image depends on the rest of its batch. Look for batch norm "
             "without running statistics, or a mean or softmax over the batch's dimension.",
         )

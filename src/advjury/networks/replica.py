@@ -5,8 +5,9 @@ import copy
 from torch import Tensor, nn
 
 from advjury.errors import require
-from advjury.networks.classifier import Classifier, _Borrowed
+from advjury.networks.classifier import Classifier
 from advjury.networks.habits import copied
+from advjury.networks.holding import Borrowed
 from advjury.networks.loading.models import ModelSpec
 
 
@@ -22,7 +23,7 @@ class Replica(nn.Module):
         self, classifier: Classifier, shape: tuple[int, ...], spec: ModelSpec | None = None
     ) -> None:
         super().__init__()
-        model = None if isinstance(classifier.model, _Borrowed) else copied(classifier.model)
+        model = None if isinstance(classifier.model, Borrowed) else copied(classifier.model)
         require(
             model is not None,
             "The model is a function or cannot be copied, so it makes no witness. Name another.",

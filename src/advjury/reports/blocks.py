@@ -18,6 +18,8 @@ class Cell(NamedTuple):
     note: str = ""
     level: float = 0.0
     """From -1, red and bad, through 0, white, to 1, blue."""
+    best: bool = False
+    """Set in bold."""
 
     @property
     def colour(self) -> str:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from advjury.reports.blocks import Cell, Note, Section, Table, as_cell, walk
 from advjury.reports.outline import Report
+from advjury.support.sheets import csv_text
 from advjury.support.storage import safe_name, write_bytes
 
 _LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"}
@@ -47,6 +49,23 @@ def latex(report: Report) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def one_table(table: Table, form: str) -> str:
+    """As `tex`, which needs only booktabs, as `md` or as `csv`."""
+    if form != "csv":
+        return (_markdown_table(table) if form == "md" else _latex_table(table, alone=True)) + "\n"
+    rows = []
+    for row in table.rows:
+        rows.append(fields := dict[str, Any]())
+        for place, (title, entry) in enumerate(zip(table.header, row, strict=True)):
+            name, cell = as_cell(title).text, as_cell(entry)
+            name += f" ({place})" * (name in fields)
+            number = cell.text.rstrip("*").replace(",", "").replace("–", "")
+            fields[name] = entry if isinstance(entry, str) else number
+            if any(as_cell(other[place]).note for other in table.rows):
+                fields[f"{name} low"], _, fields[f"{name} high"] = cell.note.partition("–")
+    return csv_text(rows)
+
+
 def write_pdfs(report: Report, folder: Path) -> int:
     """A file for each figure, picture and heat map, in a folder for each section; their number."""
     from advjury.reports.figures import pdf  # matplotlib is slow to import
@@ -74,15 +93,17 @@ def _exported(section: Section) -> Iterator[Table | Note]:
 
 
 def _markdown_table(table: Table) -> str:
-    header, *rows = ([_entry(e, _markdown) for e in row] for row in (table.header, *table.rows))
+    header, *rows = (
+        [_entry(e, _markdown, "**{}**") for e in row] for row in (table.header, *table.rows)
+    )
     rule = [":--" if words else "--:" for words in table.words]
     lines = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
     return f"### {_markdown(table.title)}\n\n{lines}\n\n{_markdown(table.caption)}".strip()
 
 
-def _latex_table(table: Table) -> str:
+def _latex_table(table: Table, alone: bool = False) -> str:
     header, *rows = (
-        " & ".join(_entry(entry, _latex) for entry in row) + r" \\"
+        " & ".join(_entry(entry, _latex, r"\textbf{{{}}}") for entry in row) + r" \\"
         for row in (table.header, *table.rows)
     )
     longest = (max(len(as_cell(e).text) for e in own) for own in zip(*table.rows, strict=True))
@@ -90,19 +111,22 @@ def _latex_table(table: Table) -> str:
         "r" if not words else "l" if letters < _WRAPPED else "p{8cm}"
         for words, letters in zip(table.words, longest, strict=True)
     )
-    lines = [
-        r"\begin{table}[htp]\centering",
-        rf"\caption{{{_latex(f'{table.title}. {table.caption}')}}}",
-        r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.85\textheight}",
-        *(rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows),
-        *(r"\bottomrule", r"\end{tabular}", r"\end{adjustbox}", r"\end{table}"),
-    ]
-    return "\n".join(lines)
+    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *rows]
+    lines += [r"\bottomrule", r"\end{tabular}"]
+    if alone:
+        label = re.sub("[^A-Za-z0-9]+", "-", table.key)
+        lines[:0] = [rf"\label{{tab:{label}}}", r"\small\setlength{\tabcolsep}{4pt}"]
+    else:
+        fitted = r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.85\textheight}"
+        lines = [fitted, *lines, r"\end{adjustbox}"]
+    caption = rf"\caption{{{_latex(f'{table.title}. {table.caption}')}}}"
+    return "\n".join([r"\begin{table}[htp]\centering", caption, *lines, r"\end{table}"])
 
 
-def _entry(entry: str | Cell, escape: Callable[[str], str]) -> str:
+def _entry(entry: str | Cell, escape: Callable[[str], str], bold: str) -> str:
     cell = as_cell(entry)
-    return escape(f"{cell.text} ({cell.note})" if cell.note else cell.text)
+    text = bold.format(escape(cell.text)) if cell.best else escape(cell.text)
+    return f"{text} ({escape(cell.note)})" if cell.note else text
 
 
 def _markdown(text: str) -> str:

@@ -6,6 +6,7 @@ import yaml
 
 from advjury.reports.blocks import Block, Note, Section, Table
 from advjury.reports.run import Run
+from advjury.reports.sections.accuracy import accuracy_section
 from advjury.reports.sections.answer import answer
 from advjury.reports.sections.loops import loops
 from advjury.reports.sections.operation import operation_section
@@ -24,16 +25,19 @@ class Report(NamedTuple):
 
 def outline(run: Run) -> Report:
     """The answer comes first, and then its evidence."""
+    subtitle = run.about.get("study", {}).get("title", "")
+    if not run.chosen:
+        return Report(run.about["name"], subtitle, [*accuracy_section(run), _set_up(run)])
     suites = [suite_section(run, own, not place) for place, own in enumerate(run.suites.values())]
     sections = [
         answer(run),
         operation_section(run),
+        *accuracy_section(run),
         *suites,
         *survival(run),
         *study_section(run),
         *loops(run),
     ]
-    subtitle = run.about.get("study", {}).get("title", "")
     return Report(run.about["name"], subtitle, [*sections, _set_up(run)])
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from advjury.errors import require
+from advjury.evaluation.accuracy import accuracy_rows
 from advjury.evaluation.adaptive import Check, adaptive_rows, checks
 from advjury.evaluation.results import Row, by_suite, is_adaptive, result_rows
 from advjury.evaluation.tables import ScoreTable
@@ -26,7 +27,8 @@ class Run:
         about: Mapping[str, Any],
     ) -> None:
         self.folder, self.tables, self.rows, self.about = folder, tables, rows, about
-        self.chosen: str = about["guard"]["detector"]
+        self.chosen: str = about["guard"].get("detector", "")
+        """Empty in a run without detectors."""
         self.suites = by_suite(tables)
         """The non-adaptive groups."""
         self.adaptive = [table for table in tables if is_adaptive(table)]
@@ -50,6 +52,11 @@ class Run:
     def row(self, table: ScoreTable, detector: str) -> Row:
         """A detector's result on one group."""
         return self._rows[table.suite, table.group, detector]
+
+    @cached_property
+    def accuracy_rows(self) -> list[Row]:
+        """Of the suites that were run. Those that only fit heads anew have the same images."""
+        return accuracy_rows(t for t in self.tables if t.suite in self.about["settings"]["suites"])
 
     @cached_property
     def adaptive_rows(self) -> list[Row]:

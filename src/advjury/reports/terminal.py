@@ -15,13 +15,12 @@ from advjury.evaluation.results import (
     by_suite,
     counted,
     fitted_here,
-    is_adaptive,
     percent,
     summarise,
 )
 from advjury.evaluation.tables import ScoreTable
 from advjury.reports.run import Run
-from advjury.reports.sections.operation import EVADED, operations, shortness
+from advjury.reports.sections.operation import EVADED, attacker, operations, shortness
 from advjury.reports.sections.survival import failures, paired
 
 MOST_COLUMNS = 6
@@ -87,6 +86,23 @@ def print_adaptive(console: Console, run: Run) -> None:
         console.print(failure, style="bold red")
 
 
+def print_accuracy(console: Console, run: Run) -> None:
+    """The classifier's own accuracy in each group."""
+    table = plain_table()
+    for header in ("suite", "group"):
+        table.add_column(header, overflow="fold")
+    for header in ("images", "clean accuracy", "robust accuracy", "attack success"):
+        table.add_column(header, justify="right")
+    for row in run.accuracy_rows:
+        rates = (
+            f"{percent(row[key])}%".replace("–%", "–") for key in ("clean", "robust", "success")
+        )
+        table.add_row(*map(Text, (row["suite"], row["cell"], f"{row['images']:,}", *rates)))
+    if table.rows:
+        console.print("\nThe classifier by itself", style="bold")
+        console.print(table)
+
+
 def print_guard(console: Console, guard: Mapping[str, Any]) -> None:
     """Which detector the guard uses, and its false alarms on the test split."""
     asked = f"{100 * guard['false_alarm_rate']:g}%"
@@ -106,7 +122,7 @@ def print_operation(console: Console, run: Run) -> None:
     for header in ("caught", "", EVADED):
         table.add_column(header, justify="right")
     for group, own in operations(run):
-        labels = group.suite, group.group, "adaptive" if is_adaptive(group) else "ordinary"
+        labels = group.suite, group.group, attacker(group)
         caught = f"{percent(own.share_caught)}%", f"{own.caught} of {own.positives}"
         table.add_row(*map(Text, (*labels, *caught, f"{percent(own.evaded)}% of {own.images}")))
     if table.rows:

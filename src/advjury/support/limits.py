@@ -9,7 +9,7 @@ from advjury.errors import require
 _BY_LIMIT = {
     12: "levels",
     64: "depth bits median_size nlm_window nlm_patch",
-    1000: "loops rounds draws num_workers shifts",
+    1000: "loops rounds draws eot kernel num_workers shifts",
     2048: "size channels shift",
     4096: "width",
     10**4: "restarts samples angles devices num_nodes",

@@ -62,7 +62,7 @@ class LogitBatch(_Batch):
     variant_logits: Tensor
     """[N, A, classes]."""
     fooled: Tensor
-    """[N, A] bool: the prediction differs from the label. Failed attacks stay, masked by this."""
+    """[N, A] bool: the prediction is wrong, and is any target. Failed attacks stay, masked by this."""
     stalled: Tensor
     """[N, A] bool: the attack met a zero or non-finite gradient, so failure proves nothing."""
 

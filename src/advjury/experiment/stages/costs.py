@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import BIM, Attack, Group
-from advjury.attacks.base import predict
+from advjury.attacks.running import predict
 from advjury.detectors.jury import Jury
 from advjury.evaluation.results import counted
 from advjury.experiment.stages.features import FeatureJob

@@ -78,7 +78,9 @@ def evaluate(
             "settings": resolved,
         }
         for key, stages in (("witness_alone", witness_alone), ("binarization", binarization)):
-            about[key] = [row for suite in suites for row in stages(suite, guard["detector"])]
+            about[key] = [
+                row for suite in suites for row in stages(suite, guard.get("detector", ""))
+            ]
         about |= read_json(runner.run(stage).folder / _COSTS)
         ranks.on_root(partial(publisher.finish, about))
-    return publisher.rows
+    return publisher.rows or publisher.accuracies

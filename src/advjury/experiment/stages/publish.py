@@ -1,12 +1,14 @@
 """Writing a run's results, and showing them on its dashboards."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
 from advjury.callbacks.dashboards import log_images, log_picture, log_table
+from advjury.evaluation.accuracy import accuracy_rows
 from advjury.evaluation.adaptive import adaptive_rows
 from advjury.evaluation.results import (
     Row,
@@ -23,7 +25,13 @@ from advjury.reports.outline import outline
 from advjury.reports.page import render_page
 from advjury.reports.run import Run
 from advjury.reports.sections import groups
-from advjury.reports.terminal import print_adaptive, print_guard, print_operation, print_results
+from advjury.reports.terminal import (
+    print_accuracy,
+    print_adaptive,
+    print_guard,
+    print_operation,
+    print_results,
+)
 from advjury.support.sheets import csv_text
 
 _FEW_POSITIVES = 10
@@ -38,6 +46,7 @@ class Publisher:
         self.paths: list[Path] = []
         self.tables: list[ScoreTable] = []
         self.rows: list[Row] = []
+        self.accuracies: list[Row] = []
 
     def add(self, path: Path) -> None:
         """Judge one group, and log it."""
@@ -55,11 +64,13 @@ class Publisher:
                 for row in adaptive_rows(table)
                 for metric in ("auroc", "evaded")
             }
-        if 0 < (positives := rows[0]["positives"]) < _FEW_POSITIVES:
+        if rows and 0 < (positives := rows[0]["positives"]) < _FEW_POSITIVES:
             self.folder.console.print(
                 f"Warning: the figures of {prefix} rest on {counted(positives, 'successful attack')}. "
                 "Use more images or a larger budget."
             )
+        for row in accuracy_rows([table]):
+            metrics |= {f"{prefix}/{key}_accuracy": row[key] for key in ("clean", "robust")}
         for arm in attack_rows(table):
             metrics[f"{prefix}/success/{arm['attack']}"] = arm["success"]
             if arm["stalled"]:
@@ -72,7 +83,9 @@ class Publisher:
         if dashboards := self.loggers[1:]:  # for CSV alone, the report has the pictures
             from advjury.reports.figures import picture  # matplotlib is slow to import
 
-            pens = {name: pen(i) for i, name in enumerate(groups.plotted_detectors(table))}
+            pens = {
+                n: pen(i) for i, n in enumerate(groups.plotted_detectors(table) if rows else ())
+            }
             if pens and rows[0]["positives"]:
                 for figure in (groups.roc_figure(table, pens), groups.histograms(table)):
                     log_picture(dashboards, f"{prefix}/{figure.key}", picture(figure), step)
@@ -89,27 +102,32 @@ class Publisher:
         }
         for logger in self.loggers:
             logger.log_metrics(means, len(self.tables))
-        log_table(self.loggers, "results", self.rows)
+        self.accuracies = run.accuracy_rows
+        log_table(self.loggers, "results", self.rows or self.accuracies)
 
         timings = [
             {"what": "stage", "name": s.name, "seconds": s.seconds} for s in self.folder.stages
         ]
         for name, cost in about["costs"].items():
             timings.append({"what": "detector, per image", "name": name, "seconds": round(cost, 8)})
-        files = {
+        files: dict[str, Callable[[], str]] = {
             "timings.csv": lambda: csv_text(timings),
             "report.html": lambda: render_page(outline(run)),
-            "results.csv": lambda: csv_text(self.rows),
         }
+        for name, rows in (("accuracy.csv", self.accuracies), ("results.csv", self.rows)):
+            files |= {name: partial(csv_text, rows)} if rows else {}
         if run.adaptive_rows:
             log_table(self.loggers, "adaptive", run.adaptive_rows)
             files["adaptive.csv"] = lambda: csv_text(run.adaptive_rows)
         self.folder.publish(self.paths, about, files)
-        console = self.folder.console
+        console, path = self.folder.console, self.folder.path
+        print_accuracy(console, run)
+        if not self.rows:
+            console.print(f"\nResults: {path / 'accuracy.csv'}\nReport:  {path / 'report.html'}")
+            return
         print_guard(console, about["guard"])
         print_operation(console, run)
         print_results(console, self.tables, self.rows, about["costs"])
         print_adaptive(console, run)
-        path = self.folder.path
         console.print(f"\nResults: {path / 'results.csv'}\nReport:  {path / 'report.html'}")
         console.print(f"Guard:   {path / 'guard'}")

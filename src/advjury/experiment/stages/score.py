@@ -61,6 +61,8 @@ class Scoring:
             else:
                 yield self._stage(name, job, partial(self._fixed, job, lambda: self.jury))
 
+        if not self.jury.detectors:
+            return
         for source in (job for job in jobs if job.group.name == evaluation.transfer_from):
             for job in (job for job in jobs if job is not source):
                 work = partial(self._folds, job, source)
@@ -113,7 +115,7 @@ class Scoring:
         note = "" if split == "test" else f"; on the {split} split"
         if source is not None:
             inputs["fitting features"] = source.stage.result
-        else:
+        elif self.jury.detectors:
             inputs["natural images"] = self.fitting.naturals.stage.result
             inputs |= {
                 f"detector {name}": self.fitting.results[name] for name in self.jury.detectors
@@ -122,7 +124,7 @@ class Scoring:
         def write(stage: Stage) -> None:
             jury, features, scores = work()
             about = {name: self._about(jury, name, features, source, left_out) for name in scores}
-            if source is None:
+            if source is None and scores:
                 same = jury is self.jury
                 thresholds = self.thresholds if same else self.fitting.thresholds(jury, self.rate)
             for name, own in about.items():
@@ -135,6 +137,7 @@ class Scoring:
                 protocol=rules.protocol,
                 keep_misclassified=rules.keep_misclassified,
                 detectors=about,
+                dropped=len(job.data.selection("test")) - len(features),
             )
             table.save(stage.folder / _SCORES)
 

@@ -3,13 +3,13 @@
 import math
 import pkgutil
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
 from torch import nn
 
-from advjury.datamodules import SavedClassifier, foreign
+from advjury.datamodules import SavedClassifier
 from advjury.datamodules.cache import precision_key
 from advjury.detectors import TrainedNetwork
 from advjury.detectors.registry import CLASSES
@@ -134,15 +134,10 @@ class NamingSection(Training):
 
     def _named(self) -> tuple[Classifier, ModelSpec]:
         if "_loaded" not in vars(self):
-            data = self.experiment.data
-            # On a few images, since loading would make the data follow it instead of the classifier.
-            few = replace(foreign.like(data["calibration"][:4].floats), data_dir=data.data_dir)
             try:
-                named, spec = self.saved.load(few), self.saved.spec(few)
-                self.saved.check_accuracy(named, data)
+                vars(self)["_loaded"] = self.saved.load_beside(self.experiment.data)
             except InputError as error:
                 raise error.within(self.name) from None
-            vars(self)["_loaded"] = named, spec
         return vars(self)["_loaded"]
 
     def _readers(self) -> list[Any]:

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from advjury.errors import InputError, require, unknown
 from advjury.networks.architectures import build_network
-from advjury.networks.classifier import Classifier, _Borrowed
+from advjury.networks.classifier import Classifier
 from advjury.networks.exported import FixedBatches, exported_network
 from advjury.networks.habits import copied, plain_tensors
+from advjury.networks.holding import Borrowed
 from advjury.networks.loading import hugging_face
 from advjury.networks.loading.outputs import Adapter, Holder, Outputs
 from advjury.support.imports import import_object, make_imported
@@ -86,7 +87,7 @@ class ModelSpec:
     def weights(self, classifier: Classifier) -> dict[str, Tensor]:
         """The state dict that `network()`, or the user's own class, loads."""
         model: Any = classifier.model
-        while isinstance(model, _Borrowed | Holder):
+        while isinstance(model, Borrowed | Holder):
             model = model.inner
         return plain_tensors(model) if isinstance(model, nn.Module) else {}
 

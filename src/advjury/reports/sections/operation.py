@@ -20,6 +20,13 @@ def operations(run: Run) -> list[tuple[ScoreTable, Operation]]:
     return [(table, found) for table in own if (found := operation(table, run.chosen))]
 
 
+def attacker(table: ScoreTable) -> str:
+    """`adaptive` knows the guard, `ordinary` the classifier, and `transfer` only a surrogate."""
+    if is_adaptive(table):
+        return "adaptive"
+    return "transfer" if all("surrogate" in arm for arm in table.arms) else "ordinary"
+
+
 def shortness(run: Run) -> str:
     """A warning if no attack on the guard is as long as those of the `adaptive` suite."""
     arms = [arm for table in run.adaptive for arm in table.arms if arm.get("against") == run.chosen]
@@ -39,7 +46,7 @@ def operation_section(run: Run) -> Section:
         [
             table.suite,
             table.group,
-            "yes" if is_adaptive(table) else "no",
+            attacker(table),
             Cell(
                 percent(own.share_caught),
                 f"{own.caught:,} of {own.positives:,}",
@@ -49,7 +56,7 @@ def operation_section(run: Run) -> Section:
         ]
         for table, own in operations(run)
     ]
-    header = ("Suite", "Group", "Knows the guard", "Caught, %", f"{EVADED.capitalize()}, %")
+    header = ("Suite", "Group", "Attacker", "Caught, %", f"{EVADED.capitalize()}, %")
     caption = "An image is caught if every attack on it that fools the classifier is rejected."
     blocks += [Table("operation", "Attacks", caption, header, rows)] if rows else []
     return Section("guard", "The guard at its threshold", [*blocks, *_trade_offs(run)])

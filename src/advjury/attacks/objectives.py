@@ -1,0 +1,61 @@
+"""From an attack's `loss` to what its steps raise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from advjury.attacks import losses
+from advjury.attacks.problem import Aim, Problem
+from advjury.errors import InputError, unknown
+from advjury.support.imports import import_object
+
+NAMES = ("ce", "dlr", "margin", *losses.LOSSES)
+CHEAP = ("ce", "ace", "dlr", "margin")
+"""Those that need no clean logits. Only they, and a user's own, have a targeted form."""
+
+
+def read_loss(loss: Any, names: tuple[str, ...] = NAMES) -> Any:
+    """One of `names`, or a user's function, which may be given by its import path."""
+    if isinstance(loss, str) and loss not in names and {".", ":"} & set(loss):
+        loss = import_object(loss)
+    if not callable(loss) and loss not in names:
+        raise unknown("loss", loss, names)
+    return loss
+
+
+def canonical(loss: Any) -> Any:
+    """`ce` is MEAD's `ace`."""
+    return "ace" if loss == "ce" else loss
+
+
+def aim(loss: Any, problem: Problem) -> Aim:
+    """The objective for a name or for a function `(logits, y) -> [N]`.
+
+    Towards a target, that is minus the loss with the target as the label.
+    """
+    loss, targets = canonical(loss), problem.targets
+    if callable(loss):
+        return Aim(_Own(loss, targets is not None), (problem.y if targets is None else targets,))
+    if loss in ("dlr", "margin"):
+        dlr = losses.steady_dlr if problem.searcher.rough else losses.dlr
+        return Aim(dlr if loss == "dlr" else losses.lead, (problem.goals,))
+    if targets is None:
+        return Aim(losses.LOSSES[loss], (problem.y, problem.logits, problem.rounding))
+    return Aim(losses.towards, (targets,))
+
+
+@dataclass(frozen=True)
+class _Own:
+    function: Callable[[Tensor, Tensor], Tensor]
+    lowered: bool
+
+    def __call__(self, logits: Tensor, classes: Tensor) -> Tensor:
+        value = self.function(logits, classes)
+        if not isinstance(value, Tensor) or value.shape != classes.shape:
+            found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            raise InputError(
+                f"The loss must give one value for each image, not {found}. Use `reduction='none'`."
+            )
+        return -value if self.lowered else value

@@ -1,0 +1,137 @@
+"""BIM with momentum, resized inputs and smoothed gradients, whose images carry over to other models."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from advjury.attacks import norms
+from advjury.attacks.gradient import BIM
+from advjury.attacks.loops import repeat
+from advjury.attacks.problem import Problem
+from advjury.attacks.steps import Seen, State, Step
+from advjury.errors import require
+from advjury.support.runtime import per_row
+
+
+@dataclass(frozen=True, kw_only=True)
+class MIFGSM(BIM):
+    """Steps along g ← μ·g + ∇ / ‖∇‖₁ (Dong et al., 2018, equation 6); returns the last.
+
+    `DIFGSM` and `TIFGSM` differ in their defaults alone, which are those of torchattacks.
+
+    Args:
+        momentum: μ.
+        diversity: The chance that a step sees the image shrunk, at a random place on black.
+        smallest: The least share of its side that it then keeps.
+        kernel: The odd side of the Gaussian that smooths ∇, which spans ±3σ. 1 is none.
+    """
+
+    family: ClassVar[str] = "mi-fgsm"
+
+    momentum: float = 1.0
+    diversity: float = 0.0
+    smallest: float = 0.9
+    kernel: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.diversity <= 1, f"diversity is a chance, at most 1, not {self.diversity:g}.")
+        require(
+            0 < self.smallest <= 1,
+            f"smallest must be above 0 and at most 1, not {self.smallest:g}.",
+        )
+        require(self.kernel % 2, f"kernel must be odd, not {self.kernel}.")
+        require(self.sparsity is None, f"{self.family} takes dense steps. Leave sparsity out.")
+
+    def _once(self, problem: Problem) -> Tensor:
+        x, (steps, length) = problem.x, self._schedule
+        start = (
+            norms.random_point(x, self.norm, self.eps, problem.draws) if self.random_start else x
+        )
+        numbers = {"eps": self.eps, "length": length, "momentum": self.momentum}
+        state = {name: x.new_full((len(x),), value) for name, value in numbers.items()}
+        state |= {"point": start, "velocity": torch.zeros_like(x)}
+        times = self._windows(problem) if self.diversity and steps else steps
+        step = _Transfer(self.norm, self.kernel)
+        return repeat(step, problem, self.objective(problem), state, times, steps)["point"].clone()
+
+    def _windows(self, problem: Problem) -> Tensor:
+        """[N, steps, 4]: the height, width, top and left of the image in each step."""
+        draws = problem.draws.fork("windows").uniform(self.steps, 4).to(problem.x.dtype)
+        shrinks, sizes, places = draws[..., 0] < self.diversity, [], []
+        for side, place in zip(problem.x.shape[2:], draws[..., 2:].unbind(-1), strict=True):
+            least = max(1, int(side * self.smallest))
+            sizes.append(
+                torch.where(shrinks, (least + draws[..., 1] * (side - least)).floor(), side)
+            )
+            places.append((place * (side - sizes[-1] + 1)).floor())
+        return torch.stack([*sizes, *places], -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DIFGSM(MIFGSM):
+    """Steps on diverse inputs (Xie et al., 2019).
+
+    The paper enlarges the image. Here it is shrunk, so that models of a fixed input size work, and
+    each image has its own draws.
+    """
+
+    family: ClassVar[str] = "di-fgsm"
+
+    momentum: float = 0.0
+    diversity: float = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class TIFGSM(DIFGSM):
+    """Steps along the smoothed gradient (Dong et al., 2019, equation 9), on diverse inputs."""
+
+    family: ClassVar[str] = "ti-fgsm"
+
+    kernel: int = 15
+
+
+@dataclass(frozen=True)
+class _Transfer(Step):
+    norm: str
+    kernel: int
+
+    def shown(self, state: State, point: Tensor) -> Tensor:
+        if "now" not in state:
+            return point
+        height, width, top, left = state["now"].unbind(1)
+        down, across = (
+            _shrinking(point.shape[2], height, top),
+            _shrinking(point.shape[3], width, left),
+        )
+        return down[:, None] @ point @ across[:, None].mT
+
+    def update(self, state: State, seen: Seen) -> State:
+        slope = seen.gradient
+        if self.kernel > 1:
+            down, across = (_smoothing(side, self.kernel, slope) for side in slope.shape[2:])
+            slope = down @ slope @ across * state.get("mask", 1)
+        velocity = per_row(state["momentum"], slope) * state["velocity"] + norms.unit(slope, "1")
+        ahead = seen.point + per_row(state["length"], slope) * norms.ascent(velocity, self.norm)
+        return {
+            "point": norms.confine(ahead, state["x"], self.norm, state["eps"]),
+            "velocity": velocity,
+        }
+
+
+def _shrinking(side: int, size: Tensor, offset: Tensor) -> Tensor:
+    """[N, side, side]: bilinear resizing to `size` [N] and padding, as a product that a graph holds."""
+    places = torch.arange(side, device=size.device, dtype=size.dtype)
+    inner = places - offset[:, None]
+    source = ((inner + 0.5) * side / size[:, None] - 0.5).clamp(0, side - 1)
+    inside = (inner >= 0) & (inner < size[:, None])
+    return (1 - (source[..., None] - places).abs()).clamp(min=0) * inside[..., None]
+
+
+def _smoothing(side: int, kernel: int, like: Tensor) -> Tensor:
+    """The symmetric matrix [side, side] of the Gaussian along one axis, with zero padding."""
+    places = torch.arange(side, device=like.device, dtype=like.dtype)
+    sigmas = (places[:, None] - places) * (3 / (kernel // 2))
+    return (-sigmas.square() / 2).exp() * (sigmas.abs() < 3.001)

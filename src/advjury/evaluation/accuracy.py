@@ -1,0 +1,99 @@
+"""The classifier's own accuracy, on clean images and under attack."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from advjury.attacks import Attack, AutoAttack
+from advjury.attacks.external import as_attack
+from advjury.attacks.inputs import classes_of
+from advjury.attacks.running import predict
+from advjury.errors import require
+from advjury.evaluation.tables import ScoreTable
+from advjury.networks import Classifier
+from advjury.support.records import ImageBatch
+from advjury.support.runtime import check_images, full_precision
+
+
+class Accuracy(NamedTuple):
+    """Shares of `count` images."""
+
+    clean: float
+    robust: float
+    """Classified correctly when clean, and after every attack."""
+    count: int  # type: ignore[assignment]
+
+
+def robust_accuracy(
+    classifier: Callable[[Tensor], Tensor],
+    data: Iterable[Any],
+    attack: Attack | Sequence[Attack] = AutoAttack(),  # noqa: B008 (frozen)
+    batch_size: int = 500,
+) -> Accuracy:
+    """Attack images on the classifier's device, and count those that it still gets right.
+
+    A random model is attacked on every image, and judged on one fresh draw.
+
+    Args:
+        data: A loader of `(images, labels)`, or one such pair. Images are [N, C, H, W] in [0, 1].
+        attack: One, or several, of which each gets the images that the earlier ones left.
+        batch_size: The most images that go to the device at once.
+    """
+    attacks = list(map(as_attack, attack if isinstance(attack, list | tuple) else [attack]))
+    require(attacks and batch_size >= 1, "Give at least one attack, and a batch_size of 1 or more.")
+    model, counts = Classifier.of(classifier), [0, 0, 0]
+    weight = next(model.parameters(), None)
+    pair = isinstance(data, list | tuple) and len(data) == 2 and hasattr(data[0], "shape")
+    for batch in [data] if pair else data:
+        labelled = isinstance(batch, ImageBatch) or (isinstance(batch, list | tuple) and batch[1:])
+        require(labelled, f"Batches must be (images, labels), not {type(batch).__name__}.")
+        images, labels = batch[0], torch.as_tensor(batch[1])  # type: ignore[index]
+        check_images(images)
+        require(
+            len(images) == len(labels), f"There are {len(images)} images and {len(labels)} labels."
+        )
+        for start in range(0, len(images), batch_size):
+            x = images[start : start + batch_size].to(
+                images.device if weight is None else weight.device
+            )
+            with full_precision(x.device):
+                found = _counts(model, x, labels[start : start + batch_size], attacks)
+            counts = [total + own for total, own in zip(counts, found, strict=True)]
+    require(counts[2], "There are no images. Check the loader.")
+    return Accuracy(counts[0] / counts[2], counts[1] / counts[2], counts[2])
+
+
+def _counts(model: Classifier, x: Tensor, labels: Tensor, attacks: list[Attack]) -> tuple[int, ...]:
+    random = model.check(x, random=all("eot" in attack.options for attack in attacks)).random
+    logits = predict(model, x)
+    y = classes_of(labels, logits)
+    correct = logits.argmax(1) == y
+    rows = (correct | random).nonzero()[:, 0]
+    for attack in attacks:
+        if len(rows):
+            rows = rows[predict(model, attack(model, x[rows], y[rows])).argmax(1) == y[rows]]
+    return int(correct.sum()), len(rows), len(x)
+
+
+def accuracy_rows(tables: Iterable[ScoreTable]) -> list[dict[str, Any]]:
+    """The rows of `accuracy.csv`. A targeted attack that fails may still mislead, so it has no part in
+    `robust`. `success` is the share of correctly classified images on which some attack had its way."""
+    rows = []
+    for table in tables:
+        thinned = table.protocol == "dss" and not table.keep_misclassified
+        if thinned and table.dropped is None:  # format 1 does not say of how many
+            continue
+        count = len(table) + (table.dropped or 0)
+        plain = [place for place, arm in enumerate(table.arms) if "target" not in arm]
+        robust = int((table.correct & ~table.fooled[:, plain].any(1)).sum()) if plain else math.nan
+        rates = {"clean": int(table.correct.sum()) / count, "robust": robust / count}
+        rates["success"] = float(table.fooled[table.correct].any(1).double().mean())
+        rows.append(
+            {"suite": table.suite, "cell": table.group, "images": count}
+            | {name: round(rate, 6) for name, rate in rates.items()}
+            | {"budget": table.budget}
+        )
+    return rows

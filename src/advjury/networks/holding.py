@@ -1,0 +1,97 @@
+"""How a `Classifier` holds a user's model: as a copy, or borrowed."""
+
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from advjury.networks.habits import copied
+
+
+class StaleSnapshotWarning(UserWarning):
+    """A model has changed since a `Classifier` copied it."""
+
+
+def private_copy(model: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A frozen copy or, where there can be none, `model` borrowed."""
+    if isinstance(model, nn.Module):
+        if (duplicate := copied(model)) is None:
+            return Borrowed(model)
+        for parameter in duplicate.parameters():
+            parameter.requires_grad_(False).grad = None
+        for module in duplicate.modules():
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters()  # cuDNN wants them in one block, which a copy splits
+        return duplicate
+    return Borrowed(model)
+
+
+class Borrowed(nn.Module):
+    """A function, or a module that is not copied and is in evaluation mode only while it runs."""
+
+    def __init__(self, inner: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        with evaluating(self):
+            return self.inner(x)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for a block, after which each submodule has the mode that it had."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+class Original:
+    """Watches the model that was copied, without keeping it alive. A copy of this watches nothing."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        self._model = None if model is None else weakref.ref(model)
+        self._versions = [] if model is None else _versions(model)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Original, ()
+
+    def warn_if_changed(self, snapshot: nn.Module) -> None:
+        """Once only."""
+        model = None if self._model is None else self._model()
+        if model is None:
+            return
+        pairs: list[Any] = list(zip(_tensors(model), _tensors(snapshot), strict=False))
+        # Fused optimisers and writes through `.data` count no version, so the last weights are read.
+        if _versions(model) == self._versions:
+            pairs = list(zip(model.parameters(), snapshot.parameters(), strict=False))[-2:]
+        self._versions = _versions(model)
+        if not all(torch.equal(new.detach().to(old), old) for new, old in pairs):
+            self._model = None
+            message = (
+                "The model has changed since `Classifier` copied it, and the attack is on the old "
+                "weights. To follow a model as it trains, use `Classifier(model, live=True)`."
+            )
+            warnings.warn(message, StaleSnapshotWarning, stacklevel=4)
+
+
+def _tensors(model: nn.Module) -> Iterator[Tensor]:
+    every = itertools.chain(model.parameters(), model.buffers())
+    return (t for t in every if t.is_floating_point() and t.layout == torch.strided)
+
+
+def _versions(model: nn.Module) -> list[tuple[int, int]]:
+    return [(id(t), 0 if t.is_inference() else t._version) for t in _tensors(model)]
