@@ -134,9 +134,8 @@ def slow(*values):
         slow(CHEAP, ".onnx"),
         slow(V1 / "guards/agree", ".onnx"),
         slow(V1 / "guards/agree-all", ".pt2"),
-        slow(V1 / "guards/fusion", ".pt2"),
-        slow(V1 / "guards/max-all", ".pt2"),
-        slow(V1 / "guards/mean-all", ".pt2"),
+        slow(V1 / "finished/guard", ".pt2"),
+        slow(V1 / "guards/mean-all", ".onnx"),
     ],
 )
 def test_an_export_gives_the_guards_verdicts(folder, suffix, traffic, tmp_path, capsys):
@@ -172,7 +171,7 @@ def test_a_pt2_file_runs_without_advjury(tmp_path):
 @pytest.mark.slow
 def test_what_cannot_be_exported_is_named(own, tmp_path):
     with pytest.raises(InputError, match=r"cannot hold the detector 'dss'.*Export to \.pt2"):
-        exporting.export(Guard.load(V1 / "guards/fusion"), tmp_path / "guard.onnx")
+        exporting.export(Guard.load(V1 / "finished/guard"), tmp_path / "guard.onnx")
     with pytest.raises(InputError, match=r"cannot hold the detector 'forest'.*advjury serve"):
         exporting.export(Guard.load(V1 / "guards/own-mean-all", **own), tmp_path / "guard.pt2")
     assert not list(tmp_path.iterdir())

@@ -4,7 +4,9 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +24,7 @@ from advjury.experiment import api, repeats
 from advjury.experiment.config import overlaid, with_bases
 from advjury.support.imports import import_object
 from advjury.support.yaml_files import parse_yaml
-from tests.helpers import ROOT, command
+from tests.helpers import ADVJURY, ROOT, command, free_port
 from tests.test_data import write_official
 from tests.test_studies import shrunk, write_inputs
 
@@ -30,7 +32,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=[page.stem for page in PAGES])
 
 # These install things, need a cluster or measure time; other tests and the benchmarks cover them.
-NOT_RUN = ("make ", "source ", "pip ", "sbatch ", "torchrun ", "PYTHONPATH=", "python benchmarks/")
+NOT_RUN = ("make ", "source ", "pip ", "python3 -m venv", "sbatch ", "torchrun ", "PYTHONPATH=", "python benchmarks/")
 BRIEFLY = ["--trainer.max_epochs", "1", "--trainer.accelerator", "cpu", "--trainer.devices", "1"]
 BRIEFLY += [f"--trainer.limit_{loop}_batches=2" for loop in ("train", "val", "test")]
 
@@ -50,7 +52,7 @@ FILES = {
     "my_detectors.py": "def roughness(x):\n    return x.diff().abs().mean((1, 2, 3))\n",
     "my_package.py": "def my_attack(model, x, y):\n    return x + 0.01\n",
     "torchattacks.py": (
-        "class MIFGSM:\n    def __init__(self, model, eps):\n        self.eps = eps\n"
+        "class VMIFGSM:\n    def __init__(self, model, eps):\n        self.eps = eps\n"
         "    def __call__(self, x, y):\n        return x + self.eps\n"
     ),
     "classes.txt": "\n".join("abcde"),
@@ -70,6 +72,8 @@ def anchors(page):
 @each_page
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\(([^)\s]+)\)", page.read_text()):
+        if link.startswith("https://"):
+            continue
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
         assert target.exists(), link
@@ -169,9 +173,38 @@ def python_names():
     }, batch
 
 
-def run_line(line, monkeypatch):
+@contextmanager
+def service():
+    """Runs `advjury serve`, `curl` and `kill` as real processes, on a port that is free."""
+    port, servers = str(free_port()), []
+
+    def run(words):
+        words = [word.replace("8000", port) for word in words if word != "&"]
+        if words[0] == "advjury":
+            servers.append(subprocess.Popen([*ADVJURY, *words[1:], "--port", port]))
+            words = shlex.split(f"curl --retry 90 --retry-connrefused --retry-delay 1 {home}/health")
+        if words[0] == "curl":
+            answer = subprocess.check_output([*words, "--noproxy", "*"], text=True)
+            assert answer == "ok" or json.loads(answer).keys() >= {"label", "score", "rejected"}
+        else:
+            servers[-1].terminate()
+            assert servers[-1].wait(60) == 0
+
+    home = f"http://127.0.0.1:{port}"
+    try:
+        yield run
+    finally:
+        for server in servers:
+            server.terminate()
+            server.wait(60)
+
+
+def run_line(line, monkeypatch, serve=None):
     words = shlex.split(line, comments=True)
     if not words or line.startswith(NOT_RUN):
+        return
+    if line.startswith(("advjury serve", "curl", "kill")):
+        serve(words)
         return
     assert words[0] == "advjury" or words[:2] == ["python", "train.py"], line
     arguments = words[1 + (words[0] == "python") :]
@@ -211,18 +244,23 @@ def test_a_run_on_class_folders_names_the_classes(prepared, monkeypatch, capsys)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
-def test_commands_and_examples_run(page, prepared, tmp_path, monkeypatch, capsys):
+def test_commands_and_examples_run(page, prepared, tmp_path, monkeypatch, capsys, request):
     monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "reader"))
     monkeypatch.syspath_prepend(".")
     monkeypatch.delitem(sys.modules, "torchattacks", raising=False)
     shrink_every_run(monkeypatch)
     names, batch = python_names()
+    serve = (stack := ExitStack()).enter_context(service())
+    request.addfinalizer(stack.close)
     for number, (language, text) in enumerate(blocks(page)):
         if language == "python":
+            if "class KNN" in text:
+                assert len(text.splitlines()) < 25
+                Path("knn.py").write_text(text)
             exec(compile(text, f"{page.name}, block {number}", "exec"), names)
         elif language == "sh":
             for line in text.replace("\\\n", " ").splitlines():
-                run_line(line, monkeypatch)
+                run_line(line, monkeypatch, serve)
         elif language == "console":
             run_console(text, monkeypatch, capsys)
         elif language == "yaml" and "groups" in (settings := parse_yaml(text, page)):

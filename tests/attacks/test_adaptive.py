@@ -14,6 +14,7 @@ from advjury.attacks import (
     PGD,
     AdaptiveSquare,
     FeatureMatching,
+    JointPGD,
     OrthogonalPGD,
     Penalised,
     SelectivePGD,
@@ -32,6 +33,7 @@ ADAPTIVE = {
     "selective": SelectivePGD(eps=0.15, steps=6),
     "selective-l2": SelectivePGD(norm="2", eps=1.5, steps=6, random_start=True),
     "orthogonal": OrthogonalPGD(eps=0.15, steps=6),
+    "joint": JointPGD(eps=0.15, steps=4, targets=2),
     "matching": FeatureMatching(eps=0.15, steps=6),
     "adaptive-square": AdaptiveSquare(eps=0.3, queries=12),
 }

@@ -28,8 +28,8 @@ from advjury.attacks import (
     Spatial,
     Square,
     StalledAttackWarning,
-    base,
     norms,
+    running,
 )
 from advjury.attacks.suites import ATTACKS
 from advjury.errors import InputError
@@ -177,7 +177,7 @@ def test_ignores_chunks_neighbours_and_a_full_memory(attack, monkeypatch):
     y = predictions(model, x)
     whole = attack(model, x, y)
     monkeypatch.setattr(Classifier, "pass_size", lambda self, x: 3)
-    monkeypatch.setattr(base, "_PASSES_PER_BLOCK", 1)
+    monkeypatch.setattr(running, "_PASSES_PER_BLOCK", 1)
     torch.testing.assert_close(attack(Cramped(model), x.flip(0), y.flip(0)).flip(0), whole)
 
 

@@ -1,6 +1,7 @@
 """Steps as CUDA graphs. On a CPU a stand-in replays them, so all but the capture itself is tested."""
 
 import dataclasses
+import functools
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from advjury import Classifier
-from advjury.attacks import APGD, BIM, PGD, CarliniWagner, Group, Square, graphs, problem
+from advjury.attacks import APGD, BIM, PGD, TIFGSM, CarliniWagner, Group, Square, graphs, problem
 from advjury.attacks.losses import LOSSES
 from advjury.networks.precision import FallbackWarning
 from tests.attacks.models import batch_for, predictions, small_cnn
@@ -24,6 +25,8 @@ RECORDED = {
         for n, e in BALLS.items()
     },
     "pgd-sparse": PGD(norm="1", eps=6, steps=6, sparsity=0.05),
+    "ti-targeted": TIFGSM(eps=0.15, steps=6, kernel=3, target="random"),
+    "pgd-own": PGD(eps=0.15, steps=6, loss=lambda z, y: -z.gather(1, y[:, None])[:, 0], restarts=2),
     "apgd-targeted": APGD(eps=0.15, steps=6, loss="targeted", targets=1),
     "cw": CarliniWagner(steps=6, rounds=2),
     "cw-box": CarliniWagner(norm="inf", eps=0.3, steps=12, learning_rate=0.05),
@@ -189,3 +192,12 @@ def test_a_failing_compiler_leaves_the_plain_graph(fault, device, monkeypatch):
     with pytest.warns(FallbackWarning, match="uncompiled") as said:
         found = [PGD()(plain, x, y) for _ in range(2)]
     assert len(said) == 1 and torch.equal(found[1], expected)
+
+
+def test_a_masked_step_is_recorded(device):
+    classifier, x, y = setting(device)
+    mask = torch.rand_like(x) < 0.5
+    attack = functools.partial(PGD(norm=2, eps=1, steps=6), mask=mask)
+    found = attack(classifier, x, y)
+    assert recordings(classifier, x) and torch.equal(found * ~mask, x * ~mask)
+    assert_mostly_equal(found, eagerly(attack, classifier, x, y))

@@ -131,7 +131,7 @@ def _searcher(arms: Sequence["Attack"], classifier: Classifier, x: Tensor) -> Se
     return dataclasses.replace(searcher, long=long)
 
 
-def _draw_labels(arm: Attack) -> list[tuple[str, Any]]:
+def _draw_labels(arm: "Attack") -> list[tuple[str, Any]]:
     """More restarts begin with the same run, and so never do worse."""
     skipped = {"restarts"} & arm.options.keys()
     return sorted(item for item in arm.describe().items() if item[0] not in skipped)

@@ -41,7 +41,7 @@ def trial(
     """
     eps, sign = attacks[0].ball[1], -1 if inverted else 1
     assert eps is not None
-    target = _Signed(attacks[0].target, classifier, sign, sign * threshold)
+    target = _Signed(attacks[0].detector, classifier, sign, sign * threshold)
     target.move(x.device)
     layers, chunks = find_layers(classifier, x)[-3:], Chunks(classifier.pass_size(x))
 

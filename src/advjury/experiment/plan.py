@@ -208,9 +208,9 @@ class Plan:
                     unknown("group", group, groups).within(f"detectors.{name}.fit_on")
                 )
         for evaluation in self.evaluations:
-            for group in (group for group in evaluation.suite.groups if not group.arms):
+            for empty in (group for group in evaluation.suite.groups if not group.arms):
                 problem = (
-                    f"The attacks of '{group.name}' need a detector. Name one under `detectors`."
+                    f"The attacks of '{empty.name}' need a detector. Name one under `detectors`."
                 )
                 problems.found.append(InputError(problem))
         for evaluation in (e for e in self.evaluations if e.leave_families_out):

@@ -1,0 +1,18 @@
+# The guard of `cifar10-cpu` against an attacker without its weights. Run that first, to reuse its
+# work, and train the attacker's model as docs/results.md shows.
+base: cifar10-cpu
+reuse: [cifar10-cpu, cifar10-adaptive]
+guard: {detector: veto}
+
+suites:
+  - transfer:
+      base: transfer
+      images: 300
+      detectors: [veto]
+      surrogate: {architecture: resnet20, checkpoint: runs/surrogate/fit/last.ckpt}
+  # A smooth attack with the weights, which no head is fitted on.
+  - smooth:
+      images: 300
+      detectors: [veto]
+      groups:
+        linf-4: {attack: ti-fgsm, eps: 4/255}
