@@ -27,7 +27,8 @@ from advjury.support.image_files import Interpolation, Preprocessing, Resize
 from advjury.support.limits import check_limits
 
 SPLITS = ("train", "fit", "calibration", "reference", "test")
-_FEW_CALIBRATION_IMAGES = 50
+_MOST_SMALL_PIXELS = 128 * 128
+_FEW_PHOTOS = 50  # in the calibration split
 _PARTS_OF_FEW = {"train": 5, "reference": 3, "fit": 6, "calibration": 4, "test": 5}
 _USUAL_SIDE = 224
 _LARGEST_UNASKED_SIDE = 1024
@@ -165,9 +166,14 @@ class Data:
         """Take a classifier's `size`, `channels`, `crop` and `interpolation` as the defaults."""
         self._update(_wishes=wishes, _predictions={})
 
-    def leave_out(self, unneeded: set[str]) -> None:
-        """Let few images be shared out anew, without these splits, unless a size is set."""
-        self._update(_unneeded=unneeded)
+    @property
+    def is_large(self) -> bool:
+        """Whether its images are of a photograph's size."""
+        return self.shape[1] * self.shape[2] > _MOST_SMALL_PIXELS
+
+    def allow_sharing_out(self, unneeded: set[str], least: float) -> None:
+        """Unless a size is set, split anew without these if `calibration` has fewer than `least`."""
+        self._update(_unneeded=unneeded, _least=least)
 
     @property
     def choices(self) -> list[str]:
@@ -297,7 +303,8 @@ class Data:
         if (
             "_unneeded" not in vars(self)
             or any(getattr(self, field.name) != field.default for field in given)
-            or round(unseen * self.calibration) >= _FEW_CALIBRATION_IMAGES
+            or round(unseen * self.calibration)
+            >= max(vars(self)["_least"], _FEW_PHOTOS * self.is_large)
         ):
             return {}
         unneeded = vars(self)["_unneeded"] | ({"train"} if official else set())

@@ -32,7 +32,16 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=[page.stem for page in PAGES])
 
 # These install things, need a cluster or measure time; other tests and the benchmarks cover them.
-NOT_RUN = ("make ", "source ", "pip ", "python3 -m venv", "sbatch ", "torchrun ", "PYTHONPATH=", "python benchmarks/")
+NOT_RUN = (
+    "make ",
+    "source ",
+    "pip ",
+    "python3 -m venv",
+    "sbatch ",
+    "torchrun ",
+    "PYTHONPATH=",
+    "python benchmarks/",
+)
 BRIEFLY = ["--trainer.max_epochs", "1", "--trainer.accelerator", "cpu", "--trainer.devices", "1"]
 BRIEFLY += [f"--trainer.limit_{loop}_batches=2" for loop in ("train", "val", "test")]
 
@@ -182,7 +191,9 @@ def service():
         words = [word.replace("8000", port) for word in words if word != "&"]
         if words[0] == "advjury":
             servers.append(subprocess.Popen([*ADVJURY, *words[1:], "--port", port]))
-            words = shlex.split(f"curl --retry 90 --retry-connrefused --retry-delay 1 {home}/health")
+            words = shlex.split(
+                f"curl --retry 90 --retry-connrefused --retry-delay 1 {home}/health"
+            )
         if words[0] == "curl":
             answer = subprocess.check_output([*words, "--noproxy", "*"], text=True)
             assert answer == "ok" or json.loads(answer).keys() >= {"label", "score", "rejected"}

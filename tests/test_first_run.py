@@ -131,14 +131,14 @@ def test_few_images_are_shared_out_unless_a_size_is_given():
     data = plan(230, detectors={"lid": {}}).experiment.data
     ids = [data[name].ids.tolist() for name in ("train", "reference", "fit", "calibration", "test")]
     assert list(map(len, ids)) == [50, 30, 60, 40, 50] and len(set(np.concatenate(ids))) == 230
-    assert len(plan(1300).experiment.data["calibration"]) == 52
+    assert [len(plan(500, side).experiment.data["calibration"]) for side in (8, 130)] == [20, 100]
     with pytest.raises(InputError, match="19 or more calibration images, and there are 9"):
         planned("quick", (), "data.fit=20", None, None, nn.Flatten(), torch.rand(230, 3, 2, 2))
 
 
 def test_large_images_take_the_large_values_and_the_users_own_stand():
     large = plan(100, side=130, suites={"adaptive": {"images": 7}})
-    assert [own.suite.images for own in large.evaluations] == [40, 7]
+    assert [own.suite.images for own in large.evaluations] == [30, 7]
     assert [own.suite.images for own in plan(100).evaluations] == [200, 50]
 
 

@@ -131,7 +131,11 @@ def test_its_settings_are_checked_before_any_work(changes, message, tmp_path):
 
 def test_only_its_own_files_name_a_bundled_detector():
     names = {kind.__name__ for kind in CLASSES.values()} | {"Shallow"}
-    allowed = {"registry.py", "__init__.py"}
+    allowed = {
+        "registry.py",
+        "__init__.py",
+        "scrutiny.py",
+    }  # which rejects a witness's small margins
     found = []
     for folder in ("src/advjury", "callbacks", "datamodules", "lightning_modules"):
         for path in (ROOT / folder).rglob("*.py"):

@@ -61,7 +61,7 @@ def test_the_answer_is_the_guards_detector_and_not_the_best_on_the_test_split(tm
     tables[2].fooled = ~tables[2].fooled
     tables[3].protocol = "dss"
     run = Run.load(write_run(tmp_path, tables, "a"))
-    worst, adaptive, alarms, cost = findings(run)
+    alarms, _, adaptive, worst, cost = findings(run)
     assert outline(run).sections[0].title == "Use a"
     assert worst.figure.text == "50.0" and "hard in s" in worst.conditions
     assert adaptive.figure.text == "not measured"
@@ -71,7 +71,7 @@ def test_the_answer_is_the_guards_detector_and_not_the_best_on_the_test_split(tm
     assert not re.search(r"\bnan\b", render_page(outline(run)).split("</style>")[1])
 
     only_folds = Run.load(write_run(tmp_path, tables[3:], "a"))
-    assert "fitted anew" in findings(only_folds)[0].conditions
+    assert "fitted anew" in findings(only_folds)[3].conditions
 
 
 def test_adaptive_groups_stay_apart_from_ordinary_ones(tmp_path):
@@ -79,13 +79,13 @@ def test_adaptive_groups_stay_apart_from_ordinary_ones(tmp_path):
     tables = [ordinary, attacked("s", 2, 2), attacked("s", 8, 0.5), attacked("s", 128, -2)]
     run = Run.load(write_run(tmp_path, tables, "a"))
     found = blocks(outline(run))
-    assert texts(found["s/summary"])["a"][:2] == ["100.0", "100.0"]
+    assert texts(found["s/summary"])["a"][1:3] == ["100.0", "100.0"]
     assert list(texts(found["s/heat-map"])) == ["plain"]
     assert [row["budget"].rpartition("; ")[0] for row in run.rows[:4]] == [
         *("", "", "adaptive", "adaptive against other detectors")
     ]
     # The budget that only checks the attacks is not the headline.
-    assert findings(run)[1].figure.text == "50.0%"
+    assert findings(run)[2].figure.text == "50.0%"
     assert {row[0] for row in found["adaptive/s/side-by-side"].rows} == {"a"}
     evaded = curves(found["adaptive/s/evaded"].charts[0])
     assert evaded["non-adaptive attacks"] == [0, 0, 0]
@@ -93,7 +93,7 @@ def test_adaptive_groups_stay_apart_from_ordinary_ones(tmp_path):
     assert list(found["adaptive/s/linf-8/roc"].legend) == ["a"]
 
     bystander = Run.load(write_run(tmp_path, tables, "b"))
-    assert findings(bystander)[1].figure.text == "not measured"
+    assert findings(bystander)[2].figure.text == "not measured"
 
 
 @pytest.mark.parametrize(("selective", "alarms"), [(2, 2), (-2, 0)])
@@ -102,7 +102,7 @@ def test_masked_gradients_raise_an_alarm_in_the_answer(tmp_path, selective, alar
     page = render_page(outline(run))
     assert page.count('class="alarm"') == alarms
     assert ('class="alarm"' in page.split("</section>")[0]) == bool(alarms)
-    assert findings(run)[0].figure.text == "100.0"  # from the group's non-adaptive attack
+    assert findings(run)[3].figure.text == "100.0"  # from the group's non-adaptive attack
 
 
 def test_auroc_is_plotted_against_each_norms_budget(tmp_path):

@@ -77,7 +77,7 @@ def test_a_named_surrogate_enters_the_keys_and_the_report(smoke_copy, capsys):
 
     weights = torch.load(smoke_copy / "classifier/last.ckpt")
     file = smoke_copy.parent / "other.ckpt"
-    suite = f"suites.black={{base: transfer, only: [linf-16], images: 20, surrogate: {{checkpoint: {file}}}}}"
+    suite = f"suites.black={{base: transfer, only: [linf-16], surrogate: {{checkpoint: {file}}}}}"
     for scale in (1, 1.5):
         name = next(key for key in weights["state_dict"] if key.endswith("weight"))
         weights["state_dict"][name] *= scale

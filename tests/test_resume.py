@@ -41,7 +41,7 @@ def test_every_signal_saves_and_the_same_command_continues(
         (Module, "on_train_batch_start", 13, signal.SIGINT),  # on its last batch
         (Module, "validation_step", 1, signal.SIGUSR1),  # in the last validation
         (Module, "on_train_batch_start", 5, signal.SIGTERM),  # among remembered logits
-        (EvaluationModule, "test_step", 10, signal.SIGINT),  # in the second attack group
+        (EvaluationModule, "test_step", 12, signal.SIGINT),  # in the second attack group
     ]
     for owner, method, call, number in stops:
         with monkeypatch.context() as patch:

@@ -4,6 +4,7 @@ import math
 import shutil
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,14 @@ import advjury
 from advjury import configs
 from advjury.attacks import load_suite
 from advjury.errors import InputError
-from advjury.experiment.config import Experiment, evaluations, overlaid, read_experiment, with_bases
+from advjury.experiment.config import (
+    Experiment,
+    by_size,
+    evaluations,
+    overlaid,
+    read_experiment,
+    with_bases,
+)
 from advjury.experiment.repeats import repeated
 from advjury.experiment.roster import Roster
 from advjury.experiment.stages.sections import ClassifierSection, trainings
@@ -30,7 +38,10 @@ LIGHTER = {"dss": {"loops": 1}, "eps": {"steps": 2, "kernel_steps": 2}, "fusion"
 # Each large architecture runs once, on images of this side. Elsewhere a LeNet stands in for it.
 OWN_NETWORK = {"agree-svhn": 16, "dss-cifar100-vgg19": 32, "dss-cifar100-resnet50": 8}
 
-read = cache(read_experiment)
+
+@cache
+def read(name):
+    return by_size(read_experiment(name), "small")
 
 
 def suites_of(settings):
@@ -47,8 +58,12 @@ def suites_of(settings):
 
 
 @pytest.mark.parametrize("name", BUNDLED)
-def test_settings_parse_and_published_figures_name_what_is_run(name):
+def test_settings_parse_and_published_figures_name_what_is_run(name, tmp_path, monkeypatch):
     settings = read(name)
+    monkeypatch.chdir(tmp_path)
+    if witness := settings.get("witness", {}).get("checkpoint"):
+        Path(witness).parent.mkdir()
+        Path(witness).touch()
     for own in repeated(settings).values() if settings.get("repeat") else [settings]:
         experiment = build(Experiment, own, "")
         load_suite(experiment.fitting or "mixture")
@@ -98,6 +113,8 @@ def thinned(suite, needed=()):
             if kind not in seen or (group.name in needed and group.name not in groups):
                 seen.add(kind)
                 effort = {key: most for key, most in EFFORT.items() if hasattr(arm, key)}
+                if arm.surrogate:
+                    effort["surrogate"] = build_network("resnet20", (3, 32, 32), 10)
                 groups.setdefault(group.name, []).append(replace(arm, **effort))
     # A classifier that has taken one step gets nearly every image wrong.
     return {"groups": groups, "protocol": suite.protocol, "keep_misclassified": True}
@@ -105,6 +122,7 @@ def thinned(suite, needed=()):
 
 def shrunk(settings, data_dir, side=None):
     """The same data set, detectors, suites and stages, on twenty images."""
+    settings = by_size(settings, "small")
     roster = Roster(settings["detectors"])
     fit_on = {group for entry in roster.entries.values() for group in entry.fit_on or ()}
     fitting = settings.get("fitting", "mixture")

@@ -1,5 +1,5 @@
 # The guard of `cifar10-cpu` against an attacker without its weights. Run that first, to reuse its
-# work, and train the attacker's model as docs/results.md shows.
+# work, and train the attacker's model with `advjury fit --config cifar10-surrogate`.
 base: cifar10-cpu
 reuse: [cifar10-cpu, cifar10-adaptive]
 guard: {detector: veto}
@@ -9,7 +9,7 @@ suites:
       base: transfer
       images: 300
       detectors: [veto]
-      surrogate: {architecture: resnet20, checkpoint: runs/surrogate/fit/last.ckpt}
+      surrogate: {architecture: resnet20, checkpoint: runs/cifar10-surrogate/fit/last.ckpt}
   # A smooth attack with the weights, which no head is fitted on.
   - smooth:
       images: 300

@@ -20,7 +20,7 @@ fitting:
 
 suites:
   mead:
-    images: {small: 200, large: 40}
+    images: {small: 200, large: 30}
     groups:
       linf-2: {attack: [fgsm, pgd], eps: 2/255, loss: &all {small: [ace, kl, fr, gini], large: [ace, gini]}}
       linf-8: {attack: [fgsm, pgd], eps: 8/255, loss: *all}
@@ -29,4 +29,4 @@ suites:
   adaptive:
     images: {small: 50, large: 8}
     groups:
-      linf-8: {eps: 8/255, attacks: [pgd, {attack: selective, steps: 30}]}
+      linf-8: {eps: 8/255, attacks: [pgd, {attack: selective, steps: {small: 30, large: 10}}]}

@@ -36,14 +36,14 @@ def finished(arm: _Arm, problem: Problem, found: Tensor) -> Tensor:
     exact = dataclasses.replace(problem, searcher=problem.searcher.exact())
     stalls = problem.stalls[problem.places] * half
     again = broken = stalls > 0
-    if arm.seeks_boundary:
+    if arm.seeks_boundary or broken.any():
         with problem.searcher.arithmetic(device):
             logits = problem.predict(found)
         claimed = (losses.lead(logits, problem.goals) > 0) & (found != problem.x).flatten(1).any(1)
         # A zero gradient on the way to a success did no harm. DLR has one where the label is third.
         broken = (broken & ~claimed) | (stalls >= OVERFLOW) | ~logits.amax(1).isfinite()
         with exact.searcher.arithmetic(device):
-            found, denied = _stretched(arm, exact, found, claimed)
+            found, denied = _stretched(arm, exact, found, claimed & arm.seeks_boundary)
         again = broken | denied
     rows = again.nonzero()[:, 0]
     if not len(rows):

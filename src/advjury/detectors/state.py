@@ -25,7 +25,7 @@ class Fitted(nn.Module):
         if type(self).__module__.startswith("advjury."):
             return
         for name, value in list(named.items()):
-            stored = name in self._buffers or name in self._parameters
+            stored = name in self._buffers or name in self._parameters or hasattr(type(self), name)
             if isinstance(value, Tensor) and "." not in name and not stored:
                 vars(self).pop(name, None)
                 self.register_buffer(name, value.detach())

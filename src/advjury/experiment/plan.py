@@ -31,8 +31,6 @@ from advjury.networks.habits import NO_GRADIENT
 from advjury.support.limits import check_limit
 from advjury.support.settings import build, plain
 
-_MOST_SMALL_PIXELS = 128 * 128
-
 
 class Plan:
     """An experiment's settings as objects, with every name, file and combination checked."""
@@ -101,7 +99,9 @@ class Plan:
         # What advjury has trained has met the default `train` split, which must then stay as it is.
         own = (t.checkpoint for t in self.trainings.values()) if self._has("trainings") else ()
         if not (self.classifier.trains or self.classifier.saved.is_ours(data) or any(own)):
-            data.leave_out({"train", "reference", *([] if self._detects else ["fit"])} - needed)
+            unneeded = {"train", "reference", *([] if self._detects else ["fit"])} - needed
+            rate = (self.guard if self._has("guard") else GuardSettings).false_alarm_rate
+            data.allow_sharing_out(unneeded, 1 / rate - 1 if rate > 0 else 0)
         self.classifier.first  # noqa: B018
         self.choices += data.choices
         if self._has("guard") and self._detects:
@@ -109,10 +109,7 @@ class Plan:
                 count = min(len(data["calibration"]), MOST_NATURALS)
                 conformal_rank(count, self.guard.false_alarm_rate)
         sections = [experiment.fitting, experiment.suites]
-        if (
-            math.prod(data.shape[1:]) > _MOST_SMALL_PIXELS
-            and by_size(sections, "large") != sections
-        ):
+        if data.is_large and by_size(sections, "large") != sections:
             self._read_suites("large", problems)
             self.choices.append("The images are large, so the suites take their `large` values.")
         if self._has("mixture", "evaluations"):
@@ -241,6 +238,7 @@ class Plan:
         networks = {name: own.untrained(classifier) for name, own in self.trainings.items()}
         self.untrained = jury = self.roster.assemble(networks)
         x, problems = data["calibration"].batch(slice(2)).images, Problems()
+        classifier.cpu().check(x)
         with problems.noted():
             self._check_adaptive(jury)
         with problems.noted():

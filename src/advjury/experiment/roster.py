@@ -1,5 +1,6 @@
 """The `detectors` section: which detectors an experiment has."""
 
+import inspect
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -114,7 +115,10 @@ class Roster:
                 settings.pop("direction", "higher") == "higher",
                 f"In {where}: a Detector's higher score is always the suspicious one. Negate it.",
             )
-            keys = settings.keys() - {"detector", "init_args", "training"}
+            keys = settings.keys() & inspect.signature(found).parameters.keys() - {
+                "detector",
+                "training",
+            }
             if loose := {key: settings.pop(key) for key in sorted(keys)}:
                 settings["init_args"] = loose | (settings.get("init_args") or {})
             entry = build(_own_class, settings | {"detector": found}, where)

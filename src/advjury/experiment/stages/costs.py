@@ -49,6 +49,9 @@ def _feature_seconds(jury: Jury, classifier: Classifier, x: Tensor) -> float:
         return seconds_per_image(partial(jury.features, classifier, x[:, None]), x)
 
 
+_BACKWARD = 1.5  # detectors' gradients cost more than a network's
+
+
 class Pace:
     """Seconds for one image of each kind of work, measured on `batch` when they are first asked for.
 
@@ -65,15 +68,13 @@ class Pace:
         x = self.batch.images
         sample = BIM(steps=20 if x.is_cuda else 1)  # enough steps for a graph
         seconds = seconds_per_image(partial(sample.run, self.classifier, x, self.batch.labels), x)
-        return seconds / (sample.passes + 1)  # with the clean logits
+        return seconds / sample.passes
 
     @cached_property
     def judgement(self) -> float:
         """Of a forward pass in float32."""
         x = self.batch.images
-        return (
-            seconds_per_image(partial(predict, self.classifier, x), x) if x.is_cuda else self.search
-        )
+        return seconds_per_image(partial(predict, self.classifier, x), x)
 
     @cached_property
     def members(self) -> dict[str, float]:
@@ -98,7 +99,7 @@ class Pace:
 
         def one_pass(arm: Attack) -> float:
             if against := getattr(arm, "against", None):
-                return self.features([against])
+                return self.features([against]) * (_BACKWARD if arm.needs_gradient else 1)
             return self.judgement if arm.needs_float32 else self.search
 
         arms = group.arms.values()
