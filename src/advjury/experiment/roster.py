@@ -109,7 +109,7 @@ class Roster:
         fit_on = [fit_on] if isinstance(fit_on, str) else fit_on
         require(fit_on is None or _are_names(fit_on), f"{where}.fit_on must list groups by name.")
         harden = None if harden is None else build(Hardening, harden, f"{where}.harden")
-        named = settings.get("detector") if CLASSES[kind].wraps_code else None
+        named: Any = settings.get("detector") if CLASSES[kind].wraps_code else None
         if is_detector_class(found := import_object(named) if isinstance(named, str) else named):
             require(
                 settings.pop("direction", "higher") == "higher",
