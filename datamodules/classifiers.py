@@ -86,6 +86,12 @@ class SavedClassifier:
         """Whether there is nothing to train."""
         return bool(self.checkpoint) or self.model is not None or is_published(self.architecture)
 
+    @property
+    def is_downloaded(self) -> bool:
+        """Whether it has published weights."""
+        named = isinstance(self.model, str) and _names_a_hub(self.model)
+        return not self.checkpoint and (named or (self.model is None and self.given))
+
     def is_ours(self, data: Data) -> bool:
         """Whether `ClassifierModule` wrote its checkpoint."""
         if not str(self.checkpoint).endswith(".ckpt"):

@@ -28,7 +28,6 @@ from advjury.support.limits import check_limits
 
 SPLITS = ("train", "fit", "calibration", "reference", "test")
 _MOST_SMALL_PIXELS = 128 * 128
-_FEW_PHOTOS = 50  # in the calibration split
 _PARTS_OF_FEW = {"train": 5, "reference": 3, "fit": 6, "calibration": 4, "test": 5}
 _USUAL_SIDE = 224
 _LARGEST_UNASKED_SIDE = 1024
@@ -181,7 +180,11 @@ class Data:
         said = [vars(self)["_matched"]] if "_matched" in vars(self) else []
         if sizes := self._shared_out():
             listed = ", ".join(f"{name} {size}" for name, size in sizes.items() if size)
-            said.append(f"There are few images, so they are split into {listed}.")
+            said.append(
+                f"There are few images, so they are split into {listed}. The figures hold "
+                "only if the "
+                "classifier was trained on none of them."
+            )
         return said
 
     def label_by(self, classifier: Classifier, classes: int, names: Sequence[str] = ()) -> None:
@@ -303,8 +306,7 @@ class Data:
         if (
             "_unneeded" not in vars(self)
             or any(getattr(self, field.name) != field.default for field in given)
-            or round(unseen * self.calibration)
-            >= max(vars(self)["_least"], _FEW_PHOTOS * self.is_large)
+            or round(unseen * self.calibration) >= vars(self)["_least"]
         ):
             return {}
         unneeded = vars(self)["_unneeded"] | ({"train"} if official else set())

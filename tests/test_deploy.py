@@ -106,6 +106,14 @@ def test_a_guard_of_format_1_is_saved_again(name, traffic, own, tmp_path):
     assert (again.threshold, again.measured) == (guard.threshold, guard.measured)
 
 
+def test_a_guard_at_another_rate_is_saved_into_the_working_folder(traffic, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Guard.load(CHEAP, false_alarm_rate=0.3).save(".")
+    guard = Guard.load(".")
+    assert (guard.false_alarm_rate, guard.measured) == (0.3, [])
+    assert guard.calibrate((traffic[:20], torch.zeros(20))).count == 20
+
+
 def test_the_confidence_is_the_labels_probability(traffic):
     guard, x = Guard.load(CHEAP), traffic[:4].clone()
     expected = guard.classifier(x).softmax(1).amax(1)
@@ -145,7 +153,9 @@ def test_an_export_gives_the_guards_verdicts(folder, suffix, traffic, tmp_path, 
     x = torch.cat([traffic[:30] / 0.7, torch.rand_like(traffic[:3])]).clamp(0, 1).contiguous()
     expected = guard(x)
     assert 0 < expected.rejected.sum() < len(x)
-    label, score, rejected = run_file(path, torch.cat([x, x[:1] * 255]))
+    label, score, rejected = run_file(
+        path, torch.cat([x, x[:1] * 255]).to(memory_format=torch.channels_last)
+    )
     assert (label[-1], score[-1], rejected[-1]) == (-1, torch.inf, True)
     assert torch.equal(label[:-1], expected.label) and torch.equal(rejected[:-1], expected.rejected)
     torch.testing.assert_close(score[:-1], expected.score, rtol=5e-3, atol=5e-3)

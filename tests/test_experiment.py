@@ -23,7 +23,10 @@ from advjury.experiment.config import read_experiment
 from advjury.support.storage import read_tensors
 from tests.helpers import command, read_csv, smoke
 
-COLUMNS = "suite,cell,detector,auroc,auroc_low,auroc_high,fpr95,positives,negatives,budget,fitted_on,caught"
+COLUMNS = (
+    "suite,cell,detector,auroc,auroc_low,auroc_high,fpr95,positives,negatives,budget,fitted_on"
+)
+COLUMNS += ",caught"
 
 
 def scores(run, suite, group):

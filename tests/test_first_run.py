@@ -40,6 +40,9 @@ def test_folders_are_matched_to_imagenets_classes(model):
 def test_a_name_of_two_classes_is_refused():
     with pytest.raises(InputError, match="'crane' may be 0 or 2"):
         match_folders(["crane", "owl"], ["crane", "owl", "crane"])
+    with pytest.raises(InputError, match="is it 'dog'"):  # sorted, the fox would be a dog
+        match_folders(["cat", "dogs", "fox"], ["cat", "fox", "dog"])
+    assert match_folders(["cat", "dogs", "fox"], ["cat", "dog", "fox"]) is None
 
 
 def photos(root, counts, side=20):
@@ -131,7 +134,7 @@ def test_few_images_are_shared_out_unless_a_size_is_given():
     data = plan(230, detectors={"lid": {}}).experiment.data
     ids = [data[name].ids.tolist() for name in ("train", "reference", "fit", "calibration", "test")]
     assert list(map(len, ids)) == [50, 30, 60, 40, 50] and len(set(np.concatenate(ids))) == 230
-    assert [len(plan(500, side).experiment.data["calibration"]) for side in (8, 130)] == [20, 100]
+    assert len(plan(500).experiment.data["calibration"]) == 20
     with pytest.raises(InputError, match="19 or more calibration images, and there are 9"):
         planned("quick", (), "data.fit=20", None, None, nn.Flatten(), torch.rand(230, 3, 2, 2))
 

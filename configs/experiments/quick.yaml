@@ -16,7 +16,7 @@ fitting:
     linf-4: {attack: [fgsm, pgd], eps: 4/255, loss: &timid {small: [ace, gini], large: gini}}
     linf-16: {attack: [fgsm, pgd], eps: 16/255, loss: *bold}
     linf-48: {attack: [fgsm, pgd], eps: 48/255, loss: *timid}
-    deepfool: &deepfool {attack: deepfool, candidates: {small: 9, large: 3}}
+    deepfool: &deepfool [{attack: deepfool, candidates: {small: 9, large: 3}}]
 
 suites:
   mead:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -24,6 +25,7 @@ from advjury.attacks import (
     CarliniWagner,
     Custom,
     DeepFool,
+    FromFile,
     Group,
     HopSkipJump,
     Square,
@@ -260,3 +262,25 @@ def test_robust_accuracy_is_that_of_a_linear_model():
     assert 0.1 < expected[1] < 0.8
     for data in ((x, y), DataLoader(TensorDataset(x, y), 30)):
         assert robust_accuracy(model, data, [FGSM(eps=0.002), FGSM(eps=0.004)], 17) == expected
+
+
+def test_a_file_of_attacks_keeps_its_rows_in_robust_accuracy(tmp_path):
+    model, x = linear(), central_images(40)
+    np.savez(tmp_path / "same.npz", images=x.numpy())
+    y = torch.where(torch.arange(40) < 1, (predictions(model, x) + 1) % 4, predictions(model, x))
+    found = robust_accuracy(model, (x, y), FromFile(path=tmp_path / "same.npz"), batch_size=16)
+    assert found == (39 / 40, 39 / 40, 40)
+
+
+def test_a_method_a_module_that_holds_its_classifier_and_inference_weights():
+    model, x = small_cnn().train(), images()
+    expected, before = FGSM()(Classifier(model), x), copy.deepcopy(model.state_dict())
+    holder = nn.Module()
+    holder.net, holder.forward = model, model.forward
+    holder.live = Classifier(holder, live=True)
+    assert len(holder.train().state_dict()) == len(before)
+    with torch.inference_mode():
+        frozen = small_cnn()
+    for attacked in (model.forward, holder.live, frozen):
+        torch.testing.assert_close(FGSM()(attacked, x), expected)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

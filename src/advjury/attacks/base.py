@@ -175,14 +175,15 @@ class Attack(ABC):
             mask: True where the images may change. It is broadcast to their shape.
         """
         wrap = Classifier.of if self.passes >= _REPAYS_COPYING else Classifier.following
-        if isinstance(classifier, Classifier):
-            classifier.warn_if_stale()
+        for given in (classifier, self.option("surrogate")):
+            if isinstance(given, Classifier):
+                given.warn_if_stale()
         classifier = wrap(classifier)
         check_images(x)
         if len(x) == 0:
             return x.detach().clone()
-        given = target if target is not None else self.option("target")
-        y, targets, logits = self._aims(classifier, x.detach(), y, given)
+        wanted = target if target is not None else self.option("target")
+        y, targets, logits = self._aims(classifier, x.detach(), y, wanted)
         if target is None and mask is None and logits is None:
             images, stalled = self.run(classifier, x, y)
         else:

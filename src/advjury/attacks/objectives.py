@@ -8,7 +8,7 @@ from torch import Tensor
 
 from advjury.attacks import losses
 from advjury.attacks.problem import Aim, Problem
-from advjury.errors import InputError, unknown
+from advjury.errors import InputError, first_line, unknown
 from advjury.support.imports import import_object
 
 NAMES = ("ce", "dlr", "margin", *losses.LOSSES)
@@ -52,7 +52,15 @@ class _Own:
     lowered: bool
 
     def __call__(self, logits: Tensor, classes: Tensor) -> Tensor:
-        value = self.function(logits, classes)
+        try:
+            value = self.function(logits, classes)
+        except (RuntimeError, IndexError) as error:
+            if "size" not in str(error) and "shape" not in str(error):
+                raise
+            raise InputError(
+                f"The loss fails on logits {list(logits.shape)} ({first_line(error)}). It gets parts of "
+                "the batch, so it cannot hold data of its own for each image. For TRADES, use `kl`."
+            ) from error
         if not isinstance(value, Tensor) or value.shape != classes.shape:
             found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise InputError(

@@ -73,10 +73,9 @@ def run_stacked(
         precision = torch.promote_types(x.dtype, torch.float32)
         clean = x.detach().to(precision, copy=True).contiguous().clamp_(0, 1)
         draws = [Draws.for_images(clean, _draw_labels(arm)) for arm in arms]
-        if classifier.check(clean, first.needs_gradient, random=eot > 1).random:
+        classifier.check(clean, first.needs_gradient, random=eot > 1)
+        if eot > 1:
             stack.enter_context(seeded(derive_seed(draws[0].keys.tolist()), x.device))
-        else:
-            eot = 1
         searcher, size = (
             _searcher(arms, classifier, clean),
             max(1, classifier.pass_size(clean) // eot),
@@ -85,6 +84,8 @@ def run_stacked(
             _clean_logits(arms, classifier, searcher, clean) if logits is None else logits
         )
         labels = y.clone() if trusted else classes_of(y, clean_logits)
+        if source is not None and targets is not None:
+            classes_of(targets, clean_logits, "On the surrogate, targets")
         sources = torch.arange(len(x), device=x.device) if ids is None else ids.to(x.device)
 
         def work(rows: slice) -> tuple[Tensor, ...]:

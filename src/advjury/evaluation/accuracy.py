@@ -1,13 +1,14 @@
 """The classifier's own accuracy, on clean images and under attack."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from advjury.attacks import Attack, AutoAttack
+from advjury.attacks import Attack, AutoAttack, FromFile
 from advjury.attacks.external import as_attack
 from advjury.attacks.inputs import classes_of
 from advjury.attacks.running import predict
@@ -35,7 +36,7 @@ def robust_accuracy(
 ) -> Accuracy:
     """Attack images on the classifier's device, and count those that it still gets right.
 
-    A random model is attacked on every image, and judged on one fresh draw.
+    A random model is attacked on every image, and judged on one fresh draw, whatever its clean one was.
 
     Args:
         data: A loader of `(images, labels)`, or one such pair. Images are [N, C, H, W] in [0, 1].
@@ -44,8 +45,12 @@ def robust_accuracy(
     """
     attacks = list(map(as_attack, attack if isinstance(attack, list | tuple) else [attack]))
     require(attacks and batch_size >= 1, "Give at least one attack, and a batch_size of 1 or more.")
+    if all("target" in own.options for own in attacks):
+        warnings.warn(
+            "Targeted attacks alone overstate robust accuracy. Add another.", stacklevel=2
+        )
     model, counts = Classifier.of(classifier), [0, 0, 0]
-    weight = next(model.parameters(), None)
+    weight = next(model.model.parameters(), None)
     pair = isinstance(data, list | tuple) and len(data) == 2 and hasattr(data[0], "shape")
     for batch in [data] if pair else data:
         labelled = isinstance(batch, ImageBatch) or (isinstance(batch, list | tuple) and batch[1:])
@@ -60,13 +65,15 @@ def robust_accuracy(
                 images.device if weight is None else weight.device
             )
             with full_precision(x.device):
-                found = _counts(model, x, labels[start : start + batch_size], attacks)
+                found = _counts(model, x, labels[start : start + batch_size], attacks, counts[2])
             counts = [total + own for total, own in zip(counts, found, strict=True)]
     require(counts[2], "There are no images. Check the loader.")
     return Accuracy(counts[0] / counts[2], counts[1] / counts[2], counts[2])
 
 
-def _counts(model: Classifier, x: Tensor, labels: Tensor, attacks: list[Attack]) -> tuple[int, ...]:
+def _counts(
+    model: Classifier, x: Tensor, labels: Tensor, attacks: list[Attack], first: int
+) -> tuple[int, ...]:
     random = model.check(x, random=all("eot" in attack.options for attack in attacks)).random
     logits = predict(model, x)
     y = classes_of(labels, logits)
@@ -74,7 +81,11 @@ def _counts(model: Classifier, x: Tensor, labels: Tensor, attacks: list[Attack])
     rows = (correct | random).nonzero()[:, 0]
     for attack in attacks:
         if len(rows):
-            rows = rows[predict(model, attack(model, x[rows], y[rows])).argmax(1) == y[rows]]
+            if isinstance(attack, FromFile):  # whose rows are places in the whole data
+                attacked = attack.run(model, x[rows], y[rows], ids=first + rows).images
+            else:
+                attacked = attack(model, x[rows], y[rows])
+            rows = rows[predict(model, attacked).argmax(1) == y[rows]]
     return int(correct.sum()), len(rows), len(x)
 
 

@@ -31,6 +31,8 @@ from advjury.networks.habits import NO_GRADIENT
 from advjury.support.limits import check_limit
 from advjury.support.settings import build, plain
 
+_FEW_IMAGES = 50  # in the calibration split
+
 
 class Plan:
     """An experiment's settings as objects, with every name, file and combination checked."""
@@ -101,7 +103,9 @@ class Plan:
         if not (self.classifier.trains or self.classifier.saved.is_ours(data) or any(own)):
             unneeded = {"train", "reference", *([] if self._detects else ["fit"])} - needed
             rate = (self.guard if self._has("guard") else GuardSettings).false_alarm_rate
-            data.allow_sharing_out(unneeded, 1 / rate - 1 if rate > 0 else 0)
+            # A user's own model may have met it too, so that one's splits stay while they can.
+            least = _FEW_IMAGES * self.classifier.saved.is_downloaded
+            data.allow_sharing_out(unneeded, max(least, 1 / rate - 1 if rate > 0 else 0))
         self.classifier.first  # noqa: B018
         self.choices += data.choices
         if self._has("guard") and self._detects:

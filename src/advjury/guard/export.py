@@ -165,7 +165,7 @@ def _compare(guard: Guard, run: Work, x: Tensor) -> float:
     """The largest difference in scores, where only rounding tells the two apart."""
     verdict, remedy = guard(x), "Nothing is written. Try the other format, or `advjury serve`."
     try:
-        label, score, rejected = run(x.contiguous())
+        label, score, rejected = run(x.contiguous(memory_format=torch.channels_last))
     except Exception as error:  # each runtime has errors of its own
         raise InputError(
             f"The export fails on {len(x)} images ({first_line(error)}). {remedy}"

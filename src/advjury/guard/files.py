@@ -48,6 +48,8 @@ class Origin(NamedTuple):
     """The detectors that are a user's own code."""
     candidates: Mapping[str, Any]
     """The figures that the guard was chosen by."""
+    rate: float
+    """That at which its false alarms were measured."""
 
 
 class Stored(NamedTuple):
@@ -79,7 +81,7 @@ def create(
             detectors[name]["network_code"], code[name] = True, network
         elif specs[name].uses_own_code:
             code[name] = specs[name].own_code
-    write(folder, guard, Origin(spec, detectors, list(code), candidates))
+    write(folder, guard, Origin(spec, detectors, list(code), candidates, guard.false_alarm_rate))
     try:
         if code:
             read(folder, guard.classifier, code)
@@ -101,21 +103,19 @@ def check_vacant(folder: Path, replace: bool = False) -> None:
 
 
 def save(folder: Path, guard: Any, origin: Origin) -> None:
-    """`write` beside `folder` and then take its place, so that it never holds parts of two guards."""
+    """`write`, so that an earlier guard in `folder` stays whole until all new files are on disk."""
     check_vacant(folder, replace=True)
     with writing(folder):
-        folder = folder.resolve()
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(PARTIAL_SUFFIX, f".{folder.name}.", folder.parent) as scratch:
-            write(Path(scratch, "new"), guard, origin)
-            if folder.exists():
-                folder.rename(Path(scratch, "old"))
-            Path(scratch, "new").rename(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(PARTIAL_SUFFIX, ".", folder) as scratch:
+            write(Path(scratch), guard, origin)
+            for name in (*TENSOR_FILES, MANIFEST):
+                Path(scratch, name).replace(folder / name)
 
 
 def write(folder: Path, guard: Any, origin: Origin) -> None:
     """Store a `Guard`, its manifest last."""
-    jury, (spec, detectors, foreign, candidates) = guard.jury, origin
+    jury, (spec, detectors, foreign, candidates, rate) = guard.jury, origin
     states = {
         f"{name}/{key}": tensor
         for name, detector in jury.detectors.items()
@@ -135,7 +135,7 @@ def write(folder: Path, guard: Any, origin: Origin) -> None:
         "detector": guard.detector,
         "false_alarm_rate": guard.false_alarm_rate,
         "threshold": guard.threshold,
-        "measured": guard.measured,
+        "measured": guard.measured if guard.false_alarm_rate == rate else [],
         "candidates": candidates,
         "class_names": sorted(guard.class_names.items()),
         "shape": guard.shape,
@@ -215,7 +215,7 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     preprocessing = build(Preprocessing, manifest["preprocessing"], "the guard's preprocessing")
     parts = (classifier, jury, manifest["detector"], preprocessing, shape)
     rate, names = manifest["false_alarm_rate"], dict(manifest.get("class_names", ()))
-    origin = Origin(spec, entries, foreign, manifest.get("candidates", {}))
+    origin = Origin(spec, entries, foreign, manifest.get("candidates", {}), rate)
     return Stored(parts, calibration["natural_scores"], rate, manifest["measured"], names, origin)
 
 

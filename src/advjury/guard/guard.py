@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -115,7 +116,8 @@ class Guard(nn.Module):
             x: Images [N, C, H, W] in [0, 1], or batches of them, with or without labels.
             false_alarm_rate: Replaces the present one.
         """
-        batches = [x] if isinstance(x, Tensor) else x
+        pair = isinstance(x, tuple | list) and len(x) == 2 and getattr(x[1], "ndim", 0) == 1
+        batches = [torch.as_tensor(x)] if isinstance(x, Tensor | np.ndarray) else [x] if pair else x
         verdicts = [
             self(own[0] if isinstance(own, list | tuple | ImageBatch) else own) for own in batches
         ]

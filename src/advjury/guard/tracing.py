@@ -77,7 +77,7 @@ class _Images(nn.Module):
         self.guard = graph
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return self.guard(images)
+        return self.guard(images.clone(memory_format=torch.contiguous_format))  # as it was traced
 
 
 def _asinh(x: Tensor) -> Tensor:

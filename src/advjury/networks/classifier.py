@@ -99,7 +99,11 @@ class Classifier(nn.Module):
         with torch.inference_mode(False):
             if live and isinstance(model, nn.parallel.DistributedDataParallel):
                 model = model.module  # its own forward would wait for a backward pass
-            self.model = Borrowed(model) if live else private_copy(model)
+            self.model: nn.Module
+            if live:  # no submodule, so that it enters no checkpoint twice and may hold this itself
+                vars(self)["model"] = Borrowed(model)
+            else:
+                self.model = private_copy(model)
             weight = self._weight()
             self.normalize = Normalize(mean, std, None if weight is None else weight.device)
         self._speedups = Speedups(compile and not live)
@@ -118,8 +122,10 @@ class Classifier(nn.Module):
         if isinstance(model, Classifier):
             return model
         classifier = cls(model, live=True)
+        if any(t.is_inference() for t in classifier._tensors()):
+            return cls(model)  # only a copy of those can be differentiated
         parts = list(map(id, classifier.model.modules()))[1:]
-        outline = parts, [weight.shape for weight in classifier.parameters()]
+        outline = parts, [weight.shape for weight in classifier.model.parameters()]
         with suppress(TypeError):  # not every callable can be a weak key
             if _EXAMINED.get(model, [None])[0] != outline:
                 _EXAMINED[model] = outline, classifier._speedups
@@ -246,9 +252,11 @@ class Classifier(nn.Module):
         """A hash of the weights and the normalisation."""
         return fingerprint(plain_tensors(self.model), self.normalize.mean, self.normalize.std)
 
+    def _tensors(self) -> Iterable[Tensor]:
+        return itertools.chain(self.model.parameters(), self.model.buffers())
+
     def _weight(self) -> Tensor | None:
-        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
-        return next((tensor for tensor in tensors if tensor.is_floating_point()), None)
+        return next((tensor for tensor in self._tensors() if tensor.is_floating_point()), None)
 
     def _prepared(self, x: Tensor) -> Tensor:
         weight = self._weight()

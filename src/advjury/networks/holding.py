@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
 from advjury.networks.habits import copied
 
@@ -47,16 +48,27 @@ class Borrowed(nn.Module):
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode for a block, after which each submodule has the mode that it had."""
-    training = [module for module in model.modules() if module.training]
+def evaluating(model: Borrowed) -> Iterator[None]:
+    """Evaluation mode for a block, after which each submodule has its mode and buffers back."""
+    owner = getattr(model.inner, "__self__", None)  # of a method, such as `forward`
+    modules = list((owner if isinstance(owner, nn.Module) else model).modules())
+    training = [module for module in modules if module.training]
+    # Quantisation's observers write to their buffers in any mode.
+    writers = (own for own in modules if isinstance(own, ObserverBase | FakeQuantizeBase))
+    buffers = [(own._buffers, dict(own._buffers.items())) for own in writers]
     for module in training:
         module.training = False
+    for held, originals in buffers:
+        for name, tensor in originals.items():
+            held[name] = None if tensor is None else tensor.clone()
     try:
         yield
     finally:
         for module in training:
             module.training = True
+        for held, originals in buffers:
+            for name, tensor in originals.items():
+                held[name] = tensor
 
 
 class Original:

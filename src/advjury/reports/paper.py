@@ -61,6 +61,8 @@ def paper_table(
     if any(row and fitted_here(row) for line in grid for row in line):
         caption += " * Fitted on this group's attacks, or on some of them."
     caption += " The attacks know the detector." * any(map(is_adaptive, tables))
+    options = (part for table in tables for part in table.budget.split("; ")[2:])
+    caption += "".join(f" Attacks: {part}." for part in dict.fromkeys(options))
     header = ["Group", "Budget", "Positives", *names]
     return Table(name, f"{METRICS[metric]} in percent, under {name}", caption, header, rows)
 

@@ -31,7 +31,7 @@ def match_folders(folders: Sequence[str], names: Sequence[str]) -> dict[str, int
     synonyms = [[_plain(part) for part in name.split(",")] for name in names]
     tables: list[dict[str, list[int]]] = [{}, {}, {}]  # the surest first
     for index, (name, own) in enumerate(zip(names, synonyms, strict=True)):
-        for table, keys in zip(tables, ([_plain(name)], own[:1], own[1:]), strict=True):
+        for table, keys in zip(tables, ([name], [_plain(name), own[0]], own[1:]), strict=True):
             for key in dict.fromkeys(keys):
                 table.setdefault(key, []).append(index)
     if _is_imagenet(synonyms):
@@ -48,11 +48,15 @@ def match_folders(folders: Sequence[str], names: Sequence[str]) -> dict[str, int
     if numbers and max(numbers) < len(names) and len(numbers) == len(folders):
         tables.append({_plain(folder): [int(folder)] for folder in folders})
     wanted = {folder: wordnet_id(folder) or _plain(folder) for folder in folders}
-    found = {f: next((own[key] for own in tables if key in own), []) for f, key in wanted.items()}
+    found = {
+        folder: tables[0].get(folder) or next((own[key] for own in tables[1:] if key in own), [])
+        for folder, key in wanted.items()
+    }
     doubtful = [folder for folder, own in found.items() if len(own) != 1]
     if not doubtful:
         return {folder: own[0] for folder, own in found.items()}
-    if len(folders) == len(names) or not any(found.values()):
+    in_order = all(not own or place in own for place, own in enumerate(found.values()))
+    if (in_order and len(folders) == len(names)) or not any(found.values()):
         return None
 
     def doubt(folder: str) -> str:
