@@ -41,7 +41,7 @@ suites:
   dss: {base: dss-light, eps: 0.3, only: [fgsm, pgd, deepfool], images: 300}
   adaptive:
     images: 40
-    detectors: [agree, veto]
+    detectors: [agree]  # and the guard's, which is always attacked
     binarization: 5
     groups:
       linf-0.2: {eps: 0.2, attacks: [pgd, {attack: joint, steps: 20, targets: 2}]}
