@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import foolbox
+import numpy as np
 import torch
 import torchattacks
 from art.attacks import evasion
@@ -64,7 +65,7 @@ def from_art(name: str, **settings: Any) -> Runner:
         )
         # HopSkipJump hands it float64 under NumPy 2.
         predict = estimator.predict
-        estimator.predict = lambda x, **options: predict(x.astype("float32"), **options)
+        estimator.predict = lambda x, **options: predict(np.asarray(x, "float32"), **options)
         attack = getattr(evasion, name)(estimator, batch_size=64, verbose=False, **settings)
         return torch.from_numpy(attack.generate(x.cpu().numpy(), y.cpu().numpy())).to(x)
 

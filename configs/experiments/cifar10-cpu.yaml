@@ -1,4 +1,4 @@
-# A published ResNet-20 under both papers' attacks, within an hour on two cores.
+# A published ResNet-20 under both papers' attacks, small enough for two cores.
 # docs/results.md says which files --data-dir must hold.
 data:
   source: cifar10/test.npz

@@ -13,9 +13,9 @@ shallow:
   validations: 2
   attack: {eps: 0.25, steps: 5, step_size: 0.0625}
 
-witness: {eps: 0.15, epochs: 20, batch_size: 64, optimizer: adam, lr: 3e-3, validations: 1}
+witness: {eps: 0.15, epochs: 10, batch_size: 64, optimizer: adam, lr: 3e-3, validations: 1}
 
-detectors: [agree, dss, witness, fusion, agree-all, veto]
+detectors: [agree, dss, witness, {fusion: {epochs: 12}}, agree-all, veto]
 harmless: [noise, jpeg, brightness]
 
 guard: {images: 200}
@@ -40,8 +40,9 @@ suites:
       l1-40: {attack: pgd, norm: 1, eps: 40, loss: [ace, kl, fr, gini]}
   dss: {base: dss-light, eps: 0.3, only: [fgsm, pgd, deepfool], images: 300}
   adaptive:
-    images: 40
+    images: 20
     detectors: [agree]  # and the guard's, which is always attacked
-    binarization: 5
+    binarization: 3
     groups:
-      linf-0.2: {eps: 0.2, attacks: [pgd, {attack: joint, steps: 20, targets: 2}]}
+      linf-0.2: {eps: 0.2, attacks: &attacks [pgd, {attack: joint, steps: 20, targets: 2}]}
+      linf-0.3: {eps: 0.3, attacks: *attacks}
