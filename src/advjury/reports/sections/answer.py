@@ -25,7 +25,11 @@ def answer(run: Run) -> Section:
     """The findings, any doubt about the attacks, and the guard's detector in each suite."""
     named = run.about["settings"]["guard"]["detector"]
     cause = "It had the best mean AUROC on the calibration split"
-    if "unseen" in (own := run.about["guard"].get("candidates", {}).get(run.chosen, {})):
+    candidates = run.about["guard"].get("candidates", {})
+    means = {name: round(fmean(own.values()), 6) for name, own in candidates.items() if own}
+    if run.chosen in means and means[run.chosen] < max(means.values()):
+        cause = "It has a witness, and came close to the best mean AUROC on the calibration split"
+    if "unseen" in (own := candidates.get(run.chosen, {})):
         cause += (
             f" over attacks that it was fitted on ({percent(own['seen'])}) and families left out"
         )
