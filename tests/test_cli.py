@@ -106,7 +106,7 @@ def test_the_demo_covers_both_protocols():
     demo = Pipeline("demo", read_experiment("demo"))
     suites = {evaluation.suite.name: evaluation.suite for evaluation in demo.evaluations}
     assert len(suites["mead"].groups) >= 3 and suites["dss"].protocol == "dss"
-    assert len(suites["adaptive"].groups) == 1
+    assert [group.name for group in suites["adaptive"].groups] == ["linf-0.2", "linf-0.3"]
     assert {"agree", "dss", "fusion"} <= set(demo.roster.names)
 
 
