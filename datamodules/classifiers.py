@@ -3,9 +3,10 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,15 @@ from advjury.support.storage import file_hash, fingerprint, read_checkpoint
 _PROBES = 3
 _CHECKED_IMAGES, _CHECKED_AT_ONCE = 256, 32
 _MARKER = 1009  # a number of classes that no other layer has as its width
+
+
+class Parts(NamedTuple):
+    """A network with its weights, and how it becomes a classifier."""
+
+    spec: ModelSpec
+    network: nn.Module
+    names: Sequence[str] = ()
+    """Of its classes, if the weights are published ones."""
 
 
 @dataclass(frozen=True)
@@ -104,11 +114,10 @@ class SavedClassifier:
 
         `data` takes its number of classes and any missing labels from it, and its default size.
         """
-        spec, network = self.parts(data)
+        spec, network, names = self.parts(data)
         classifier = spec.classifier(network, self.compile).cpu()
         classifier.precision = self.precision
         classifier.check(data["test"][:1].floats)
-        names = vars(self).get("_names", ())
         data.label_by(classifier, spec.classes, names if len(names) == spec.classes else ())
         vars(self)["_loaded"] = data, spec
         return classifier
@@ -120,10 +129,10 @@ class SavedClassifier:
         self.check_accuracy(classifier, data)
         return classifier, spec
 
-    def parts(self, data: Data) -> tuple[ModelSpec, nn.Module]:
-        """The network with its weights, and how it becomes a classifier."""
+    def parts(self, data: Data) -> Parts:
+        """The network, not yet frozen. `data` takes its default size."""
         require(self.given, "The classifier needs a `checkpoint`. Train one, or name yours.")
-        spec, network = self._network(data)
+        spec, network, names = self._network(data)
         frozen = spec.classifier(network).cpu()
         x = data["test"][:_PROBES].pixels
         x = x / 255 if x.dtype == torch.uint8 else x
@@ -144,7 +153,7 @@ class SavedClassifier:
                 f"The classifier fails on images of shape {list(data.shape)} "
                 f"({first_line(error)}). Set `data.size` and `data.channels` to what it takes."
             ) from error
-        return replace(spec, classes=classes, **vars(adapter)), network
+        return Parts(replace(spec, classes=classes, **vars(adapter)), network, names)
 
     def spec(self, data: Data) -> ModelSpec:
         """How to make the classifier again."""
@@ -190,15 +199,12 @@ class SavedClassifier:
         )
         return accuracy
 
-    def _network(self, data: Data) -> tuple[ModelSpec, nn.Module]:
+    def _network(self, data: Data) -> Parts:
         """The trained network, and its spec apart from what its outputs will show."""
         if self.model is None and str(self.checkpoint).lower().endswith(".pt2"):
             return replace(self, model=self.checkpoint, checkpoint=None)._network(data)
         if isinstance(self.model, str) and _names_a_hub(self.model):
-            named = replace(self, model=None, architecture=self.model)
-            found = named._network(data)
-            vars(self)["_names"] = vars(named).get("_names", ())
-            return found
+            return replace(self, model=None, architecture=self.model)._network(data)
         path = self._path(data) if self.checkpoint else None
         checkpoint: Any = read_checkpoint(path, self.allow_pickle) if path else None
         if self.model is not None:
@@ -228,16 +234,13 @@ class SavedClassifier:
             spec = replace(spec, config=entry.config, code=fingerprint(entry.config))
         if path is None:
             assert entry is not None
-            vars(self)["_names"] = entry.names
-            return spec, entry.download()
+            return Parts(spec, entry.download(), entry.names)
         spec = replace(spec, classes=self._width(spec, checkpoint, path))
         network = spec.network()
         load_weights(network, checkpoint, path, self.checkpoint_key)
-        return spec, network
+        return Parts(spec, network)
 
-    def _own(
-        self, model: Any, checkpoint: Any, path: Path | None, data: Data
-    ) -> tuple[ModelSpec, nn.Module]:
+    def _own(self, model: Any, checkpoint: Any, path: Path | None, data: Data) -> Parts:
         code = None
         if isinstance(model, nn.Module):
             network = unwrapped((copied(model) or model) if path else model)
@@ -256,7 +259,7 @@ class SavedClassifier:
         spec = ModelSpec(
             None, data.shape, _MARKER, self.mean, self.std, code=code, init_args=stored
         )
-        return spec, network
+        return Parts(spec, network)
 
     def _width(self, spec: ModelSpec, checkpoint: Any, path: Path) -> int:
         """The width of the checkpoint's last layer: the labels may not cover every class."""

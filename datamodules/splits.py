@@ -2,27 +2,22 @@
 
 import os
 import statistics
-import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from advjury.datamodules.folders import FolderStore, label_folders, read_class_names
+from advjury.datamodules.naming import Naming, folder_names, number_by_name, warn_if_fewer
 from advjury.datamodules.sources import find_file, read_source
 from advjury.datamodules.stores import Images, Predictions, Store, predict
-from advjury.errors import DataWarning, require, unknown
+from advjury.errors import require, unknown
 from advjury.networks import Classifier
-from advjury.networks.loading.classes import (
-    IMAGENET_CLASSES,
-    imagenet_names,
-    match_folders,
-    wordnet_id,
-)
+from advjury.networks.loading.classes import wordnet_id
 from advjury.support.image_files import Interpolation, Preprocessing, Resize
 from advjury.support.limits import check_limits
 
@@ -31,6 +26,18 @@ _MOST_SMALL_PIXELS = 128 * 128
 _PARTS_OF_FEW = {"train": 5, "reference": 3, "fit": 6, "calibration": 4, "test": 5}
 _USUAL_SIDE = 224
 _LARGEST_UNASKED_SIDE = 1024
+
+
+class _Learned(NamedTuple):
+    """What a run and its classifier have told a `Data`."""
+
+    wishes: Mapping[str, Any] = {}
+    predictions: Mapping[Store, Predictions] = {}
+    naming: Naming = Naming()
+    unneeded: Set[str] = frozenset()
+    """The splits that get nothing, if few images are shared out."""
+    least: float = 0
+    """Images in `calibration`, below which they are."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,8 @@ class Data:
     interpolation: Interpolation | None = None
     num_workers: int | None = None
 
+    _learned = _Learned()
+
     def __post_init__(self) -> None:
         check_limits({name: getattr(self, name) for name in ("seed", "size", "channels")})
 
@@ -104,23 +113,17 @@ class Data:
     def lacks_labels(self) -> bool:
         """Whether some images have none, and no classifier has been given to predict them."""
         unlabelled = any(store.known_labels is None for store in filter(None, self._stores))
-        return unlabelled and not vars(self).get("_predictions")
+        return unlabelled and not self._learned.predictions
 
     @property
     def folder_names(self) -> dict[int, str]:
         """By label, the name of its class folder, where the images come from such folders."""
-        folders = (store for store in self._stores if isinstance(store, FolderStore))
-        return {
-            label: name
-            for store in folders
-            if store.known_labels is not None
-            for label, name in zip(store.known_labels.tolist(), store.names, strict=True)
-        }
+        return folder_names(self._folders)
 
     @property
     def label_names(self) -> dict[int, str]:
         """The model's own names of its classes, unless the user has given others; or the folders'."""
-        own, folders = dict(enumerate(vars(self).get("_model_names", ()))), self.folder_names
+        own, folders = dict(enumerate(self._learned.naming.names)), self.folder_names
         if own and self.class_names is not None:
             return own | {label: name for label, name in folders.items() if not wordnet_id(name)}
         return own or folders
@@ -128,7 +131,7 @@ class Data:
     @cached_property
     def preprocessing(self) -> Preprocessing:
         """What the images go through, and what any other image must to be like them."""
-        wishes: dict[str, Any] = vars(self).get("_wishes", {})
+        wishes = self._learned.wishes
         stores = [store for store in self._stores if store is not None]
         shapes = [shape for store in stores for shape in store.shapes]
         size, channels = self.size, self.channels
@@ -163,7 +166,7 @@ class Data:
 
     def prepare_for(self, wishes: dict[str, Any]) -> None:
         """Take a classifier's `size`, `channels`, `crop` and `interpolation` as the defaults."""
-        self._update(_wishes=wishes, _predictions={})
+        self._learn(wishes=wishes, predictions={})
 
     @property
     def is_large(self) -> bool:
@@ -172,24 +175,30 @@ class Data:
 
     def allow_sharing_out(self, unneeded: set[str], least: float) -> None:
         """Unless a size is set, split anew without these if `calibration` has fewer than `least`."""
-        self._update(_unneeded=unneeded, _least=least)
+        self._learn(unneeded=unneeded, least=least)
 
     @property
     def choices(self) -> list[str]:
         """What was chosen for the user, as sentences."""
-        said = [vars(self)["_matched"]] if "_matched" in vars(self) else []
+        said = [matched] if (matched := self._learned.naming.matched) else []
         if sizes := self._shared_out():
             listed = ", ".join(f"{name} {size}" for name, size in sizes.items() if size)
             said.append(
                 f"There are few images, so they are split into {listed}. The figures hold "
-                "only if the "
-                "classifier was trained on none of them."
+                "only if the classifier was trained on none of them."
             )
         return said
 
     def label_by(self, classifier: Classifier, classes: int, names: Sequence[str] = ()) -> None:
         """Take the classes, their `names` and any missing labels from a trained classifier."""
-        self._match_folders(classifier, classes, names)
+        naming = self._learned.naming._replace(names=names) if names else self._learned.naming
+        if self.class_names is None:
+            naming = number_by_name(
+                self._folders,
+                classes,
+                naming,
+                lambda: predict(classifier, self["test"][:16].floats),
+            )
         predictions = {}
         for store in filter(None, self._stores):
             if store.known_labels is None:
@@ -201,54 +210,19 @@ class Data:
                 f"The labels go up to {largest}, but the classifier has {classes} classes. "
                 "Number them from 0, in the classifier's order.",
             )
-        self._check_folders(classes)
-        self._update(_predictions=predictions)
+        if self.class_names is None and not naming.matched:
+            warn_if_fewer(self._folders, classes)
+        self._learn(predictions=predictions, naming=naming)
         vars(self)["classes"] = classes
 
-    def _match_folders(self, classifier: Classifier, classes: int, names: Sequence[str]) -> None:
-        """Number the class folders by what their names mean to the model."""
-        folders = sorted({n for s in self._stores if isinstance(s, FolderStore) for n in s.names})
-        if names:
-            vars(self)["_model_names"] = list(names)
-        if self.class_names is not None or len(folders) < 2:
-            return
-        if not names and classes == IMAGENET_CLASSES and all(map(wordnet_id, folders)):
-            if "_matched" not in vars(self) and len(folders) < classes:
-                said = predict(classifier, self["test"][:16].floats)
-                if (said < len(folders)).double().mean() > 0.5:  # it was tuned on just these
-                    return
-            names = vars(self)["_model_names"] = imagenet_names()
-        if order := names and match_folders(folders, names):
-            label_folders([store for store in self._stores if store is not None], order)
-            first = order[folders[0]]
-            vars(self)["_matched"] = (
-                f"The {len(folders):,} class folders are matched to the model's {classes:,} classes by "
-                f"name: {folders[0]} is {first} ({names[first]}), and so on."
-            )
-
-    def _check_folders(self, classes: int) -> None:
-        """Sorted folders are the model's classes only if none is missing."""
-        found = len(self.folder_names)
-        if self.class_names is not None or "_matched" in vars(self) or not 0 < found < classes:
-            return
-        folders = [store for store in self._stores if isinstance(store, FolderStore)]
-        every = sorted({name for store in folders for name in (*store.classes, *store.names)})
-        message = f"There are {found} class folders for a classifier of {classes} classes, so they "
-        message += f"are taken as its classes 0 to {found - 1}."
-        if len(every) == classes:
-            label_folders([*folders], every)
-            empty = sorted(set(every) - set(self.folder_names.values()))
-            message = (
-                f"The folders {', '.join(empty[:5])} hold no images, and are counted as classes."
-            )
-        warnings.warn(
-            f"{message} If that is wrong, set `data.class_names`.", DataWarning, stacklevel=2
-        )
-
-    def _update(self, **learned: Any) -> None:
+    def _learn(self, **facts: Any) -> None:
         for name in ("preprocessing", "classes", "_splits"):
             vars(self).pop(name, None)
-        vars(self).update(learned)
+        vars(self)["_learned"] = self._learned._replace(**facts)
+
+    @property
+    def _folders(self) -> list[FolderStore]:
+        return [store for store in self._stores if isinstance(store, FolderStore)]
 
     @cached_property
     def _stores(self) -> tuple[Store | None, Store]:
@@ -271,11 +245,8 @@ class Data:
         official, other = self._stores
         unseen, few = self._ordered(other), self._shared_out()
         if official is None:
-            count = (
-                len(unseen) - few["train"]
-                if few
-                else _count("held_out", self.held_out, len(unseen))
-            )
+            count = _count("held_out", self.held_out, len(unseen))
+            count = len(unseen) - few["train"] if few else count
             require(
                 count <= len(unseen), f"held_out is {count}, but there are {len(unseen)} images."
             )
@@ -303,13 +274,10 @@ class Data:
         official, other = self._stores
         unseen = other.count * (self.held_out if official is None else 1)
         given = (f for f in fields(self) if f.name in ("held_out", *SPLITS))
-        if (
-            "_unneeded" not in vars(self)
-            or any(getattr(self, field.name) != field.default for field in given)
-            or round(unseen * self.calibration) >= vars(self)["_least"]
-        ):
+        changed = any(getattr(self, field.name) != field.default for field in given)
+        if changed or round(unseen * self.calibration) >= self._learned.least:
             return {}
-        unneeded = vars(self)["_unneeded"] | ({"train"} if official else set())
+        unneeded = self._learned.unneeded | ({"train"} if official else set())
         parts = {name: part * (name not in unneeded) for name, part in _PARTS_OF_FEW.items()}
         sizes = {name: other.count * part // sum(parts.values()) for name, part in parts.items()}
         return sizes | {"test": sizes["test"] + other.count - sum(sizes.values())}
@@ -319,7 +287,7 @@ class Data:
         if self.shuffle:
             generator = torch.Generator().manual_seed(self.seed)
             ids = torch.randperm(store.count, generator=generator, device="cpu")
-        return Images(store, ids, self.preprocessing, vars(self).get("_predictions", {}).get(store))
+        return Images(store, ids, self.preprocessing, self._learned.predictions.get(store))
 
 
 def _own_size(sizes: list[tuple[int, ...]], prepared: bool) -> list[int]:

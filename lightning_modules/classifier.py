@@ -86,7 +86,7 @@ class ClassifierModule(Module):
         if self._parts or self._built_for or not self.start.given:
             return
         with seeded(0, torch.device("cpu")):  # a class draws the same weights in every process
-            spec, network = self.start.parts(data)
+            spec, network, _ = self.start.parts(data)
             if spec.architecture and self._classes not in (None, spec.classes):
                 spec, trained = replace(spec, classes=self._classes), network.state_dict()
                 state = (network := spec.network()).state_dict()
