@@ -11,7 +11,7 @@ from advjury.guard.harmless import USUAL
 
 def estimate(plan: Plan, pace: Pace, devices: int) -> str:
     """A line with the time of all that follows the classifier, and of its parts."""
-    data, jury = plan.experiment.data, plan.untrained
+    data, jury = plan.experiment.data, pace.jury
     fitted = plan.fitted_once(jury).names
 
     def count(split: str, most: float | None) -> float:

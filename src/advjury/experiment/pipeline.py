@@ -1,11 +1,13 @@
 """An experiment's stages, in order. Each has a file in `stages/`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from advjury.evaluation.results import Row
 from advjury.experiment.estimate import estimate
 from advjury.experiment.plan import Plan
+from advjury.experiment.rehearsal import rehearse
 from advjury.experiment.runner import running
 from advjury.experiment.stages.aim import against_the_guard, aim
 from advjury.experiment.stages.costs import Pace
@@ -21,6 +23,10 @@ from advjury.support import ranks
 class Pipeline(Plan):
     """Making one checks every setting and file. Nothing is written or trained before `run`."""
 
+    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
+        super().__init__(name, settings)
+        self.untrained = rehearse(self)
+
     def run(self, out: Path, logger: str = "csv") -> list[Row]:
         """Run or resume in the folder `out`. Rank zero gets the rows of `results.csv`."""
         experiment, settings = self.experiment, self.resolved()
@@ -32,9 +38,8 @@ class Pipeline(Plan):
             classifier = trained_classifier(runner, self.classifier, self.planned_passes)
             features = Features(runner, experiment, classifier)
             pace = Pace(classifier, self.untrained, features.sample())
-            if ranks.rank() == 0 and not {"guard", "evaluation"} & {
-                own.name for own in out.iterdir()
-            }:
+            far_along = (out / "guard").exists() or (out / "evaluation").exists()
+            if ranks.rank() == 0 and not far_along:
                 runner.console.print(estimate(self, pace, ranks.world_size()))
 
             trained = {name: own.run(runner, classifier) for name, own in self.trainings.items()}
