@@ -55,6 +55,10 @@ class DamagedFileError(InputError):
     """A stored file is cut short or corrupt."""
 
 
+class ImageTooLargeError(InputError):
+    """An image file has more pixels than may be decoded."""
+
+
 class StorageError(OSError):
     """A file could not be written. What was stored before is still whole."""
 

@@ -19,7 +19,7 @@ import torch
 from fastapi import Depends, HTTPException, Request
 from starlette.requests import ClientDisconnect
 
-from advjury.errors import InputError, require
+from advjury.errors import ImageTooLargeError, InputError, require
 from advjury.guard.guard import Guard
 from advjury.support.image_files import Preprocessing, open_image
 from advjury.support.memory import keep_freed_memory
@@ -46,13 +46,11 @@ async def _upload(request: Request) -> Any:
 
 def _decoded(content: bytes, preprocessing: Preprocessing) -> np.ndarray:
     try:
-        with open_image(content) as image:
-            if image.width * image.height <= MOST_PIXELS:
-                return preprocessing.read(image).numpy()
+        with open_image(content, MOST_PIXELS) as image:
+            return preprocessing.read(image).numpy()
     except InputError as error:
-        if "Scale it down" not in str(error):
-            raise HTTPException(400, str(error)) from None
-    raise HTTPException(413, f"The image has more than {MOST_PIXELS:,} pixels. Scale it down.")
+        status = 413 if isinstance(error, ImageTooLargeError) else 400
+        raise HTTPException(status, str(error)) from None
 
 
 class GuardAPI(litserve.LitAPI):

@@ -17,7 +17,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from advjury.errors import InputError, require, unknown
+from advjury.errors import ImageTooLargeError, InputError, require, unknown
 
 MAX_PIXELS = 120_000_000
 Resize = Literal["crop", "stretch", "squash", "border"]
@@ -165,9 +165,10 @@ def _readable() -> dict[str, list[str]]:
 
 
 @contextmanager
-def open_image(path: str | Path | bytes | BinaryIO) -> Iterator[Image.Image]:
+def open_image(
+    path: str | Path | bytes | BinaryIO, most_pixels: int = MAX_PIXELS
+) -> Iterator[Image.Image]:
     """A file whose header is read. Any failure to decode it in the block names the file."""
-    too_large = f"It has more than {MAX_PIXELS:,} pixels. Scale it down."
     source = io.BytesIO(path) if isinstance(path, bytes | bytearray | memoryview) else path
     name = f"'{path}'" if isinstance(path, str | os.PathLike) else "the image"
     try:
@@ -175,11 +176,15 @@ def open_image(path: str | Path | bytes | BinaryIO) -> Iterator[Image.Image]:
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             image = Image.open(source, formats=list(_readable()))
         with image:
-            require(image.width * image.height <= MAX_PIXELS, too_large)
+            if image.width * image.height > most_pixels:
+                raise Image.DecompressionBombError
             yield image
-    except (InputError, Image.DecompressionBombError) as error:
-        cause = error if isinstance(error, InputError) else too_large
-        raise InputError(f"Cannot use {name}. {cause}") from None
+    except Image.DecompressionBombError:
+        raise ImageTooLargeError(
+            f"Cannot use {name}. It has more than {most_pixels:,} pixels. Scale it down."
+        ) from None
+    except InputError as error:
+        raise InputError(f"Cannot use {name}. {error}") from None
     except Exception as error:  # decoders raise errors of many kinds
         reason = getattr(error, "strerror", None) or "it is damaged, or is no image"
         raise InputError(f"Cannot read {name}: {reason}. Replace or remove it.") from None
