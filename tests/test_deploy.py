@@ -18,6 +18,7 @@ from sklearn.metrics import roc_auc_score
 from advjury import Guard
 from advjury.errors import InputError
 from advjury.guard import export as exporting
+from advjury.guard import tracing
 from tests.helpers import command
 
 V1, V2 = (Path(__file__).parent / "release" / name for name in ("v1", "v2"))
@@ -185,6 +186,24 @@ def test_what_cannot_be_exported_is_named(own, tmp_path):
     with pytest.raises(InputError, match=r"cannot hold the detector 'forest'.*advjury serve"):
         exporting.export(Guard.load(V1 / "guards/own-mean-all", **own), tmp_path / "guard.pt2")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_operators_that_stand_in_for_torchs_give_its_values():
+    aten, generator = torch.ops.aten, torch.Generator().manual_seed(0)
+    x = torch.randn(4, 9, generator=generator, dtype=torch.float64) * torch.logspace(-3, 3, 9)
+    counts = (x > 0) * x.abs()
+    cases = {
+        aten.asinh.default: (x,),
+        aten.log_sigmoid_forward.default: (x,),
+        aten.kthvalue.default: (x, 5),
+        aten.logsumexp.default: (x, [1]),
+        aten.xlogy.Tensor: (counts, counts / counts.sum()),
+        aten.hardshrink.default: (x, 0.1),
+        aten.searchsorted.Tensor: (x[0].sort().values, x),
+    }
+    assert cases.keys() == tracing._PORTABLE.keys()
+    for operator, given in cases.items():
+        torch.testing.assert_close(tracing._PORTABLE[operator](*given), operator(*given))
 
 
 def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch):
