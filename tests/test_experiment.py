@@ -24,9 +24,9 @@ from advjury.support.storage import read_tensors
 from tests.helpers import command, read_csv, smoke
 
 COLUMNS = (
-    "suite,cell,detector,auroc,auroc_low,auroc_high,fpr95,positives,negatives,budget,fitted_on"
+    "suite,cell,detector,auroc,auroc_low,auroc_high,fpr95,positives,negatives,budget,fitted_on,"
+    "caught"
 )
-COLUMNS += ",caught"
 
 
 def scores(run, suite, group):

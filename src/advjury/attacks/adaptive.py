@@ -83,7 +83,7 @@ class Adaptive(Attack):
 
     @property
     def reads_logits(self) -> bool:
-        return True
+        return True  # also where a gradient attack is the other base
 
     def aimed_at(self, target: Target) -> Self:
         """This attack, ready to be run on the classifier alone."""
@@ -100,11 +100,8 @@ class Adaptive(Attack):
 
     @property
     def inputs(self) -> dict[str, Any]:
-        own = (
-            {}
-            if self._target is None
-            else {"target" if "target" not in self.options else "detector": self._target.version}
-        )
+        key = "detector" if "target" in self.options else "target"
+        own = {} if self._target is None else {key: self._target.version}
         return own | (super().inputs if self._bundled else {"code": identify(type(self))})
 
     @property

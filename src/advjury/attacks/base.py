@@ -128,12 +128,12 @@ class Attack(ABC):
         """The settings as a suite would give them."""
         fields = (f for f in dataclasses.fields(self) if not f.name.startswith("_"))
         given = {f.name: getattr(self, f.name) for f in fields if not f.metadata.get("optional")}
-        given |= self.options | ({"surrogate": True} if "surrogate" in self.options else {})
-        return (
-            {"attack": self.family}
-            | given
-            | ({"loss": plain(given["loss"])} if self._own_loss else {})
-        )
+        given |= self.options
+        if "surrogate" in self.options:
+            given["surrogate"] = True  # `inputs` says which
+        if self._own_loss:
+            given["loss"] = plain(given["loss"])
+        return {"attack": self.family} | given
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -184,12 +184,12 @@ class Attack(ABC):
             return x.detach().clone()
         wanted = target if target is not None else self.option("target")
         y, targets, logits = self._aims(classifier, x.detach(), y, wanted)
-        if target is None and mask is None and logits is None:
-            images, stalled = self.run(classifier, x, y)
+        if targets is None and mask is None:
+            images, stalled = self.run(classifier, x, y, logits)
         else:
             allowed = None if mask is None else mask_of(mask, x)
             images, stalled = run_stacked(
-                [self], classifier, x, y, logits, None, False, targets, allowed
+                [self], classifier, x, y, logits, targets=targets, mask=allowed
             )[0]
         if stalled.any():
             goals = torch.as_tensor(y, device=x.device).long() if targets is None else ~targets

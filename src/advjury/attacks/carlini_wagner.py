@@ -153,10 +153,8 @@ class CarliniWagner(Attack):
                 break
             part, until = left.problem, left.next_drop(taken)
             turns = schedule[: len(part), taken:until]
-            state, taken = (
-                repeat(step, part, Aim(lead, (part.goals,)), state, turns, planned),
-                until,
-            )
+            state = repeat(step, part, Aim(lead, (part.goals,)), state, turns, planned)
+            taken = until
         return left.finish(state["found"])
 
 

@@ -76,10 +76,8 @@ def run_stacked(
         classifier.check(clean, first.needs_gradient, random=eot > 1)
         if eot > 1:
             stack.enter_context(seeded(derive_seed(draws[0].keys.tolist()), x.device))
-        searcher, size = (
-            _searcher(arms, classifier, clean),
-            max(1, classifier.pass_size(clean) // eot),
-        )
+        searcher = _searcher(arms, classifier, clean)
+        size = max(1, classifier.pass_size(clean) // eot)
         clean_logits = (
             _clean_logits(arms, classifier, searcher, clean) if logits is None else logits
         )

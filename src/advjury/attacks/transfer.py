@@ -102,10 +102,8 @@ class _Transfer(Step):
         if "now" not in state:
             return point
         height, width, top, left = state["now"].unbind(1)
-        down, across = (
-            _shrinking(point.shape[2], height, top),
-            _shrinking(point.shape[3], width, left),
-        )
+        down = _shrinking(point.shape[2], height, top)
+        across = _shrinking(point.shape[3], width, left)
         return down[:, None] @ point @ across[:, None].mT
 
     def update(self, state: State, seen: Seen) -> State:

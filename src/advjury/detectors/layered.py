@@ -14,8 +14,6 @@ from advjury.networks import Classifier
 from advjury.networks.layers import USUAL, check_layers, find_layers, layouts, pooled
 
 REFERENCE_FIRST = "Call `fit_reference(classifier, x, y)` first, or load a fitted state."
-
-
 _IMAGES_PER_CLASS = 3
 
 

@@ -113,10 +113,8 @@ def _onnx(work: Work, shape: tuple[int, ...], about: str, names: Any) -> tuple[b
     program.model.metadata_props["advjury"] = about
     for node in program.model.graph.all_nodes():  # their stack traces hold this machine's paths
         node.metadata_props.clear()
-    content, runtime = (
-        program.model_proto.SerializeToString(),
-        importlib.import_module("onnxruntime"),
-    )
+    content = program.model_proto.SerializeToString()
+    runtime = importlib.import_module("onnxruntime")
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     session = runtime.InferenceSession(content, options, ["CPUExecutionProvider"])

@@ -17,6 +17,8 @@ from advjury.networks import Classifier
 from advjury.support.randomness import seeded
 from advjury.support.records import ImageBatch
 
+_BACKWARD = 1.5  # detectors' gradients cost more than a network's
+
 
 def seconds_per_image(work: Callable[[], object], x: Tensor) -> float:
     """The faster of two runs; the first also warms up."""
@@ -47,9 +49,6 @@ def detector_costs(juries: Sequence[Jury], classifier: Classifier, x: Tensor) ->
 def _feature_seconds(jury: Jury, classifier: Classifier, x: Tensor) -> float:
     with jury.on(x.device):
         return seconds_per_image(partial(jury.features, classifier, x[:, None]), x)
-
-
-_BACKWARD = 1.5  # detectors' gradients cost more than a network's
 
 
 class Pace:

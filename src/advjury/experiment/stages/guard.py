@@ -80,13 +80,10 @@ def make_guard(
                 device
             )
             guard.class_names = names
-            guard.natural_scores, guard.false_alarm_rate = (
-                scores.to(device),
-                settings.false_alarm_rate,
-            )
-            for condition, change in (
-                {"clean": None} | USUAL.changes | fitting.harmless.changes
-            ).items():
+            guard.natural_scores = scores.to(device)
+            guard.false_alarm_rate = settings.false_alarm_rate
+            changes = {"clean": None} | USUAL.changes | fitting.harmless.changes
+            for condition, change in changes.items():
                 batches = (batch.images for batch in tested.batches(features.batch_size))
                 verdicts = (guard(change.apply(x) if change else x) for x in batches)
                 rejected = sum(int(verdict.rejected.sum()) for verdict in verdicts)
