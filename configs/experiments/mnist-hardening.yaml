@@ -26,4 +26,5 @@ suites:
           - {attack: pgd, steps: 40, loss: [ace, gini]}
           - {attack: penalised, alpha: 0.1, loss: [ace, gini]}
           - {attack: [selective, matching], steps: 100}
+          - joint
           - {attack: adaptive-square, queries: 2000}

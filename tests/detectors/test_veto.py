@@ -11,7 +11,7 @@ from torch import nn
 
 from advjury import Classifier
 from advjury.attacks import JointPGD, SelectivePGD
-from advjury.detectors import Margin, Novelty, Witness
+from advjury.detectors import Detector, Margin, Novelty, Witness
 from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.ranks import knots, surprise
 from advjury.detectors.target import JuryTarget
@@ -137,6 +137,35 @@ def test_the_joint_attack_gets_through_two_linear_witnesses_where_a_linear_progr
     through, best = (logits.argmax(1) != y) & (scores["veto"] <= 0), torch.tensor(best)
     assert through[best > 0.02].all() and not through[best < 0].any()
     assert 10 < through.sum() < 50
+
+
+class TouchedBackground(Detector):
+    """Whether anything is drawn in the top two rows, which no gradient tells."""
+
+    def extract(self, seen):
+        return (seen.images[:, :, :2] != 0).flatten(1).any(1).to(seen.images)
+
+
+@pytest.mark.parametrize("random_start", [False, True])
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_joint_attack_spares_a_flat_background_wherever_the_rest_suffices(random_start, masked):
+    model, eps = linear(0, 2), 0.05
+    x = 0.2 + 0.6 * torch.rand(60, 1, 8, 4).double()
+    x[:, :, :3] = 0  # the third row borders on the picture, so it is not flat
+    y, allowed = model(x).argmax(1), torch.ones(8, 4, dtype=torch.bool)
+    allowed[-1] = not masked
+    slopes = ((1 - 2 * y)[:, None] * model[1].weight.diff(dim=0)).view_as(x)
+    free = allowed & (torch.arange(8) >= 2)[:, None]
+    worst = (x + eps * slopes.sign() * free).clamp(0, 1)
+    possible = model(worst).argmax(1) != y
+
+    detector = TouchedBackground()
+    attack = JointPGD(eps=eps, steps=20, random_start=random_start)
+    found = attack.aimed_at(JuryTarget(Jury({"d": detector}), "d"))(model, x, y, mask=allowed)
+    through = (model(found).argmax(1) != y) & (detector(model, found) == 0)
+    assert through.tolist() == possible.tolist()
+    assert 10 < possible.sum() < 50
+    assert torch.equal(found[..., ~allowed], x[..., ~allowed])
 
 
 def test_the_binarization_test_passes_a_strong_attack_and_fails_a_weak_one():

@@ -12,6 +12,8 @@ from advjury.attacks.problem import Problem
 from advjury.attacks.selective import _Descent
 from advjury.support.runtime import with_gradient_of
 
+_MUCH_FLAT = 0.1  # of an image's pixels
+
 
 @dataclass(frozen=True, kw_only=True)
 class JointPGD(_Descent):
@@ -20,6 +22,9 @@ class JointPGD(_Descent):
     A veto's score is taken as the soft maximum of its members', so that all are attacked together
     and the worst one most. Momentum blends the two aims, whatever their gradients' sizes. The other
     settings are those of `SelectivePGD`.
+
+    An image with large flat areas, such as a digit's background, is attacked once more with those
+    left alone. Any noise there gives it away, and signed steps never return to exactly none.
 
     Args:
         steps: For each class.
@@ -53,11 +58,26 @@ class JointPGD(_Descent):
 
         classes = problem.rivals(problem.chunks.map(likeliest, len(problem))[0], self.targets)
         best, merit = problem.x, problem.evaluate(problem.x, as_it_is)[0]
+        best, merit = self._towards(classes, problem, best, merit)
+
+        flat = _flat(problem.x)
+        mask = ~flat.expand_as(problem.x) if problem.mask is None else problem.mask & ~flat
+        again = (flat.flatten(1).float().mean(1) >= _MUCH_FLAT) & mask.flatten(1).any(1)
+        if len(rows := again.nonzero()[:, 0]):
+            spared = replace(problem, mask=mask)[rows]
+            found, _ = self._towards(classes[rows], spared, best[rows], merit[rows])
+            best = best.index_put((rows,), found)
+        return best
+
+    def _towards(
+        self, classes: Tensor, problem: Problem, best: Tensor, merit: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The `best` points and their `merit` [N], after a descent to each of `classes` [N, K]."""
         for turn, wanted in enumerate(classes.unbind(1)):
             # The search reads its class from the clean logits, which follow the rows that are left.
             aimed = replace(problem, logits=F.one_hot(wanted, problem.logits.shape[1]).to(best))
             best, merit = self._descend(aimed.fork("class", turn), best, merit)
-        return best
+        return best, merit
 
     def _probe(self, problem: Problem, point: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
         wanted = problem.logits.argmax(1)
@@ -72,3 +92,9 @@ class JointPGD(_Descent):
             return with_gradient_of(-loss, score)
 
         return problem.gradient(point, objective)
+
+
+def _flat(x: Tensor) -> Tensor:
+    """[N, 1, H, W] bool: the pixels of `x` [N, C, H, W] whose neighbours all have their colour."""
+    spread = F.max_pool2d(x, 3, 1, 1) + F.max_pool2d(-x, 3, 1, 1)
+    return (spread == 0).all(1, keepdim=True)

@@ -65,7 +65,8 @@ class _Descent(Adaptive):
             part = left.problem
             score, direction, logits = self._probe(part, point, step)
             reached = self._merit(part, logits, score)
-            best, merit = select(reached > merit, point, best), reached.maximum(merit)
+            best = select(reached > merit, part.visible(point), best)
+            merit = reached.maximum(merit)
             merits[rows] = merit
             velocity = self.momentum * velocity + norms.unit(direction, "1")
             point = point + self._length(step) * norms.ascent(velocity, self.norm)
