@@ -28,3 +28,4 @@ suites:
           - {attack: [selective, matching], steps: 100}
           - joint
           - {attack: adaptive-square, queries: 2000}
+      linf-0.3: false  # the demo's, whose short attacks would flatter the hardened detector

@@ -140,3 +140,10 @@ def test_random_damage_is_an_input_error(seed):
 def test_mistakes_name_their_remedy(source, message):
     with pytest.raises(InputError, match=message):
         load_suite(source)
+
+
+def test_false_takes_a_group_of_the_base_away():
+    whole = load_suite("dss").groups
+    left = load_suite({"base": "dss", "groups": {"square": False}}).groups
+    assert [g.name for g in left] == [g.name for g in whole if g.name != "square"]
+    assert len(left) == 5

@@ -124,7 +124,7 @@ def _suite(
             raise unknown("group", wanted, groups)
     chosen, problems = list[Group](), Problems()
     for key, arms in groups.items():
-        if only is None or key in only:
+        if arms is not False and (only is None or key in only):
             with problems.noted():
                 own = _arms(arms, eps, penalised or {}, f"groups.{key}")
                 own = {name: _with_options(arm, target, surrogate) for name, arm in own.items()}
