@@ -61,6 +61,7 @@ def others_write_only_attacks(rank):
         os.replace, os.rename = checked, None
 
 
+@pytest.mark.slow
 def test_two_devices_stop_resume_and_give_the_same_results(smoke_run, smoke_copy):
     # 50 test images make three batches, of 20, 20 and 10.
     arguments = [*ADVJURY, *map(str, smoke(only_weights(smoke_copy))), "--devices", "2"]
@@ -77,6 +78,7 @@ def test_two_devices_stop_resume_and_give_the_same_results(smoke_run, smoke_copy
     assert_same_run(smoke_copy, smoke_run)
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_train_and_evaluate(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]

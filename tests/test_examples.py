@@ -25,6 +25,7 @@ def test_own_module(printed):
     assert float(re.search(r"AUROC of AGREE: (\S+)", printed("own_module.py"))[1]) > 0.8
 
 
+@pytest.mark.slow
 def test_adversarial_training(printed):
     plain, adversarial = map(
         float, re.findall(r"training: (\S+)", printed("adversarial_training.py"))
@@ -32,6 +33,7 @@ def test_adversarial_training(printed):
     assert adversarial > plain + 0.3
 
 
+@pytest.mark.slow
 def test_separate_modules(printed, tmp_path):
     assert "The guard decides by dss" in printed("separate_modules.py")
     assert not list(tmp_path.glob("runs/joined/*/weights.safetensors"))

@@ -124,6 +124,7 @@ def test_detectors_and_the_guard_survive_a_full_memory(smoke_run):
     torch.testing.assert_close(guard(x).score, expected.score, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_heads_fitted_side_by_side_equal_those_fitted_in_turn(monkeypatch, capsys):
     features, adversarial = torch.randn(200, 18), torch.arange(200) % 2 == 1
 

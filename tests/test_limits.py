@@ -41,6 +41,7 @@ def test_too_much_is_refused_before_any_work(setting, tmp_path, capsys):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.slow
 def test_a_full_disk_behind_the_output(smoke_copy):
     with Path("/dev/full").open("w") as full:
         arguments = [*ADVJURY, *map(str, smoke(smoke_copy))]
