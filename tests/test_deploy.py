@@ -137,7 +137,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("folder", "suffix"),
     [
-        slow(VETO, ".onnx"),
+        (VETO, ".onnx"),
         (CHEAP, ".pt2"),
         slow(VETO, ".pt2"),
         slow(CHEAP, ".onnx"),
