@@ -2,16 +2,23 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-slow lint install
+.PHONY: demo test test-cpu test-gpu test-slow lint install
 
 demo: $(INSTALLED)
 	$(BIN)/advjury run
 
-test: lint
-	$(BIN)/pytest -q -n 2
+test: lint test-cpu test-gpu
+
+test-cpu: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 -m 'not slow and not gpu'
+
+# On the card if there is one, and otherwise on a simulated one.
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 --simulated-gpu
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m 'slow and not gpu'
+	$(BIN)/pytest -q -m slow --simulated-gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

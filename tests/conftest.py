@@ -5,6 +5,8 @@ from pathlib import Path
 
 # Before anything imports them: tests never reach a network, and two workers share two cores.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
+# Without bfloat16 instructions `auto` searches in float32, so every CPU gives the same results.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -12,10 +14,57 @@ if sys.platform == "linux":
 import pytest
 import torch
 
+from tests import simulated_gpu as simulation
+
+_SIMULATING = pytest.StashKey[bool]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-gpu",
+        action="store_true",
+        help="run only the `gpu` tests, on a simulated GPU unless there is a real one",
+    )
+
+
+def pytest_configure(config):
+    wanted = config.getoption("--simulated-gpu") and not torch.cuda.is_available()
+    if wanted and (obstacle := simulation.obstacle()):  # skipping them all would look like a pass
+        raise pytest.UsageError(
+            f"No `gpu` test can run: {obstacle}. `make test-cpu` runs the rest."
+        )
+    config.stash[_SIMULATING] = wanted
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "simulated_gpu" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+    if config.getoption("--simulated-gpu"):  # the others expect the machine as it is
+        config.hook.pytest_deselected(items=[i for i in items if not i.get_closest_marker("gpu")])
+        items[:] = [item for item in items if item.get_closest_marker("gpu")]
+
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
+    if not item.get_closest_marker("gpu"):
+        return
+    if item.config.stash[_SIMULATING]:
+        if marker := item.get_closest_marker("real_gpu"):
+            pytest.skip(f"needs a real GPU: {marker.args[0]}")
+        simulation.install()
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU, or the option --simulated-gpu")
+
+
+@pytest.fixture
+def simulated_gpu(request):
+    """The controls of the simulated GPU. A test that asks for them counts as marked `gpu`."""
+    if not request.config.stash[_SIMULATING]:
+        pytest.skip("needs the simulated GPU")
+    controls = simulation.Controls()
+    yield controls
+    controls.restore()
 
 
 @pytest.fixture(autouse=True)
