@@ -10,7 +10,7 @@ from advjury.attacks import Suite
 from advjury.datamodules import foreign
 from advjury.datamodules.attacker import Attacker, as_classifier
 from advjury.datamodules.batches import EvaluationBatches
-from advjury.datamodules.cache import arm_behaviours, behaviours, precision_key
+from advjury.datamodules.cache import arm_behaviours, behaviours
 from advjury.datamodules.images import ImageDataModule
 from advjury.datamodules.surrogates import with_surrogates
 from advjury.errors import require
@@ -22,8 +22,8 @@ from advjury.support.records import LogitBatch
 
 def classifier_inputs(classifier: Classifier, shape: Sequence[int]) -> dict[str, Any]:
     """What a stage's key takes from a classifier that is attacked where it now is."""
-    inputs: dict[str, Any] = {"classifier": classifier.fingerprint()}
-    return inputs | precision_key(classifier, shape) | behaviours(classifier, shape)
+    inputs = {"classifier": classifier.fingerprint(), "precisions": classifier.precisions(shape)}
+    return inputs | behaviours(classifier, shape)
 
 
 class AttackedDataModule(ImageDataModule):

@@ -15,16 +15,11 @@ from advjury.attacks import Attack, Group
 from advjury.attacks.running import Outcome, predict
 from advjury.errors import DamagedFileError
 from advjury.networks import Classifier
+from advjury.networks.precision import precision_key
 from advjury.support.behaviour import SUFFIX, probes, sketch
 from advjury.support.randomness import seeded
 from advjury.support.records import AttackedBatch, ImageBatch
 from advjury.support.storage import fingerprint, read_tensors, write_tensors
-
-
-def precision_key(classifier: Classifier, shape: Sequence[int]) -> dict[str, str]:
-    """The precision of searches on images of `shape` (C, H, W). Float32 is no part of a key."""
-    searcher = classifier.searcher(classifier.normalize.mean.new_zeros(1, *shape))
-    return {"precision": searcher.precision} if searcher.rough else {}
 
 
 def behaviours(classifier: Classifier, shape: Sequence[int]) -> dict[str, list[int]]:
@@ -69,33 +64,37 @@ class AttackCache:
         """`group.attack`, with only the missing arms run."""
         shared = group.describe()
         shape, arms = batch.images.shape[1:], shared.pop("arms")
-        shared |= precision_key(self.classifier, shape) | behaviours(self.classifier, shape)
+        shared |= behaviours(self.classifier, shape)
         if (key := fingerprint(arms)) not in self._sketches:
             self._sketches[key] = arm_behaviours(group, self.classifier, shape)
         for name, numbers in self._sketches[key].items():
             own = name.removesuffix(SUFFIX)
             arms[own.removesuffix("'s surrogate")]["behaviour" if own in arms else own] = numbers
-        source = fingerprint(self._weights, batch.images, batch.labels, batch.ids, shared)
-        paths = {
-            name: Path(self._weights, f"{source}-{fingerprint(arm)}.safetensors")
-            for name, arm in arms.items()
-        }
+        content = self._weights, batch.images, batch.labels, batch.ids
+        sources = [
+            fingerprint(*content, shared | precision_key(precision))
+            for precision in self.classifier.precisions(shape)
+        ]
+
+        def path(source: str, name: str) -> Path:
+            return Path(self._weights, f"{source}-{fingerprint(arms[name])}.safetensors")
+
         known = {}
-        for (name, path), folder in itertools.product(paths.items(), self.folders):
+        for name, source, folder in itertools.product(arms, sources, self.folders):
             if name in known:
                 continue
             with suppress(FileNotFoundError, DamagedFileError):  # either way it is made again
-                stored, _ = read_tensors(folder / path)
+                stored, _ = read_tensors(folder / path(source, name))
                 device = batch.images.device
                 images = stored["images"] if "images" in stored else _unpacked(stored, batch.images)
                 known[name] = Outcome(images.to(device), stored["stalled"].to(device))
 
         attacked = group.attack(self.classifier, batch, noise, known)
-        for arm, (name, path) in enumerate(paths.items()):
+        for arm, name in enumerate(arms):
             if name not in known:
                 fresh = _packed(attacked.variants[:, arm], batch.images)
                 fresh["stalled"] = attacked.stalled[:, arm]
-                write_tensors(self.folders[0] / path, fresh, {})
+                write_tensors(self.folders[0] / path(sources[0], name), fresh, {})
         return attacked
 
 

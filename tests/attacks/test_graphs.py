@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from advjury import Classifier
 from advjury.attacks import APGD, BIM, PGD, TIFGSM, CarliniWagner, Group, Square, graphs, problem
 from advjury.attacks.losses import LOSSES
-from advjury.networks.precision import FallbackWarning
+from advjury.networks.agreement import FallbackWarning
 from tests.attacks.models import batch_for, predictions, small_cnn
 from tests.attacks.test_contract import BALLS, assert_valid, each, images
 
@@ -31,7 +31,7 @@ RECORDED = {
     "cw": CarliniWagner(steps=6, rounds=2),
     "cw-box": CarliniWagner(norm="inf", eps=0.3, steps=12, learning_rate=0.05),
 }
-pytestmark = pytest.mark.filterwarnings("error::advjury.networks.precision.FallbackWarning")
+pytestmark = pytest.mark.filterwarnings("error::advjury.networks.agreement.FallbackWarning")
 
 
 class NoHostReads(TorchDispatchMode):

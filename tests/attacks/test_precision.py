@@ -10,7 +10,7 @@ from advjury import Classifier
 from advjury.attacks import APGD, BIM, FAB, PGD, CarliniWagner, DeepFool, Group, norms
 from advjury.datamodules.cache import AttackCache
 from advjury.errors import InputError
-from advjury.networks.precision import FallbackWarning
+from advjury.networks.agreement import FallbackWarning
 from tests.attacks.models import batch_for, central_images, linear, predictions, small_cnn
 from tests.attacks.test_contract import BUILT_IN, assert_valid, each, images
 

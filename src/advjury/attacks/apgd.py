@@ -36,6 +36,7 @@ class APGD(Attack):
 
     family: ClassVar[str] = "apgd"
     needs_gradient: ClassVar[bool] = True
+    tolerates_bfloat16: ClassVar[bool] = True
 
     norm: str = "inf"
     eps: float = USUAL_EPS
@@ -77,7 +78,7 @@ class APGD(Attack):
         if self.norm != "1":
             start = x + self.eps * norms.random_direction(x, self.norm, problem.draws)
             path = _with_momentum(problem, objective, start, self.norm, self.eps, self.steps)
-            return path["found"]
+            return _successes(problem, path)
         # As in AutoAttack, two larger balls come first, and only the last one's successes count.
         start = x + problem.draws.normal(*x.shape[1:])
         warm_up = 3 * self.steps // 10
@@ -85,7 +86,8 @@ class APGD(Attack):
             path = _sparse(problem, objective, start, radius, warm_up, radius < 3 * self.eps)
             start = path["best"]
         steps = self.steps - 2 * warm_up
-        return _sparse(problem, objective, start, self.eps, steps, warm_up > 0)["found"]
+        path = _sparse(problem, objective, start, self.eps, steps, warm_up > 0)
+        return _successes(problem, path)
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,20 @@ class _Move(Step):
             "best gradient": select(better, gradient, state["best gradient"]),
             "best value": torch.where(better, seen.value, state["best value"]),
         }
+
+
+def _successes(problem: Problem, path: State) -> Tensor:
+    """Return each last success. Where rounding hid any, float32 judges the run's best point."""
+    found = path["found"]
+    if not problem.searcher.rough:
+        return found
+    if len(rows := (found == problem.x).flatten(1).all(1).nonzero()[:, 0]):
+        exact, best = problem.in_float32()[rows], path["best"][rows]
+        with exact.searcher.arithmetic(best.device):
+            found = found.index_put(
+                (rows,), select(exact.fooled(exact.predict(best)), best, exact.x)
+            )
+    return found
 
 
 def _started(problem: Problem, objective: Objective, start: Tensor, eps: float) -> State:

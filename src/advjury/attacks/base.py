@@ -23,7 +23,8 @@ from advjury.support.limits import check_limits
 from advjury.support.runtime import check_images, input_gradients, per_row
 from advjury.support.settings import parse_number, plain
 
-_REPAYS_COPYING = 100  # passes on a bare model, from which a faster copy of it is made for the call
+# A bare model is copied for a call with so many passes of each image or, on a CPU, of all together.
+_REPAYS_COPYING, _REPAYS_COPYING_ON_CPU = 100, 300
 
 
 class _Usual(float):
@@ -63,6 +64,8 @@ class Attack(ABC):
     """Its search asks what is misclassified, so float32 has to confirm a lower precision's answer."""
     needs_float32: ClassVar[bool] = False
     """It never searches in a lower precision."""
+    tolerates_bfloat16: ClassVar[bool] = False
+    """Its search was measured to lose nothing in bfloat16. That holds for no user's code."""
     needs_gradient: ClassVar[bool] = False
     """It cannot work without the classifier's gradient."""
 
@@ -174,12 +177,13 @@ class Attack(ABC):
             target: Replaces the setting. It may also be a class for each image [N].
             mask: True where the images may change. It is broadcast to their shape.
         """
-        wrap = Classifier.of if self.passes >= _REPAYS_COPYING else Classifier.following
+        check_images(x)
+        on_cpu = x.is_cpu and len(x) * self.passes >= _REPAYS_COPYING_ON_CPU
+        wrap = Classifier.of if on_cpu or self.passes >= _REPAYS_COPYING else Classifier.following
         for given in (classifier, self.option("surrogate")):
             if isinstance(given, Classifier):
                 given.warn_if_stale()
         classifier = wrap(classifier)
-        check_images(x)
         if len(x) == 0:
             return x.detach().clone()
         wanted = target if target is not None else self.option("target")

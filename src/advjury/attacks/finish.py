@@ -1,6 +1,5 @@
 """Confirming in float32 what a search found in a lower precision."""
 
-import dataclasses
 import warnings
 from typing import Any, ClassVar, Protocol
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from advjury.attacks import losses
 from advjury.attacks.problem import OVERFLOW, Problem
-from advjury.networks.precision import FallbackWarning
+from advjury.networks.agreement import FallbackWarning
 
 STRETCHES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 
@@ -28,12 +27,12 @@ class _Arm(Protocol):
 def finished(arm: _Arm, problem: Problem, found: Tensor) -> Tensor:
     """`found` [N, C, H, W], with each success that float32 denies mended or searched for again.
 
-    So is each image on which float16 overflowed or lost its gradient.
+    So is each image on which a 16-bit search overflowed or lost its gradient.
     """
-    device, half = found.device, problem.searcher.precision == "float16"
+    device, half = found.device, problem.searcher.precision.endswith("float16")
     if not half and not arm.seeks_boundary:
         return found
-    exact = dataclasses.replace(problem, searcher=problem.searcher.exact())
+    exact = problem.in_float32()
     stalls = problem.stalls[problem.places] * half
     again = broken = stalls > 0
     if arm.seeks_boundary or broken.any():
@@ -54,7 +53,10 @@ def finished(arm: _Arm, problem: Problem, found: Tensor) -> Tensor:
         part.logits = part.predict(part.x)
         found[rows] = arm._enforce(part.visible(arm.search_stacked([arm], part)), part.x)
     if (broken[rows] & (part.stalls[part.places] == 0)).any():
-        message = "float16 overflowed or vanished on some images. They were searched in float32."
+        precision = problem.searcher.precision
+        message = (
+            f"{precision} overflowed or vanished on some images. They were searched in float32."
+        )
         warnings.warn(message, FallbackWarning, stacklevel=2)
     return found
 

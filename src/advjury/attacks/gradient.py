@@ -22,6 +22,7 @@ from advjury.support.runtime import per_row
 class _GradientAttack(Attack):
     seeks_boundary: ClassVar[bool] = False
     needs_gradient: ClassVar[bool] = True
+    tolerates_bfloat16: ClassVar[bool] = True
 
     norm: str = "inf"
     eps: float = USUAL_EPS

@@ -10,31 +10,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advjury.attacks.problem import Aim
+from advjury.attacks.problem import Aim, Problem
 from advjury.attacks.steps import Reading, State, Step, conclude, proposed, take, turns
 from advjury.errors import first_line
-from advjury.networks.precision import FallbackWarning, Searcher, disagreement
+from advjury.networks.agreement import (
+    FallbackWarning,
+    Network,
+    Response,
+    disagreement,
+    same_outputs,
+)
+from advjury.networks.precision import Searcher
+from advjury.support.behaviour import probes
 from advjury.support.capturing import capturing
-from advjury.support.chunks import out_of_memory
+from advjury.support.chunks import evict, free_memory, out_of_memory
 
 _WORTH_RECORDING, _WORTH_COMPILING = 5, 50  # planned steps
-_MOST_RECORDINGS = 96  # each keeps a copy of its state
+_MOST_RECORDINGS, _MOST_MEMORY = 96, 1 / 4  # of what would be free without them
 _WARM_UPS = 3
 _FEWEST_ROWS = 64
-_FORMS = ("compiled", "recorded", "eager")
+_COMPILING = "compiling"  # among a searcher's failures
 
 _lock = threading.RLock()  # a graph has one set of buffers
 
 
 def replayed(
-    step: Step, searcher: Searcher, aim: Aim, state: State, times: int | Tensor, planned: int
+    step: Step, problem: Problem, aim: Aim, state: State, times: int | Tensor, planned: int
 ) -> State | None:
-    """The entries that change in these steps, or None where no graph takes them.
+    """Return the entries that change in these steps, or None where no graph takes them.
 
     Which form runs follows from the settings alone, never from what has run before, since the forms
     round differently.
     """
-    x = state["x"]
+    x, searcher = state["x"], problem.searcher
     if searcher.network is None or planned < _WORTH_RECORDING or not _records(x.device):
         return None
     state = state | next(turns(times))
@@ -42,14 +50,29 @@ def replayed(
     large = len(x) >= searcher.needs.size // 8
     asked = searcher.compile and (large or step.rows == "all")
     compile = asked or (searcher.long and large and planned >= _WORTH_COMPILING)
-    size = _padded(len(x), step, compile)
+    size = min(_padded(len(x), step, compile), problem.chunks.size)
     with _lock:
         recording = _recording(step, searcher, aim.function, state, size, compile)
         return None if recording is None else recording.run(state, times)
 
 
+def forget_stale(searcher: Searcher, x: Tensor) -> None:
+    """Drop the graphs of a model that reads a Python value which has changed since they were made."""
+    with _lock:
+        for form in (searcher, searcher.exact()) if searcher.rough else (searcher,):
+            recording = next(iter(form.recordings.values()), None)
+            if recording and not same_outputs(_probe_logits(form, x), recording.probe_logits):
+                form.recordings.clear()
+
+
+def _probe_logits(searcher: Searcher, x: Tensor) -> Tensor:
+    assert searcher.network is not None
+    with searcher.arithmetic(x.device):
+        return searcher.network(probes(x.shape[1:], x.device)[:1].to(x.dtype))
+
+
 def _padded(count: int, step: Step, compile: bool) -> int:
-    """Each size is recorded and compiled anew, so numbers of rows that vary are rounded up."""
+    """Round up a number of rows that varies, since each size is recorded and compiled anew."""
     if step.rows == "all":
         return count
     power = max(_FEWEST_ROWS, 1 << (count - 1).bit_length())
@@ -65,32 +88,46 @@ def _recording(
     size: int,
     compile: bool,
 ) -> "_Recording | None":
-    kept = searcher.recordings
+    """Return the step's graph, recorded now if need be. A failure leads to the next slower form."""
+    kept, failures, kind = searcher.recordings, searcher.failures, (type(step), loss)
     shapes = tuple((name, tensor.shape[1:], tensor.dtype) for name, tensor in state.items())
-    cause, recording = "", None
-    form = max(kept.get(type(step), 0), 0 if compile else 1)
-    while _FORMS[form] != "eager":
-        key = step, loss, size, shapes, form
+    while True:
+        compile = compile and _COMPILING not in failures
+        key = compile, kind, step, size, shapes
+        if kind in failures or key in failures:
+            return None
+        if recording := kept.pop(key, None):
+            return kept.setdefault(key, recording)  # last, as the one most recently used
         try:
-            others = [own for own in kept.values() if isinstance(own, _Recording)]
-            recording = kept.pop(key, None) or _Recording(
-                step, searcher, loss, state, size, _FORMS[form] == "compiled", others[:1]
-            )
+            kept[key] = recording = _Recording(step, searcher, loss, state, size, compile)
+            _trim(kept, state["x"].device)
+            return recording
         except Exception as error:  # compilers and users' models raise errors of many kinds
-            if out_of_memory(error):
-                raise
-            cause, form = first_line(error), form + 1
-            kept[type(step)] = form  # the best that works for its kind
-            continue
-        kept[key] = recording  # last, as the one most recently used
-        if len(kept) > _MOST_RECORDINGS:
-            del kept[next(key for key in kept if isinstance(key, tuple))]
-        break
-    if cause and not kept.get("warned"):
-        kept["warned"] = True
-        lost = "uncompiled" if recording else "without CUDA graphs"
+            if not out_of_memory(error):
+                _give_up(_COMPILING if compile else kind, searcher, first_line(error))
+            elif not evict():
+                failures.add(key)  # the eager step may still fit
+
+
+def _give_up(failure: Any, searcher: Searcher, cause: str) -> None:
+    """Remember that compiling, or one kind of step with one loss, fails, and drop its graphs."""
+    compiling = failure == _COMPILING
+    if compiling or not searcher.failures - {_COMPILING}:
+        lost = "uncompiled" if compiling else "without CUDA graphs"
         warnings.warn(f"Attacks run {lost}, and so slower: {cause}", FallbackWarning, stacklevel=2)
-    return recording
+    searcher.failures.add(failure)
+    for key in list(searcher.recordings):
+        if key[0] if compiling else key[1] == failure:
+            del searcher.recordings[key]
+
+
+def _trim(kept: dict[Any, "_Recording"], device: torch.device) -> None:
+    """Drop the graphs that were used longest ago, until the rest are few and small enough."""
+    sizes = {key: sum(t.nbytes for t in graph.buffers.values()) for key, graph in kept.items()}
+    allowed = _MOST_MEMORY * (free_memory(device) + sum(sizes.values()))
+    for key in list(sizes)[:-1]:
+        if len(sizes) > _MOST_RECORDINGS or sum(sizes.values()) > allowed:
+            del sizes[key], kept[key]
 
 
 class _Recording:
@@ -106,23 +143,27 @@ class _Recording:
         state: State,
         size: int,
         compile: bool,
-        others: Sequence["_Recording"],
     ) -> None:
         self.buffers = buffers = {n: t.new_empty(size, *t.shape[1:]) for n, t in state.items()}
         columns = [buffer for name, buffer in buffers.items() if name.startswith("column ")]
-        own = {name: buffer for name, buffer in buffers.items() if not name.startswith("column ")}
+        entries = {name: t for name, t in buffers.items() if not name.startswith("column ")}
+        assert searcher.network is not None
+        network, device = searcher.network, state["x"].device
 
-        def whole(wrap: Callable[[Any], Any]) -> tuple[State, Reading]:
-            measure = functools.partial(wrap(_measure), searcher.network, loss, columns)
-            return take(step, own, measure, searcher, wrap)
+        def whole(network: Network) -> tuple[State, Reading]:
+            return take(
+                step, entries, functools.partial(_measure, network, loss, columns), searcher
+            )
 
+        self.probe_logits = _probe_logits(searcher, state["x"])
         self._load(state)
-        expected = whole(_as_it_is)[1]
+        expected = whole(network)[1]
+        fast = functools.partial(_compiled(_call), network) if compile else network
         readings: list[Reading] = []
         self.changed: list[str] = []
 
         def work() -> None:
-            changes, reading = whole(_compiled if compile else _as_it_is)
+            changes, reading = whole(fast)
             self.changed[:] = changes
             # An entry may be another's buffer, which is about to be overwritten.
             held = {buffer.data_ptr() for buffer in buffers.values()}
@@ -132,14 +173,18 @@ class _Recording:
                 buffers[name].copy_(tensor)
 
         with torch._dynamo.config.patch(cache_size_limit=128) if compile else nullcontext():
-            self.graph = _capture(work, state["x"].device, [other.graph for other in others])
+            self.graph = _capture(
+                work, device, [other.graph for other in searcher.recordings.values()]
+            )
         self._load(state)
-        before = {name: buffer.clone() for name, buffer in own.items()}
+        before = {name: buffer.clone() for name, buffer in entries.items()}
         self.graph.replay()
         found = readings.pop()._replace(point=proposed(step, before))
         if not step.differentiates:
             found = found._replace(gradient=expected.gradient)
-        flaw = disagreement((found.logits, found.gradient), (expected.logits, expected.gradient))
+        responses = (Response(reading.logits, reading.gradient) for reading in (found, expected))
+        rounding = torch.float16 if searcher.rough else getattr(network, "dtype", torch.float32)
+        flaw = disagreement(next(responses), next(responses), rounding)
         # The same pass for both, since its rounding may tip a step's choices.
         right = conclude(step, before, found, searcher.scale, searcher.clearance)
         if flaw or not all(_alike(buffers[name], tensor) for name, tensor in right.items()):
@@ -163,7 +208,7 @@ class _Recording:
 
 
 def _measure(
-    network: Callable[[Tensor], Tensor],
+    network: Network,
     loss: Callable[..., Tensor],
     columns: Sequence[Tensor],
     images: Tensor,
@@ -178,8 +223,8 @@ def _alike(found: Tensor, expected: Tensor) -> bool:
     return bool(close.double().mean() >= 0.98)
 
 
-def _as_it_is(function: Any) -> Any:
-    return function
+def _call(network: Network, images: Tensor) -> Tensor:
+    return network(images)
 
 
 @functools.cache

@@ -34,16 +34,16 @@ def repeat(
 
     def work(rows: slice) -> tuple[Tensor, ...]:
         part = {name: tensor[rows] for name, tensor in given.items()}
-        own = times if isinstance(times, int) else times[rows]
+        schedule = times if isinstance(times, int) else times[rows]
 
         measure = partial(problem.measure, objective=objective, rows=rows)
         changes = None
         if isinstance(objective, Aim):
             aim = Aim(objective.function, tuple(column[rows] for column in objective.columns))
-            changes = graphs.replayed(step, problem.searcher, aim, part, own, planned)
+            changes = graphs.replayed(step, problem, aim, part, schedule, planned)
         if changes is None:
             changes = {}
-            for now in turns(own):
+            for now in turns(schedule):
                 changes = take(step, part | changes | now, measure, problem.searcher)[0]
         changed[:] = changes
         return tuple(changes.values())

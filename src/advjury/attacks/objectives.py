@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from advjury.attacks import losses
-from advjury.attacks.problem import Aim, Problem
+from advjury.attacks.problem import Aim, Objective, Problem
 from advjury.errors import InputError, first_line, unknown
 from advjury.support.imports import import_object
 
@@ -30,14 +30,14 @@ def canonical(loss: Any) -> Any:
     return "ace" if loss == "ce" else loss
 
 
-def aim(loss: Any, problem: Problem) -> Aim:
+def aim(loss: Any, problem: Problem) -> Objective:
     """The objective for a name or for a function `(logits, y) -> [N]`.
 
     Towards a target, that is minus the loss with the target as the label.
     """
     loss, targets = canonical(loss), problem.targets
     if callable(loss):
-        return Aim(_Own(loss, targets is not None), (problem.y if targets is None else targets,))
+        return _CustomLoss(loss, problem.y if targets is None else targets, targets is not None)
     if loss in ("dlr", "margin"):
         dlr = losses.steady_dlr if problem.searcher.rough else losses.dlr
         return Aim(dlr if loss == "dlr" else losses.lead, (problem.goals,))
@@ -47,11 +47,15 @@ def aim(loss: Any, problem: Problem) -> Aim:
 
 
 @dataclass(frozen=True)
-class _Own:
+class _CustomLoss:
+    """A user's loss. It is no `Aim`, since a graph would freeze whatever Python values it reads."""
+
     function: Callable[[Tensor, Tensor], Tensor]
+    classes: Tensor
     lowered: bool
 
-    def __call__(self, logits: Tensor, classes: Tensor) -> Tensor:
+    def __call__(self, images: Tensor, logits: Tensor, rows: slice) -> Tensor:
+        classes = self.classes[rows]
         try:
             value = self.function(logits, classes)
         except (RuntimeError, IndexError) as error:

@@ -79,6 +79,10 @@ class Problem:
         """The same images with other random draws."""
         return dataclasses.replace(self, draws=self.draws.fork(*labels))
 
+    def in_float32(self) -> "Problem":
+        """Return the same problem, with passes in the precision that judges."""
+        return dataclasses.replace(self, searcher=self.searcher.exact())
+
     @property
     def goals(self) -> Tensor:
         """[N]: the labels or the targets, as `losses.lead` takes them."""

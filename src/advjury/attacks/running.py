@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks.finish import finished
+from advjury.attacks.graphs import forget_stale
 from advjury.attacks.inputs import classes_of
 from advjury.attacks.problem import Problem
 from advjury.errors import require
@@ -122,7 +123,10 @@ def run_stacked(
 
 
 def _searcher(arms: Sequence["Attack"], classifier: Classifier, x: Tensor) -> Searcher:
-    searcher = classifier.searcher(x)
+    coarse = all(arm.tolerates_bfloat16 and not arm.uses_own_code for arm in arms)
+    searcher = classifier.searcher(x, coarse)
+    if not classifier.known_code:
+        forget_stale(searcher, x)
     if arms[0].needs_float32:
         return searcher.exact()
     passes = max(classifier.planned_passes, len(x) * sum(arm.passes for arm in arms))

@@ -16,6 +16,7 @@ from advjury.attacks.norms import select
 from advjury.attacks.problem import Aim, Objective, Problem, Unfinished
 from advjury.attacks.steps import Seen, State, Step
 from advjury.support.randomness import Draws
+from advjury.support.runtime import per_row
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the area, in 10,000 queries
 _DRAWN_AHEAD = 64  # queries; drawing for one alone costs as much as a small model's pass
@@ -79,11 +80,12 @@ class Square(Attack):
             part, side, drawn = left.problem, sides[query], query % _DRAWN_AHEAD
             if drawn == 0:
                 chance = part.draws.fork(query).uniform(_DRAWN_AHEAD, 5 + point.shape[1])
-            state = {"point": point, "value": value, "done": done}
+            eps = torch.full_like(value, self.eps, dtype=torch.float64)
+            state = {"point": point, "value": value, "done": done, "eps": eps}
             if query == 0:
-                state["start"] = self._start(part.x, part.draws)
+                state["start"] = self._start(part.x, eps, part.draws)
             count = sides[query : left.next_drop(query)].count(side)
-            step, ahead = _Query(self.norm, self.eps, side), chance[:, drawn : drawn + count]
+            step, ahead = _Query(self.norm, side), chance[:, drawn : drawn + count]
             state = repeat(step, part, self.objective(part), state, ahead, planned[side])
             point, value, done = state["point"], state["value"], state["done"]
             query += ahead.shape[1]
@@ -95,7 +97,7 @@ class Square(Attack):
         side = max(round(math.sqrt(area * x.shape[2] * x.shape[3])), 1)
         return min(side if self.norm == "inf" else max(side, 3) | 1, *x.shape[2:])
 
-    def _start(self, x: Tensor, draws: Draws) -> Tensor:
+    def _start(self, x: Tensor, eps: Tensor, draws: Draws) -> Tensor:
         """Vertical stripes for L∞; otherwise a centred grid of randomly signed bumps."""
         _, channels, height, width = x.shape
         if self.norm == "inf":
@@ -112,7 +114,7 @@ class Square(Attack):
         delta[:, :, top : top + down * side, left : left + across * side] = grid
         if self.norm == "1":  # each bump has mass 1, unless that leaves budget unused
             delta = delta * max(1, self.eps / (channels * down * across))
-        return _spend(delta, x, self.norm, self.eps)
+        return _spend(delta, x, self.norm, eps)
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,6 @@ class _Query(Step):
     rows: ClassVar[Literal["fewer"]] = "fewer"
 
     norm: str
-    eps: float
     side: int
 
     @property
@@ -133,7 +134,7 @@ class _Query(Step):
         if self.side == 0:
             return state["start"]
         change = self._recolour if self.norm == "inf" else self._move_mass
-        return change(state["point"], state["x"], state["now"])
+        return change(state["point"], state["x"], state["eps"], state["now"])
 
     def update(self, state: State, seen: Seen) -> State:
         better = (seen.value > state["value"]) & ~state["done"]
@@ -143,25 +144,25 @@ class _Query(Step):
             "done": state["done"] | (better & (seen.value > seen.clearance)),
         }
 
-    def _recolour(self, point: Tensor, x: Tensor, chance: Tensor) -> Tensor:
+    def _recolour(self, point: Tensor, x: Tensor, eps: Tensor, chance: Tensor) -> Tensor:
         """Set one window to ±ε in each channel."""
         window = _window(x, self.side, chance[:, :2])
         clean, current = x.flatten(2).gather(2, window), point.flatten(2).gather(2, window)
-        shift = _signs(chance, x) * self.eps
+        shift = _signs(chance, x) * per_row(eps.to(x.dtype), clean)
         patch = (clean + shift).clamp(0, 1)
         # A proposal that changes nothing would waste its query.
         same = (patch == current).flatten(1).all(1)
         patch = select(same, (clean - shift).clamp(0, 1), patch)
         return point.flatten(2).scatter(2, window, patch).reshape(x.shape)
 
-    def _move_mass(self, point: Tensor, x: Tensor, chance: Tensor) -> Tensor:
+    def _move_mass(self, point: Tensor, x: Tensor, eps: Tensor, chance: Tensor) -> Tensor:
         """Empty one window, and spend what that frees on a bump in another."""
         side, power, channels = self.side, int(self.norm), x.shape[1]
         receiver, donor = _window(x, side, chance[:, :2]), _window(x, side, chance[:, 2:4])
         delta = (point - x).flatten(2)
         emptied = delta.scatter(2, donor, 0.0).scatter_(2, receiver, 0.0)
         mass, kept = (part.abs().pow(power).sum(2, keepdim=True) for part in (delta, emptied))
-        unused = (self.eps**power - mass.sum(1, keepdim=True)).clamp(min=0)
+        unused = (per_row((eps**power).to(x.dtype), mass) - mass.sum(1, keepdim=True)).clamp(min=0)
         freed = ((mass - kept).clamp(min=0) + unused / channels) ** (1 / power)
 
         def unit(windows: Tensor) -> Tensor:
@@ -172,13 +173,13 @@ class _Query(Step):
         patch = unit(bumps * _signs(chance, x) + unit(delta.gather(2, receiver))) * freed
         if self.norm == "1":  # too much on purpose: the projection then makes the rest sparser
             patch = patch * channels
-        return _spend(emptied.scatter_(2, receiver, patch).reshape(x.shape), x, self.norm, self.eps)
+        return _spend(emptied.scatter_(2, receiver, patch).reshape(x.shape), x, self.norm, eps)
 
 
-def _spend(delta: Tensor, x: Tensor, norm: str, eps: float) -> Tensor:
+def _spend(delta: Tensor, x: Tensor, norm: str, eps: Tensor) -> Tensor:
     if norm == "1":
-        return norms.project_l1(x + delta, x, eps * (1 - 1e-6))
-    return (x + eps * norms.unit(delta, "2")).clamp(0, 1)
+        return norms.project_l1(x + delta, x, (eps * (1 - 1e-6)).to(x.dtype))
+    return (x + per_row(eps.to(x.dtype), x) * norms.unit(delta, "2")).clamp(0, 1)
 
 
 def _signs(chance: Tensor, x: Tensor) -> Tensor:

@@ -1,9 +1,9 @@
-"""One step of a search as pure functions of tensors, which can be compiled and recorded."""
+"""One step of a search as pure functions of tensors, which a CUDA graph can hold."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -73,21 +73,15 @@ class Reading(NamedTuple):
     logits: Tensor
 
 
-def take(
-    step: Step,
-    state: State,
-    measure: Measure,
-    searcher: Searcher,
-    wrap: Callable[[Any], Any] = lambda function: function,
-) -> tuple[State, Reading]:
-    """One whole step: the entries that change, with `stalls` among them. `wrap` may compile."""
-    point = wrap(proposed)(step, state)
+def take(step: Step, state: State, measure: Measure, searcher: Searcher) -> tuple[State, Reading]:
+    """Take one whole step, and return the entries that change, with `stalls` among them."""
+    point = proposed(step, state)
     with torch.set_grad_enabled(step.differentiates):
         images = point.detach().requires_grad_(step.differentiates)
         value, logits = measure(step.shown(state, images))
         gradient = differentiate(value, images, searcher.scale) if step.differentiates else point
     reading = Reading(point, value.detach(), gradient, logits.detach())
-    return wrap(conclude)(step, state, reading, searcher.scale, searcher.clearance), reading
+    return conclude(step, state, reading, searcher.scale, searcher.clearance), reading
 
 
 def turns(times: int | Tensor) -> Iterator[State]:

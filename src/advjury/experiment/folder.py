@@ -19,6 +19,7 @@ from torch import Tensor
 
 from advjury.callbacks.checkpointing import stop_if_signalled
 from advjury.errors import DamagedFileError, InputError, require
+from advjury.networks.precision import precision_key
 from advjury.support import ranks
 from advjury.support.behaviour import as_before
 from advjury.support.storage import (
@@ -52,7 +53,8 @@ class Stage:
 
     Args:
         place: The parts of its name, which is also its folder.
-        settings, inputs: Plain values and hashes that decide its outcome, and so make its key.
+        settings, inputs: Plain values and hashes that decide its outcome, and so make its key. The
+            input `precisions` lists those whose work will do, and is replaced by the one that has.
         files: What it leaves for later stages.
         together: The work that takes every rank, such as a Trainer's.
         work: What rank zero does after that. Tensors that it returns become the first file.
@@ -196,11 +198,18 @@ class RunFolder:
 
     def _recall(self, stage: Stage) -> tuple[Mapping[str, Any], dict[str, str] | None, float]:
         """Rounding on another device must not hide this run's work, nor another's."""
-        place = stage.folder.relative_to(self.path)
+        place, inputs = stage.folder.relative_to(self.path), dict(stage.inputs)
+        precisions = inputs.pop("precisions", ["float32"])
+        candidates = [inputs | precision_key(precision) for precision in precisions]
+        stage.inputs = candidates[0]
         for home in reversed([self.path, *self.donors]):
             with suppress(OSError, InputError):  # another run's may be unreadable
                 if record := _stage_record(home / place):
-                    stage.inputs = as_before(stage.inputs, record["inputs"])
+                    candidates = [as_before(inputs, record["inputs"]) for inputs in candidates]
+                    same = (
+                        c for c in candidates if fingerprint(stage.settings, c) == record["key"]
+                    )
+                    stage.inputs = next(same, as_before(stage.inputs, record["inputs"]))
         outputs, seconds = self._prepare(stage)
         return stage.inputs, outputs, seconds
 

@@ -10,7 +10,6 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from advjury.callbacks.checkpointing import LAST, PREVIOUS, Checkpointing
 from advjury.callbacks.writers import PredictionWriter
 from advjury.datamodules import AttackedDataModule, ImageDataModule
-from advjury.datamodules.cache import precision_key
 from advjury.datamodules.images import own_images
 from advjury.errors import InputError
 from advjury.experiment.folder import Stage
@@ -64,7 +63,7 @@ class SingleRun:
             if isinstance(self.data, AttackedDataModule) and self.data.inner is None:
                 # Its precision depends on the device.
                 classifier = self.data.classifier.to(runner.hardware.device)
-                inputs |= precision_key(classifier, self.data.images.shape)
+                inputs["precisions"] = classifier.precisions(self.data.images.shape)
             if command == "fit":
                 self._fit(runner, inputs)
             else:

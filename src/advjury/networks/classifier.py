@@ -12,11 +12,19 @@ from torch import Tensor, nn
 
 from advjury.errors import InputError, require, unknown
 from advjury.networks.exported import move_graphs
-from advjury.networks.habits import Habits, examine, plain_tensors
+from advjury.networks.habits import Habits, plain_tensors
 from advjury.networks.holding import Borrowed, Original, evaluating, private_copy
-from advjury.networks.precision import Needs, Precision, Search, Searcher, fastest, measure_needs
+from advjury.networks.precision import (
+    Needs,
+    Precision,
+    Search,
+    Searcher,
+    fastest,
+    in_bfloat16,
+    measure_needs,
+)
 from advjury.networks.speedups import Speedups, Variant, recording
-from advjury.support.arithmetic import arithmetic, in_tf32
+from advjury.support.arithmetic import arithmetic, has_bfloat16_instructions, in_tf32
 from advjury.support.behaviour import probes, sketch
 from advjury.support.chunks import pass_size
 from advjury.support.runtime import full_precision
@@ -63,7 +71,7 @@ class Classifier(nn.Module):
 
     It works on its own copy of `model`, so the original keeps its mode, weights and gradients,
     and later changes to the original are not seen. Passes run on a second copy, with batch norm
-    folded and in channels-last memory, wherever a check shows that its outputs are the same.
+    folded and in channels-last memory, wherever its logits and gradients are the same.
 
     Args:
         model: Maps images [N, C, H, W] to logits or probabilities [N, classes], in any float
@@ -72,8 +80,9 @@ class Classifier(nn.Module):
         mean, std: The normalisation that `model` expects, if any.
         compile: Always use `torch.compile`, whose first passes are slow. On a GPU, attacks use it
             unasked where they run long enough to repay that.
-        precision: Of attacks' searches: `float16`, `tf32` or `float32`. `auto` is float16 on a GPU
-            and float32 on a CPU. Success is judged in float32, as is a call of this module.
+        precision: Of attacks' searches: `float16`, `tf32` or `float32`. `auto` is float16 on a GPU.
+            On a CPU it is float32 or, with the instructions and for attacks that lose nothing by
+            it, bfloat16. Success is judged in float32, as is a call of this module.
         live: Copy nothing, and follow `model` as it trains. Its modes, buffers and gradients stay as
             they were. Without a copy there is no folding, float16 or CUDA graph.
     """
@@ -97,7 +106,7 @@ class Classifier(nn.Module):
         require(callable(model), f"The model must be an nn.Module, not {type(model).__name__}.")
         # Weights made under inference mode could never take part in a backward pass.
         with torch.inference_mode(False):
-            if live and isinstance(model, nn.parallel.DistributedDataParallel):
+            if isinstance(model, nn.parallel.DistributedDataParallel):
                 model = model.module  # its own forward would wait for a backward pass
             self.model: nn.Module
             if live:  # no submodule, so that it enters no checkpoint twice and may hold this itself
@@ -167,7 +176,8 @@ class Classifier(nn.Module):
         variant = self._variant(x)
         if variant is None:
             return self._logits(self.model, x)
-        return self._logits(variant.run if eager else self._speedups.compiled(variant, x), x)
+        run = variant.run if eager else self._speedups.compiled(self.model, variant, x)
+        return self._logits(run, x)
 
     def plain(self, x: Tensor) -> Tensor:
         """The logits from `self.model` itself, whose submodules' hooks are then called."""
@@ -227,26 +237,41 @@ class Classifier(nn.Module):
         """How many images like `x` [N, C, H, W] should go through at once."""
         return self._needs(self._prepared(x[:1])).size if x.is_cuda else pass_size(x)
 
-    def searcher(self, x: Tensor) -> Searcher:
-        """The form in which attacks search on images like `x` [N, C, H, W]."""
+    def searcher(self, x: Tensor, tolerates_bfloat16: bool = False) -> Searcher:
+        """Return the form in which an attack searches on images like `x` [N, C, H, W]."""
         asked = self.precision
-        if not x.is_cuda and asked != "float16":
+        coarse = tolerates_bfloat16 and asked == "auto" and x.is_cpu and has_bfloat16_instructions()
+        if not (x.is_cuda or asked == "float16" or coarse):
             return Searcher()
         prepared = self._prepared(x[:1])
         # A copy would miss what a subclass or a hook adds, and what changes in a borrowed model.
         plain = type(self).forward is Classifier.forward and not isinstance(self.model, Borrowed)
-        hooked = self._forward_hooks or self._forward_pre_hooks or any(self._habits(prepared))
+        hooked = self._forward_hooks or self._forward_pre_hooks
         variant = self._variant(prepared) if plain and not hooked else None
-        needs = self._needs(prepared)
+        habits, needs = self._habits(prepared), self._needs(prepared)
 
         def make(probe: Tensor) -> Searcher:
-            network = variant and Search(self.normalize, variant, prepared.dtype)
+            network = None
+            if variant and habits.mendable:
+                network = Search(self.normalize, variant, habits, prepared.dtype)
             exact = Searcher(network=network, needs=needs, compile=self._speedups.compile)
             if prepared.dtype != torch.float32:  # the model's own precision stands
-                return exact
-            return fastest(exact, asked, partial(self, eager=True), probe)
+                return Searcher() if coarse else exact
+            original = self.plain if network else partial(self, eager=True)
+            if coarse:
+                return in_bfloat16(exact, original, probe)
+            return fastest(exact, asked, original, probe)
 
         return self._speedups.kept(("searcher", asked, variant is None), x, make)
+
+    def precisions(self, shape: Sequence[int]) -> list[str]:
+        """Return the precision of searches on images (C, H, W), then others whose results will do.
+
+        With `auto`, what one kind of CPU has found stands on any other.
+        """
+        blank = self.normalize.mean.new_zeros(1, *shape)
+        others = ["float32", "bfloat16"] if self.precision == "auto" and blank.is_cpu else []
+        return list(dict.fromkeys([self.searcher(blank, True).precision, *others]))
 
     def fingerprint(self) -> str:
         """A hash of the weights and the normalisation."""
@@ -269,7 +294,7 @@ class Classifier(nn.Module):
         return self._speedups.variant(self.model, x)
 
     def _habits(self, x: Tensor) -> Habits:
-        habits = self._speedups.kept("habits", x, partial(examine, self.model))
+        habits = self._speedups.habits(self.model, x)
         return habits._replace(probabilities=False) if self.gives_logits else habits
 
     def _needs(self, x: Tensor) -> Needs:

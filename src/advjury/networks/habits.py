@@ -34,6 +34,11 @@ class Habits(NamedTuple):
     """Its outputs have no gradient."""
     backward_error: str = ""
 
+    @property
+    def mendable(self) -> bool:
+        """Whether `run` makes a well-behaved model of it."""
+        return not (self.random or self.mixes_images or self.detached or self.backward_error)
+
     def check(self, gradients: bool, random: bool = False) -> None:
         """Refuse a model whose verdict on an image is not one thing, or that fails on `gradients`."""
         require(

@@ -1,30 +1,28 @@
 """The form in which attacks run a classifier: the fastest precision that a probe finds sound."""
 
 import warnings
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from advjury.errors import first_line
-from advjury.networks.habits import copied
-from advjury.networks.speedups import Network, Variant, in_channels_last
+from advjury.networks.agreement import FallbackWarning, Network, flaw_of, respond
+from advjury.networks.habits import Habits, copied
+from advjury.networks.speedups import Variant, compiled, in_channels_last
 from advjury.support.arithmetic import arithmetic
-from advjury.support.chunks import out_of_memory, pass_size
+from advjury.support.chunks import Evictable, pass_size
 
 Precision = Literal["auto", "float32", "tf32", "float16"]
 
-# Leads, as shares of the largest logit, that rounding does not undo. Both fast forms keep 10 bits.
+# Leads, as shares of the largest logit, that rounding does not undo. TF32 and float16 keep 10 bits.
 _EXACT_CLEARANCE, _FINISH_CLEARANCE, _SEARCH_CLEARANCE = 1e-5, 1e-3, 2e-3
-_LOGIT_TOLERANCE, _LEAST_COSINE = 1e-2, 0.9
+_BFLOAT16_CLEARANCE = 2e-2
 _GRADIENT_SCALES = (256.0, 1.0)  # the first keeps small gradients above float16's subnormals
-
-
-class FallbackWarning(UserWarning):
-    """A faster way did not work for this model, so a slower one is used."""
 
 
 class Needs(NamedTuple):
@@ -41,22 +39,50 @@ class Needs(NamedTuple):
 class Search(nn.Module):
     """Pixels to logits of float32 or better, with no check or lock, so that it can be compiled."""
 
-    def __init__(self, normalize: nn.Module, variant: Variant, dtype: torch.dtype) -> None:
+    def __init__(
+        self, normalize: nn.Module, variant: Variant, habits: Habits, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        self.normalize, self.module = normalize, variant.module
-        self.channels_last, self.dtype = variant.channels_last, dtype
+        self.normalize, self.module, self.habits = normalize, variant.module, habits
+        self.channels_last, self.dtype, self.autocast = variant.channels_last, dtype, False
 
-    def halved(self) -> "Search":
-        """A copy whose network is in float16. The normalisation stays in float32."""
+    def in_float16(self) -> "Search":
+        """Return a copy whose network is in float16. The normalisation stays in float32."""
         twin = cast(Search, copied(self))
         twin.module.half()
         twin.dtype = torch.float16
         return twin
 
+    def in_bfloat16(self) -> "Search":
+        """Return a copy whose convolutions and products are in bfloat16, for a CPU."""
+        twin = cast(Search, copied(self))
+        for layer in twin.module.modules():
+            if type(layer) in (nn.Conv2d, nn.Linear):
+                layer.bfloat16()  # once, where autocast would convert the weights in every pass
+        twin.autocast = True
+        return twin
+
     def forward(self, x: Tensor) -> Tensor:
-        x = self.normalize(x).to(self.dtype)
-        logits = in_channels_last(self.module, x) if self.channels_last else self.module(x)
+        with (
+            torch.autocast("cpu", torch.bfloat16) if self.autocast else nullcontext(),
+            _WideSoftmax() if self.habits.probabilities else nullcontext(),
+        ):
+            logits = self.habits.run(self._run, self.normalize(x).to(self.dtype))
         return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+    def _run(self, x: Tensor) -> Tensor:
+        return in_channels_last(self.module, x) if self.channels_last else self.module(x)
+
+
+class _WideSoftmax(TorchFunctionMode):
+    """Takes a softmax over classes in float32, as float16 would round small probabilities to 0."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (F.softmax, torch.softmax, Tensor.softmax) and args and args[0].ndim == 2:
+            args = args[0].to(torch.promote_types(args[0].dtype, torch.float32)), *args[1:]
+        return function(*args, **kwargs or {})
 
 
 @dataclass(frozen=True)
@@ -64,7 +90,7 @@ class Searcher:
     """How a search reaches the classifier."""
 
     precision: str = "float32"
-    network: Search | None = None
+    network: Network | None = None
     """None where the `Classifier` itself has to be called."""
     clearance: float = _EXACT_CLEARANCE
     """The lead, as a share of the largest logit, that counts as a success."""
@@ -75,10 +101,12 @@ class Searcher:
     """Compiling was asked for."""
     long: bool = False
     """The run is long enough to repay compiling."""
-    recordings: dict[Any, Any] = field(default_factory=dict)
-    """The CUDA graphs of `attacks.graphs`, which last as long as this copy."""
+    recordings: Evictable = field(default_factory=Evictable)
+    """The CUDA graphs of `attacks.graphs`, which last as long as this copy at most."""
+    failures: set[Any] = field(default_factory=set)
+    """What could not be recorded or compiled."""
     precise: "Searcher | None" = None
-    """Of a rough one: float32, with a clearance that detectors in TF32 do not undo."""
+    """The searcher in float32 that confirms what this one finds, if this one is rough."""
 
     @property
     def rough(self) -> bool:
@@ -94,31 +122,27 @@ class Searcher:
         return arithmetic(device, self.precision == "tf32", self.needs.cudnn)
 
 
-def fastest(exact: Searcher, asked: Precision, reference: Network, probe: Tensor) -> Searcher:
-    """`exact` in the precision that was `asked` for, or else in the next that agrees with it."""
+def fastest(exact: Searcher, asked: Precision, original: Network, probe: Tensor) -> Searcher:
+    """Return `exact` in the precision `asked` for, or else the next that agrees with `original`."""
     if asked == "float32":
         return exact
-    precise = replace(exact, clearance=_FINISH_CLEARANCE, compile=False, recordings={})
+    # Detectors in TF32 must not undo what float32 confirms.
+    precise = Searcher(network=exact.network, needs=exact.needs, clearance=_FINISH_CLEARANCE)
     rough = replace(exact, clearance=_SEARCH_CLEARANCE, precise=precise)
     candidates = [replace(rough, precision="tf32")] if probe.is_cuda else []
     cause = ""
-    if asked != "tf32" and exact.network is not None:
-        half = replace(rough, precision="float16", network=exact.network.halved())
+    if asked != "tf32" and isinstance(exact.network, Search):
+        half = replace(rough, precision="float16", network=exact.network.in_float16())
         candidates[:0] = [replace(half, scale=scale) for scale in _GRADIENT_SCALES]
     elif asked == "float16":
         cause = "it cannot be copied"
     with exact.arithmetic(probe.device):
-        expected = _logits_and_gradient(reference, probe, 1.0)
+        expected = respond(original, probe)
     chosen = exact
     for candidate in candidates:
-        try:
-            with candidate.arithmetic(probe.device):
-                found = _logits_and_gradient(candidate.network or reference, probe, candidate.scale)
-            flaw = disagreement(found, expected)
-        except Exception as error:  # a user's model can raise anything
-            if out_of_memory(error):
-                raise
-            flaw = first_line(error)
+        with candidate.arithmetic(probe.device):
+            network = candidate.network or original
+            flaw = flaw_of(network, probe, expected, torch.float16, candidate.scale)
         if not flaw:
             chosen = candidate
             break
@@ -130,32 +154,24 @@ def fastest(exact: Searcher, asked: Precision, reference: Network, probe: Tensor
     return chosen
 
 
-def disagreement(found: tuple[Tensor, Tensor], expected: tuple[Tensor, Tensor]) -> str:
-    """How two pairs of logits and gradients differ by more than 10-bit rounding, if they do."""
-    if any(
-        new.isfinite().sum() < old.isfinite().sum()
-        for new, old in zip(found, expected, strict=True)
-    ):
-        return "it overflows"
-    (logits, gradient), (right_logits, right_gradient) = (
-        [tensor.double().nan_to_num(0, 0, 0).flatten(1) for tensor in pair]
-        for pair in (found, expected)
-    )
-    if (logits - right_logits).abs().max() > _LOGIT_TOLERANCE * right_logits.abs().max():
-        return "its logits differ"
-    cosines = F.cosine_similarity(gradient, right_gradient, eps=1e-100)
-    aligned = cosines.where(right_gradient.any(1), 1).median() >= _LEAST_COSINE
-    return "" if aligned else "its gradients differ"
+def in_bfloat16(exact: Searcher, original: Network, probe: Tensor) -> Searcher:
+    """Return a searcher in bfloat16 if that agrees with `original`, and otherwise a plain one.
+
+    Nothing is said of a failure, since float32 is what other CPUs use anyway.
+    """
+    if not isinstance(exact.network, Search):
+        return Searcher()
+    network: Network = exact.network.in_bfloat16()
+    if flaw_of(network, probe, respond(original, probe), torch.bfloat16):
+        return Searcher()
+    if exact.compile:
+        network = compiled(network, original, probe, torch.bfloat16)
+    return Searcher("bfloat16", network, _BFLOAT16_CLEARANCE, precise=Searcher())
 
 
-@torch.enable_grad()
-def _logits_and_gradient(network: Network, probe: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    x = probe.clone().requires_grad_()
-    logits = network(x.clone())
-    if not logits.requires_grad:
-        return logits, torch.zeros_like(x)
-    gap = scale * (logits[:, 0] - logits[:, 1]).sum()
-    return logits.detach(), torch.autograd.grad(gap, x, materialize_grads=True)[0]
+def precision_key(precision: str) -> dict[str, str]:
+    """Return what the key of stored work takes from its searches' precision: nothing for float32."""
+    return {} if precision == "float32" else {"precision": precision}
 
 
 def measure_needs(model: Network, probe: Tensor) -> Needs:
@@ -170,7 +186,7 @@ def measure_needs(model: Network, probe: Tensor) -> Needs:
     cudnn = True
     try:
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-            _logits_and_gradient(model, probe, 1.0)
+            respond(model, probe)
     except Exception as error:  # any other fault shows in the pass that meets it
         cudnn = "cudnn RNN" not in str(error)
     footprint = sum(kept.values()) // len(probe)

@@ -1,6 +1,7 @@
-"""A faster copy of a frozen network, which is used only where it gives the same outputs."""
+"""A faster copy of a frozen network, which is used only where it agrees with the original."""
 
 import copy
+import functools
 import itertools
 import threading
 import warnings
@@ -13,16 +14,21 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from advjury.errors import first_line
+from advjury.networks.agreement import (
+    FallbackWarning,
+    Network,
+    flaw_of,
+    respond,
+    same_outputs,
+)
+from advjury.networks.habits import Habits, examine
 from advjury.support.arithmetic import arithmetic
 from advjury.support.randomness import Draws
 from advjury.support.runtime import full_precision
 
-Network = Callable[[Tensor], Tensor]
 T = TypeVar("T")
 
 _PROBES = 3
-_TOLERANCE = 1e-4  # of the largest output
 
 
 class Variant(NamedTuple):
@@ -69,13 +75,19 @@ class Speedups:
                 self._kept, self._state = {}, state
             if state != self._state:  # a copy would not call the new hooks
                 return None
-            return self.kept("variant", x, partial(_build, model))
+            return self.kept(
+                "variant", x, lambda probe: _build(model, self.habits(model, x), probe)
+            )
 
-    def compiled(self, variant: Variant, x: Tensor) -> Network:
-        """`variant.run`, under `torch.compile` if that was asked for and works."""
+    def habits(self, model: nn.Module, x: Tensor) -> Habits:
+        """Return what `model` does, beside giving logits, on inputs like `x`."""
+        return self.kept("habits", x, partial(examine, model))
+
+    def compiled(self, model: nn.Module, variant: Variant, x: Tensor) -> Network:
+        """Return `variant.run`, under `torch.compile` if that was asked for and agrees with `model`."""
         if not self.compile:
             return variant.run
-        return self.kept("compiled", x, partial(_compiled, variant.run))
+        return self.kept("compiled", x, partial(compiled, variant.run, model, dtype=x.dtype))
 
     def kept(self, name: Hashable, x: Tensor, make: Callable[[Tensor], T]) -> T:
         """What `make` returned for a few images like `x`, when `name` was first asked for."""
@@ -102,19 +114,30 @@ def _probing(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _build(model: nn.Module, probe: Tensor) -> Variant:
+def _build(model: nn.Module, habits: Habits, probe: Tensor) -> Variant:
+    """Return the fastest rearrangement that agrees with `model`, or else `model` as it is."""
     convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
     if convolves and probe.dtype in (torch.float32, torch.float64):
-        for fold, channels_last in ((True, True), (True, False), (False, True)):
-            with suppress(Exception):  # such as `view` on channels-last; the original remains
-                return _rearranged(model, probe, fold, channels_last)
+        with suppress(Exception):  # the pass that meets the model's own error will name it
+            with _watching(model) as (outputs, pairs):
+                expected = respond(partial(habits.run, model), probe)
+            for folds, channels_last in ((pairs, True), (pairs, False), ([], True)):
+                module, run = _rearranged(model, folds, channels_last)
+                with _watching(module) as (found, _):
+                    flaw = flaw_of(partial(habits.run, run), probe, expected)
+                if not flaw:
+                    names = (outputs.keys() & found) - {conv for conv, _ in folds}
+                    faithful = (name for name in names if same_outputs(found[name], outputs[name]))
+                    return Variant(module, run, channels_last, frozenset(faithful))
     return Variant(model, model, False, frozenset())
 
 
-def _rearranged(model: nn.Module, probe: Tensor, fold: bool, channels_last: bool) -> Variant:
-    expected, pairs = _watch(model, model, probe)
+def _rearranged(
+    model: nn.Module, folds: Sequence[tuple[str, str]], channels_last: bool
+) -> tuple[nn.Module, Network]:
+    """Return a copy with each pair of convolution and batch norm fused, and how to run it."""
     module = copy.deepcopy(model)
-    for conv, norm in pairs if fold else ():
+    for conv, norm in folds:
         fused = nn.utils.fuse_conv_bn_eval(module.get_submodule(conv), module.get_submodule(norm))  # type: ignore[type-var, arg-type]
         for name, replacement in ((conv, fused), (norm, nn.Identity())):
             parent, _, child = name.rpartition(".")
@@ -123,13 +146,7 @@ def _rearranged(model: nn.Module, probe: Tensor, fold: bool, channels_last: bool
     if channels_last:
         module.to(memory_format=torch.channels_last)
         run = partial(in_channels_last, module)
-    found, _ = _watch(module, run, probe)
-    faithful = {name for name in expected.keys() & found if _agree(found[name], expected[name])}
-    if "" not in faithful:
-        raise ArithmeticError("the copy's logits differ")
-    _gradient(run, probe)
-    folded = {conv for conv, _ in pairs if fold}
-    return Variant(module, run, channels_last, frozenset(faithful - folded))
+    return module, run
 
 
 def in_channels_last(module: nn.Module, x: Tensor) -> Tensor:
@@ -159,10 +176,9 @@ def recording(
             handle.remove()
 
 
-def _watch(
-    model: nn.Module, run: Network, probe: Tensor
-) -> tuple[dict[str, Tensor], list[tuple[str, str]]]:
-    """Each submodule's output, and the convolutions that feed straight into a batch norm."""
+@contextmanager
+def _watching(model: nn.Module) -> Iterator[tuple[dict[str, Tensor], list[tuple[str, str]]]]:
+    """Collect a pass's output of each submodule, and the convolutions that feed a batch norm alone."""
     outputs: dict[str, Tensor] = {}
     convolved: list[tuple[str, Tensor]] = []
     pairs: list[tuple[str, str]] = []
@@ -171,7 +187,7 @@ def _watch(
     def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
         calls[name] += 1
         if isinstance(output, Tensor):
-            outputs[name] = output.clone()
+            outputs[name] = output.detach().clone()
         if len(module._forward_hooks) > 1 or module._forward_pre_hooks or module._backward_hooks:
             return
         if type(module) is nn.Conv2d:
@@ -180,43 +196,21 @@ def _watch(
             pairs.extend((conv, name) for conv, result in convolved if result is inputs[0])
 
     with recording(model, [name for name, _ in model.named_modules()], record):
-        run(probe.clone())
+        yield outputs, pairs
     uses = Counter(itertools.chain(*pairs))
-    return outputs, [pair for pair in pairs if all(calls[n] == uses[n] == 1 for n in pair)]
+    pairs[:] = [pair for pair in pairs if all(calls[name] == uses[name] == 1 for name in pair)]
 
 
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    if found.shape != expected.shape or not found.is_floating_point() or not found.numel():
-        return False
-    tolerance = max(_TOLERANCE, 4 * torch.finfo(found.dtype).eps)
-    return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
-
-
-@torch.enable_grad()
-def _gradient(run: Network, probe: Tensor) -> Tensor:
-    """The logits, after a backward pass has been shown to run."""
-    probe = probe.clone().requires_grad_()
-    logits = run(probe.clone())
-    if logits.requires_grad:
-        torch.autograd.grad(logits.sum(), probe)
-    return logits.detach()
-
-
-def _compiled(run: Network, probe: Tensor) -> Network:
-    """`run` under `torch.compile`; `run` itself if that fails."""
+def compiled(run: Network, original: Network, probe: Tensor, dtype: torch.dtype) -> Network:
+    """Return `run` under `torch.compile`, or as it is if that fails or disagrees with `original`."""
+    compile = functools.cache(lambda: torch.compile(run))
 
     def padded(x: Tensor) -> Tensor:
         # A size of 1 would compile again.
         batch = torch.cat([x, x.new_zeros(max(0, 2 - len(x)), *x.shape[1:])])
         torch._dynamo.maybe_mark_dynamic(batch, 0)
-        return compiled(batch)[: len(x)]
+        return compile()(batch)[: len(x)]
 
-    try:
-        compiled = torch.compile(run)
-        if _agree(_gradient(padded, probe), run(probe)):
-            return padded
-        cause = "its logits differ"
-    except Exception as error:  # compilers raise errors of many kinds
-        cause = first_line(error)
-    warnings.warn(f"The classifier runs uncompiled: {cause}", stacklevel=2)
-    return run
+    if flaw := flaw_of(padded, probe, respond(original, probe), dtype):
+        warnings.warn(f"The classifier runs uncompiled: {flaw}", FallbackWarning, stacklevel=2)
+    return run if flaw else padded

@@ -1,7 +1,9 @@
 """Cutting work into pieces that suit the device, and into smaller ones when memory runs out."""
 
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,9 +28,32 @@ def pass_size(x: Tensor, footprint: int = 0) -> int:
         return max(4, _CPU_VALUES * max(1, torch.get_num_threads() // 2) // values)
     size = max(4, _ACCELERATOR_VALUES // values, min(_LARGE_IMAGES, _LARGE_VALUES // values))
     if footprint:
-        cached = torch.cuda.memory_reserved(x.device) - torch.cuda.memory_allocated(x.device)
-        size = min(size, max(1, (torch.cuda.mem_get_info(x.device)[0] + cached) // 2 // footprint))
+        size = min(size, max(1, free_memory(x.device) // 2 // footprint))
     return 1 << (size.bit_length() - 1)
+
+
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that new tensors can take on a GPU."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+class Evictable(dict[Any, Any]):
+    """A cache of what can be made again. All of them are emptied when memory runs out."""
+
+    def __init__(self) -> None:
+        _CACHES[id(self)] = self
+
+
+_CACHES: weakref.WeakValueDictionary[int, Evictable] = weakref.WeakValueDictionary()
+
+
+def evict() -> bool:
+    """Empty every `Evictable`, and tell whether any held something."""
+    filled = [cache for cache in _CACHES.values() if cache]
+    for cache in filled:
+        cache.clear()
+    return bool(filled)
 
 
 class Chunks:
@@ -48,9 +73,9 @@ class Chunks:
                 parts.append(work(slice(start, start + length)))
                 start += length
             except (RuntimeError, MemoryError) as error:
-                if length <= 1 or not out_of_memory(error):
+                if not out_of_memory(error) or (not evict() and length <= 1):
                     raise
-                self.size = length // 2
+                self.size = max(1, length // 2)
         return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
 
     def named(self, read: Callable[[Tensor], Mapping[str, Tensor]], x: Tensor) -> dict[str, Tensor]:

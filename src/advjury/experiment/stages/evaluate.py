@@ -6,7 +6,6 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from advjury.datamodules.cache import precision_key
 from advjury.evaluation.results import Row
 from advjury.experiment.folder import Stage
 from advjury.experiment.runner import Runner
@@ -15,6 +14,7 @@ from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring
 from advjury.experiment.stages.scrutiny import binarization, witness_alone
 from advjury.experiment.stages.trace import trace
+from advjury.networks.precision import precision_key
 from advjury.reports.terminal import print_guard
 from advjury.support import ranks
 from advjury.support.storage import fingerprint, read_json, write_json
@@ -57,7 +57,8 @@ def evaluate(
         measured = {
             "costs": detector_costs([suite.jury for suite in suites], classifier, x),
             "classifier_cost": seconds_per_image(partial(classifier, x), x),
-            "environment": runner.hardware.describe() | precision_key(classifier, x.shape[1:]),
+            "environment": runner.hardware.describe()
+            | precision_key(classifier.precisions(x.shape[1:])[0]),
         }
         if traced := trace(zip(suites, jobs, strict=True), classifier, x.device):
             traced.save(stage.folder / _TRAJECTORIES)

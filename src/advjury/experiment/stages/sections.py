@@ -10,7 +10,6 @@ from typing import Any, cast
 from torch import nn
 
 from advjury.datamodules import SavedClassifier
-from advjury.datamodules.cache import precision_key
 from advjury.detectors import TrainedNetwork
 from advjury.detectors.registry import CLASSES
 from advjury.errors import InputError, require
@@ -21,9 +20,9 @@ from advjury.experiment.stages.costs import Pace
 from advjury.experiment.stages.train import Training
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks import Classifier
+from advjury.networks.agreement import FallbackWarning
 from advjury.networks.habits import copied
 from advjury.networks.loading.models import ModelSpec
-from advjury.networks.precision import FallbackWarning
 from advjury.networks.replica import Replica
 from advjury.support.records import ImageBatch
 from advjury.support.settings import build
@@ -177,9 +176,10 @@ def trained_classifier(runner: Runner, section: ClassifierSection, passes: float
     classifier.to(runner.hardware.device)
     classifier.precision, classifier.planned_passes = section.saved.precision, passes
     with warnings.catch_warnings(record=True, action="always", category=FallbackWarning) as said:
-        rough = precision_key(classifier, section.experiment.data.shape)
+        precision = classifier.precisions(section.experiment.data.shape)[0]
     for warning in said:
         runner.console.print(f"Warning: {warning.message}")
-    if rough:
-        runner.console.print(f"Attacks search in {rough['precision']}; float32 judges them.")
+    if precision != "float32":
+        attacks = "PGD and its kin" if precision == "bfloat16" else "Attacks"
+        runner.console.print(f"{attacks} search in {precision}; float32 judges them.")
     return classifier
