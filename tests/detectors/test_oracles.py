@@ -114,6 +114,16 @@ def test_median_equals_scipys(size):
     np.testing.assert_array_equal(squeezers.median_filter(x, size), expected)
 
 
+def test_an_attacked_median_keeps_its_values_and_shares_gradients_among_ties():
+    x = (torch.randint(4, (2, 3, 6, 5)) / 3).requires_grad_()
+    padded = nn.functional.pad(x, (1, 0, 1, 0), "replicate")
+    a, b, c, d = (padded[..., i : i + 6, j : j + 5] for j, i in np.ndindex(2, 2))
+    expected = a.maximum(b).minimum(c.maximum(d)).maximum(a.minimum(b).maximum(c.minimum(d)))
+    found, weights = squeezers.median_filter(x, 2), torch.randn_like(x)
+    np.testing.assert_array_equal(found.detach(), ndimage.median_filter(x.detach(), (1, 1, 2, 2)))
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, weights) for y in (found, expected)))
+
+
 def test_non_local_means_matches_a_loop_over_pixels():
     x = torch.rand(1, 1, 5, 4)
     padded = np.pad(x[0, 0].numpy() * 255, 3, "symmetric")

@@ -5,6 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from advjury.detectors.surrogates import is_attacked
 from advjury.support.chunks import pieces
 
 # Linear RGB to CIE XYZ, with each row divided by the D65 white point.
@@ -29,8 +30,9 @@ def median_filter(x: Tensor, size: int) -> Tensor:
     """SciPy's median filter: mirrored edges, and the upper median of an even window."""
     x = _mirrored(x, (2, 3), size // 2, (size - 1) // 2)
     if size == 2:  # the second largest of four, without sorting
-        high, low = x[:, :, 1:].maximum(x[:, :, :-1]), x[:, :, 1:].minimum(x[:, :, :-1])
-        return high[..., 1:].minimum(high[..., :-1]).maximum(low[..., 1:].maximum(low[..., :-1]))
+        high, low = (_extreme(x[:, :, 1:], x[:, :, :-1], sign) for sign in (1, -1))
+        high = _extreme(high[..., 1:], high[..., :-1], -1)
+        return _extreme(high, _extreme(low[..., 1:], low[..., :-1], 1), 1)
     return x.unfold(2, size, 1).unfold(3, size, 1).flatten(4).kthvalue(size**2 // 2 + 1).values
 
 
@@ -74,6 +76,13 @@ def _average(planes: Tensor, window: int, patch: int) -> Tensor:
     return total / mass
 
 
+def _extreme(a: Tensor, b: Tensor, sign: int) -> Tensor:
+    """Return the elementwise maximum if `sign` is 1, and the minimum if it is -1."""
+    if is_attacked(a):  # the same values and gradients, without torch's slow masks in the backward
+        return b.lerp(a, (a.detach() - b.detach()).sign_().mul_(sign / 2).add_(0.5))
+    return a.maximum(b) if sign > 0 else a.minimum(b)
+
+
 def _added(terms: tuple[Tensor, ...]) -> Tensor:
     return sum(terms[1:], terms[0])
 
@@ -83,7 +92,9 @@ def _mirrored(x: Tensor, dims: tuple[int, int], before: int, after: int) -> Tens
     for dim in dims:
         side = x.shape[dim]
         places = torch.arange(-before, side + after, device=x.device) % (2 * side)
-        x = x.index_select(dim, places.minimum(2 * side - 1 - places))
+        head, _, tail = places.minimum(2 * side - 1 - places).split([before, side, after])
+        # Only the rims are gathered, which is far slower than copying.
+        x = torch.cat([x.index_select(dim, head), x, x.index_select(dim, tail)], dim)
     return x
 
 
