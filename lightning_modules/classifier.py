@@ -1,6 +1,5 @@
 """Training the classifier that the attacks will target."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,12 +16,13 @@ from advjury.datamodules.augmentation import augment
 from advjury.datamodules.cache import behaviours
 from advjury.errors import require
 from advjury.lightning_modules.base import UNSAVED, Module, Optimizer, Schedule
-from advjury.lightning_modules.graphed import Graphed
+from advjury.lightning_modules.layout import prefer_channels_last
 from advjury.networks import ARCHITECTURES, Classifier
 from advjury.networks.architectures import check_architecture
 from advjury.networks.classifier import Normalize
 from advjury.networks.loading.models import ModelSpec
 from advjury.networks.loading.outputs import Adapter
+from advjury.support.behaviour import probes
 from advjury.support.randomness import derive_seed, seeded
 from advjury.support.records import ImageBatch
 
@@ -147,14 +147,16 @@ class ClassifierModule(Module):
 
     @property
     def _bundled(self) -> bool:
-        """Then the network is known to work in channels-last memory and in a CUDA graph."""
+        """Then the network is written for channels-last memory too."""
         plain = type(self).forward is ClassifierModule.forward
         return plain and self.hparams["architecture"] in ARCHITECTURES
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if stage == "fit" and self._bundled and self.trainer.strategy.root_device.type == "cuda":
-            self.network.to(memory_format=torch.channels_last)
+        device = self.trainer.strategy.root_device
+        if stage == "fit" and self._bundled and device.type == "cuda":
+            # Already now, since DDP lays its gradients out like the weights that it finds.
+            prefer_channels_last(self.network, probes(self.spec.shape, device))
 
     def teardown(self, stage: str) -> None:
         self._helpers.clear()
@@ -166,22 +168,7 @@ class ClassifierModule(Module):
         x = augment(batch.images, self.hparams["shift"], self.hparams["flip"])
         if self._attack is not None:
             x = self._attacked(self._attack, x, batch.labels)
-        return self.log_loss(F.cross_entropy(self._training_logits(x), batch.labels), batch)
-
-    def _training_logits(self, x: Tensor) -> Tensor:
-        if not x.is_cuda or not self._bundled:
-            return self(x)
-        x, trainer = self.normalize(x).contiguous(memory_format=torch.channels_last), self.trainer
-        # DDP's hooks and gradients that accumulate need the passes as they are.
-        plain = trainer.world_size == trainer.accumulate_grad_batches == 1
-        if not plain:
-            return self.network(x)
-        return self._helpers.setdefault("graphed", Graphed(self.network))(x)
-
-    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        with warnings.catch_warnings():  # the graphs were recorded on another stream, by design
-            warnings.filterwarnings("ignore", "The AccumulateGrad node's stream")
-            super().backward(loss, *args, **kwargs)
+        return self.log_loss(F.cross_entropy(self(x), batch.labels), batch)
 
     def _attacked(self, attack: Attack, x: Tensor, y: Tensor) -> Tensor:
         attack = replace(attack, seed=derive_seed(attack.seed, self.seed, self.global_step))

@@ -186,6 +186,7 @@ def test_a_failing_compiler_costs_only_a_warning(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.real_gpu("it compiles")
 @pytest.mark.filterwarnings("error:The classifier runs uncompiled")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_compiled_attacks_equal_eager_ones(device):

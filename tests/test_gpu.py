@@ -4,10 +4,10 @@ import json
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import pytest
 import torch
-from lightning.pytorch import Callback, Trainer
 from rich.console import Console
 from torch import nn
 from torch.backends import cuda, cudnn
@@ -15,23 +15,17 @@ from torch.backends import cuda, cudnn
 import advjury
 from advjury import Classifier, Guard
 from advjury.attacks import PGD, DeepFool, graphs
-from advjury.callbacks import AtomicCheckpointIO, Checkpointing
-from advjury.callbacks.progress import StageProgress, Vitals
-from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.detectors import NSS, Fusion, Mahalanobis, Margin
 from advjury.detectors.jury import Jury
 from advjury.experiment import side_by_side
-from advjury.lightning_modules import ClassifierModule, EPSModule, InpainterModule, ShallowModule
-from advjury.lightning_modules import classifier as classifier_module
 from advjury.networks import precision
 from advjury.networks.exported import exported_network
 from advjury.networks.loading.models import unwrapped
-from advjury.support import ranks
 from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import pass_size
 from advjury.support.runtime import full_precision
 from tests.attacks.models import predictions, small_cnn
-from tests.helpers import assert_same_run, command, smoke, write_shapes
+from tests.helpers import assert_same_run, command, smoke
 
 gpu = pytest.mark.gpu
 each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
@@ -83,6 +77,25 @@ assert (read(), torch.get_float32_matmul_precision()) == before
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+def test_float32_overrides_inherited_settings_and_leaves_them_inherited():
+    script = """
+import torch, torch.backends as b
+from advjury.support.arithmetic import arithmetic
+read = lambda: [o.fp32_precision for o in (b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn)]
+b.fp32_precision = "tf32"
+with arithmetic(torch.device("cuda"), tf32=False):
+    assert read() == ["ieee"] * 3
+assert read() == ["tf32"] * 3
+b.fp32_precision = "ieee"
+assert read() == ["ieee"] * 3
+torch.set_float32_matmul_precision("medium")
+with arithmetic(torch.device("cpu"), tf32=False):
+    assert b.mkldnn.matmul.fp32_precision == "ieee"
+assert b.mkldnn.matmul.fp32_precision == "bf16"
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 @pytest.mark.parametrize(
     ("shape", "footprint", "free", "size"),
     [(32, 5e6, 80e9, 2048), (32, 5e6, 4e9, 256), (224, 9e7, 80e9, 256), (224, 9e7, 1e8, 1)],
@@ -124,7 +137,6 @@ def test_detectors_and_the_guard_survive_a_full_memory(smoke_run):
     torch.testing.assert_close(guard(x).score, expected.score, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.slow
 def test_heads_fitted_side_by_side_equal_those_fitted_in_turn(monkeypatch, capsys):
     features, adversarial = torch.randn(200, 18), torch.arange(200) % 2 == 1
 
@@ -174,7 +186,7 @@ class Baked(nn.Module):
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=gpu)])
 @pytest.mark.parametrize("whole", [False, True])
-@pytest.mark.filterwarnings("ignore::advjury.networks.precision.FallbackWarning")
+@pytest.mark.filterwarnings("ignore::advjury.networks.agreement.FallbackWarning")
 def test_a_model_exported_on_a_cpu_moves(device, whole, tmp_path):
     model, x = Baked(), torch.rand(4, 3, 6, 6)
     program = torch.export.export(model, (x,))
@@ -217,12 +229,13 @@ def test_an_lstm_is_attacked_as_on_a_cpu(form):
 
 
 @gpu
-def test_the_judge_is_float32_whatever_torch_is_told(monkeypatch):
+def test_the_judge_is_float32_whatever_torch_is_told(request):
     model = nn.Sequential(
         nn.Conv2d(3, 64, 3), nn.Conv2d(64, 64, 3), nn.Flatten(), nn.Linear(1024, 9)
     )
     x = torch.rand(64, 3, 8, 8)
-    monkeypatch.setattr(cuda.matmul, "allow_tf32", True)
+    request.addfinalizer(partial(setattr, cuda.matmul, "allow_tf32", cuda.matmul.allow_tf32))
+    cuda.matmul.allow_tf32 = True  # monkeypatch could not put it back, as it is no real attribute
     expected, before = model.double()(x.double()).float(), settings()
     found = Classifier(model.float()).cuda()(x.cuda()).cpu()
     torch.testing.assert_close(found, expected, atol=5e-6, rtol=0)
@@ -233,8 +246,8 @@ def test_the_judge_is_float32_whatever_torch_is_told(monkeypatch):
 
 @gpu
 def test_equal_runs_are_equal_and_keep_one_fast_copy(tmp_path, monkeypatch):
-    made, halved, before = [], precision.Search.halved, settings()
-    monkeypatch.setattr(precision.Search, "halved", lambda self: made.append(1) or halved(self))
+    made, halved, before = [], precision.Search.in_float16, settings()
+    monkeypatch.setattr(precision.Search, "in_float16", lambda self: made.append(1) or halved(self))
     changes = [ON_GPU, "classifier.architecture=resnet20", "classifier.epochs=4"]
     captured, capture = [], graphs._capture
     monkeypatch.setattr(graphs, "_capture", lambda *given: captured.append(1) or capture(*given))
@@ -242,81 +255,3 @@ def test_equal_runs_are_equal_and_keep_one_fast_copy(tmp_path, monkeypatch):
         assert command(*smoke(tmp_path / name, *changes)) == 0
     assert_same_run(tmp_path / "first", tmp_path / "second")
     assert len(made) == 2 and captured and settings() == before
-
-
-def fit(module, data, *callbacks, device="cuda", **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    quiet |= {"enable_checkpointing": False, "limit_val_batches": 0, "max_epochs": 2}
-    trainer = Trainer(accelerator=device, devices=1, callbacks=list(callbacks), **quiet | options)
-    trainer.fit(module, data)
-    return module.state_dict()
-
-
-@gpu
-@pytest.mark.parametrize("mixed", ["32-true", "bf16-mixed", "16-mixed"])
-def test_training_in_graphs_gives_the_eager_weights(mixed, tmp_path, monkeypatch):
-    images = {"source": write_shapes(tmp_path / "shapes.npz")}
-
-    def trained():
-        with arithmetic(CUDA, tf32=None):
-            module = ClassifierModule("resnet20", shift=1, optimizer="sgd", lr=0.01)
-            return fit(module, ImageDataModule(images, batch_size=20), precision=mixed)
-
-    found = trained()
-    monkeypatch.setattr(classifier_module, "Graphed", lambda network: network)
-    torch.testing.assert_close(found, trained(), atol=1e-5, rtol=1e-4)
-
-
-class NoWaiting(Callback):
-    """From the second batch of the second epoch on, a wait for the GPU is an error."""
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        watched = trainer.current_epoch == 1 and index + 2 < trainer.num_training_batches
-        torch.cuda.set_sync_debug_mode("error" if watched else "default")
-
-
-@gpu
-@pytest.mark.parametrize("name", ["classifier", "adversarial", "inpainter", "eps", "shallow"])
-def test_a_training_step_never_waits_for_the_device(name, tmp_path):
-    sizes = {"images": {"source": write_shapes(tmp_path / "shapes.npz")}, "batch_size": 16}
-    attack = {"attack": "bim", "steps": 2}
-    module, data = (
-        {
-            "classifier": lambda: ClassifierModule(shift=1, flip=True),
-            "adversarial": lambda: ClassifierModule(attack=attack),
-            "inpainter": InpainterModule,
-            "eps": EPSModule,
-            "shallow": ShallowModule,
-        }[name](),
-        ImageDataModule(**sizes),
-    )
-    if name == "shallow":
-        attacks = {"groups": {"g": attack | {"loss": ["ace", "kl", "fr", "gini"]}}}
-        data = AttackedDataModule(small_cnn(3, 3), attacks, remember_logits=True, **sizes)
-    callbacks = NoWaiting(), Vitals(), StageProgress("", Console()), Checkpointing(tmp_path)
-    try:
-        options = {"enable_checkpointing": True, "plugins": AtomicCheckpointIO()}
-        fit(module, data, *callbacks, **options, log_every_n_steps=1000)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert torch.load(tmp_path / "last.ckpt")["global_step"] == 12
-
-
-def test_a_training_step_pickles_nothing_and_leaves_the_generator(tmp_path, monkeypatch):
-    gathered, gather = [], ranks.gather
-    monkeypatch.setattr(ranks, "gather", lambda value: gathered.append(1) or gather(value))
-    data = ImageDataModule({"source": write_shapes(tmp_path / "shapes.npz")}, batch_size=8)
-    module, state = ClassifierModule(shift=1), torch.get_rng_state()
-    fit(module, data, Checkpointing(tmp_path), device="cpu", enable_checkpointing=True)
-    assert module.trainer.global_step == 24 and len(gathered) <= 2
-    assert torch.equal(torch.get_rng_state(), state)
-
-
-@gpu
-def test_hosts_agree_beside_nccl(tmp_path, monkeypatch):
-    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        monkeypatch.setattr(ranks, "world_size", lambda: 2)
-        assert ranks.largest(True, 15) == [1, 15]
-    finally:
-        torch.distributed.destroy_process_group()

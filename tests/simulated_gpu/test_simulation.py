@@ -100,8 +100,13 @@ def test_a_wait_is_refused_in_a_capture_and_in_the_debug_mode(call):
 
 def test_a_wait_spoils_the_capture_even_if_its_error_is_caught():
     x = torch.ones(3, device="cuda")
+
+    def caught():
+        with pytest.raises(RuntimeError, match="stream is capturing"):
+            x.cpu()
+
     with pytest.raises(RuntimeError, match="previous error"):
-        captured(lambda: pytest.raises(RuntimeError, x.cpu))
+        captured(caught)
 
 
 def test_a_capture_computes_nothing_and_a_replay_runs_no_python(simulated_gpu):

@@ -6,33 +6,20 @@ from contextlib import contextmanager
 
 import torch
 
-captures = 0
-"""How many blocks have run. Each frees any cuBLAS workspace that lies outside a graph's memory."""
-
-
-@contextmanager
-def uncollected() -> Iterator[None]:
-    """Pause the garbage collector. A dead graph that it met during a capture would invalidate that."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
-
 
 @contextmanager
 def capturing() -> Iterator[None]:
-    """Make a graph take cuBLAS's workspace from its own memory.
+    """Make a graph take cuBLAS's workspace from its own memory, and pause the garbage collector.
 
-    Every Trainer frees the usual workspaces, into which the graph would go on writing.
+    Every Trainer frees the usual workspaces, into which the graph would go on writing. A dead graph
+    that the collector met during the capture would invalidate it.
     """
-    global captures
-    captures += 1
+    collecting = gc.isenabled()
+    gc.disable()
     torch._C._cuda_clearCublasWorkspaces()
     try:
-        with uncollected():
-            yield
+        yield
     finally:
         torch._C._cuda_clearCublasWorkspaces()
+        if collecting:
+            gc.enable()
