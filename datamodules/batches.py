@@ -86,23 +86,29 @@ class EvaluationBatches:
     """Batches fixed by position and dealt whole to the ranks, in `rounds` passes over the images.
 
     A rank that would run out repeats the last batch, so all take equally many steps. `Rows` drops
-    the repeats by id.
+    the repeats by id. With `repeats` set to False, it ends one step early instead.
     """
 
     def __init__(
         self, images: Images, size: int, reader: Reader, done: Collection[int] = ()
     ) -> None:
         """Batches whose ids are all `done` are left out."""
-        self.images, self.reader, self.rounds = images, reader, 1
+        self.images, self.reader, self.rounds, self.repeats = images, reader, 1, True
         every, finished = torch.arange(len(images)).split(size), set(done)
         self.rows = [rows for rows in every if not finished.issuperset(images.ids[rows].tolist())]
 
     def __len__(self) -> int:
         return math.ceil(len(self.rows) * self.rounds / ranks.world_size())
 
+    @property
+    def spare(self) -> bool:
+        """Whether the batches run out before this rank's last step."""
+        return (len(self) - 1) * ranks.world_size() + ranks.rank() >= len(self.rows) * self.rounds
+
     def __iter__(self) -> Iterator[Step]:
         last, world = len(self.rows) * self.rounds - 1, ranks.world_size()
-        numbers = (min(step * world + ranks.rank(), last) for step in range(len(self)))
+        steps = len(self) - (self.spare and not self.repeats)
+        numbers = (min(step * world + ranks.rank(), last) for step in range(steps))
         turns = [divmod(number, len(self.rows)) for number in numbers]
         batches = self.reader.batches(self.images, [(self.rows[place], 0) for _, place in turns])
         for (index, _), batch in zip(turns, batches, strict=True):

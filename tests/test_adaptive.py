@@ -90,7 +90,6 @@ def test_a_saved_guard_is_attacked_as_in_the_run(adaptive_run):
         SelectivePGD(against="shalow-kl")(guard, x, y)
 
 
-@pytest.mark.slow
 def test_two_processes_give_the_same_results(adaptive_run, tmp_path):
     shutil.copytree(adaptive_run, tmp_path / "run")
     for stage in ("features/suites", "scores", "features/naturals"):

@@ -1,6 +1,7 @@
 """Real processes over gloo."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from lightning.pytorch import Trainer
+from torch import distributed
 
 from advjury import configs
 from advjury.datamodules import Data
@@ -21,9 +23,10 @@ from advjury.evaluation.tables import ScoreTable
 from advjury.experiment import hardware, launchers
 from advjury.experiment.config import read_experiment
 from advjury.experiment.hardware import Hardware
+from advjury.experiment.idling import Idling
 from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.evaluation import EvaluationModule
-from advjury.support import storage
+from advjury.support import ranks, storage
 from tests import faults
 from tests.helpers import (
     ADVJURY,
@@ -61,7 +64,6 @@ def others_write_only_attacks(rank):
         os.replace, os.rename = checked, None
 
 
-@pytest.mark.slow
 def test_two_devices_stop_resume_and_give_the_same_results(smoke_run, smoke_copy):
     # 50 test images make three batches, of 20, 20 and 10.
     arguments = [*ADVJURY, *map(str, smoke(only_weights(smoke_copy))), "--devices", "2"]
@@ -78,7 +80,6 @@ def test_two_devices_stop_resume_and_give_the_same_results(smoke_run, smoke_copy
     assert_same_run(smoke_copy, smoke_run)
 
 
-@pytest.mark.slow
 def test_two_torchrun_nodes_train_and_evaluate(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -122,6 +123,48 @@ def test_idle_ranks_and_failed_attacks(smoke_copy, tmp_path):
     assert table.fooled.any() and last.any() and not table.fooled[last].any()
     cached = ({path.name for path in run.glob("attacks/*/*")} for run in (two, smoke_copy))
     assert next(cached) == next(cached) != set()
+
+
+def announce_batches(rank):
+    def announced(self, batch, batch_idx, step=EvaluationModule.test_step):
+        stage = Path(self.trainer.default_root_dir)
+        print(f"\nbatch of {stage} from image {int(batch.ids[0])}", flush=True)
+        return step(self, batch, batch_idx)
+
+    EvaluationModule.test_step = announced
+
+
+def test_no_batch_is_scored_by_two_ranks(smoke_run, smoke_copy, tmp_path):
+    ends = forked(smoke(only_weights(smoke_copy)), tmp_path, 2, announce_batches)
+    assert [ended.code for ended in ends] == [0, 0], ends
+    first, second = (set(re.findall("^batch of .*", end.output, re.MULTILINE)) for end in ends)
+    assert len(first) > len(second) > 0 and first.isdisjoint(second)
+    assert_same_run(smoke_copy, smoke_run)
+
+
+def test_a_signal_to_an_idle_rank_stops_both(smoke_copy, tmp_path):
+    arguments = smoke(only_weights(smoke_copy), "batch_size=1000")
+    ends = forked(arguments, tmp_path, 2, Signal(Idling, "on_test_start", 1, signal.SIGTERM, 1))
+    assert [ended.code for ended in ends] == [143, 143], ends
+
+
+def agree_as_beside_nccl(port, rank):
+    store = distributed.TCPStore("127.0.0.1", port, 3, is_master=rank == 0)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=3)
+    distributed.get_backend = lambda: "nccl"
+    distributed.new_group = distributed.all_reduce = None  # no route but the store's
+    keys = []
+    for turn in range(40):
+        time.sleep(0.01 * (turn % 7 == rank))  # so that each rank is sometimes the last
+        assert ranks.largest(turn % 3 == rank, turn * rank, -rank) == [1, turn * 2, 0]
+        keys.append(store.num_keys())
+    distributed.barrier()
+    assert max(keys) - min(keys) <= 6
+
+
+def test_ranks_beside_nccl_agree_through_the_store_and_leave_no_keys(tmp_path):
+    ends = forked([], tmp_path, 3, partial(agree_as_beside_nccl, free_port()))
+    assert [ended.code for ended in ends] == [0, 0, 0], ends
 
 
 def test_a_signal_to_one_rank_stops_both_and_loses_nothing(tmp_path):
@@ -238,6 +281,7 @@ def test_the_tasks_are_those_of_the_step(srun, variables, started):
 def show_gpus(count, change=setattr):
     change(torch.cuda, "device_count", lambda: count)
     change(torch.cuda, "is_available", lambda: True)
+    change(hardware, "failure_of", lambda device: "")
 
 
 @pytest.mark.parametrize(("visible", "index"), [(1, 0), (4, 3)])
@@ -267,6 +311,7 @@ def test_tasks_that_share_a_gpu_are_refused(tmp_path, names, refused):
     ends = forked([], tmp_path, 2, partial(meet_on_gpus, names))
     assert any(ended.code for ended in ends) == refused, ends
     assert any("given the same GPU" in ended.output for ended in ends) == refused
+    assert any("--gres=gpu:N" in ended.output for ended in ends) == refused
 
 
 def test_a_batch_script_without_srun_runs_alone(monkeypatch):
@@ -310,8 +355,11 @@ def test_the_sbatch_example_requeues_what_the_warning_cuts_short(tmp_path, react
 @pytest.mark.gpu
 @pytest.mark.parametrize("overlays", [["gpu"], ["gpu", "bf16"], ["multi-gpu"]])
 def test_on_cuda(tmp_path, overlays):
-    flags = [f"--overlay={name}" for name in overlays]
-    subprocess.run([*ADVJURY, "run", "smoke", "--out", tmp_path, *flags], check=True, timeout=600)
+    arguments = ["run", "smoke", "--out", tmp_path, *(f"--overlay={name}" for name in overlays)]
+    if torch.cuda.device_count() == 1:  # in this process, which alone has a simulated GPU
+        assert command(*arguments) == 0
+    else:
+        subprocess.run([*ADVJURY, *arguments], check=True, timeout=600)
     devices = storage.read_json(tmp_path / "run.json")["environment"]["devices"]
     assert torch.cuda.get_device_name(0) in devices
     rows = [row for row in read_csv(tmp_path / "results.csv") if row["detector"] == "dss"]

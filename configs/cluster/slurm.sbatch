@@ -16,6 +16,7 @@ warned=
 trap 'warned=yes' USR1
 
 # One task for each GPU; advjury reads the devices and nodes from SLURM.
+# Do not bind tasks to GPUs, as --gpus-per-task does: NCCL has to see a task's peers.
 srun --kill-on-bad-exit advjury run "$@" &
 step=$!
 wait "$step"

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from advjury.errors import DataWarning, InputError, require
+from advjury.errors import DataWarning, require
 
 if TYPE_CHECKING:
     from advjury.guard import Guard
@@ -35,17 +35,11 @@ def add_guard(parser: argparse.ArgumentParser, device: bool = True) -> None:
 
 def loader(options: argparse.Namespace, rate: float | None) -> Callable[[], "Guard"]:
     """What opens the guard at this false-alarm `rate`, also in another process."""
-    import torch
-
     from advjury.guard import Guard
 
     for member in options.member:
         require("=" in member, f"--member needs NAME=IMPORT_PATH, not '{member}'.")
     device = getattr(options, "device", "cpu")
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError):
-        raise InputError(f"Device '{device}' is not available. Try cpu.") from None
     members = dict(member.split("=", 1) for member in options.member)
     return partial(Guard.load, options.guard, options.model, members, rate, device)
 

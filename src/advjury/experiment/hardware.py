@@ -2,6 +2,7 @@
 
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from advjury.evaluation.results import counted
 from advjury.experiment import launchers
 from advjury.support import lifeline, ranks
 from advjury.support.arithmetic import arithmetic
+from advjury.support.devices import failure_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Hardware:
     """The `trainer` section.
 
     Args:
-        accelerator: `auto` takes CUDA if there is any, else the CPU.
+        accelerator: `auto` takes CUDA if there is a GPU that works, else the CPU.
         devices: On each node; -1 is all GPUs. By default one, or as many as torchrun or SLURM started.
         num_nodes: By default one, or as many as torchrun or SLURM started.
         precision: Of training. That of attacks is the classifier's `precision`.
@@ -62,8 +64,18 @@ class Hardware:
             f"{asked} devices were asked for, but {gpus} GPUs found.",
         )
         precision = "32-true" if self.precision == "32" else self.precision
-        accelerator: Any = "cuda" if cuda else "cpu"
         nodes = self.num_nodes or nodes
+        if cuda and (failure := failure_of(f"cuda:{launchers.cluster().local_rank() % gpus}")):
+            require(  # one of several processes cannot take another kind of device than the rest
+                self.accelerator == "auto" and asked * nodes == 1,
+                f"CUDA cannot use the GPU ({failure}). Check its driver, or set "
+                "trainer.accelerator to cpu.",
+            )
+            warnings.warn(f"CUDA cannot use the GPU ({failure}). Using the CPU.", stacklevel=1)
+            cuda = False
+        if gpus and not cuda:
+            _hide_gpus_that_cannot_start()
+        accelerator: Any = "cuda" if cuda else "cpu"
         return replace(
             self, accelerator=accelerator, devices=asked, num_nodes=nodes, precision=precision
         )
@@ -85,7 +97,7 @@ class Hardware:
                 require(
                     line.store.add(f"gpus/{torch.cuda.get_device_properties(index).uuid}", 1) == 1,
                     "Two processes were given the same GPU. Start one for each GPU, as with "
-                    "--gpus-per-task=1.",
+                    "--ntasks-per-node=N and --gres=gpu:N.",
                 )
             placement = self._placement(_FabricGpus)
             placement["strategy"] = DDPStrategy(timeout=ranks.PATIENCE)
@@ -136,6 +148,14 @@ class Hardware:
         if self.accelerator == "cuda" and (self.devices or 1) > torch.cuda.device_count():
             placement["accelerator"] = gpus()
         return placement
+
+
+def _hide_gpus_that_cannot_start() -> None:
+    """Even on a CPU, a Trainer reads the random generator of every GPU that torch lists."""
+    try:
+        torch.cuda.init()
+    except Exception:  # torch has several kinds for this
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 class _VisibleGpus:

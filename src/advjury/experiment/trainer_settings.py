@@ -20,6 +20,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from advjury.errors import InputError, first_line, require, unknown
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.parsing import importable, short_error
+from advjury.support.devices import refuse_mps
 from advjury.support.identity import identify
 from advjury.support.settings import build
 
@@ -62,6 +63,7 @@ class TrainerSettings:
     def __init__(self, given: Mapping[str, Any], scope: str | None = None) -> None:
         self.scope = scope
         placement = {key: given[key] for key in HARDWARE if key in given}
+        refuse_mps(placement.get("accelerator", ""))
         self.hardware = build(Hardware, placement, "trainer").resolved()
         own = {k: v for k, v in given.items() if k not in HARDWARE and v != _PARAMETERS[k].default}
         self.loggers = _listed(own.pop("logger", None))

@@ -19,6 +19,7 @@ from advjury.guard import files
 from advjury.guard.drift import Drift
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks
+from advjury.support.devices import check_device, refuse_mps
 from advjury.support.image_files import Preprocessing
 from advjury.support.records import ImageBatch
 from advjury.support.runtime import check_images, full_precision, per_row
@@ -93,6 +94,7 @@ class Guard(nn.Module):
             members: Likewise your own detectors, by their names in the experiment.
             false_alarm_rate: Replaces the saved one.
         """
+        check_device(device)
         with torch.inference_mode(False):
             stored = files.read(Path(path), model, members or {})
             guard = cls(*stored.parts)
@@ -157,6 +159,7 @@ class Guard(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move, but never cast: the threshold holds for the precision that it was set in."""
+        refuse_mps(fn(torch.empty(0, device=self.natural_scores.device)).device)
 
         def moved(tensor: Tensor) -> Tensor:
             return tensor.to(fn(tensor.new_empty(0)).device)
@@ -179,6 +182,7 @@ class Guard(nn.Module):
             x = torch.where(per_row(finite, x), x.detach(), 0)
         check_images(x)
         assert finite is not None
+        refuse_mps(x.device)
         if x.shape[1:] != self.shape:
             raise InputError(
                 f"This guard takes images {list(self.shape)}, not {list(x.shape[1:])}. Resize them, "

@@ -1,7 +1,10 @@
 """Working with however many processes there are. With one, everything here is a no-op."""
 
 import functools
-from collections.abc import Callable
+import itertools
+import json
+import uuid
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -41,17 +44,39 @@ def largest(*numbers: int) -> list[int]:
     """Each number's maximum over the ranks. The hosts agree on it without waiting for a GPU."""
     if world_size() == 1:
         return list(numbers)
-    with torch.inference_mode(False):
+    if "gloo" not in dist.get_backend():
+        return _board(dist.group.WORLD).largest(numbers)
+    with torch.inference_mode(False):  # unlike the store, gloo notices a dead rank at once
         values = torch.tensor(numbers, dtype=torch.long, device="cpu")
-        dist.all_reduce(values, dist.ReduceOp.MAX, _between_hosts(dist.group.WORLD))
+        dist.all_reduce(values, dist.ReduceOp.MAX)
     return values.tolist()
 
 
+class _Board:
+    """A place for the ranks' numbers in the store that they met through.
+
+    A gloo group beside NCCL's would need a second route between the nodes.
+    """
+
+    def __init__(self) -> None:
+        # torchrun's store outlives a restart, with the keys of the earlier attempt.
+        prefix = f"advjury/{gather(uuid.uuid4().hex)[0]}"
+        self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self._turns = itertools.count()
+
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        turn = next(self._turns)
+        keys = [f"{turn}/{other}" for other in range(world_size())]
+        self._store.set(keys[rank()], json.dumps(list(map(int, numbers))))
+        self._store.wait(keys, PATIENCE)
+        posted = [json.loads(text) for text in self._store.multi_get(keys)]
+        self._store.delete_key(f"{turn - 1}/{rank()}")  # every rank has read it by now
+        return [max(column) for column in zip(*posted, strict=True)]
+
+
 @functools.lru_cache(maxsize=1)
-def _between_hosts(world: Any) -> Any:
-    return (
-        world if "gloo" in dist.get_backend() else dist.new_group(backend="gloo", timeout=PATIENCE)
-    )
+def _board(world: Any) -> _Board:
+    return _Board()
 
 
 def on_root(work: Callable[[], T]) -> T:

@@ -17,6 +17,7 @@ from advjury.detectors.jury import Jury
 from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.config import Experiment
 from advjury.experiment.folder import Stage
+from advjury.experiment.idling import Idling
 from advjury.experiment.roster import Entry
 from advjury.experiment.runner import Runner
 from advjury.lightning_modules.evaluation import EvaluationModule
@@ -176,7 +177,7 @@ class Features:
         self, stage: Stage, jury: Jury, data: ImageDataModule, collector: RowCollector
     ) -> None:
         module = EvaluationModule(self.classifier, jury)
-        self.runner.trainer(stage, [collector]).test(module, data, verbose=False)
+        self.runner.trainer(stage, [collector, Idling()]).test(module, data, verbose=False)
 
     def _selection(self, split: str, images: int | None) -> dict[str, Any]:
         experiment = self.experiment

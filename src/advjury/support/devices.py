@@ -1,0 +1,32 @@
+"""Whether a device can do the work, found by trying it."""
+
+import torch
+
+from advjury.errors import InputError, first_line, require
+
+
+def failure_of(device: str | torch.device) -> str:
+    """Why no kernel runs on `device`, or "" if one does.
+
+    torch also lists a card whose driver is too old, that is taken, or that it has no kernels for.
+    """
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except Exception as error:  # each backend has its own kind
+        return first_line(error).partition(". ")[0].rstrip(".")
+    return ""
+
+
+def refuse_mps(device: str | torch.device) -> None:
+    """Scores and thresholds are float64, which Apple's GPUs lack."""
+    require(
+        str(device).partition(":")[0] != "mps",
+        "Apple's MPS has no float64, which advjury needs, so use cpu.",
+    )
+
+
+def check_device(device: str | torch.device) -> None:
+    """Refuse a device that a user named, unless it works."""
+    refuse_mps(device)
+    if failure := failure_of(device):
+        raise InputError(f"Device '{device}' is not available ({failure}). Try cpu.")
