@@ -3,7 +3,8 @@
     pip install --no-deps --target /tmp/peers -r benchmarks/attacks-requirements.txt
     PYTHONPATH=/tmp/peers python benchmarks/attacks.py speed --data-dir DIR
 
-DIR holds CIFAR-10's `test.npz` and Idelbayev's `resnet20-12fca82f.th`. docs/attacks.md has the method.
+DIR holds CIFAR-10's `test.npz` and Idelbayev's `resnet20-12fca82f.th`. The rows that end in `-224` need
+`--photos`. docs/attacks.md has the method.
 """
 
 import argparse
@@ -17,29 +18,45 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import timm
 import torch
 from attacks_rows import ROWS, Row, Runner
 from torch import Tensor, nn
+from torchvision import datasets, transforms
 
 from advjury.attacks import norms
 from advjury.networks import build_network
 from advjury.networks.classifier import Normalize
 from advjury.networks.loading.weights import load_weights
+from advjury.support.arithmetic import has_bfloat16_instructions
 from advjury.support.storage import read_checkpoint
+
+NORMALIZE = Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
 def load(folder: Path, device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:
     """The plain model, and those of the first 256 test images that it classifies correctly."""
     network, weights = build_network("resnet20", (3, 32, 32), 10), folder / "resnet20-12fca82f.th"
     load_weights(network, read_checkpoint(weights), weights)
-    normalize = Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    model = nn.Sequential(normalize, network).to(device).eval()
+    model = nn.Sequential(NORMALIZE, network).to(device).eval()
     with np.load(folder / "test.npz") as data:
         x = torch.from_numpy(data["images"][:256]).to(device).permute(0, 3, 1, 2).contiguous() / 255
         y = torch.from_numpy(data["labels"][:256]).to(device).long()
     with torch.no_grad():
         correct = model(x).argmax(1) == y
     return model, x[correct], y[correct]
+
+
+def load_photos(folder: Path, device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:
+    """Return an ImageNet ResNet-18, 64 photos from all over `folder`, and its predictions for them."""
+    network = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    model = nn.Sequential(NORMALIZE, network).to(device).eval()
+    steps = [transforms.Resize(224), transforms.CenterCrop(224), transforms.ToTensor()]
+    photos = datasets.ImageFolder(folder, transforms.Compose(steps))
+    chosen = torch.randperm(len(photos), generator=torch.Generator().manual_seed(0))[:64]
+    x = torch.stack([photos[index][0] for index in chosen]).to(device)
+    with torch.no_grad():
+        return model, x, model(x).argmax(1)
 
 
 def measure(
@@ -72,8 +89,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("table", choices=["strength", "speed"])
     parser.add_argument("--data-dir", type=Path, required=True)
+    parser.add_argument("--photos", type=Path, help="a folder of ImageNet photos, by class")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rows", nargs="+", default=["*"], help=f"patterns for {', '.join(ROWS)}")
+    parser.add_argument("--peers", nargs="+", help="only these libraries")
     parser.add_argument("--images", type=int, help="instead of each row's own number")
     parser.add_argument("--repeats", type=int, default=1, help="the fastest run counts")
     parser.add_argument("--cpu-time", action="store_true", help="instead of the wall clock")
@@ -84,6 +103,7 @@ def main() -> None:
         name: row.timed if speed else row.images
         for name, row in ROWS.items()
         if any(fnmatch.fnmatch(name, pattern) for pattern in options.rows)
+        and (options.photos or not row.photos)
     }
     counts = {name: options.images or count for name, count in counts.items() if count}
     if not counts:
@@ -91,9 +111,11 @@ def main() -> None:
 
     out = options.out or Path(__file__).with_name(f"attacks-{options.table}.csv")
     table = list(csv.DictReader(out.read_text().splitlines())) if out.exists() else []
-    model, x, y = load(options.data_dir, options.device)
+    model, x, y = cifar = load(options.data_dir, options.device)
+    photos = options.photos and load_photos(options.photos, options.device)
     clock = time.process_time if options.cpu_time else time.perf_counter
     device = torch.cuda.get_device_name(x.device) if x.is_cuda else platform.machine()
+    device += " with bfloat16" if x.is_cpu and has_bfloat16_instructions() else ""
     timing = "CPU time" if options.cpu_time else "wall clock"
     machine = f"{device}; {torch.get_num_threads()} threads; {timing}; torch {torch.__version__}"
     warm_up = ROWS["pgd-linf"]
@@ -102,11 +124,19 @@ def main() -> None:
 
     for name, count in counts.items():
         row, lines = ROWS[name], []
-        for library, run in {"advjury": row.ours, **row.peers}.items():
-            runs = [
-                measure(run, row, model, x[:count], y[:count], clock)
-                for _ in range(options.repeats)
-            ]
+        model, x, y = photos if row.photos else cifar
+        libraries = {"advjury": row.ours, **row.peers}
+        libraries = {
+            n: run
+            for n, run in libraries.items()
+            if n in ("advjury", *(options.peers or row.peers))
+        }
+        # In turn, so that a machine whose speed drifts favours nobody.
+        rounds = [
+            [measure(run, row, model, x[:count], y[:count], clock) for run in libraries.values()]
+            for _ in range(options.repeats)
+        ]
+        for library, *runs in zip(libraries, *rounds, strict=True):
             line = {"row": name, "eps": f"{row.eps:.4g}" if row.eps else "", "library": library}
             line |= {"images": len(x[:count]), **min(runs, key=lambda one: one["seconds"])}
             lines.append(line)

@@ -34,6 +34,8 @@ class Row(NamedTuple):
     """How many images the speed table uses; 0 leaves the row out of it."""
     targeted: bool = False
     """Only the class after the label is a success."""
+    photos: bool = False
+    """The model is a ResNet-18 at 224 px, and not the ResNet-20."""
 
 
 def from_torchattacks(name: str, **settings: Any) -> Runner:
@@ -218,6 +220,22 @@ def option_rows() -> dict[str, Row]:
     return rows
 
 
+def photo_rows() -> dict[str, Row]:
+    """Return speed rows at 224 px, with budgets at which some images resist."""
+    rows = {}
+    for name, kind, eps in (
+        ("pgd-linf", attacks.PGD, 0.25 / 255),
+        ("apgd-ce-linf", attacks.APGD, 0.25 / 255),
+        ("mi-fgsm", attacks.MIFGSM, 0.25 / 255),
+        ("di-fgsm", attacks.DIFGSM, 0.5 / 255),
+        ("ti-fgsm", attacks.TIFGSM, 2 / 255),
+    ):
+        step_size = {} if kind is attacks.APGD else {"alpha": eps / 4}
+        peers = {"torchattacks": from_torchattacks(kind.__name__, eps=eps, steps=10, **step_size)}
+        rows[f"{name}-224"] = Row("inf", eps, 0, kind(eps=eps, steps=10), peers, 32, photos=True)
+    return rows
+
+
 def mead_row() -> Row:
     """The twelve arms of one group, against twelve cross-entropy attacks with the same steps."""
     (group,) = attacks.load_suite({"base": "mead-light", "only": ["linf-0.03125"]}).groups
@@ -246,5 +264,6 @@ ROWS = (
     | autoattack_rows()
     | minimum_norm_rows()
     | option_rows()
+    | photo_rows()
     | {"mead-group": mead_row()}
 )

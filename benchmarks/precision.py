@@ -1,4 +1,4 @@
-"""What lower precision costs: the attacks' strength in float16, and detectors' AUROC in TF32.
+"""What lower precision costs: the attacks' strength in 16 bits, and detectors' AUROC in TF32.
 
     python benchmarks/precision.py attacks --data-dir DIR --device cuda
     python benchmarks/precision.py detectors --data-dir DIR --out FOLDER
@@ -20,7 +20,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import advjury
-from advjury.attacks import APGD, BIM, FAB, PGD, CarliniWagner, DeepFool, HopSkipJump, Square, norms
+from advjury.attacks import (
+    APGD,
+    BIM,
+    FAB,
+    MIFGSM,
+    PGD,
+    CarliniWagner,
+    DeepFool,
+    HopSkipJump,
+    Square,
+    norms,
+)
 from advjury.attacks.running import predict
 from advjury.datamodules import Data, SavedClassifier
 from advjury.detectors.jury import Jury
@@ -43,6 +54,7 @@ ATTACKS = {
     "pgd-l2": PGD(norm="2", eps=0.1, steps=20),
     "pgd-l1": PGD(norm="1", eps=3, steps=20),
     "apgd": APGD(eps=1 / 255, steps=20),
+    "mi-fgsm": MIFGSM(eps=1 / 255),
     "square": Square(queries=200),
     "deepfool": DeepFool(),
     "cw": CarliniWagner(steps=30, rounds=2),
@@ -81,20 +93,24 @@ def _truncated(values: Tensor) -> Tensor:
 def attacks(options: argparse.Namespace) -> None:
     whole = {"held_out": 10_000, "fit": 0, "calibration": 0, "reference": 0, "shuffle": False}
     data = Data("test.npz", data_dir=options.data_dir, **whole)
-    exact, rough = (
+    exact, half, auto = (
         SavedClassifier(**CLASSIFIER, precision=precision).load(data).to(options.device)
-        for precision in ("float32", "float16")
+        for precision in ("float32", "float16", "auto")
     )
     batch = data["test"].batch(slice(options.images)).to(options.device)
     correct = predict(exact, batch.images).argmax(1) == batch.labels
     x, y = batch.images[correct], batch.labels[correct]
-    print(f"{len(x)} images. Success in percent and median distance: float32, then float16")
+    rough = auto if options.bfloat16 else half
+    precision = rough.precisions(x.shape[1:])[0]
+    print(f"{len(x)} images. Success in percent and median distance: float32, then {precision}")
     for name, attack in ATTACKS.items():
         if not any(fnmatch.fnmatch(name, pattern) for pattern in options.rows):
             continue
+        if options.bfloat16 and not attack.tolerates_bfloat16:
+            continue
         cells = []
         for classifier in (exact, rough):
-            with TensorCores() if classifier is rough and x.is_cpu else nullcontext():
+            with TensorCores() if classifier is half and x.is_cpu else nullcontext():
                 found = attack(classifier, x, y)
             fooled = predict(exact, found).argmax(1) != y
             distance = norms.size(found - x, attack.norm).where(fooled, torch.inf).median()
@@ -153,6 +169,7 @@ def main() -> None:
     parser.add_argument(
         "--rows", nargs="+", default=["*"], help=f"patterns for {', '.join(ATTACKS)}"
     )
+    parser.add_argument("--bfloat16", action="store_true", help="on a CPU with those instructions")
     parser.add_argument("--out", type=Path, default=Path("runs/precision"))
     options = parser.parse_args()
     (attacks if options.table == "attacks" else detectors)(options)
