@@ -245,6 +245,7 @@ def test_the_judge_is_float32_whatever_torch_is_told(request):
 
 
 @gpu
+@pytest.mark.slow
 def test_equal_runs_are_equal_and_keep_one_fast_copy(tmp_path, monkeypatch):
     made, halved, before = [], precision.Search.in_float16, settings()
     monkeypatch.setattr(precision.Search, "in_float16", lambda self: made.append(1) or halved(self))

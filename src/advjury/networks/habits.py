@@ -15,6 +15,7 @@ from advjury.errors import first_line, require
 
 _ROUNDING = 1e-3  # of the largest output
 NO_GRADIENT = "Mend that, or use only attacks that need no gradient: square, hop and spatial."
+CUDNN_REFUSES = "cudnn RNN"  # in the error for a recurrent layer's gradient in evaluation mode
 _patching = threading.RLock()
 
 
@@ -89,6 +90,8 @@ def examine(model: Callable[[Tensor], Tensor], x: Tensor) -> Habits:
         except RuntimeError as error:
             if "checkpoint" in str(error).lower():
                 return habits._replace(recomputes=True)
+            if CUDNN_REFUSES in str(error):  # passes then run without cuDNN
+                return habits
             return habits._replace(backward_error=first_line(error))
     return habits
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from advjury.networks.agreement import FallbackWarning, Network, flaw_of, respond
-from advjury.networks.habits import Habits, copied
+from advjury.networks.habits import CUDNN_REFUSES, Habits, copied
 from advjury.networks.speedups import Variant, compiled, in_channels_last
 from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import Evictable, pass_size
@@ -188,6 +188,6 @@ def measure_needs(model: Network, probe: Tensor) -> Needs:
         with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
             respond(model, probe)
     except Exception as error:  # any other fault shows in the pass that meets it
-        cudnn = "cudnn RNN" not in str(error)
+        cudnn = CUDNN_REFUSES not in str(error)
     footprint = sum(kept.values()) // len(probe)
     return Needs(footprint, pass_size(probe, footprint), cudnn)
