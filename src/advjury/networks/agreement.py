@@ -49,7 +49,7 @@ def respond(network: Network, images: Tensor, scale: float = 1.0) -> Response:
     if not logits.requires_grad:
         return Response(logits, torch.zeros_like(images))
     mix = torch.arange(logits.shape[1], device=logits.device, dtype=torch.float32).mul(2.4).cos()
-    weights = (scale * mix / mix.norm()).to(logits.dtype) * logits.isfinite()
+    weights = (scale * mix / mix.norm()).to(logits.dtype) * logits.detach().isfinite()
     (gradient,) = torch.autograd.grad(logits, images, weights, materialize_grads=True)
     return Response(logits.detach(), gradient / scale)
 
