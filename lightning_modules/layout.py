@@ -23,7 +23,7 @@ def prefer_channels_last(network: nn.Module, images: Tensor) -> None:
         message = f"Training does without channels-last memory, because there {flaw}."
         warnings.warn(message, FallbackWarning, stacklevel=1)
     else:
-        network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        network.to(memory_format=torch.channels_last)
 
 
 def _flaw(network: nn.Module, images: Tensor, training: bool) -> str:
@@ -38,7 +38,7 @@ def _flaw(network: nn.Module, images: Tensor, training: bool) -> str:
 def _responses(network: nn.Module, images: Tensor, layout: torch.memory_format) -> list[Response]:
     """Return a response with the gradient of the images, and one for each convolution's weights."""
     with input_gradients(images.device), seeded(0, images.device):
-        network.to(memory_format=layout)  # type: ignore[call-overload]
+        network.to(memory_format=layout)
         kernels = [weight for weight in network.parameters() if weight.ndim == 4]
         leaves = [tensor.requires_grad_() for tensor in (images.clone(), *kernels)]
         logits = network(leaves[0])
