@@ -9,7 +9,18 @@ import torch
 from torch import nn
 
 from advjury import Classifier
-from advjury.attacks import APGD, BIM, PGD, TIFGSM, CarliniWagner, Group, Square, graphs, losses, norms
+from advjury.attacks import (
+    APGD,
+    BIM,
+    PGD,
+    TIFGSM,
+    CarliniWagner,
+    Group,
+    Square,
+    graphs,
+    losses,
+    norms,
+)
 from advjury.attacks.losses import LOSSES
 from advjury.networks.agreement import FallbackWarning
 from advjury.support.chunks import Chunks, free_memory
