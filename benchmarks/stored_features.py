@@ -18,9 +18,9 @@ from advjury.detectors.jury import Jury
 from advjury.detectors.ranks import knots
 from advjury.evaluation.metrics import Classes, detection, threshold_at
 from advjury.evaluation.protocols import Arm, examples, family
-from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.roster import Roster
 from advjury.networks import Inpainter
+from advjury.tables import FeatureTable
 
 Tables, Thresholds = dict[str, list[FeatureTable]], dict[str, float]
 

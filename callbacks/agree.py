@@ -17,13 +17,13 @@ from advjury.detectors.jury import Jury
 from advjury.errors import require, unknown
 from advjury.evaluation.metrics import Classes, detection
 from advjury.evaluation.results import mean_known
-from advjury.evaluation.tables import FeatureTable
 from advjury.networks import Classifier
 from advjury.support import ranks
 from advjury.support.chunks import by_version
 from advjury.support.numbering import Numbering
 from advjury.support.records import AttackedBatch
 from advjury.support.runtime import full_precision
+from advjury.tables import FeatureTable
 
 _NO_DETECTORS = (
     "AgreeCallback needs the module to have `detector_probabilities(images)` or "

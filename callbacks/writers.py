@@ -12,13 +12,12 @@ from torch import Tensor
 from advjury.attacks import Group
 from advjury.attacks.adaptive import Adaptive
 from advjury.errors import DamagedFileError
-from advjury.evaluation.tables import FeatureTable
 from advjury.reports.pictures import to_bytes
 from advjury.support import ranks
 from advjury.support.interrupts import Interrupted
 from advjury.support.numbering import Numbering
-from advjury.support.sheets import csv_text
-from advjury.support.storage import read_tensors, write_bytes, write_tensors
+from advjury.support.storage import csv_text, read_tensors, write_bytes, write_tensors
+from advjury.tables import FeatureTable
 
 _EXAMPLES = 3
 _PARTS = "rows-*.safetensors"
@@ -146,9 +145,10 @@ def describe_arms(group: Group) -> list[dict[str, Any]]:
     arms = []
     for name, arm in group.arms.items():
         arms.append({"name": name, "attack": arm.family, "norm": arm.ball[0], "eps": arm.ball[1]})
-        arms[-1] |= {
-            key: arm.describe()[key] for key in ("target", "surrogate") if key in arm.options
-        }
+        options = ("target", "restarts", "eot", "surrogate")
+        arms[-1] |= {key: arm.describe()[key] for key in options if key in arm.options}
+        if group.quantize:
+            arms[-1]["quantize"] = True
         if isinstance(arm, Adaptive):
             own = arm.describe()
             arms[-1] |= {"against": arm.against, "steps": own.get("steps", own.get("queries"))}

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from advjury.datamodules.images import ImageDataModule
 from advjury.datamodules.splits import Data
-from advjury.evaluation.tables import FeatureTable
+from advjury.tables import FeatureTable
 
 
 class TableDataModule(ImageDataModule):

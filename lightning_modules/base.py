@@ -18,6 +18,7 @@ from advjury.errors import InputError, require, unknown
 from advjury.networks import Classifier
 from advjury.networks.loading.weights import check_weights
 from advjury.support import ranks
+from advjury.support.imports import is_bundled
 from advjury.support.limits import check_limits
 from advjury.support.numbering import Numbering
 from advjury.support.randomness import derive_seed, generators
@@ -113,7 +114,7 @@ class Module(LightningModule):
 
     def _check_recipe(self) -> None:
         recipe = self.hparams
-        if type(self).__module__.startswith("advjury."):
+        if is_bundled(type(self)):
             check_limits(recipe)
         if "lr" in recipe:
             valid = recipe["lr"] > 0 and recipe["weight_decay"] >= 0 and 0 <= recipe["momentum"] < 1
@@ -281,7 +282,7 @@ class Module(LightningModule):
         about = cls._about(checkpoint, checkpoint_path)
         classifier = changes.pop("classifier", None)
         saved = checkpoint.get("hyper_parameters", {})
-        if cls.__module__.startswith("advjury."):  # these would name code, and are never saved
+        if is_bundled(cls):  # these would name code, and are never saved
             saved = {key: value for key, value in saved.items() if key not in UNSAVED}
         module = build(cls, saved | changes, str(checkpoint_path))
         if classifier is not None:

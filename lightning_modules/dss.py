@@ -12,13 +12,13 @@ from advjury.detectors import DSS
 from advjury.detectors.jury import Jury
 from advjury.errors import require
 from advjury.evaluation.protocols import example_rows, feature_columns, joined_examples
-from advjury.evaluation.tables import FeatureTable
 from advjury.lightning_modules.base import UNSAVED
 from advjury.lightning_modules.detecting import DetectingModule
 from advjury.lightning_modules.inpainter import InpainterModule
 from advjury.networks import Inpainter
 from advjury.support import ranks
 from advjury.support.storage import fingerprint
+from advjury.tables import FeatureTable
 
 
 class DSSModule(DetectingModule):

@@ -2,8 +2,8 @@
 
 import torch
 
-from advjury.evaluation.tables import ScoreTable
 from advjury.support.storage import write_json
+from advjury.tables import ScoreTable
 
 
 def arm(attack="pgd", eps=8 / 255, norm="inf", **adaptive):
@@ -40,7 +40,8 @@ def write_run(folder, tables, chosen, study=None, **settings):
     paths = [f"{place}.safetensors" for place in range(len(tables))]
     for own, path in zip(tables, paths, strict=True):
         own.save(folder / path)
-    suites = {own.suite: {"leave_families_out": False, "transfer_from": None} for own in tables}
+    suite = {"leave_families_out": False, "transfer_from": None, "split": "test"}
+    suites = {own.suite: suite for own in tables}
     defaults = {"seed": 0, "detectors": {}, "guard": {"detector": None}, "suites": suites}
     measured = [{"images": "clean", "rejected": 3, "of": 40}]
     about = {

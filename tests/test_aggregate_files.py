@@ -78,9 +78,7 @@ def saved(draw, names, rows):
         text.write(f"sep={delimiter}{end}")
     quoting = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
     csv.writer(text, delimiter=delimiter, lineterminator=end, quoting=quoting).writerows(lines)
-    return text.getvalue().encode(
-        draw.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
-    )
+    return text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]))
 
 
 def test_every_dialect_gives_the_same_table(read):
@@ -148,7 +146,7 @@ def test_spellings(read, text, scores):
         ("", "is empty"),
         ("a,b\n", "no rows"),
         ("0.1,0.2\n0.3,0.4\n", "has no header"),
-        (b"PK\x03\x04abc", "Save it as CSV"),
+        (b"PK\x03\x04\x14\x00abc", "Save it as CSV"),
         ("a,b\n1,0\n".encode("utf-16")[:-1], "damaged"),
         ("a,A\n0.1,0.2\n", "row 1: columns 1 and 2"),
         ("Title\n\na,b\n0.1,0.2\n\n0.3,\n", "row 6, column 'b': no score"),

@@ -56,7 +56,7 @@ def test_help_imports_nothing_heavy(arguments):
         ("run smoke --set detectors.fusion.members=[agree]", "cannot be a member"),
         ("run smoke --set detectors=[margin,agree-trimmed]", "3 or more members"),
         ("run smoke --set detectors.dss.fit_on=[]", "must list groups"),
-        ("run smoke --set detectors.fusion.members=[{nss:{}}]", "must list names"),
+        ('run smoke --set detectors.fusion.members=[{"nss":{}}]', "must list names"),
         ("run smoke --set detectors.eps.steps=30", "score_network.steps"),
         (
             "run smoke --set detectors.x.detector=torch.trace detectors.x.direction=lower",

@@ -19,7 +19,6 @@ from torch import distributed
 from advjury import configs
 from advjury.datamodules import Data
 from advjury.errors import InputError
-from advjury.evaluation.tables import ScoreTable
 from advjury.experiment import hardware, launchers
 from advjury.experiment.config import read_experiment
 from advjury.experiment.hardware import Hardware
@@ -27,6 +26,7 @@ from advjury.experiment.idling import Idling
 from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.support import ranks, storage
+from advjury.tables import ScoreTable
 from tests import faults
 from tests.helpers import (
     ADVJURY,

@@ -18,9 +18,9 @@ from advjury.datamodules import Data
 from advjury.detectors import Fusion, Margin
 from advjury.detectors.fusion import Network
 from advjury.evaluation.results import result_rows
-from advjury.evaluation.tables import FeatureTable, ScoreTable
 from advjury.experiment.config import read_experiment
 from advjury.support.storage import read_tensors
+from advjury.tables import FeatureTable, ScoreTable
 from tests.helpers import command, read_csv, smoke
 
 COLUMNS = (

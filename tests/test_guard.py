@@ -18,8 +18,8 @@ from advjury.detectors.heads import Logistic
 from advjury.detectors.registry import CLASSES
 from advjury.errors import InputError
 from advjury.evaluation.metrics import conformal_rank
-from advjury.evaluation.tables import ScoreTable
 from advjury.experiment.config import read_experiment
+from advjury.tables import ScoreTable
 from tests.helpers import command, smoke, write_shapes
 
 DATA = Data(**read_experiment("smoke")["data"])

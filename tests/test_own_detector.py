@@ -17,9 +17,9 @@ from advjury.detectors.heads import Logistic
 from advjury.detectors.registry import CLASSES
 from advjury.errors import InputError
 from advjury.evaluation.metrics import mead
-from advjury.evaluation.tables import FeatureTable, ScoreTable
 from advjury.experiment.config import read_experiment
 from advjury.lightning_modules import DSSModule, Module
+from advjury.tables import FeatureTable, ScoreTable
 from tests.helpers import ROOT, command, smoke
 
 DATA = Data(**read_experiment("smoke")["data"])

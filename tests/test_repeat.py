@@ -3,6 +3,7 @@
 import math
 import shutil
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -76,7 +77,7 @@ def test_runs_without_positives_are_left_out_of_the_spread(capsys):
     assert (two["runs"], two["auroc_mean"], two["fpr95_mean"]) == (2, 0.7, 0.3)
     assert (one["runs"], one["auroc_mean"], none["runs"]) == (1, 0.7, 0)
     assert math.isnan(one["auroc_std"]) and math.isnan(none["auroc_mean"])
-    print_spread(Console(width=100), spread, list(runs))
+    print_spread(Console(width=100), spread, dict.fromkeys(runs, SimpleNamespace(adaptive=[])))
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if "[d]" in line]
     assert [" ".join(line[1:]) for line in lines] == [
         "70.0 ± 14.1 70.0 –",

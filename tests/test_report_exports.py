@@ -6,6 +6,9 @@ import re
 import pytest
 from matplotlib.text import Text
 
+from advjury.attacks import PGD, Spatial
+from advjury.attacks.groups import Group
+from advjury.callbacks.writers import describe_arms
 from tests.helpers import command
 from tests.synthetic_runs import arm, table, write_run
 
@@ -76,3 +79,23 @@ def test_bad_arguments(run, arguments, message, monkeypatch, capsys):
     monkeypatch.chdir(run.parent)
     assert command("report", *arguments) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_papers_caption_names_the_split_and_every_option(tmp_path, capsys):
+    groups = [
+        Group("turned", {"spatial": Spatial(target=3)}),
+        Group("linf", {"pgd": PGD(eps=0.25, restarts=2)}, quantize=True),
+    ]
+    tables = [table("mine", group.name, {"a": [0.5]}) for group in groups]
+    for scores, group in zip(tables, groups, strict=True):
+        scores.arms = describe_arms(group)
+        scores.budget = f"{group.budget}; on the calibration split"
+    suite = {"leave_families_out": False, "transfer_from": None, "split": "calibration"}
+    run = write_run(tmp_path / "run", tables, "a", suites={"mine": suite})
+    assert command("report", run, "--table", "mine", "--format", "md") == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[-1] == (
+        "On 40 images of the calibration split. The best of each row is in bold. "
+        "Attacks: target 3. Attacks: 2 restarts, 8-bit."
+    )
+    assert [line.split(" | ")[1] for line in lines[4:6]] == ["", "Linf 0.25"]

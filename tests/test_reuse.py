@@ -8,10 +8,10 @@ import torch
 from rich.console import Console
 
 from advjury.attacks import Group
-from advjury.evaluation.tables import ScoreTable
 from advjury.experiment.folder import RunFolder, Stage
 from advjury.experiment.runner import Runner
 from advjury.support.storage import file_hash, read_json
+from advjury.tables import ScoreTable
 from tests.helpers import assert_same_run, command, smoke
 
 

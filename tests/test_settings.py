@@ -7,7 +7,7 @@ import pytest
 from advjury.errors import InputError
 from advjury.experiment.config import read_experiment
 from advjury.support.settings import build, parse_number
-from advjury.support.yaml_files import read_yaml
+from advjury.support.yaml_files import parse_yaml, read_yaml
 
 
 @dataclass
@@ -38,17 +38,22 @@ def test_other_things_are_not(text):
         parse_number(text, "eps")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_yaml_as_editors_save_it(tmp_path, encoding):
     path = tmp_path / "a.yaml"
     path.write_bytes("a: no\r\nb: 010\r\nc: 1e-3\r\nd: é\r\ne: 10_000\r\n".encode(encoding))
     assert read_yaml(path) == {"a": "no", "b": 10, "c": 0.001, "d": "é", "e": 10000}
 
 
+@pytest.mark.parametrize("name", ["2024-05-01", "20240501_1200", "0x1f", "1:30", "off", "8/255"])
+def test_names_that_resemble_other_values_stay_text(name):
+    assert parse_yaml(f"source: {name}", "a test") == {"source": name}
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"a: {x: 1}\nb: 2\na: {y: 1}", "line 3.*'a' appears twice"),
+        (b"a: {x: 1}\nb: 2\na: {y: 1}", 'line 3.*duplicate key "a"\\.$'),
         (b"a:\n\tb: 1", "spaces, not tabs"),
         (b"a: \x81", "UTF-8"),
         (b"a: \x07", "UTF-8"),

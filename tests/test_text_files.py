@@ -27,11 +27,12 @@ def read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "mark"), [*((e, mark) for e in UNICODE for mark in ("", "\ufeff")), ("cp1252", "")]
+    ("encoding", "mark"),
+    [*((encoding, "\ufeff") for encoding in UNICODE), ("utf-8", ""), ("cp1252", "")],
 )
 def test_one_unusual_letter_is_read_as_written(read, encoding, mark):
     words = WESTERN if encoding == "cp1252" else WESTERN + OTHERS
-    for text in ["", *(form.format(word) for form in FORMS for word in words)]:
+    for text in (form.format(word) for form in FORMS for word in words):
         assert read((mark + text).encode(encoding)) == text
 
 
@@ -40,11 +41,14 @@ def test_one_unusual_letter_is_read_as_written(read, encoding, mark):
     [
         b"a\x81",
         b"abc\0def",
-        b"%PDF-1.7",
-        "é,a".encode("utf-8-sig") + b"\xe9",
+        "é,a".encode("utf-16-le"),
         "a,b".encode("utf-16")[:-1],
     ],
 )
 def test_what_is_not_whole_text_is_refused(read, content):
     with pytest.raises(InputError, match="is not a text file, or is damaged"):
         read(content)
+
+
+def test_an_empty_file_is_empty_text_without_a_warning(read, caplog):
+    assert read(b"") == "" and not caplog.records

@@ -1,5 +1,116 @@
-"""Where the first release had the score tables."""
+"""What is stored for each attack group: detectors' features, and their scores."""
 
-from advjury.evaluation.tables import FeatureTable, ScoreTable
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
 
-__all__ = ["FeatureTable", "ScoreTable"]
+from torch import Tensor
+
+from advjury.errors import DamagedFileError
+from advjury.support.storage import read_tensors, write_tensors
+
+FOLDS = 5
+"""Of DSS's protocol. Row i is in fold i mod 5."""
+
+
+@dataclass
+class FeatureTable:
+    """N source images under one group's A attacks, with M noisy copies each (0 or 1).
+
+    The versions of an image are always in the order clean, attacked, noisy.
+    """
+
+    group: str
+    budget: str
+    arms: list[dict[str, Any]]
+    """Each attack has a `name`, `attack`, `norm` and `eps`, and an adaptive one `against` and `steps`.
+    `target`, `restarts`, `eot`, `surrogate` and `quantize` are there if they are in use."""
+    ids: Tensor
+    """[N]."""
+    correct: Tensor
+    """[N] bool: the clean image is classified correctly."""
+    fooled: Tensor
+    """[N, A] bool."""
+    stalled: Tensor
+    """[N, A] bool: the attack met a zero or non-finite gradient."""
+    harmless: Tensor
+    """[N, M] bool: the noise left the prediction as it was."""
+    examples: Tensor
+    """[E, 1 + A, C, H, W] uint8: the first few images and their variants."""
+    values: dict[str, Tensor]
+    """By detector, the features [N, 1 + A + M, F]."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def versions(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Split `values` into the clean [N, 1, ...], attacked [N, A, ...] and noisy images'."""
+        sizes = [1, self.fooled.shape[1], self.harmless.shape[1]]
+        clean, attacked, noisy = values.split(sizes, 1)
+        return clean, attacked, noisy
+
+    def rows(self, keep: Tensor) -> Self:
+        """The table of the images where `keep` [N] is true."""
+        columns = ("ids", "correct", "fooled", "stalled", "harmless")
+        return dataclasses.replace(
+            self,
+            values={name: value[keep] for name, value in self.values.items()},
+            **{name: getattr(self, name)[keep] for name in columns},
+        )
+
+    def without_noise(self) -> Self:
+        """The table of the clean and the attacked images alone."""
+        values = {name: v[:, : 1 + self.fooled.shape[1]] for name, v in self.values.items()}
+        return dataclasses.replace(self, values=values, harmless=self.harmless[:, :0])
+
+    def as_natural(self) -> Self:
+        """The table whose arms were harmless changes, with those as its noisy copies."""
+        none, harmless = self.fooled[:, :0], ~self.fooled | ~self.correct[:, None]
+        return dataclasses.replace(self, arms=[], fooled=none, stalled=none, harmless=harmless)
+
+    def save(self, path: Path) -> None:
+        """Write one safetensors file."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        about = {name: value for name, value in vars(self).items() if name not in tensors}
+        about["values"] = list(self.values)
+        tensors |= {f"values/{name}": value for name, value in self.values.items()}
+        write_tensors(path, tensors, about)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Read what `save` wrote."""
+        tensors, about = read_tensors(path)
+        try:
+            about["values"] = {name: tensors.pop(f"values/{name}") for name in about["values"]}
+            about.update(tensors)
+            return cls(**about)
+        except (KeyError, TypeError):
+            raise DamagedFileError(f"'{path}' is no {cls.__name__}. Check the path.") from None
+
+
+@dataclass
+class ScoreTable(FeatureTable):
+    """As a `FeatureTable`, but `values` are float64 scores [N, 1 + A + M].
+
+    Metrics and reports read nothing else.
+    """
+
+    suite: str
+    protocol: str
+    keep_misclassified: bool
+    detectors: dict[str, dict[str, Any]]
+    """Each detector has `fitted_on`, as text; `fitted_here`, true if it learnt from some of this
+    group's attacks; and the `threshold` that a guard with it has or, under DSS's protocol, the
+    `false_alarm_rate`. A member has a `calibration`, the slope and intercept from score to log-odds,
+    and an aggregate or fusion has `members`. Format 1 has only adaptive suites' thresholds.
+    """
+    dropped: int | None = None
+    """This many misclassified images have no row. Format 1 does not say."""
+
+    def __post_init__(self) -> None:
+        for about in self.detectors.values():
+            if "fitted_here" not in about:  # the migration of tables that stored only the text
+                about["fitted_here"] = about["fitted_on"].startswith(
+                    ("this attack", "part of this")
+                )

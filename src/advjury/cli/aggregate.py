@@ -74,8 +74,7 @@ def _aggregate(options: argparse.Namespace) -> None:
 
     # Only now, so that a refusal does not wait for torch.
     from advjury.scorefiles.judging import judge
-    from advjury.support.sheets import csv_text
-    from advjury.support.storage import write_bytes
+    from advjury.support.storage import csv_text, write_bytes
 
     signs = {name: -1 if name in flipped else 1 for name in table.scores if name in raw}
     calibrated, method = _calibrate(table, signs, options.calibration_file)

@@ -15,7 +15,7 @@ import jsonargparse
 
 from advjury.errors import InputError, require, unknown
 from advjury.experiment.config import assigned
-from advjury.support.imports import import_object
+from advjury.support.imports import import_object, is_bundled
 from advjury.support.settings import arguments, build, merge, plain
 from advjury.support.yaml_files import parse_yaml, read_yaml
 
@@ -77,7 +77,7 @@ class Section:
         # Objects, such as a backbone or an optimiser, keep LightningCLI's notation and its parser.
         special = {_parameter(change) for change in changes if _is_special(change)}
         # It also allows null whatever the type, which a user's own class may count on.
-        is_own = not factory.__module__.startswith("advjury.")
+        is_own = not is_bundled(factory)
         nulls = {change.key for change in changes if change.value is None and is_own}
         ours = {
             name: parameter

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from advjury.errors import NotFittedError
+from advjury.support.imports import is_bundled
 
 
 class Fitted(nn.Module):
@@ -22,7 +23,7 @@ class Fitted(nn.Module):
 
     def keep_tensors(self, named: Mapping[str, Any]) -> None:
         """Make buffers of those that a user's class holds, or once held, as plain attributes."""
-        if type(self).__module__.startswith("advjury."):
+        if is_bundled(type(self)):
             return
         for name, value in list(named.items()):
             stored = name in self._buffers or name in self._parameters or hasattr(type(self), name)

@@ -13,10 +13,10 @@ from advjury.attacks.external import as_attack
 from advjury.attacks.inputs import classes_of
 from advjury.attacks.running import predict
 from advjury.errors import require
-from advjury.evaluation.tables import ScoreTable
 from advjury.networks import Classifier
 from advjury.support.records import ImageBatch
 from advjury.support.runtime import check_images, full_precision
+from advjury.tables import ScoreTable
 
 
 class Accuracy(NamedTuple):

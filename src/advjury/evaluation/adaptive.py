@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from advjury.evaluation.metrics import Classes, detection
-from advjury.evaluation.tables import ScoreTable
+from advjury.tables import ScoreTable
 
 Row = dict[str, Any]
 Arm = dict[str, Any]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from advjury.evaluation.metrics import Classes, conformal_rank
-from advjury.evaluation.tables import FOLDS, FeatureTable, ScoreTable
+from advjury.tables import FOLDS, FeatureTable, ScoreTable
 
 
 class Operation(NamedTuple):

@@ -12,9 +12,9 @@ from advjury.detectors.base import Detector
 from advjury.detectors.heads import Logistic
 from advjury.detectors.jury import Columns, Jury
 from advjury.detectors.ranks import knots
-from advjury.evaluation.tables import FOLDS, FeatureTable
 from advjury.networks import Classifier
 from advjury.support.records import AttackedBatch
+from advjury.tables import FOLDS, FeatureTable
 
 Arm = dict[str, Any]
 

@@ -8,12 +8,9 @@ from typing import Any, NamedTuple
 from advjury.evaluation.adaptive import targets
 from advjury.evaluation.metrics import Classes, auroc_interval, detection
 from advjury.evaluation.operating import operation
-from advjury.evaluation.tables import FeatureTable, ScoreTable
+from advjury.tables import FeatureTable, ScoreTable
 
 Row = dict[str, Any]
-
-# How the `budget` of an adaptive group's row starts.
-AIMED, ELSEWHERE = "adaptive; ", "adaptive against other detectors; "
 
 
 def classes(table: ScoreTable, detector: str) -> Classes:
@@ -44,7 +41,8 @@ def result_rows(table: ScoreTable, earlier: Sequence[Row] = ()) -> list[Row]:
         rates = {"auroc": found.auroc, "auroc_low": low, "auroc_high": high, "fpr95": found.fpr95}
         budget, counts = table.budget, operation(table, detector)
         if is_adaptive(table):
-            budget = (AIMED if detector in attacked else ELSEWHERE) + budget
+            aim = "adaptive" if detector in attacked else "adaptive against other detectors"
+            budget = f"{aim}; {budget}"
         rows.append(
             {"suite": table.suite, "cell": table.group, "detector": detector}
             | {name: round(rate, 6) for name, rate in rates.items()}
@@ -53,11 +51,6 @@ def result_rows(table: ScoreTable, earlier: Sequence[Row] = ()) -> list[Row]:
             | {"caught": round(counts.share_caught, 6) if counts else math.nan}
         )
     return rows
-
-
-def fitted_here(row: Row) -> bool:
-    """Whether the detector learnt from some of the very attacks that it is judged on."""
-    return row["fitted_on"].startswith(("this attack", "part of this group"))
 
 
 def attack_rows(table: ScoreTable) -> list[Row]:

@@ -7,7 +7,7 @@ from typing import Any
 from advjury.attacks import Group, load_suite
 from advjury.attacks.adaptive import Adaptive, Target
 from advjury.errors import require
-from advjury.evaluation.tables import FeatureTable
+from advjury.tables import FeatureTable
 
 
 @dataclass(frozen=True)

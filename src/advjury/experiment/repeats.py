@@ -12,9 +12,9 @@ from advjury.experiment.folder import SPREAD_FILE
 from advjury.experiment.pipeline import Pipeline
 from advjury.experiment.runner import running
 from advjury.experiment.spread import print_spread, spread_rows
+from advjury.reports.run import Run
 from advjury.support import ranks
-from advjury.support.sheets import csv_text
-from advjury.support.storage import safe_name, write_bytes, writing
+from advjury.support.storage import csv_text, safe_name, write_bytes, writing
 
 _PLACEMENT = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 
@@ -58,7 +58,9 @@ class Repeats:
                 results[run] = pipeline.run(out / safe_name(run), logger)
             spread = spread_rows(results)
             ranks.on_root(lambda: write_bytes(path, csv_text(spread).encode()))
-            print_spread(runner.console, spread, list(results))
+            if ranks.rank() == 0:
+                finished = {run: Run.load(out / safe_name(run)) for run in results}
+                print_spread(runner.console, spread, finished)
             runner.console.print(f"Spread, with counts and budgets: {path}")
         return spread
 

@@ -47,15 +47,19 @@ def fit_heads(tasks: Sequence[Task], title: str, console: Console) -> None:
         next(states, None)
 
 
+class _HeadError(InputError):
+    """This error already says which detector's head it is about."""
+
+
 @contextmanager
 def on_the_fitting_suite(name: str) -> Iterator[None]:
     """Say which head an error is about, unless an inner block has."""
     try:
         yield
+    except _HeadError:
+        raise
     except InputError as error:
-        if "`fitting` suite" in str(error):
-            raise
-        raise InputError(f"In {name}, on the `fitting` suite: {error}") from None
+        raise _HeadError(f"In {name}, on the `fitting` suite: {error}") from None
 
 
 def _elsewhere(tasks: Sequence[Task], workers: int) -> Iterator[dict[str, Tensor]]:

@@ -20,6 +20,7 @@ from advjury.experiment.trainer_settings import TrainerSettings
 from advjury.lightning_modules import Module
 from advjury.support import ranks
 from advjury.support.identity import identify
+from advjury.support.imports import is_bundled
 from advjury.support.storage import file_hash, read_checkpoint, write_bytes
 
 _PREDICTIONS = "predictions.csv"
@@ -48,7 +49,7 @@ class SingleRun:
             self.module.look_at(images)
         inputs = self.data.inputs(*uses) if isinstance(self.data, ImageDataModule) else {}
         inputs |= module_inputs(self.module)
-        if not type(self.data).__module__.startswith("advjury."):
+        if not is_bundled(type(self.data)):
             inputs["datamodule's code"] = identify(type(self.data))
         if self.checkpoint is not None:
             read_checkpoint(self.checkpoint)

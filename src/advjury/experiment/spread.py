@@ -5,10 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 
 from rich.console import Console
-from rich.text import Text
 
-from advjury.evaluation.results import AIMED, ELSEWHERE, Row, counted, mean_known, percent
-from advjury.reports.terminal import MOST_COLUMNS, plain_table
+from advjury.evaluation.adaptive import targets
+from advjury.evaluation.results import Row, counted, mean_known, percent
+from advjury.reports.blocks import Cell, Line, Table
+from advjury.reports.run import Run
+from advjury.reports.terminal import MOST_COLUMNS, print_table
 
 
 def spread_rows(runs: Mapping[str, Sequence[Row]]) -> list[Row]:
@@ -34,21 +36,26 @@ def spread_rows(runs: Mapping[str, Sequence[Row]]) -> list[Row]:
     return spread
 
 
-def print_spread(console: Console, spread: Sequence[Row], runs: Sequence[str]) -> None:
+def print_spread(console: Console, spread: Sequence[Row], runs: Mapping[str, Run]) -> None:
     """For each suite: every group's spread, and then each run's mean over the groups."""
+    attacked = {(t.suite, t.group): targets(t) for run in runs.values() for t in run.adaptive}
     for suite in dict.fromkeys(row["suite"] for row in spread):
-        rows = [r for r in spread if r["suite"] == suite and not r["budget"].startswith(ELSEWHERE)]
+        rows = [  # an attack that is aimed at another detector says nothing of this one
+            row
+            for row in spread
+            if row["suite"] == suite
+            and row["detector"] in attacked.get((suite, row["cell"]), [row["detector"]])
+        ]
         detectors = list(dict.fromkeys(row["detector"] for row in rows))
         groups: dict[str, dict[str, str]] = {}
         for row in rows:
-            header = row["cell"] + (", adaptive" if row["budget"].startswith(AIMED) else "")
+            header = row["cell"] + (", adaptive" if (suite, row["cell"]) in attacked else "")
             cell = _plus_minus(row["auroc_mean"], row["auroc_std"])
             groups.setdefault(header, {})[row["detector"]] = cell
         title = f"AUROC in percent, mean ± standard deviation of {counted(len(runs), 'run')}"
-        console.print(f"\n{suite}: {title}", style="bold")
-        _print_columns(console, detectors, groups)
+        _print_columns(console, f"{suite}: {title}", detectors, groups)
 
-        rows = [row for row in rows if not row["budget"].startswith(AIMED)]
+        rows = [row for row in rows if (suite, row["cell"]) not in attacked]
         if not rows:
             continue
         means: dict[str, dict[str, str]] = {name: {} for name in ("all runs", *runs)}
@@ -59,23 +66,21 @@ def print_spread(console: Console, spread: Sequence[Row], runs: Sequence[str]) -
             for run, mean in each.items():
                 means[run][detector] = percent(mean)
         count = counted(len({row["cell"] for row in rows}), "non-adaptive group")
-        console.print(f"{suite}: mean over {count}", style="bold")
-        _print_columns(console, detectors, means)
+        _print_columns(console, f"{suite}: mean over {count}", detectors, means)
 
 
 def _print_columns(
-    console: Console, detectors: Sequence[str], columns: Mapping[str, Mapping[str, str]]
+    console: Console, title: str, detectors: Sequence[str], columns: Mapping[str, Mapping[str, str]]
 ) -> None:
     headers = list(columns)
     for start in range(0, len(headers), MOST_COLUMNS):
         shown = headers[start : start + MOST_COLUMNS]
-        table = plain_table()
-        table.add_column("detector", no_wrap=True)
-        for header in shown:
-            table.add_column(Text(header), justify="right", overflow="fold")
-        for name in detectors:
-            table.add_row(Text(name), *(Text(columns[header].get(name, "")) for header in shown))
-        console.print(table, "")
+        rows: list[Line] = [
+            [name, *(Cell(columns[header].get(name, "")) for header in shown)] for name in detectors
+        ]
+        print_table(
+            console, Table("spread", "" if start else title, "", ["detector", *shown], rows)
+        )
 
 
 def _known(values: Iterable[float]) -> list[float]:

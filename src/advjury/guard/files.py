@@ -55,7 +55,7 @@ class Origin(NamedTuple):
 class Stored(NamedTuple):
     """What `read` found: `Guard`'s arguments, and its threshold's sources."""
 
-    parts: tuple[Classifier, Jury, str, Preprocessing, tuple[int, ...]]
+    parts: tuple[Classifier, Jury, str, Preprocessing]
     natural_scores: Tensor
     rate: float
     measured: list[dict[str, Any]]
@@ -213,7 +213,7 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
                 "the guard was calibrated with. Pass the same code, with the same settings.",
             )
     preprocessing = build(Preprocessing, manifest["preprocessing"], "the guard's preprocessing")
-    parts = (classifier, jury, manifest["detector"], preprocessing, shape)
+    parts = (classifier, jury, manifest["detector"], preprocessing)
     rate, names = manifest["false_alarm_rate"], dict(manifest.get("class_names", ()))
     origin = Origin(spec, entries, foreign, manifest.get("candidates", {}), rate)
     return Stored(parts, calibration["natural_scores"], rate, manifest["measured"], names, origin)

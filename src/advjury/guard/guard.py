@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -40,9 +40,9 @@ class Verdict:
     """The score is above the threshold."""
     members: dict[str, Tensor]
     """The own score of each detector that `score` draws on."""
-    objected: dict[str, Tensor] = field(default_factory=dict)
+    objected: dict[str, Tensor]
     """Who rejects the image: bool for each member of a veto, or else for the detector that decides."""
-    confidence: Tensor = field(default_factory=lambda: torch.empty(0, device="cpu"))
+    confidence: Tensor
     """The classifier's probability of `label`; 0 where that is -1."""
 
 
@@ -61,16 +61,11 @@ class Guard(nn.Module):
     natural_scores: Tensor
 
     def __init__(
-        self,
-        classifier: Classifier,
-        jury: Jury,
-        detector: str,
-        preprocessing: Preprocessing,
-        shape: tuple[int, ...],
+        self, classifier: Classifier, jury: Jury, detector: str, preprocessing: Preprocessing
     ) -> None:
         super().__init__()
         self.classifier, self.jury, self.detector = classifier, jury, detector
-        self.preprocessing, self.shape = preprocessing, tuple(shape)
+        self.preprocessing, self.shape = preprocessing, preprocessing.shape
         self.class_names: dict[int, str] = {}
         self.measured: list[dict[str, Any]] = []
         self.register_buffer("natural_scores", torch.empty(0, dtype=torch.float64, device="cpu"))

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from advjury.evaluation.results import Row, fitted_here, percent
+from advjury.evaluation.results import Row, percent
 from advjury.reports.charts import Figure
 
 
@@ -19,7 +19,9 @@ class Cell(NamedTuple):
     level: float = 0.0
     """From -1, red and bad, through 0, white, to 1, blue."""
     best: bool = False
-    """Set in bold."""
+    """The best figure of a row is set in bold."""
+    numbers: tuple[float, ...] = ()
+    """A CSV file gets these: the figure and then, if it has one, the ends of its interval."""
 
     @property
     def colour(self) -> str:
@@ -104,9 +106,20 @@ def auroc_cell(auroc: float, note: str = "") -> Cell:
     return Cell(percent(auroc), note, (auroc - 0.75) * 4)
 
 
-def result_cell(row: Row) -> Cell:
+def count_cell(count: int) -> Cell:
+    """Return a cell that shows a number of images."""
+    return Cell(f"{count:,}", numbers=(count,))
+
+
+def percent_cell(rate: float, *interval: float) -> Cell:
+    """Return a cell that shows a fraction in percent, with the ends of any interval as its note."""
+    numbers = () if math.isnan(rate) else tuple(round(100 * x, 1) for x in (rate, *interval))
+    return Cell(percent(rate), "–".join(map(percent, interval)), numbers=numbers)
+
+
+def result_cell(row: Row, fitted_here: bool) -> Cell:
     """A result's AUROC over its interval, starred if the detector was fitted on these attacks."""
     if math.isnan(row["auroc"]):
         return Cell(percent(math.nan))
     cell = auroc_cell(row["auroc"], f"{100 * row['auroc_low']:.0f}–{100 * row['auroc_high']:.0f}")
-    return cell._replace(text=f"{cell.text}*") if fitted_here(row) else cell
+    return cell._replace(text=f"{cell.text}*") if fitted_here else cell

@@ -76,7 +76,10 @@ def _suite(suite: str, runs: Runs, repeats: bool) -> Section:
         blocks.append(Note(f"{cause}: {', '.join(unlike)}."))
     rows: list[Line]
     for detector, by_run in results.items():
-        rows = [[group, *(_result(own.get(group)) for own in by_run.values())] for group in groups]
+        rows = [
+            [group, *(_result(runs[name], by_run[name].get(group)) for name in runs)]
+            for group in groups
+        ]
         caption = f"{STARRED} n counts the positives."
         heat_map = Table("heat-map", "AUROC", caption, ["Group", *runs], rows, "heat-map")
         blocks.append(Section(detector, detector, [heat_map], "by group", not shared))
@@ -85,10 +88,10 @@ def _suite(suite: str, runs: Runs, repeats: bool) -> Section:
     return Section(suite, f"Suite {suite}", blocks, "non-adaptive attacks")
 
 
-def _result(row: Row | None) -> Cell:
+def _result(run: Run, row: Row | None) -> Cell:
     if row is None:
         return Cell("")
-    cell = result_cell(row)
+    cell = result_cell(row, run.fitted_here(row))
     return cell._replace(note=", ".join(filter(None, (cell.note, f"n = {row['positives']}"))))
 
 

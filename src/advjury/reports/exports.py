@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from advjury.reports.blocks import Cell, Note, Section, Table, as_cell, walk
 from advjury.reports.outline import Report
-from advjury.support.sheets import csv_text
-from advjury.support.storage import safe_name, write_bytes
+from advjury.support.storage import csv_text, safe_name, write_bytes
 
 _LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -57,12 +57,12 @@ def one_table(table: Table, form: str) -> str:
     for row in table.rows:
         rows.append(fields := dict[str, Any]())
         for place, (title, entry) in enumerate(zip(table.header, row, strict=True)):
-            name, cell = as_cell(title).text, as_cell(entry)
+            name = as_cell(title).text
             name += f" ({place})" * (name in fields)
-            number = cell.text.rstrip("*").replace(",", "").replace("–", "")
-            fields[name] = entry if isinstance(entry, str) else number
-            if any(as_cell(other[place]).note for other in table.rows):
-                fields[f"{name} low"], _, fields[f"{name} high"] = cell.note.partition("–")
+            intervals = any(as_cell(other[place]).numbers[1:] for other in table.rows)
+            columns = (name, f"{name} low", f"{name} high") if intervals else (name,)
+            values = [entry] if isinstance(entry, str) else entry.numbers
+            fields.update(zip_longest(columns, values, fillvalue=""))
     return csv_text(rows)
 
 

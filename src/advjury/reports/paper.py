@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from advjury.errors import require, unknown
 from advjury.evaluation.adaptive import targets
-from advjury.evaluation.results import Row, counted, fitted_here, is_adaptive, mean_known, percent
-from advjury.evaluation.tables import ScoreTable
-from advjury.reports.blocks import Cell, Line, Table
+from advjury.evaluation.results import Row, counted, is_adaptive, mean_known
+from advjury.reports.blocks import Cell, Line, Table, count_cell, percent_cell
 from advjury.reports.run import Run
 from advjury.reports.sections.accuracy import accuracy_table
+from advjury.tables import ScoreTable
 
 METRICS = {"auroc": "AUROC", "fpr95": "FPR95", "caught": "Attacks caught at the threshold"}
+_OPTIONS = {"target": "target {}", "restarts": "{} restarts", "eot": "{} draws"}
+_OPTIONS |= {"surrogate": "on a surrogate", "quantize": "8-bit"}
 
 
 def paper_table(
@@ -42,40 +44,55 @@ def paper_table(
         return None if spared else run.row(table, detector)
 
     names = detectors or [n for n in tables[0].detectors if any(judged(t, n) for t in tables)]
-    grid = [[judged(table, detector) for detector in names] for table in tables]
-    rates = [[row[metric] if row else math.nan for row in line] for line in grid]
+    results = [[judged(table, detector) for detector in names] for table in tables]
+    rates = [[row[metric] if row else math.nan for row in line] for line in results]
     rows: list[Line] = []
-    for table, line, own in zip(tables, grid, rates, strict=True):
-        cells = [
-            _noted(c, row, intervals) for c, row in zip(_cells(own, metric), line, strict=True)
-        ]
+    for table, group_results in zip(tables, results, strict=True):
+        cells = _best_marked([_cell(run, row, metric, intervals) for row in group_results], metric)
         positives = run.row(table, names[0])["positives"]
-        budget = table.budget.partition(";")[0] if table.arms[0]["norm"] else ""
-        rows.append([table.group, budget, Cell(f"{positives:,}"), *cells])
+        rows.append([table.group, _radii(table), count_cell(positives), *cells])
     if len(tables) > 1 and not any(map(is_adaptive, tables)):
-        rows.append(
-            ["Mean", "", Cell(""), *_cells(list(map(mean_known, zip(*rates, strict=True))), metric)]
-        )
-    caption = f"On {counted(max(map(len, tables)), 'image')}. The best of each row is in bold."
+        means = [percent_cell(mean_known(column)) for column in zip(*rates, strict=True)]
+        rows.append(["Mean", "", Cell(""), *_best_marked(means, metric)])
+
+    split = run.suite_settings(name)["split"]
+    caption = f"On {counted(max(map(len, tables)), 'image')}"
+    caption += "" if split == "test" else f" of the {split} split"
+    caption += ". The best of each row is in bold."
     caption += " In brackets is a 95% bootstrap interval." * intervals
-    if any(row and fitted_here(row) for line in grid for row in line):
+    if any(row and run.fitted_here(row) for line in results for row in line):
         caption += " * Fitted on this group's attacks, or on some of them."
     caption += " The attacks know the detector." * any(map(is_adaptive, tables))
-    options = (part for table in tables for part in table.budget.split("; ")[2:])
-    caption += "".join(f" Attacks: {part}." for part in dict.fromkeys(options))
+    for options in filter(None, dict.fromkeys(map(_options, tables))):
+        caption += f" Attacks: {options}."
     header = ["Group", "Budget", "Positives", *names]
     return Table(name, f"{METRICS[metric]} in percent, under {name}", caption, header, rows)
 
 
-def _cells(rates: Sequence[float], metric: str) -> list[Cell]:
-    """All that read the same as the best are marked."""
-    known = [rate for rate in rates if not math.isnan(rate)]
-    best = known and percent((min if metric == "fpr95" else max)(known))
-    return [Cell(percent(rate), best=percent(rate) == best) for rate in rates]
+def _radii(table: ScoreTable) -> str:
+    """Return the norms and radii of a group's attacks, such as `Linf 0.03125`."""
+    balls = ((arm["norm"], arm["eps"]) for arm in table.arms if arm["norm"])
+    texts = (f"L{norm} {'unbounded' if eps is None else format(eps, '.4g')}" for norm, eps in balls)
+    return ", ".join(dict.fromkeys(texts))
 
 
-def _noted(cell: Cell, row: Row | None, intervals: bool) -> Cell:
+def _options(table: ScoreTable) -> str:
+    """Return the options that a group's attacks use, such as `target 3, 5 restarts`."""
+    texts = (
+        text.format(arm[key]) for key, text in _OPTIONS.items() for arm in table.arms if key in arm
+    )
+    return ", ".join(dict.fromkeys(texts))
+
+
+def _cell(run: Run, row: Row | None, metric: str, intervals: bool) -> Cell:
     if row is None or not row["positives"]:
-        return cell
-    note = f"{percent(row['auroc_low'])}–{percent(row['auroc_high'])}" if intervals else ""
-    return cell._replace(text=cell.text + "*" * fitted_here(row), note=note)
+        return percent_cell(math.nan)
+    cell = percent_cell(row[metric], *((row["auroc_low"], row["auroc_high"]) if intervals else ()))
+    return cell._replace(text=cell.text + "*" * run.fitted_here(row))
+
+
+def _best_marked(cells: Sequence[Cell], metric: str) -> list[Cell]:
+    """Mark every cell that reads the same as the best one."""
+    figures = [cell.numbers[0] for cell in cells if cell.numbers]
+    best = (min if metric == "fpr95" else max)(figures, default=None)
+    return [cell._replace(best=cell.numbers[:1] == (best,)) for cell in cells]

@@ -10,10 +10,10 @@ from advjury.errors import require
 from advjury.evaluation.accuracy import accuracy_rows
 from advjury.evaluation.adaptive import Check, adaptive_rows, checks
 from advjury.evaluation.results import Row, by_suite, is_adaptive, result_rows
-from advjury.evaluation.tables import ScoreTable
 from advjury.reports.charts import BOLD, Pen, pen
 from advjury.reports.trajectories import Trajectories
 from advjury.support.storage import file_hash, read_json
+from advjury.tables import ScoreTable
 
 
 class Run:
@@ -33,6 +33,7 @@ class Run:
         """The non-adaptive groups."""
         self.adaptive = [table for table in tables if is_adaptive(table)]
         self._rows = {(row["suite"], row["cell"], row["detector"]): row for row in rows}
+        self._tables = {(table.suite, table.group): table for table in tables}
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -52,6 +53,17 @@ class Run:
     def row(self, table: ScoreTable, detector: str) -> Row:
         """A detector's result on one group."""
         return self._rows[table.suite, table.group, detector]
+
+    def fitted_here(self, row: Row) -> bool:
+        """Return whether a result's detector learnt from some of the attacks that it is judged on."""
+        return self._tables[row["suite"], row["cell"]].detectors[row["detector"]]["fitted_here"]
+
+    def suite_settings(self, suite: str) -> Mapping[str, Any]:
+        """Return the settings of a suite, or of the suite whose features a derived one reuses."""
+        listed = self.about["settings"]["suites"]
+        derived = {f"{name}-unseen": name for name in listed}
+        derived |= {f"{name}-from-{listed[name]['transfer_from']}": name for name in listed}
+        return listed[suite if suite in listed else derived[suite]]
 
     @cached_property
     def accuracy_rows(self) -> list[Row]:

@@ -1,84 +1,65 @@
-"""The results as the command line prints them."""
+"""This module prints a run's results on the command line."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import rich.table
 from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from advjury.evaluation.adaptive import ATTACKS
-from advjury.evaluation.results import (
-    Row,
-    by_suite,
-    counted,
-    fitted_here,
-    percent,
-    summarise,
-)
-from advjury.evaluation.tables import ScoreTable
+from advjury.evaluation.results import Row, counted, percent, summarise
+from advjury.reports.blocks import Cell, Line, Table, as_cell
 from advjury.reports.run import Run
-from advjury.reports.sections.operation import EVADED, attacker, operations, shortness
+from advjury.reports.sections.accuracy import accuracy_table
+from advjury.reports.sections.operation import EVADED, attacks_table, false_alarms_table, shortness
 from advjury.reports.sections.survival import failures, paired
+from advjury.tables import ScoreTable
 
 MOST_COLUMNS = 6
 
 
-def print_results(
-    console: Console, tables: Sequence[ScoreTable], rows: Sequence[Row], costs: Mapping[str, float]
-) -> None:
-    """A table for each suite's non-adaptive groups, with their counts and budgets under it."""
-    for suite, groups in by_suite(tables).items():
-        lines = summarise(groups, rows)
-        shown = groups if len(groups) <= MOST_COLUMNS else []
-        table = plain_table()
-        table.add_column("detector", no_wrap=True)
-        for header in (
-            *(group.group for group in shown),
-            "mean",
-            "worst",
-            "FPR95",
-            "caught",
-            "ms/image",
-        ):
-            table.add_column(Text(header), justify="right", overflow="fold")
-        table.add_column("best member", overflow="fold")
-        for line in lines:
-            cells = [percent(row["auroc"]) + _mark(row) for row in line.cells[: len(shown)]]
-            means = map(percent, (line.auroc, line.worst, line.fpr95, line.caught))
-            cost = f"{1000 * costs[line.detector]:.2f}" if line.detector in costs else ""
-            table.add_row(*map(Text, (line.detector, *cells, *means, cost, line.best_member)))
-        console.print(
-            f"\n{suite}: AUROC in percent, over {counted(len(groups), 'non-adaptive group')}",
-            style="bold",
+def print_table(console: Console, table: Table) -> None:
+    """Print a table that has rows, between its title and its caption."""
+    if not table.rows:
+        return
+    grid = rich.table.Table(
+        box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False
+    )
+    for place, (header, words) in enumerate(zip(table.header, table.words, strict=True)):
+        grid.add_column(
+            _text(header), justify="left" if words else "right", overflow="fold", no_wrap=not place
         )
-        console.print(table)
-        for row in lines[0].cells[: len(shown)]:
-            counts = f"{row['positives']} positives, {row['negatives']} negatives"
-            console.print(f"{row['cell']}: {counts}; {row['budget']}", style="dim")
-        legend = "* fitted on this group's attacks, or on some of them"
-        details = "results.csv has each group's figures, counts and budget, and what was fitted on."
-        console.print(legend if shown else details, style="dim")
+    for row in table.rows:
+        grid.add_row(*map(_text, row))
+    console.print(Text(f"\n{table.title}".rstrip(), "bold"), grid)
+    if table.caption:
+        console.print(Text(table.caption, "dim"))
 
 
-def print_adaptive(console: Console, run: Run) -> None:
-    """Adaptive figures beside non-adaptive ones, and the checks of the attacks."""
+def print_guard(console: Console, guard: Mapping[str, Any]) -> None:
+    """Print which detector the guard uses, and its false alarms on the test split."""
+    title = f"guard: {guard['detector']}, set to {100 * guard['false_alarm_rate']:g}% false alarms"
+    print_table(console, replace(false_alarms_table(guard), title=title, caption=""))
+
+
+def print_run(console: Console, run: Run) -> None:
+    """Print the classifier's accuracy, and then the guard's and every detector's results."""
+    accuracy = accuracy_table(run)
+    without_budgets = [row[:-1] for row in accuracy.rows]
+    print_table(console, replace(accuracy, header=accuracy.header[:-1], rows=without_budgets))
+    if not run.rows:
+        return
+    print_guard(console, run.about["guard"])
+    title = "Attacks on the guard, at its threshold"
+    print_table(console, replace(attacks_table(run), title=title, caption=shortness(run)))
+    for groups in run.suites.values():
+        print_table(console, _suite_table(run, groups))
     for suite in dict.fromkeys(row["suite"] for row in run.adaptive_rows):
-        kinds, lines = paired([row for row in run.adaptive_rows if row["suite"] == suite])
-        table = plain_table()
-        for header in ("detector", "group"):
-            table.add_column(header, overflow="fold")
-        table.add_column("images", justify="right", no_wrap=True)
-        for kind in kinds:
-            caption = Text("\n".join(textwrap.wrap(ATTACKS[kind], len("100.0% 100.0"))))
-            table.add_column(caption, justify="right", no_wrap=True)
-        for labels, line in lines.items():
-            cells = (_outcome(line[kind]) if kind in line else "" for kind in kinds)
-            table.add_row(*map(Text, (*labels, str(line["all"]["images"]), *cells)))
-        console.print(f"\n{suite}: adaptive attacks. Share {EVADED}, and AUROC", style="bold")
-        console.print(table)
+        print_table(console, _adaptive_table(run, suite))
     if run.checks:
         passed = sum(check.passed for check in run.checks)
         console.print(f"Checks of the attacks: {passed} of {len(run.checks)} passed.", style="dim")
@@ -86,60 +67,49 @@ def print_adaptive(console: Console, run: Run) -> None:
         console.print(failure, style="bold red")
 
 
-def print_accuracy(console: Console, run: Run) -> None:
-    """The classifier's own accuracy in each group."""
-    table = plain_table()
-    for header in ("suite", "group"):
-        table.add_column(header, overflow="fold")
-    for header in ("images", "clean accuracy", "robust accuracy", "attack success"):
-        table.add_column(header, justify="right")
-    for row in run.accuracy_rows:
-        rates = (
-            f"{percent(row[key])}%".replace("–%", "–") for key in ("clean", "robust", "success")
-        )
-        table.add_row(*map(Text, (row["suite"], row["cell"], f"{row['images']:,}", *rates)))
-    if table.rows:
-        console.print("\nThe classifier by itself", style="bold")
-        console.print(table)
+def _suite_table(run: Run, groups: Sequence[ScoreTable]) -> Table:
+    """Return each detector's AUROC in a suite's non-adaptive groups, with counts and budgets."""
+    summaries = summarise(groups, run.rows)
+    shown = groups if len(groups) <= MOST_COLUMNS else []
+    rows: list[Line] = []
+    for summary in summaries:
+        results = summary.cells[: len(shown)]
+        figures = [
+            percent(row["auroc"]) + ("*" if run.fitted_here(row) else " ") for row in results
+        ]
+        figures += map(percent, (summary.auroc, summary.worst, summary.fpr95, summary.caught))
+        seconds = run.about["costs"].get(summary.detector)
+        figures.append("" if seconds is None else f"{1000 * seconds:.2f}")
+        rows.append([summary.detector, *map(Cell, figures), summary.best_member])
+    header = ["detector", *(table.group for table in shown)]
+    header += ["mean", "worst", "FPR95", "caught", "ms/image", "best member"]
+    notes = [
+        f"{row['cell']}: {row['positives']} positives, {row['negatives']} negatives; {row['budget']}"
+        for row in summaries[0].cells[: len(shown)]
+    ]
+    legend = "* fitted on this group's attacks, or on some of them"
+    details = "results.csv has each group's figures, counts and budget, and what was fitted on."
+    suite = groups[0].suite
+    title = f"{suite}: AUROC in percent, over {counted(len(groups), 'non-adaptive group')}"
+    return Table(suite, title, "\n".join([*notes, legend if shown else details]), header, rows)
 
 
-def print_guard(console: Console, guard: Mapping[str, Any]) -> None:
-    """Which detector the guard uses, and its false alarms on the test split."""
-    asked = f"{100 * guard['false_alarm_rate']:g}%"
-    console.print(f"\nguard: {guard['detector']}, set to {asked} false alarms", style="bold")
-    for row in guard["measured"]:
-        share = percent(row["rejected"] / row["of"])
-        console.print(
-            f"{row['images']:<26} {share:>5}% rejected ({row['rejected']} of {row['of']})"
-        )
+def _adaptive_table(run: Run, suite: str) -> Table:
+    """Return a suite's adaptive figures beside its non-adaptive ones."""
+    kinds, results = paired([row for row in run.adaptive_rows if row["suite"] == suite])
+    header = ["detector", "group", "images"]
+    header += [textwrap.fill(ATTACKS[kind], len("100.0% 100.0")) for kind in kinds]
+    rows: list[Line] = [
+        [*labels, Cell(str(by_kind["all"]["images"])), *map(_outcome, map(by_kind.get, kinds))]
+        for labels, by_kind in results.items()
+    ]
+    return Table(suite, f"{suite}: adaptive attacks. Share {EVADED}, and AUROC", "", header, rows)
 
 
-def print_operation(console: Console, run: Run) -> None:
-    """What the guard catches at its threshold, in each group."""
-    table = plain_table()
-    for header in ("suite", "group", "attacker"):
-        table.add_column(header, overflow="fold")
-    for header in ("caught", "", EVADED):
-        table.add_column(header, justify="right")
-    for group, own in operations(run):
-        labels = group.suite, group.group, attacker(group)
-        caught = f"{percent(own.share_caught)}%", f"{own.caught} of {own.positives}"
-        table.add_row(*map(Text, (*labels, *caught, f"{percent(own.evaded)}% of {own.images}")))
-    if table.rows:
-        console.print()
-        console.print(table)
-    if note := shortness(run):
-        console.print(note, style="dim")
+def _outcome(row: Row | None) -> Cell:
+    return Cell(f"{percent(row['evaded'])}% {percent(row['auroc']):>5}" if row else "")
 
 
-def _mark(row: Row) -> str:
-    return "*" if fitted_here(row) else " "
-
-
-def _outcome(row: Row) -> str:
-    return f"{percent(row['evaded'])}% {percent(row['auroc']):>5}"
-
-
-def plain_table() -> Table:
-    """An empty table in the look that all printed results have."""
-    return Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+def _text(entry: str | Cell) -> Text:
+    cell = as_cell(entry)
+    return Text(f"{cell.text} ({cell.note})" if cell.note else cell.text)

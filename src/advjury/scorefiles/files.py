@@ -13,7 +13,7 @@ from advjury.errors import InputError, require, unknown
 from advjury.scorefiles.numerals import Numbers, is_number, read_numbers
 from advjury.scorefiles.packed import ROWS, Packed
 from advjury.scorefiles.spreadsheets import Sheet, quoted, read_sheet
-from advjury.support.sheets import csv_text
+from advjury.support.storage import csv_text
 
 AGGREGATE = "agree"
 MAX_CELLS = 1_000

@@ -7,13 +7,18 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from advjury.errors import InputError, require
+
+
+def is_bundled(code: Callable[..., Any]) -> bool:
+    """Return whether a class or function is advjury's, and not a user's."""
+    return code.__module__.startswith("advjury.")
 
 
 def import_object(path: str) -> Any:

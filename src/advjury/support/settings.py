@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 import pydantic
 
 from advjury.errors import InputError, Problems, unknown
+from advjury.support.imports import is_bundled
 from advjury.support.limits import check_limits
 
 T = TypeVar("T")
@@ -90,7 +91,7 @@ def arguments(
                 problems.found.append(InputError(f"{prefix}{name} is missing. Add it."))
         elif repr(parameter.default) != "<factory>":  # a dataclass makes those itself
             values[name] = parameter.default
-    if factory.__module__.startswith("advjury."):  # a user's names may mean anything
+    if is_bundled(factory):  # a user's names may mean anything
         with problems.noted():
             check_limits(values, prefix)
     problems.report()

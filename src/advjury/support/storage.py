@@ -1,13 +1,15 @@
 """Files that are written whole or not at all, carry a format version, and never run code."""
 
 import argparse
+import csv
 import hashlib
+import io
 import json
 import os
 import re
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -66,6 +68,21 @@ def read_json(path: Path) -> dict[str, Any]:
     except ValueError:
         raise _damaged(path) from None
     return without_version(content, path)
+
+
+def csv_text(rows: Sequence[Mapping[str, Any]], header: bool = True) -> str:
+    """Rows under the union of their keys. Text that a spreadsheet would run gets an apostrophe."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for cells in (*[columns] * header, *([row.get(key, "") for key in columns] for row in rows)):
+        writer.writerow(map(_inert, cells))
+    return text.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{cell}" if formula else cell
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:

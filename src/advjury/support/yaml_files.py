@@ -4,59 +4,47 @@ import re
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from advjury.errors import InputError, require
+from advjury.errors import InputError
 from advjury.support.text_files import read_text
 
 _MOST_BYTES, _MOST_LEVELS, _MOST_VALUES = 1_000_000, 50, 1_000_000
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars, so `no` is text, `010` is ten and `1e-3` a number; no duplicate keys."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    problem = f"'{key.value}' appears twice; merge the two"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+class _Constructor(SafeConstructor):
+    """Keeps names such as `2024-05-01` and `20240501_1200` as text."""
 
 
-_Loader.yaml_implicit_resolvers = {}
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?\d+(_\d{3})*",
-    "float": r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|\.inf",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_scalar)
+_Constructor.add_constructor(
+    "tag:yaml.org,2002:int",
+    lambda _, node: (
+        int(node.value) if re.fullmatch(r"[-+]?\d+(_\d{3})*", node.value) else node.value
+    ),
+)
 
 
 def parse_yaml(text: str, source: object) -> Any:
-    """The value of a YAML text."""
+    """Return the value of YAML 1.2 text, in which `no` is text, `010` ten and `1e-3` a number."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor, yaml.max_depth = _Constructor, _MOST_LEVELS
     try:
-        depth = 0
-        for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            require(
-                depth <= _MOST_LEVELS, f"{source} nests over {_MOST_LEVELS} levels. Flatten it."
-            )
-        content = yaml.load(text, _Loader)
-        _check_expanded_size(content, source)
-        return content
-    except yaml.MarkedYAMLError as error:
+        content = yaml.load(text)
+    except MaxDepthExceededError:
+        raise InputError(f"{source} nests over {_MOST_LEVELS} levels. Flatten it.") from None
+    except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise InputError(f"{source}{line} is not valid YAML: {error.problem}.{hint}") from None
-    except yaml.YAMLError:
+        problem = str(error.problem).partition(" with value ")[0]  # a duplicate key's, still empty
+        hint = " Indent with spaces, not tabs." if "'\\t'" in problem else ""
+        raise InputError(f"{source}{line} is not valid YAML: {problem}.{hint}") from None
+    except YAMLError:
         raise InputError(f"{source} is not UTF-8 text. Save it as UTF-8.") from None
+    _check_expanded_size(content, source)
+    return content
 
 
 def _check_expanded_size(content: Any, source: object) -> None:

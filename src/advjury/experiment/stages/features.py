@@ -14,7 +14,6 @@ from advjury.callbacks.writers import RowCollector, TableCollector
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.attacked import classifier_inputs
 from advjury.detectors.jury import Jury
-from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.config import Experiment
 from advjury.experiment.folder import Stage
 from advjury.experiment.idling import Idling
@@ -27,6 +26,7 @@ from advjury.support.behaviour import SUFFIX, probes, sketch
 from advjury.support.chunks import pass_size
 from advjury.support.records import ImageBatch
 from advjury.support.storage import fingerprint
+from advjury.tables import FeatureTable
 
 STATE, _FEATURES = "state.safetensors", "features.safetensors"
 _TIMED_IMAGES = 50

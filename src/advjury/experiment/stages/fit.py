@@ -21,7 +21,6 @@ from advjury.detectors.target import MOST_GUIDES, JuryTarget
 from advjury.evaluation.metrics import detection, threshold_at
 from advjury.evaluation.operating import natural_scores
 from advjury.evaluation.protocols import Arm, examples, family
-from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.folder import Stage
 from advjury.experiment.hardening import balanced
 from advjury.experiment.roster import Roster
@@ -29,6 +28,7 @@ from advjury.experiment.side_by_side import Task, fit_heads, on_the_fitting_suit
 from advjury.experiment.stages.features import STATE, FeatureJob, Features
 from advjury.guard.harmless import Harmless
 from advjury.support.storage import fingerprint
+from advjury.tables import FeatureTable
 
 MOST_NATURALS = 5000  # beyond this, more images hardly move a quantile
 

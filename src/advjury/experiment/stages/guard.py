@@ -12,7 +12,6 @@ from advjury.errors import require
 from advjury.evaluation.metrics import Classes, detection
 from advjury.evaluation.protocols import family
 from advjury.evaluation.results import mean_known
-from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.folder import Stage
 from advjury.experiment.stages.fit import Fitting
 from advjury.guard import Guard, files
@@ -20,6 +19,7 @@ from advjury.guard.harmless import USUAL
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks.loading.models import ModelSpec
 from advjury.support.storage import fingerprint, read_json
+from advjury.tables import FeatureTable
 
 _CLOSE = 0.005  # about the sampling error of an AUROC on some hundred images
 
@@ -76,9 +76,7 @@ def make_guard(
         name = settings.detector or chosen(figures, candidates)
         scores = fitting.natural_scores(candidates.behind(name))[name]
         with runner.console.status("guard"), candidates.behind(name).on(device) as jury:
-            guard = Guard(features.classifier, jury, name, data.preprocessing, data.shape).to(
-                device
-            )
+            guard = Guard(features.classifier, jury, name, data.preprocessing).to(device)
             guard.class_names = names
             guard.natural_scores = scores.to(device)
             guard.false_alarm_rate = settings.false_alarm_rate

@@ -18,21 +18,15 @@ from advjury.evaluation.results import (
     result_rows,
     summarise,
 )
-from advjury.evaluation.tables import ScoreTable
 from advjury.experiment.folder import RunFolder
 from advjury.reports.charts import pen
 from advjury.reports.outline import outline
 from advjury.reports.page import render_page
 from advjury.reports.run import Run
 from advjury.reports.sections import groups
-from advjury.reports.terminal import (
-    print_accuracy,
-    print_adaptive,
-    print_guard,
-    print_operation,
-    print_results,
-)
-from advjury.support.sheets import csv_text
+from advjury.reports.terminal import print_run
+from advjury.support.storage import csv_text
+from advjury.tables import ScoreTable
 
 _FEW_POSITIVES = 10
 _METRICS = ("auroc", "fpr95", "caught")
@@ -121,13 +115,9 @@ class Publisher:
             files["adaptive.csv"] = lambda: csv_text(run.adaptive_rows)
         self.folder.publish(self.paths, about, files)
         console, path = self.folder.console, self.folder.path
-        print_accuracy(console, run)
+        print_run(console, run)
         if not self.rows:
             console.print(f"\nResults: {path / 'accuracy.csv'}\nReport:  {path / 'report.html'}")
             return
-        print_guard(console, about["guard"])
-        print_operation(console, run)
-        print_results(console, self.tables, self.rows, about["costs"])
-        print_adaptive(console, run)
         console.print(f"\nResults: {path / 'results.csv'}\nReport:  {path / 'report.html'}")
         console.print(f"Guard:   {path / 'guard'}")

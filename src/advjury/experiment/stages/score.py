@@ -13,13 +13,13 @@ from advjury.callbacks.writers import describe_arms
 from advjury.detectors.jury import Jury
 from advjury.evaluation import protocols
 from advjury.evaluation.protocols import Arm, family
-from advjury.evaluation.tables import FeatureTable, ScoreTable
 from advjury.experiment.config import Evaluation
 from advjury.experiment.folder import Stage
 from advjury.experiment.stages.features import FeatureJob
 from advjury.experiment.stages.fit import Fitting
 from advjury.experiment.stages.train import Training
 from advjury.support.storage import fingerprint
+from advjury.tables import FeatureTable, ScoreTable
 
 _SCORES = "scores.safetensors"
 _UNKNOWN: Arm = {}  # a checkpoint does not say which attacks it learnt from
@@ -170,7 +170,7 @@ class Scoring:
             before = [arm for part in (name, *members) for arm in trained_on(part)]
             return own + before + jury.detectors[name].reference_attacks()
 
-        about: dict[str, Any] = {"fitted_on": _relation(table.arms, learnt(name))}
+        about = _relation(table.arms, learnt(name))
         scorers = jury.names if source else jury.scorers
         if members := [member for member in jury.members_of(name) if member in scorers]:
             about["members"] = members
@@ -182,12 +182,10 @@ class Scoring:
         return about
 
 
-def _relation(tested: Sequence[Arm], fitted: Sequence[Arm]) -> str:
-    """The `fitted_on` column: how the attacks that a detector learnt from relate to a group's."""
-    if _UNKNOWN in fitted:
-        return "unknown attacks"
-    if not fitted:
-        return "no attack"
+def _relation(tested: Sequence[Arm], fitted: Sequence[Arm]) -> dict[str, Any]:
+    """Return how the attacks that a detector learnt from relate to a group's, as tables store it."""
+    if _UNKNOWN in fitted or not fitted:
+        return {"fitted_on": "unknown attacks" if fitted else "no attack", "fitted_here": False}
     group, known = (
         {(arm["attack"], arm["norm"], arm["eps"]) for arm in arms} for arms in (tested, fitted)
     )
@@ -196,8 +194,7 @@ def _relation(tested: Sequence[Arm], fitted: Sequence[Arm]) -> str:
     else:
         related = set(map(family, tested)) & set(map(family, fitted))
         relation = "related attacks" if related else "other attacks"
-    if len(known) > 1:
-        return f"{relation} (a mixture of {len(known)})"
-    attack, norm, eps = known.pop()
+    attack, norm, eps = next(iter(known))
     parts = (attack, norm and f"L{norm}", eps and f"{eps:.4g}")
-    return f"{relation} ({' '.join(filter(None, parts))})"
+    attacks = f"a mixture of {len(known)}" if len(known) > 1 else " ".join(filter(None, parts))
+    return {"fitted_on": f"{relation} ({attacks})", "fitted_here": bool(group & known)}

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from advjury.evaluation.results import is_adaptive
-from advjury.evaluation.tables import FeatureTable
 from advjury.experiment.stages.features import FeatureJob
 from advjury.experiment.stages.score import Scoring
 from advjury.networks import Classifier
 from advjury.reports.pictures import to_bytes
 from advjury.reports.trajectories import Drift, Trace, Trajectories
+from advjury.tables import FeatureTable
 
 _TRACES = 3
 

@@ -25,6 +25,7 @@ from advjury.lightning_modules import Module
 from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import Classifier
 from advjury.support.identity import identify
+from advjury.support.imports import is_bundled
 from advjury.support.randomness import seeded
 from advjury.support.records import ImageBatch
 from advjury.support.settings import arguments, build, plain
@@ -110,7 +111,7 @@ class Training:
             return {"checkpoint": self.length.checkpoint}
         sizes = {name: getattr(self.length, name) for name in ("epochs", "batch_size", "images")}
         # An option that is off is no part of the key.
-        optional = ("attack", *UNSAVED) if self.kind.__module__.startswith("advjury.") else ()
+        optional = ("attack", *UNSAVED) if is_bundled(self.kind) else ()
         settings = {k: v for k, v in self.arguments.items() if v is not None or k not in optional}
         settings = plain(settings) | sizes
         return settings | (self.attacks.first.describe() if self.attacks else {})
@@ -214,5 +215,5 @@ class Training:
 def module_inputs(module: Any) -> dict[str, Any]:
     """What a stage's key takes from a module: its own `inputs` and, if it is a user's, its code."""
     inputs = module.inputs() if hasattr(module, "inputs") else {}
-    bundled = type(module).__module__.startswith("advjury.")
+    bundled = is_bundled(type(module))
     return inputs if bundled else inputs | {"module's code": identify(type(module))}

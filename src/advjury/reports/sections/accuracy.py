@@ -1,7 +1,6 @@
 """The classifier by itself: its clean and robust accuracy."""
 
-from advjury.evaluation.results import percent
-from advjury.reports.blocks import Cell, Line, Section, Table
+from advjury.reports.blocks import Line, Section, Table, count_cell, percent_cell
 from advjury.reports.run import Run
 
 
@@ -11,8 +10,8 @@ def accuracy_table(run: Run) -> Table:
         [
             row["suite"],
             row["cell"],
-            Cell(f"{row['images']:,}"),
-            *(Cell(percent(row[key])) for key in ("clean", "robust", "success")),
+            count_cell(row["images"]),
+            *(percent_cell(row[key]) for key in ("clean", "robust", "success")),
             row["budget"],
         ]
         for row in run.accuracy_rows

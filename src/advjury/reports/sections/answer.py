@@ -134,8 +134,7 @@ def _cost(run: Run) -> tuple[Cell, str]:
     seconds = run.about["costs"].get(run.chosen)
     if seconds is None:
         return _UNKNOWN, "No suite lists it."
-    device = run.about["environment"]["devices"].partition("× ")[2]
-    text = f"In batches, on {device}."
+    text = f"In batches, on one device. The run had {run.about['environment']['devices']}."
     if alone := run.about.get("classifier_cost"):
         text += f" The classifier alone takes {1000 * alone:.2f} ms."
     return Cell(f"{1000 * seconds:.2f} ms", "per image"), text

@@ -7,10 +7,10 @@ from torch import Tensor
 from advjury.evaluation.adaptive import targets
 from advjury.evaluation.metrics import roc
 from advjury.evaluation.results import attack_rows, classes, is_adaptive, percent
-from advjury.evaluation.tables import ScoreTable
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Strip, Table, auroc_cell
 from advjury.reports.charts import Axis, Chart, Figure, Pen, Series, pen, rate_axis, value_axis
 from advjury.reports.run import Run
+from advjury.tables import ScoreTable
 
 _BINS = 24
 _ROC_STEP = 0.005  # of an axis: finer detail is invisible

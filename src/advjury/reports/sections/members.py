@@ -9,9 +9,9 @@ from torch import Tensor
 from advjury.detectors.aggregation import agree_weights
 from advjury.evaluation.metrics import Classes
 from advjury.evaluation.results import percent
-from advjury.evaluation.tables import ScoreTable
 from advjury.reports.blocks import Cell, Line, Section, Table
 from advjury.reports.run import Run
+from advjury.tables import ScoreTable
 
 _WEIGHTS = (
     "The mean weight in percent on successful attacks and, under it, on natural images. Only an "

@@ -1,12 +1,15 @@
 """The guard at its threshold: what it rejects, what it catches, and what gets through."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from advjury.evaluation.adaptive import VERY_LARGE, ball, targets
 from advjury.evaluation.operating import Operation, operation, trade_off
 from advjury.evaluation.results import is_adaptive, percent
-from advjury.evaluation.tables import ScoreTable
 from advjury.reports.blocks import Block, Cell, Line, Section, Table
 from advjury.reports.charts import BOLD, Axis, Chart, Figure, Series, pen, rate_axis
 from advjury.reports.run import Run
+from advjury.tables import ScoreTable
 
 EVADED = "misclassified and accepted"
 _SHORT = 100  # steps
@@ -41,7 +44,13 @@ def shortness(run: Run) -> str:
 
 def operation_section(run: Run) -> Section:
     """False alarms, each group's counts, and the choice between the guard and its witness."""
-    blocks: list[Block] = [_false_alarms(run)]
+    tables = (false_alarms_table(run.about["guard"]), attacks_table(run))
+    blocks: list[Block] = [table for table in tables if table.rows]
+    return Section("guard", "The guard at its threshold", [*blocks, *_trade_offs(run)])
+
+
+def attacks_table(run: Run) -> Table:
+    """Return what the guard catches at its threshold, and what gets through, in each group."""
     rows: list[Line] = [
         [
             table.suite,
@@ -58,20 +67,19 @@ def operation_section(run: Run) -> Section:
     ]
     header = ("Suite", "Group", "Attacker", "Caught, %", f"{EVADED.capitalize()}, %")
     caption = "An image is caught if every attack on it that fools the classifier is rejected."
-    blocks += [Table("operation", "Attacks", caption, header, rows)] if rows else []
-    return Section("guard", "The guard at its threshold", [*blocks, *_trade_offs(run)])
+    return Table("operation", "Attacks", caption, header, rows)
 
 
-def _false_alarms(run: Run) -> Table:
-    guard = run.about["guard"]
+def false_alarms_table(guard: Mapping[str, Any]) -> Table:
+    """Return how many harmless test images the guard rejects, from the guard's record in the run."""
     rows: list[Line] = []
     for row in guard["measured"]:
         share = row["rejected"] / row["of"]
         excess = Cell(percent(share), "", min(0, 2 * (guard["false_alarm_rate"] - share)))
         rows.append([row["images"], excess, Cell(f"{row['rejected']:,} of {row['of']:,}")])
     caption = (
-        f"The threshold of {run.chosen} was set for {100 * guard['false_alarm_rate']:g}% false "
-        "alarms on the calibration split. These test images are all harmless."
+        f"The threshold of {guard['detector']} was set for {100 * guard['false_alarm_rate']:g}% "
+        "false alarms on the calibration split. These test images are all harmless."
     )
     return Table("false-alarms", "False alarms", caption, ("Images", "Rejected, %", "Count"), rows)
 

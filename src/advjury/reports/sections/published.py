@@ -67,7 +67,7 @@ def _ours(run: Run, suite: str, detector: str, group: str) -> Cell:
     found = (*outcomes(run, detector, "all"), *outcomes(run, detector, "paper"))
     adaptive = {row["cell"]: row for row in found if row["suite"] == suite}
     if group in ordinary:
-        return result_cell(ordinary[group])
+        return result_cell(ordinary[group], run.fitted_here(ordinary[group]))
     if group in adaptive:
         return auroc_cell(adaptive[group]["auroc"], ATTACKS[adaptive[group]["attacks"]])
     if group != "mean" or not (rows := ordinary or adaptive):

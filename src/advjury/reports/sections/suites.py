@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from advjury.evaluation.results import Summary, attack_rows, counted, percent, summarise, worst_row
-from advjury.evaluation.tables import ScoreTable
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.charts import Chart, Figure, Series, auroc_axis, point_axis
 from advjury.reports.run import Run
 from advjury.reports.sections.groups import group_section, norm_name
 from advjury.reports.sections.members import member_sections
+from advjury.tables import ScoreTable
 
 STARRED = "The ranges are 95% intervals. * Fitted on this group's attacks, or some of them."
 
@@ -49,7 +49,7 @@ def _heat_map(run: Run, tables: Sequence[ScoreTable], lines: Sequence[Summary]) 
     rows: list[Line] = []
     for table, *own in zip(tables, *(line.cells for line in lines), strict=True):
         counts = Cell(f"{own[0]['positives']:,}", f"{own[0]['negatives']:,}")
-        rows.append([table.group, counts, *map(result_cell, own)])
+        rows.append([table.group, counts, *(result_cell(row, run.fitted_here(row)) for row in own)])
     if len(tables) > 1:
         rows.append(["mean", Cell(""), *(auroc_cell(line.auroc) for line in lines)])
     header: Line = ["Group", Cell("positives", "negatives")]
