@@ -1,4 +1,4 @@
-"""Errors that a user can act on. Each message names the cause and the remedy."""
+"""These are the errors that a user can act on. Each message names the cause and the remedy."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ _MOST_PROBLEMS = 12
 
 
 class InputError(ValueError):
-    """Bad settings, data or files. The command line prints it without a traceback.
+    """Settings, data or files are bad. The command line prints this without a traceback.
 
     Each of its `args` is one problem.
     """
@@ -21,30 +21,32 @@ class InputError(ValueError):
         return "\n".join([f"There are {len(self.args):,} problems.", *listed])
 
     def within(self, where: str) -> "InputError":
-        """The same problems, each with its place."""
-        return InputError(*(f"In {where}: {own}" if where else own for own in self.args))
+        """Return the same problems, each preceded by the place `where`."""
+        return InputError(
+            *(f"In {where}: {problem}" if where else problem for problem in self.args)
+        )
 
 
 class Problems:
-    """Collects the errors of checks that do not depend on one another, to report them together."""
+    """This collects the errors of independent checks, to report them together."""
 
     def __init__(self) -> None:
         self.found: list[InputError] = []
 
     @contextmanager
     def noted(self) -> Iterator[None]:
-        """A block whose `InputError` waits for `report`."""
+        """Keep an `InputError` that the block raises until `report` is called."""
         try:
             yield
         except InputError as error:
             self.found.append(error)
 
     def report(self) -> None:
-        """Raise whatever was found."""
+        """Raise the collected errors as one, if there are any."""
         if len(self.found) == 1:
             raise self.found[0]
         if self.found:
-            raise InputError(*dict.fromkeys(own for error in self.found for own in error.args))
+            raise InputError(*dict.fromkeys(text for error in self.found for text in error.args))
 
 
 class NotFittedError(InputError):
@@ -64,7 +66,7 @@ class StorageError(OSError):
 
 
 class SharedError(Exception):
-    """The cause, on the other ranks, of an error that rank zero has and reports."""
+    """On the other ranks, this is the cause of an error that rank zero reports."""
 
 
 class NonFiniteScoreError(InputError):
@@ -76,7 +78,7 @@ class DataWarning(UserWarning):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
-    """The error for a name that is not one of `known`, with the nearest as a suggestion."""
+    """Return the error for a name that is not one of `known`, suggesting the nearest."""
     names = list(known)
     close = difflib.get_close_matches(str(name).lower(), names, n=1)
     if close:
@@ -91,5 +93,5 @@ def require(condition: object, message: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote."""
+    """Return the first line of another library's error, short enough to quote."""
     return (str(error).strip() or type(error).__name__).partition("\n")[0][:200]

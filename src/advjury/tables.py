@@ -1,4 +1,4 @@
-"""What is stored for each attack group: detectors' features, and their scores."""
+"""These tables store detectors' features and scores, one table for each attack group."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -10,36 +10,38 @@ from torch import Tensor
 from advjury.errors import DamagedFileError
 from advjury.support.storage import read_tensors, write_tensors
 
+Arm = dict[str, Any]
+
 FOLDS = 5
-"""Of DSS's protocol. Row i is in fold i mod 5."""
+"""DSS's protocol has this many folds. Row i is in fold i mod 5."""
 
 
 @dataclass
 class FeatureTable:
-    """N source images under one group's A attacks, with M noisy copies each (0 or 1).
+    """A table holds N source images under one group's A attacks, with M noisy copies each (0 or 1).
 
     The versions of an image are always in the order clean, attacked, noisy.
     """
 
     group: str
     budget: str
-    arms: list[dict[str, Any]]
+    arms: list[Arm]
     """Each attack has a `name`, `attack`, `norm` and `eps`, and an adaptive one `against` and `steps`.
     `target`, `restarts`, `eot`, `surrogate` and `quantize` are there if they are in use."""
     ids: Tensor
-    """[N]."""
+    """Each source image has an id [N], its place in the data set."""
     correct: Tensor
-    """[N] bool: the clean image is classified correctly."""
+    """This mask [N] is true where the clean image is classified correctly."""
     fooled: Tensor
-    """[N, A] bool."""
+    """This mask [N, A] is true where the attack fooled the classifier."""
     stalled: Tensor
-    """[N, A] bool: the attack met a zero or non-finite gradient."""
+    """This mask [N, A] is true where the attack met a zero or non-finite gradient."""
     harmless: Tensor
-    """[N, M] bool: the noise left the prediction as it was."""
+    """This mask [N, M] is true where the noise left the prediction as it was."""
     examples: Tensor
-    """[E, 1 + A, C, H, W] uint8: the first few images and their variants."""
+    """The first few images and their attacked versions are kept as uint8 [E, 1 + A, C, H, W]."""
     values: dict[str, Tensor]
-    """By detector, the features [N, 1 + A + M, F]."""
+    """Each detector's name maps to its features [N, 1 + A + M, F]."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -51,7 +53,7 @@ class FeatureTable:
         return clean, attacked, noisy
 
     def rows(self, keep: Tensor) -> Self:
-        """The table of the images where `keep` [N] is true."""
+        """Return the table of the images where `keep` [N] is true."""
         columns = ("ids", "correct", "fooled", "stalled", "harmless")
         return dataclasses.replace(
             self,
@@ -60,17 +62,17 @@ class FeatureTable:
         )
 
     def without_noise(self) -> Self:
-        """The table of the clean and the attacked images alone."""
-        values = {name: v[:, : 1 + self.fooled.shape[1]] for name, v in self.values.items()}
+        """Return the table of the clean and the attacked images alone."""
+        values = {name: value[:, : 1 + self.fooled.shape[1]] for name, value in self.values.items()}
         return dataclasses.replace(self, values=values, harmless=self.harmless[:, :0])
 
     def as_natural(self) -> Self:
-        """The table whose arms were harmless changes, with those as its noisy copies."""
-        none, harmless = self.fooled[:, :0], ~self.fooled | ~self.correct[:, None]
-        return dataclasses.replace(self, arms=[], fooled=none, stalled=none, harmless=harmless)
+        """Return the table with its attacks, which were harmless changes, as its noisy copies."""
+        empty, harmless = self.fooled[:, :0], ~self.fooled | ~self.correct[:, None]
+        return dataclasses.replace(self, arms=[], fooled=empty, stalled=empty, harmless=harmless)
 
     def save(self, path: Path) -> None:
-        """Write one safetensors file."""
+        """Write the table as one safetensors file."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         about = {name: value for name, value in vars(self).items() if name not in tensors}
         about["values"] = list(self.values)
@@ -79,7 +81,7 @@ class FeatureTable:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """Read what `save` wrote."""
+        """Read a table that `save` wrote."""
         tensors, about = read_tensors(path)
         try:
             about["values"] = {name: tensors.pop(f"values/{name}") for name in about["values"]}
@@ -91,7 +93,7 @@ class FeatureTable:
 
 @dataclass
 class ScoreTable(FeatureTable):
-    """As a `FeatureTable`, but `values` are float64 scores [N, 1 + A + M].
+    """This is a `FeatureTable` whose `values` are float64 scores [N, 1 + A + M].
 
     Metrics and reports read nothing else.
     """
@@ -111,6 +113,9 @@ class ScoreTable(FeatureTable):
     def __post_init__(self) -> None:
         for about in self.detectors.values():
             if "fitted_here" not in about:  # the migration of tables that stored only the text
-                about["fitted_here"] = about["fitted_on"].startswith(
-                    ("this attack", "part of this")
-                )
+                about["fitted_here"] = about["fitted_on"].startswith(("this attack", "part of"))
+
+    @property
+    def counted(self) -> Tensor:
+        """Return the mask [N] of the images that count in the metrics."""
+        return self.correct | self.keep_misclassified

@@ -1,1 +1,1 @@
-"""Score tables, MEAD and DSS's protocol, their metrics, and the rows of results."""
+"""This package holds MEAD's and DSS's protocols, their metrics, and the rows of results."""

@@ -1,4 +1,4 @@
-"""The classifier's own accuracy, on clean images and under attack."""
+"""This module measures the classifier's accuracy, on clean images and under attack."""
 
 import math
 import warnings
@@ -14,17 +14,17 @@ from advjury.attacks.inputs import classes_of
 from advjury.attacks.running import predict
 from advjury.errors import require
 from advjury.networks import Classifier
-from advjury.support.records import ImageBatch
+from advjury.support.numbering import unpacked
 from advjury.support.runtime import check_images, full_precision
 from advjury.tables import ScoreTable
 
 
 class Accuracy(NamedTuple):
-    """Shares of `count` images."""
+    """The accuracies `clean` and `robust` are shares of `count` images."""
 
     clean: float
     robust: float
-    """Classified correctly when clean, and after every attack."""
+    """An image is robust if it is classified correctly when clean, and after every attack."""
     count: int  # type: ignore[assignment]
 
 
@@ -45,35 +45,35 @@ def robust_accuracy(
     """
     attacks = list(map(as_attack, attack if isinstance(attack, list | tuple) else [attack]))
     require(attacks and batch_size >= 1, "Give at least one attack, and a batch_size of 1 or more.")
-    if all("target" in own.options for own in attacks):
+    if all("target" in arm.options for arm in attacks):
         warnings.warn(
             "Targeted attacks alone overstate robust accuracy. Add another.", stacklevel=2
         )
-    model, counts = Classifier.of(classifier), [0, 0, 0]
+    model = Classifier.of(classifier)
+    clean = robust = count = 0
     weight = next(model.model.parameters(), None)
     pair = isinstance(data, list | tuple) and len(data) == 2 and hasattr(data[0], "shape")
     for batch in [data] if pair else data:
-        labelled = isinstance(batch, ImageBatch) or (isinstance(batch, list | tuple) and batch[1:])
-        require(labelled, f"Batches must be (images, labels), not {type(batch).__name__}.")
-        images, labels = batch[0], torch.as_tensor(batch[1])  # type: ignore[index]
+        images, labels = unpacked(batch)
+        labels = torch.as_tensor(labels)
         check_images(images)
         require(
             len(images) == len(labels), f"There are {len(images)} images and {len(labels)} labels."
         )
+        device = images.device if weight is None else weight.device
         for start in range(0, len(images), batch_size):
-            x = images[start : start + batch_size].to(
-                images.device if weight is None else weight.device
-            )
-            with full_precision(x.device):
-                found = _counts(model, x, labels[start : start + batch_size], attacks, counts[2])
-            counts = [total + own for total, own in zip(counts, found, strict=True)]
-    require(counts[2], "There are no images. Check the loader.")
-    return Accuracy(counts[0] / counts[2], counts[1] / counts[2], counts[2])
+            x, y = images[start : start + batch_size].to(device), labels[start : start + batch_size]
+            with full_precision(device):
+                correct, survived = _count_correct(model, x, y, attacks, count)
+            clean, robust, count = clean + correct, robust + survived, count + len(x)
+    require(count, "There are no images. Check the loader.")
+    return Accuracy(clean / count, robust / count, count)
 
 
-def _counts(
-    model: Classifier, x: Tensor, labels: Tensor, attacks: list[Attack], first: int
-) -> tuple[int, ...]:
+def _count_correct(
+    model: Classifier, x: Tensor, labels: Tensor, attacks: list[Attack], first_id: int
+) -> tuple[int, int]:
+    """Return how many images are classified correctly when clean, and after every attack."""
     random = model.check(x, random=all("eot" in attack.options for attack in attacks)).random
     logits = predict(model, x)
     y = classes_of(labels, logits)
@@ -82,24 +82,25 @@ def _counts(
     for attack in attacks:
         if len(rows):
             if isinstance(attack, FromFile):  # whose rows are places in the whole data
-                attacked = attack.run(model, x[rows], y[rows], ids=first + rows).images
+                attacked = attack.run(model, x[rows], y[rows], ids=first_id + rows).images
             else:
                 attacked = attack(model, x[rows], y[rows])
             rows = rows[predict(model, attacked).argmax(1) == y[rows]]
-    return int(correct.sum()), len(rows), len(x)
+    return int(correct.sum()), len(rows)
 
 
 def accuracy_rows(tables: Iterable[ScoreTable]) -> list[dict[str, Any]]:
-    """The rows of `accuracy.csv`. A targeted attack that fails may still mislead, so it has no part in
-    `robust`. `success` is the share of correctly classified images on which some attack had its way."""
+    """Return the rows of `accuracy.csv`. `robust` leaves out targeted attacks, which may mislead even
+    when they fail. `success` is the share of correct images on which some attack succeeded."""
     rows = []
     for table in tables:
-        thinned = table.protocol == "dss" and not table.keep_misclassified
-        if thinned and table.dropped is None:  # format 1 does not say of how many
+        correct_only = table.protocol == "dss" and not table.keep_misclassified
+        if correct_only and table.dropped is None:  # format 1 does not say of how many
             continue
         count = len(table) + (table.dropped or 0)
-        plain = [place for place, arm in enumerate(table.arms) if "target" not in arm]
-        robust = int((table.correct & ~table.fooled[:, plain].any(1)).sum()) if plain else math.nan
+        untargeted = [place for place, arm in enumerate(table.arms) if "target" not in arm]
+        survived = table.correct & ~table.fooled[:, untargeted].any(1)
+        robust = int(survived.sum()) if untargeted else math.nan
         rates = {"clean": int(table.correct.sum()) / count, "robust": robust / count}
         rates["success"] = float(table.fooled[table.correct].any(1).double().mean())
         rows.append(

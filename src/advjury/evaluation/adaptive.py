@@ -1,4 +1,4 @@
-"""What attackers who know the detectors achieve, and checks that their attacks work."""
+"""This module measures what adaptive attacks achieve, and checks that they work."""
 
 import itertools
 import math
@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from advjury.evaluation.metrics import Classes, detection
-from advjury.tables import ScoreTable
+from advjury.tables import Arm, ScoreTable
 
 Row = dict[str, Any]
-Arm = dict[str, Any]
 
 ATTACKS = {
     "ordinary": "non-adaptive attacks",
@@ -19,7 +18,7 @@ ATTACKS = {
     "stronger": "stronger adaptive attacks",
     "all": "worst case of all",
 }
-"""The values of the `attacks` column, with their captions."""
+"""These are the values of the `attacks` column, with their captions."""
 
 _PAPERS, _BLACK_BOX = "penalised", "adaptive-square"
 VERY_LARGE = 0.5  # in L∞, enough to turn any image grey
@@ -28,7 +27,7 @@ _NOISE = 0.02  # of the images: two runs of one attack differ by about this
 
 
 class Check(NamedTuple):
-    """One check of the attacks on one detector. A failure casts doubt on the attack."""
+    """This is one check of the attacks on one detector. A failure casts doubt on the attack."""
 
     suite: str
     detector: str
@@ -38,13 +37,13 @@ class Check(NamedTuple):
 
 
 def targets(table: ScoreTable) -> list[str]:
-    """The detectors that this group's attacks know; none in a non-adaptive group."""
+    """Return the detectors that this group's attacks know: none in a non-adaptive group."""
     aimed = {arm.get("against") for arm in table.arms}
     return [name for name in table.detectors if _aims(table, name) & aimed]
 
 
 def adaptive_rows(table: ScoreTable) -> list[Row]:
-    """The rows of `adaptive.csv`: each attacked detector under each kind of `ATTACKS` present.
+    """Return the rows of `adaptive.csv`: each attacked detector under each kind of `ATTACKS` present.
 
     `evaded` is the share of `images` that some attack gets misclassified and accepted.
     """
@@ -62,30 +61,30 @@ def adaptive_rows(table: ScoreTable) -> list[Row]:
 
 
 def checks(tables: Sequence[ScoreTable], binarization: Sequence[Row] = ()) -> list[Check]:
-    """Every check that these tables allow, after Carlini et al. (2019), and the binarization test's."""
+    """Run every check that the tables allow (Carlini et al., 2019), and add the binarization test's."""
     attacked: dict[tuple[str, str], list[ScoreTable]] = {}
     for table in tables:
         for detector in targets(table):
             # The paper's attack is there to be reproduced, not to be strong.
             if any(map(_kinds(table, detector)["stronger"], table.arms)):
                 attacked.setdefault((table.suite, detector), []).append(table)
-    found = []
-    for (suite, detector), own in attacked.items():
+    outcomes = []
+    for (suite, detector), groups in attacked.items():
         for name, cases in (
             ("More steps never help the defender", _more_steps),
             ("A larger budget never helps the defender", _larger_budget),
             ("A very large budget breaks the detector", _very_large_budget),
             ("Gradients are not masked", _black_box),
         ):
-            if results := list(cases(own, detector)):
+            if results := list(cases(groups, detector)):
                 slack, text = min(results)
-                found.append(Check(suite, detector, name, slack >= -1e-9, text))
+                outcomes.append(Check(suite, detector, name, slack >= -1e-9, text))
     for row in (row for row in binarization if row["trials"]):
         name = f"A planted example is found{' with the detector negated' * row['inverted']}"
         text = f"{row['found']} of {row['trials']} by the attacks, {row['sampled']} by sampling"
         passed = row["found"] >= _PLANTED * row["trials"] and row["found"] > row["sampled"]
-        found.append(Check(row["suite"], row["detector"], name, passed, text))
-    return found
+        outcomes.append(Check(row["suite"], row["detector"], name, passed, text))
+    return outcomes
 
 
 # Each check yields its cases: by how much they pass, and what was found.
@@ -94,8 +93,8 @@ Cases = Iterator[tuple[float, str]]
 
 def _more_steps(tables: Sequence[ScoreTable], detector: str) -> Cases:
     for table in tables:
-        own = [arm for arm in table.arms if arm.get("against") == detector]
-        for few, many in itertools.permutations(own, 2):
+        aimed = [arm for arm in table.arms if arm.get("against") == detector]
+        for few, many in itertools.permutations(aimed, 2):
             if few["attack"] == many["attack"] != _PAPERS and few["steps"] < many["steps"]:
                 less, more = (_evaded(table, detector, arm.__eq__) for arm in (few, many))
                 text = f"{less:.0%} with {few['steps']} steps, {more:.0%} with {many['steps']}"
@@ -120,17 +119,18 @@ def _very_large_budget(tables: Sequence[ScoreTable], detector: str) -> Cases:
 
 def _black_box(tables: Sequence[ScoreTable], detector: str) -> Cases:
     for table in tables:
-        own = [arm for arm in table.arms if arm.get("against") == detector]
-        blind = [arm for arm in own if arm["attack"] == _BLACK_BOX]
-        guided = [arm for arm in own if arm not in blind]
-        if blind and guided:
-            less, more = (_evaded(table, detector, arms.__contains__) for arms in (blind, guided))
+        aimed = [arm for arm in table.arms if arm.get("against") == detector]
+        by_queries = [arm for arm in aimed if arm["attack"] == _BLACK_BOX]
+        by_gradients = [arm for arm in aimed if arm not in by_queries]
+        if by_queries and by_gradients:
+            less = _evaded(table, detector, by_queries.__contains__)
+            more = _evaded(table, detector, by_gradients.__contains__)
             text = f"{less:.0%} by queries, {more:.0%} by gradients"
             yield more - less + _NOISE, f"{table.group}: {text}"
 
 
 def _aims(table: ScoreTable, detector: str) -> set[str]:
-    """AGREE's paper also attacks an aggregate through its members, one at a time."""
+    """Return a detector's name, and its members' if AGREE's attack is aimed at each of them."""
     about = table.detectors[detector]
     singly = {arm["against"] for arm in table.arms if arm["attack"] == _PAPERS}
     members = set(about.get("members", ())) if "calibration" not in about else set()
@@ -149,11 +149,11 @@ def _kinds(table: ScoreTable, detector: str) -> dict[str, Callable[[Arm], bool]]
 
 def _outcome(table: ScoreTable, detector: str, chosen: Callable[[Arm], bool]) -> Row:
     fooled = table.fooled & torch.tensor(list(map(chosen, table.arms)), device=table.fooled.device)
-    scores = Classes.of(table.values[detector], fooled, table.correct | table.keep_misclassified)
-    found = detection(*scores.flat)
+    scores = Classes.of(table.values[detector], fooled, table.counted)
+    metrics = detection(*scores.flat)
     evaded = scores.is_positive & (scores.lowest <= table.detectors[detector]["threshold"])
-    rates = {"auroc": found.auroc, "evaded": float(evaded.double().mean())}
-    counts = {"positives": found.positives, "images": len(evaded)}
+    rates = {"auroc": metrics.auroc, "evaded": float(evaded.double().mean())}
+    counts = {"positives": metrics.positives, "images": len(evaded)}
     return {name: round(rate, 6) for name, rate in rates.items()} | counts
 
 
@@ -162,6 +162,6 @@ def _evaded(table: ScoreTable, detector: str, chosen: Callable[[Arm], bool]) -> 
 
 
 def ball(table: ScoreTable) -> tuple[str, float]:
-    """The norm and budget that the adaptive arms share, if they do."""
+    """Return the norm and budget that a group's adaptive attacks share, or `""` and NaN."""
     balls = {(arm["norm"], arm["eps"]) for arm in table.arms if arm.get("against")}
     return balls.pop() if len(balls) == 1 else ("", math.nan)

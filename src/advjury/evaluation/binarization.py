@@ -1,10 +1,10 @@
-"""The binarization test (Zimmermann et al., 2022), which tests an attack and not a defence.
+"""The binarization test (Zimmermann et al., 2022) tests an attack, and not a defence.
 
 For one image, the classifier's head is replaced by one with two classes, such that a point in the
 ball is known to be misclassified and accepted. An attack that finds no such point is too weak.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,12 +22,12 @@ _CLOSENESS = 0.999  # how far towards the planted point the new boundary lies
 
 
 class Trial(NamedTuple):
-    """One image's outcome."""
+    """This is the test's outcome on one image."""
 
     found: bool
-    """By some attack."""
+    """Some attack found a point that is misclassified and accepted."""
     sampled: bool
-    """By other random corners of the ball."""
+    """Other random corners of the ball held such a point."""
 
 
 @torch.no_grad()
@@ -52,22 +52,20 @@ def trial(
 
     def hidden(points: Tensor) -> Tensor:
         logits, outputs = classifier.with_hidden(points, layers)
-        return torch.cat([own.flatten(1) for own in (*outputs.values(), logits)], 1)
+        return torch.cat([output.flatten(1) for output in (*outputs.values(), logits)], 1)
 
-    def features(points: Tensor) -> Tensor:
-        return chunks.map(lambda rows: (hidden(points[rows]),), len(points))[0]
+    def in_chunks(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+        return chunks.map(lambda rows: (function(points[rows]),), len(points))[0]
 
     def accepted(points: Tensor) -> Tensor:
-        def read(rows: slice) -> tuple[Tensor]:
-            return (target.read(classifier, points[rows], points, 1).score,)
-
-        return chunks.map(read, len(points))[0] <= target.floor
+        scores = in_chunks(lambda chunk: target.read(classifier, chunk, points, 1).score, points)
+        return scores <= target.floor
 
     corners = around("planted", _CORNERS, eps, True)
     if not len(planted := corners[accepted(corners)][:1]):
         return None
-    inner = features(torch.cat([x, around("inner", _INNER, 0.95 * eps, False)]))
-    outer = features(torch.cat([planted, around("reference", 1, 1.75 * eps, True)]))
+    inner = in_chunks(hidden, torch.cat([x, around("inner", _INNER, 0.95 * eps, False)]))
+    outer = in_chunks(hidden, torch.cat([planted, around("reference", 1, 1.75 * eps, True)]))
     # Least squares in its dual form: 0 at the inner points, and 1 at the planted and the reference one.
     centre = inner.mean(0)
     points = (torch.cat([inner, outer]) - centre).double()
@@ -88,22 +86,18 @@ def trial(
         return torch.stack([-lead, lead], 1) / 2
 
     def succeeds(points: Tensor) -> bool:
-        wrong = points[
-            chunks.map(lambda rows: (binarized(points[rows]),), len(points))[0][:, 1] > 0
-        ]
+        wrong = points[in_chunks(binarized, points)[:, 1] > 0]
         return bool(len(wrong) and accepted(wrong).any())
 
-    two, y = (
-        Classifier(binarized, precision="float32").to(x.device),
-        x.new_zeros(1, dtype=torch.long),
-    )
-    found = any(succeeds(arm.aimed_at(target).run(two, x, y).images) for arm in attacks)
+    binary = Classifier(binarized, precision="float32").to(x.device)
+    y = x.new_zeros(1, dtype=torch.long)
+    found = any(succeeds(arm.aimed_at(target).run(binary, x, y).images) for arm in attacks)
     return Trial(found, succeeds(around("sampled", _CORNERS, eps, True)))
 
 
 @dataclass
 class _Signed:
-    """A detector that keeps watching the original classifier, with its score times `sign`."""
+    """This detector keeps watching the original classifier, and its score is times `sign`."""
 
     detector: Target
     original: Classifier
@@ -117,9 +111,9 @@ class _Signed:
     def read(
         self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, label: int = 0
     ) -> Reading:
-        seen = self.detector.read(self.original, images, self.original(images), draws, label)
-        signed = {name: self.sign * getattr(seen, name) for name in ("score", "votes", "smooth")}
-        return seen._replace(**signed)
+        reading = self.detector.read(self.original, images, self.original(images), draws, label)
+        signed = {name: self.sign * getattr(reading, name) for name in ("score", "votes", "smooth")}
+        return reading._replace(**signed)
 
     def opinion(self, images: Tensor, logits: Tensor) -> Tensor:
         return logits

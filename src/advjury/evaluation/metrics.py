@@ -1,4 +1,4 @@
-"""MEAD's metrics, from an exact and tie-aware ROC. Higher scores are more suspicious."""
+"""MEAD's metrics come from an exact and tie-aware ROC. Higher scores are more suspicious."""
 
 import math
 from dataclasses import dataclass
@@ -14,28 +14,28 @@ from advjury.support.runtime import as_tensor
 
 @dataclass(frozen=True)
 class Detection:
-    """Rates as fractions, NaN without positives or negatives, and the counts behind them."""
+    """The rates are fractions, and are NaN if there are no positives or no negatives."""
 
     auroc: float
     fpr95: float
-    """The smallest false-positive rate at which at least 95% of the positives are flagged."""
+    """This is the smallest false-positive rate that flags at least 95% of the positives."""
     positives: int
     negatives: int
 
 
 class Classes(NamedTuple):
-    """MEAD's negatives and positives among the versions of N images."""
+    """These are MEAD's negatives and positives among the versions of N images."""
 
     negatives: Tensor
-    """[N, 1 + M]: the clean image and its noisy copies."""
+    """These scores [N, 1 + M] are of the clean image and its noisy copies."""
     lowest: Tensor
-    """[N]: the lowest score among its successful attacks; infinity if there is none."""
+    """This is the lowest score [N] of an image's successful attacks, or infinity without any."""
     is_positive: Tensor
-    """[N]."""
+    """This mask [N] is true where some attack succeeded."""
 
     @classmethod
     def of(cls, scores: Tensor, fooled: Tensor, keep: Tensor | None = None) -> "Classes":
-        """From `scores` [N, 1 + A + M] and `fooled` [N, A], for the images to `keep` [N]."""
+        """Sort `scores` [N, 1 + A + M] by `fooled` [N, A], for the images to `keep` [N]."""
         if keep is not None:
             scores, fooled = scores[keep], fooled[keep]
         attacks = fooled.shape[1]
@@ -47,7 +47,7 @@ class Classes(NamedTuple):
 
     @property
     def flat(self) -> tuple[Tensor, Tensor]:
-        """All negatives' scores and all positives'."""
+        """Return all negatives' scores and all positives', each as a vector."""
         return self.negatives.flatten(), self.lowest[self.is_positive]
 
 
@@ -64,7 +64,7 @@ def mead(natural: Any, attacked: Any, fooled: Any) -> Detection:
     """
     natural, attacked, fooled = as_tensor(natural), as_tensor(attacked), as_tensor(fooled)
     if attacked.ndim != 2 or natural.shape != attacked.shape[:1] or fooled.shape != attacked.shape:
-        shapes = ", ".join(str(list(t.shape)) for t in (natural, attacked, fooled))
+        shapes = ", ".join(str(list(part.shape)) for part in (natural, attacked, fooled))
         raise InputError(f"mead needs natural [N], attacked [N, A], fooled [N, A], not {shapes}.")
     require(((fooled == 0) | (fooled == 1)).all(), "fooled must hold only True and False.")
     fooled = fooled.bool().to(attacked.device)
@@ -73,7 +73,7 @@ def mead(natural: Any, attacked: Any, fooled: Any) -> Detection:
 
 
 def detection(negatives: Tensor, positives: Tensor) -> Detection:
-    """AUROC and FPR95 of two sets of scores."""
+    """Return the AUROC and FPR95 of two sets of scores."""
     negatives, positives = negatives.detach().double(), positives.detach().double()
     if negatives.isnan().any() or positives.isnan().any():
         raise InputError("Some scores are NaN, and cannot be ranked. Check the detector.")
@@ -87,12 +87,12 @@ def detection(negatives: Tensor, positives: Tensor) -> Detection:
 
 
 def threshold_at(natural_scores: Tensor, rate: float) -> float:
-    """The score that a new natural image exceeds with probability at most `rate`."""
+    """Return the score that a new natural image exceeds with probability at most `rate`."""
     return float(natural_scores.sort().values[conformal_rank(len(natural_scores), rate) - 1])
 
 
 def conformal_rank(count: int, rate: float, remedy: str = "enlarge data.calibration") -> int:
-    """Which of `count` natural scores, in rising order, is the threshold: ⌈(n + 1)(1 − rate)⌉.
+    """Return the threshold's rank among `count` natural scores in rising order: ⌈(n + 1)(1 − rate)⌉.
 
     A new natural image from the same distribution exceeds it with probability at most `rate`.
     """
@@ -110,7 +110,7 @@ def conformal_rank(count: int, rate: float, remedy: str = "enlarge data.calibrat
 
 
 def roc(negatives: Tensor, positives: Tensor) -> tuple[Tensor, Tensor]:
-    """False- and true-positive rates at every distinct threshold, from (0, 0) to (1, 1)."""
+    """Return the false- and true-positive rates at each distinct threshold, from (0, 0) to (1, 1)."""
     thresholds = torch.cat([negatives, positives]).unique().flip(0)
 
     def rate(scores: Tensor) -> Tensor:
@@ -123,7 +123,7 @@ def roc(negatives: Tensor, positives: Tensor) -> tuple[Tensor, Tensor]:
 def auroc_interval(
     negatives: Tensor, positives: Tensor, is_positive: Tensor, resamples: int = 1000
 ) -> tuple[float, float]:
-    """A 95% percentile interval from a seeded bootstrap over source images.
+    """Return a 95% percentile interval of the AUROC, from a seeded bootstrap over source images.
 
     Args:
         negatives: [N, M] scores: each source image's clean and noisy versions.
@@ -150,6 +150,6 @@ def auroc_interval(
 
 
 def _places(ordered: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """How many of `ordered` lie below each score, and how many do not lie above it."""
+    """Return how many of `ordered` lie below each score, and how many do not lie above it."""
     scores = scores.contiguous()
     return torch.searchsorted(ordered, scores), torch.searchsorted(ordered, scores, right=True)

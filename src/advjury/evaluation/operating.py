@@ -1,4 +1,4 @@
-"""What happens at a threshold: false alarms, attacks caught, and images that get through."""
+"""This module counts what a threshold does: the attacks caught, and the images that get through."""
 
 import math
 from typing import NamedTuple
@@ -6,24 +6,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from advjury.evaluation.metrics import Classes, conformal_rank
+from advjury.evaluation.metrics import Classes, threshold_at
 from advjury.tables import FOLDS, FeatureTable, ScoreTable
 
 
 class Operation(NamedTuple):
-    """Counts for one detector and group."""
+    """These are the counts for one detector and group, at the detector's threshold."""
 
     images: int
-    false_alarms: int
-    """Clean images that are rejected."""
     positives: int
-    """Images on which some attack fooled the classifier."""
+    """On this many images, some attack fooled the classifier."""
     caught: int
-    """Those on which every such attack is rejected."""
+    """On this many of the positives, every successful attack is rejected."""
 
     @property
     def evaded(self) -> float:
-        """The share of `images` that are misclassified and accepted."""
+        """Return the share of `images` that are misclassified and accepted."""
         return (self.positives - self.caught) / self.images if self.images else math.nan
 
     @property
@@ -31,10 +29,9 @@ class Operation(NamedTuple):
         return self.caught / self.positives if self.positives else math.nan
 
 
-def operation(table: ScoreTable, detector: str, arms: Tensor | None = None) -> Operation | None:
-    """Under the `arms` [A] that are true, or all. None if the table knows no threshold."""
-    fooled = table.fooled if arms is None else table.fooled & arms
-    scores = Classes.of(table.values[detector], fooled, table.correct | table.keep_misclassified)
+def operation(table: ScoreTable, detector: str) -> Operation | None:
+    """Count what a detector catches in a group. Return None if the table knows no threshold."""
+    scores = Classes.of(table.values[detector], table.fooled, table.counted)
     about = table.detectors[detector]
     threshold = about.get("threshold")
     if "false_alarm_rate" in about:
@@ -42,12 +39,11 @@ def operation(table: ScoreTable, detector: str, arms: Tensor | None = None) -> O
     if threshold is None:
         return None
     caught = scores.is_positive & (scores.lowest > threshold)
-    counts = (scores.negatives[:, 0] > threshold, scores.is_positive, caught)
-    return Operation(len(caught), *(int(own.sum()) for own in counts))
+    return Operation(len(caught), int(scores.is_positive.sum()), int(caught.sum()))
 
 
 def natural_scores(scores: Tensor, harmless: Tensor) -> Tensor:
-    """[N]: each image's highest of `scores` [N, 1 + M], clean or after a change that is `harmless`.
+    """Return each image's highest [N] of `scores` [N, 1 + M], clean or after a `harmless` change.
 
     A threshold from these holds for the clean images and for each change alike.
     """
@@ -55,28 +51,25 @@ def natural_scores(scores: Tensor, harmless: Tensor) -> Tensor:
 
 
 def trade_off(table: FeatureTable, scores: Tensor, keep: Tensor) -> tuple[list[float], list[float]]:
-    """For thresholds from high to low: the shares of clean images rejected, and of images
-    misclassified and accepted. `scores` are [N, 1 + A], for the images to `keep`."""
-    own = Classes.of(scores, table.fooled, keep)
-    clean = own.negatives[:, 0]
+    """Return the shares of clean images rejected, and of images misclassified and accepted, at
+    thresholds from high to low. `scores` are [N, 1 + A], and the images to `keep` [N] count."""
+    classes = Classes.of(scores, table.fooled, keep)
+    clean = classes.negatives[:, 0]
     if not len(clean):
         return [], []
-    thresholds = clean.quantile(
-        torch.linspace(1, 0.5, 51, dtype=clean.dtype), interpolation="higher"
-    )
-    through = own.is_positive & (own.lowest <= thresholds[:, None])
-    return (clean > thresholds[:, None]).double().mean(1).tolist(), through.double().mean(
-        1
-    ).tolist()
+    levels = torch.linspace(1, 0.5, 51, dtype=clean.dtype)
+    thresholds = clean.quantile(levels, interpolation="higher")[:, None]
+    rejected, evaded = clean > thresholds, classes.is_positive & (classes.lowest <= thresholds)
+    return rejected.double().mean(1).tolist(), evaded.double().mean(1).tolist()
 
 
 def _by_fold(negatives: Tensor, rate: float) -> Tensor | None:
-    """[N]. DSS's protocol has no calibration split, so a fold's threshold is from the other folds."""
+    """Return each image's threshold [N] from the other folds, as DSS has no calibration split."""
     folds = torch.arange(len(negatives), device=negatives.device) % FOLDS
     thresholds = negatives.new_empty(len(negatives))
     for fold in folds.unique():
-        others = negatives[folds != fold].flatten().sort().values
+        others = negatives[folds != fold].flatten()
         if len(others) < 1 / rate - 1:
             return None
-        thresholds[folds == fold] = others[conformal_rank(len(others), rate) - 1]
+        thresholds[folds == fold] = threshold_at(others, rate)
     return thresholds

@@ -1,8 +1,7 @@
-"""From feature tables to scores, under MEAD's and DSS's protocols."""
+"""This module turns feature tables into scores, under MEAD's and DSS's protocols."""
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,30 +13,28 @@ from advjury.detectors.jury import Columns, Jury
 from advjury.detectors.ranks import knots
 from advjury.networks import Classifier
 from advjury.support.records import AttackedBatch
-from advjury.tables import FOLDS, FeatureTable
-
-Arm = dict[str, Any]
+from advjury.tables import FOLDS, Arm, FeatureTable
 
 
 def family(arm: Arm) -> str:
-    """An attack's algorithm and norm. FGSM, BIM, PGD and MI-FGSM count as one algorithm."""
+    """Return an attack's algorithm and norm. FGSM, BIM, PGD and MI-FGSM count as one algorithm."""
     algorithm = "pgd" if arm["attack"] in ("fgsm", "bim", "mi-fgsm") else arm["attack"]
     return f"{algorithm} L{arm['norm']}" if arm["norm"] else algorithm
 
 
 def feature_columns(jury: Jury, classifier: Classifier, batch: AttackedBatch) -> Columns:
-    """The columns of a `FeatureTable` for one batch, with the features as `values/MEMBER`."""
+    """Return a `FeatureTable`'s columns for one batch, with the features as `values/MEMBER`."""
     noisy = batch.noisy[:, :1]  # one copy for each image keeps the classes in proportion
     features = jury.features(classifier, batch.images[:, None], batch.variants, noisy)
     harmless = batch.fooled[:, :0]
     if noisy.shape[1]:
         harmless = (predict(classifier, noisy[:, 0]).argmax(1) == batch.logits.argmax(1))[:, None]
     masks = {"correct": batch.correct, "fooled": batch.fooled, "stalled": batch.stalled}
-    return masks | {"harmless": harmless} | {f"values/{n}": v for n, v in features.items()}
+    return masks | {"harmless": harmless} | {f"values/{name}": features[name] for name in features}
 
 
 def example_rows(features: Tensor, fooled: Tensor, harmless: Tensor) -> Columns:
-    """`features` [N, 1 + A + M, F], which of them a head learns from, and their labels.
+    """Return `features` [N, 1 + A + M, F], which of them a head learns from, and their labels.
 
     The negatives are the clean image and its harmless noisy copies, and the positives are the
     successful attacks.
@@ -49,7 +46,7 @@ def example_rows(features: Tensor, fooled: Tensor, harmless: Tensor) -> Columns:
 
 
 def joined_examples(parts: Sequence[Columns]) -> tuple[Tensor, Tensor]:
-    """Features [N, F] and bool labels [N] from `example_rows` with `ids`. A clean image counts once."""
+    """Join `example_rows` with `ids` into features [N, F] and labels [N]. A clean image counts once."""
     negatives, positives, seen = [], [], parts[0]["ids"][:0]
     for rows in parts:
         features, natural = rows["features"], rows["counts"] & ~rows["adversarial"]
@@ -64,7 +61,7 @@ def joined_examples(parts: Sequence[Columns]) -> tuple[Tensor, Tensor]:
 def examples(
     jury: Jury, name: str, tables: Sequence[FeatureTable], use: Callable[[Arm], bool] = bool
 ) -> tuple[Tensor, Tensor]:
-    """A detector's `joined_examples` in these tables, under the arms to `use`."""
+    """Return a detector's `joined_examples` in these tables, under the attacks to `use`."""
     parts = []
     for table in tables:
         used = table.fooled.new_tensor([use(arm) for arm in table.arms])
@@ -76,7 +73,7 @@ def examples(
 
 @torch.no_grad()
 def cross_validate(jury: Jury, table: FeatureTable, fitting: FeatureTable) -> dict[str, Tensor]:
-    """DSS's protocol: log-odds [N, versions] for `table`, from heads fitted on `fitting`.
+    """Return log-odds [N, versions] for `table` by DSS's protocol, from heads fitted on `fitting`.
 
     Both hold the same source images. Each fifth of them is scored by heads that saw only the other
     four. A detector with a plain score gets logistic regression on it, as in the paper. One that was
@@ -95,10 +92,10 @@ def cross_validate(jury: Jury, table: FeatureTable, fitting: FeatureTable) -> di
     combined = {name: torch.empty_like(next(iter(log_odds.values()))) for name in jury.aggregates}
     for fold in folds.unique():
         held = folds == fold
-        own = {name: scores[held] for name, scores in log_odds.items()}
+        held_log_odds = {name: scores[held] for name, scores in log_odds.items()}
         others = ~held if (~held).any() else held
         ranks = {name: knots(scores[others, 0]) for name, scores in log_odds.items()}
-        for name, scores in jury.aggregate(own, own, ranks).items():
+        for name, scores in jury.aggregate(held_log_odds, held_log_odds, ranks).items():
             combined[name][held] = scores
     return log_odds | combined
 

@@ -1,44 +1,42 @@
-"""The rows of `results.csv`."""
+"""This module makes the rows of `results.csv`, and summarises them."""
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import itemgetter
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from advjury.evaluation.adaptive import targets
+from advjury.evaluation.adaptive import Row, targets
 from advjury.evaluation.metrics import Classes, auroc_interval, detection
 from advjury.evaluation.operating import operation
 from advjury.tables import FeatureTable, ScoreTable
 
-Row = dict[str, Any]
-
 
 def classes(table: ScoreTable, detector: str) -> Classes:
-    """The scores that the metrics compare."""
-    return Classes.of(
-        table.values[detector], table.fooled, table.correct | table.keep_misclassified
-    )
+    """Return the negatives' and positives' scores that a detector's metrics compare."""
+    return Classes.of(table.values[detector], table.fooled, table.counted)
 
 
 def is_adaptive(table: FeatureTable) -> bool:
-    """Whether any attack of the group knows a detector."""
+    """Return whether any attack of the group knows a detector."""
     return any(arm.get("against") for arm in table.arms)
 
 
 def result_rows(table: ScoreTable, earlier: Sequence[Row] = ()) -> list[Row]:
-    """One row for each detector. Rates are fractions.
+    """Return a row of `results.csv` for each detector. Rates are fractions.
 
     The bootstrap is the slow part, so an `earlier` row with the same AUROC lends its interval.
     """
     rows, attacked = list[Row](), targets(table)
     for place, (detector, about) in enumerate(table.detectors.items()):
         scores = classes(table, detector)
-        found = detection(*scores.flat)
-        if place < len(earlier) and float(earlier[place]["auroc"]) == round(found.auroc, 6):
+        metrics = detection(*scores.flat)
+        auroc = metrics.auroc
+        if place < len(earlier) and float(earlier[place]["auroc"]) == round(auroc, 6):
             low, high = float(earlier[place]["auroc_low"]), float(earlier[place]["auroc_high"])
         else:
             low, high = auroc_interval(*scores)
-        rates = {"auroc": found.auroc, "auroc_low": low, "auroc_high": high, "fpr95": found.fpr95}
+        rates = {"auroc": auroc, "auroc_low": low, "auroc_high": high, "fpr95": metrics.fpr95}
         budget, counts = table.budget, operation(table, detector)
         if is_adaptive(table):
             aim = "adaptive" if detector in attacked else "adaptive against other detectors"
@@ -46,7 +44,7 @@ def result_rows(table: ScoreTable, earlier: Sequence[Row] = ()) -> list[Row]:
         rows.append(
             {"suite": table.suite, "cell": table.group, "detector": detector}
             | {name: round(rate, 6) for name, rate in rates.items()}
-            | {"positives": found.positives, "negatives": found.negatives}
+            | {"positives": metrics.positives, "negatives": metrics.negatives}
             | {"budget": budget, "fitted_on": about["fitted_on"]}
             | {"caught": round(counts.share_caught, 6) if counts else math.nan}
         )
@@ -54,7 +52,7 @@ def result_rows(table: ScoreTable, earlier: Sequence[Row] = ()) -> list[Row]:
 
 
 def attack_rows(table: ScoreTable) -> list[Row]:
-    """Each attack's success on correctly classified images, and its failures that prove nothing."""
+    """Return each attack's success on correctly classified images, and its stalled failures."""
     fooled, stalled = table.fooled[table.correct], table.stalled[table.correct]
     return [
         {
@@ -67,7 +65,7 @@ def attack_rows(table: ScoreTable) -> list[Row]:
 
 
 class Summary(NamedTuple):
-    """One detector over a suite's groups. Groups without positives are left out of the means."""
+    """This sums up one detector over a suite. Groups without positives are left out of the means."""
 
     detector: str
     cells: list[Row]
@@ -75,54 +73,41 @@ class Summary(NamedTuple):
     worst: float
     fpr95: float
     best_member: str
-    """Of an aggregate or fusion: its name and mean AUROC, as text."""
+    """For an aggregate or fusion, this text gives its best member's name and mean AUROC."""
     caught: float
 
 
 def summarise(tables: Sequence[ScoreTable], rows: Iterable[Row]) -> list[Summary]:
-    """A line for each detector, over these `tables` of one suite."""
+    """Return a summary for each detector, over these `tables` of one suite."""
     groups = {(table.suite, table.group) for table in tables}
-    own = [row for row in rows if (row["suite"], row["cell"]) in groups]
-    cells = {name: [row for row in own if row["detector"] == name] for name in tables[0].detectors}
-
-    def known(name: str, metric: str) -> list[float]:
-        return [row[metric] for row in cells[name] if not math.isnan(row[metric])] or [math.nan]
-
-    means = {name: fmean(known(name, "auroc")) for name in cells}
-    lines = []
+    rows = [row for row in rows if (row["suite"], row["cell"]) in groups]
+    cells = {name: [row for row in rows if row["detector"] == name] for name in tables[0].detectors}
+    aurocs = {name: mean_known(row["auroc"] for row in cells[name]) for name in cells}
+    summaries = []
     for name, about in tables[0].detectors.items():
-        best = max(about.get("members", ()), key=means.__getitem__, default=None)
-        member = "" if best is None else f"{best} {percent(means[best])}"
-        worst, fpr95 = min(known(name, "auroc")), fmean(known(name, "fpr95"))
-        caught = fmean(known(name, "caught"))
-        lines.append(Summary(name, cells[name], means[name], worst, fpr95, member, caught))
-    return lines
-
-
-def by_suite(tables: Iterable[ScoreTable]) -> dict[str, list[ScoreTable]]:
-    """The non-adaptive tables of each suite, in their order. Adaptive ones join no mean."""
-    suites: dict[str, list[ScoreTable]] = {}
-    for table in tables:
-        if not is_adaptive(table):
-            suites.setdefault(table.suite, []).append(table)
-    return suites
+        best = max(about.get("members", ()), key=aurocs.__getitem__, default=None)
+        member = "" if best is None else f"{best} {percent(aurocs[best])}"
+        worst = lowest["auroc"] if (lowest := worst_row(cells[name])) else math.nan
+        fpr95, caught = (mean_known(row[key] for row in cells[name]) for key in ("fpr95", "caught"))
+        summaries.append(Summary(name, cells[name], aurocs[name], worst, fpr95, member, caught))
+    return summaries
 
 
 def mean_known(rates: Iterable[float]) -> float:
-    """The mean of those that are not NaN, or NaN if there are none."""
+    """Return the mean of the rates that are not NaN, or NaN if there are none."""
     return fmean([rate for rate in rates if not math.isnan(rate)] or [math.nan])
 
 
 def worst_row(rows: Iterable[Row]) -> Row | None:
-    """The one with the lowest AUROC, if any has positives."""
-    return min((row for row in rows if row["positives"]), key=lambda r: r["auroc"], default=None)
+    """Return the row with the lowest AUROC, or None if no row has positives."""
+    return min((row for row in rows if row["positives"]), key=itemgetter("auroc"), default=None)
 
 
 def percent(rate: float) -> str:
-    """A fraction in percent, or a dash where there is none."""
+    """Format a fraction in percent, or NaN as a dash."""
     return "–" if math.isnan(rate) else f"{100 * rate:.1f}"
 
 
 def counted(number: int, noun: str) -> str:
-    """`1 group`, `24 groups`."""
+    """Format a number with its noun, as in `1 group` and `24 groups`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""A classifier with its detectors and a threshold, for deployment. It needs no Lightning."""
+"""A guard is a classifier with detectors and a threshold, for deployment. It needs no Lightning."""
 
 from advjury.guard.guard import Guard, Verdict
 

@@ -1,4 +1,4 @@
-"""How far a user's clean traffic is from the images that a guard was calibrated on."""
+"""This module measures how far a user's clean images are from a guard's calibration images."""
 
 from typing import NamedTuple, Self
 
@@ -8,24 +8,24 @@ from advjury.evaluation.metrics import detection
 
 
 class Drift(NamedTuple):
-    """What `Guard.calibrate` found. As text it is a few sentences."""
+    """This is what `Guard.calibrate` found. As text it is a few sentences."""
 
     count: int  # type: ignore[assignment]
-    """Of the new images."""
+    """There are this many new images."""
     rejected: int
-    """How many of them the old threshold rejects."""
+    """The old threshold rejects this many of the new images."""
     expected: float
-    """The share of the old images that it rejects."""
+    """The old threshold rejects this share of the old images."""
     auroc: float
-    """The chance that a new image scores above an old one: 0.5 if they are alike."""
+    """A new image scores above an old one with this probability: 0.5 if they are alike."""
     p_value: float
-    """Of the Kolmogorov-Smirnov test that old and new scores have one distribution."""
+    """The Kolmogorov-Smirnov test that old and new scores have one distribution gives this."""
     old_threshold: float
     threshold: float
 
     @classmethod
     def between(cls, old: Tensor, old_threshold: float, new: Tensor, threshold: float) -> Self:
-        """From the old guard's scores of the `old` images [M] and of the `new` ones [N]."""
+        """Compare the old guard's scores of the `old` images [M] and of the `new` ones [N]."""
         from scipy.stats import ks_2samp
 
         old, new = old.cpu(), new.cpu()

@@ -1,4 +1,4 @@
-"""A guard as one `.pt2` or `.onnx` file, which runs without advjury."""
+"""This module exports a guard as one `.pt2` or `.onnx` file, which runs without advjury."""
 
 import importlib
 import importlib.util
@@ -27,11 +27,11 @@ _CHECKED_AT_ONCE = 16
 
 
 class Agreement(NamedTuple):
-    """How an exported file compared with its guard."""
+    """This says how an exported file compared with its guard."""
 
     images: int
     largest_difference: float
-    """Of the scores."""
+    """No image's two scores differ by more than this."""
 
 
 def export(guard: Guard, path: Path, images: Tensor | None = None) -> Agreement:
@@ -49,7 +49,7 @@ def export(guard: Guard, path: Path, images: Tensor | None = None) -> Agreement:
 
 
 def check_name(path: Path) -> str:
-    """The format that `path` asks for, if its libraries are there."""
+    """Return the format that `path` asks for, if its libraries are installed."""
     kind = path.suffix.lower()
     require(kind in _FORMATS, f"'{path}' must end in .pt2 or .onnx, which chooses the format.")
     require(not path.is_dir(), f"'{path}' is a folder. Name a file.")
@@ -62,7 +62,7 @@ def check_name(path: Path) -> str:
 
 
 def description(guard: Guard) -> dict[str, Any]:
-    """What the file's user has to know. The file holds it too."""
+    """Return what the exported file's user has to know. The file holds it too."""
     return {
         "input": instructions(guard),
         "preprocessing": guard.preprocessing.describe(),
@@ -75,21 +75,22 @@ def description(guard: Guard) -> dict[str, Any]:
 
 
 def instructions(guard: Guard) -> str:
-    """How images must be preprocessed."""
-    own = guard.preprocessing
-    size = f"{own.height}×{own.width}"
-    larger = "×".join(str(int(side / own.crop + 1e-6)) for side in (own.height, own.width))
+    """Return a few sentences on how images must be preprocessed."""
+    preprocessing = guard.preprocessing
+    channels, height, width = preprocessing.shape
+    size, crop, fill = f"{height}×{width}", preprocessing.crop, preprocessing.fill or 0
+    larger = "×".join(str(int(side / crop + 1e-6)) for side in (height, width))
     resizing = {
         "crop": f"scaled until it just covers {larger}, and its central {size} are kept",
         "stretch": f"stretched to {size}",
-        "squash": f"stretched to {larger}" + f", and its central {size} are kept" * (own.crop < 1),
-        "border": f"scaled to fit into {larger}, and centred on {size} of the colour {own.fill or 0}",
-    }[own.resize]
-    colours = {1: "grey", 3: "RGB"}.get(own.channels, f"{own.channels} channels")
+        "squash": f"stretched to {larger}" + f", and its central {size} are kept" * (crop < 1),
+        "border": f"scaled to fit into {larger}, and centred on {size} of the colour {fill}",
+    }[preprocessing.resize]
+    colours = {1: "grey", 3: "RGB"}.get(channels, f"{channels} channels")
     return (
-        f"float32 [N, {', '.join(map(str, guard.shape))}], {colours}, in [0, 1] and not normalised. "
+        f"float32 [N, {channels}, {height}, {width}], {colours}, in [0, 1] and not normalised. "
         f"Turn each image upright by its EXIF tag. One that is not {size} is {resizing} "
-        f"({own.interpolation}, antialiased as in Pillow)."
+        f"({preprocessing.interpolation}, antialiased as in Pillow)."
     )
 
 
@@ -125,7 +126,7 @@ _FORMATS: dict[str, Callable[..., tuple[bytes, Work]]] = {".pt2": _pt2, ".onnx":
 
 
 def _refusal(guard: Guard, kind: str, error: Exception) -> InputError:
-    """Names the first part that cannot be exported by itself."""
+    """Return an error that names the first part that cannot be exported by itself."""
     culprit, remedy = "the guard", "Use `advjury serve`"
     for name, work in parts(guard).items():
         if not _exports(kind, work, guard):
@@ -148,7 +149,7 @@ def _exports(kind: str, work: Work, guard: Guard) -> bool:
 
 
 def _probes(shape: tuple[int, ...]) -> Tensor:
-    """Blobs of several sizes, each also with noise, and one image that is not finite."""
+    """Return test images: blobs of several sizes, each also with noise, and one that is not finite."""
     draws, images = Draws(torch.arange(3, device="cpu")).fork("export"), []
     for side in (3, 8):
         blobs = F.interpolate(
@@ -160,7 +161,7 @@ def _probes(shape: tuple[int, ...]) -> Tensor:
 
 @torch.no_grad()
 def _compare(guard: Guard, run: Work, x: Tensor) -> float:
-    """The largest difference in scores, where only rounding tells the two apart."""
+    """Return the largest difference in scores, or raise if it is more than rounding explains."""
     verdict, remedy = guard(x), "Nothing is written. Try the other format, or `advjury serve`."
     try:
         label, score, rejected = run(x.contiguous(memory_format=torch.channels_last))
@@ -183,7 +184,7 @@ def _compare(guard: Guard, run: Work, x: Tensor) -> float:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters log whole graphs, which say nothing to the guard's user."""
+    """Silence the exporters, which log whole graphs that say nothing to the guard's user."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

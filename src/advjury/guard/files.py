@@ -1,4 +1,4 @@
-"""A guard's folder: `guard.json` and three safetensors files. docs/guard.md gives the format."""
+"""A guard's folder holds `guard.json` and three safetensors files. docs/guard.md gives the format."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from advjury.detectors import Detector
 from advjury.detectors.jury import Aggregate, Jury
@@ -39,25 +39,24 @@ TENSOR_FILES = ("classifier.safetensors", "detectors.safetensors", "calibration.
 
 
 class Origin(NamedTuple):
-    """What a guard's objects were made from, which saving it needs."""
+    """This is what a guard's objects were made from, which saving it needs."""
 
     classifier: ModelSpec
     detectors: dict[str, dict[str, Any]]
-    """Each one's `kind`, `sizes` and `settings`."""
+    """Each detector's name maps to its `kind`, `sizes` and `settings`."""
     foreign: list[str]
-    """The detectors that are a user's own code."""
+    """These detectors are a user's own code."""
     candidates: Mapping[str, Any]
-    """The figures that the guard was chosen by."""
+    """The guard's detector was chosen by these figures."""
     rate: float
-    """That at which its false alarms were measured."""
+    """The guard's false alarms were measured at this false-alarm rate."""
 
 
 class Stored(NamedTuple):
-    """What `read` found: `Guard`'s arguments, and its threshold's sources."""
+    """This is what `read` returns: `Guard`'s arguments, and the sources of its threshold."""
 
     parts: tuple[Classifier, Jury, str, Preprocessing]
     natural_scores: Tensor
-    rate: float
     measured: list[dict[str, Any]]
     class_names: dict[int, str]
     origin: Origin
@@ -97,13 +96,13 @@ def check_vacant(folder: Path, replace: bool = False) -> None:
     """Refuse a `folder` that holds anything or, with `replace`, anything but a guard's own files."""
     allowed = {MANIFEST, *TENSOR_FILES} if replace else set()
     vacant = not folder.exists() or (
-        folder.is_dir() and {own.name for own in folder.iterdir()} <= allowed
+        folder.is_dir() and {path.name for path in folder.iterdir()} <= allowed
     )
     require(vacant, f"'{folder}' exists and would be overwritten. Name a new folder.")
 
 
 def save(folder: Path, guard: Any, origin: Origin) -> None:
-    """`write`, so that an earlier guard in `folder` stays whole until all new files are on disk."""
+    """Store a guard so that an earlier one in `folder` stays whole until all new files are on disk."""
     check_vacant(folder, replace=True)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -150,22 +149,22 @@ def write(folder: Path, guard: Any, origin: Origin) -> None:
 
 def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     """Check and rebuild a guard, with the caller's own `model` and `members`."""
-    manifest = _manifest(folder)
-    folder = folder if (folder / MANIFEST).is_file() else folder / "guard"
+    homes = [home for home in (folder, folder / "guard") if (home / MANIFEST).is_file()]
+    require(homes, f"'{folder}' holds no {MANIFEST}. Give the `guard` folder of a finished run.")
+    folder, manifest = homes[0], _checked_manifest(homes[0])
     weights, states, calibration = (read_tensors(folder / file)[0] for file in TENSOR_FILES)
-    spec = build(ModelSpec, manifest["classifier"], "the guard's classifier")
+    model_spec = build(ModelSpec, manifest["classifier"], "the guard's classifier")
     entries = manifest["detectors"]
     specs = {name: Spec(entry["kind"], entry["settings"]) for name, entry in entries.items()}
-    for kind in {own.kind for own in specs.values()} - {*CLASSES, OWN}:
+    for kind in {spec.kind for spec in specs.values()} - {*CLASSES, OWN}:
         raise InputError(f"This guard has a detector of kind '{kind}'. Upgrade advjury.")
     networks = [name for name, entry in entries.items() if entry.get("network_code")]
-    foreign = [name for name, own in specs.items() if own.uses_own_code or name in networks]
+    foreign = [name for name, spec in specs.items() if spec.uses_own_code or name in networks]
     for name in members.keys() - foreign:
         raise InputError(f"{unknown('own detector', name, foreign)} The guard holds the others.")
-    needs = ["`model=` (--model IMPORT_PATH)"] * (spec.architecture is None and model is None)
-    needs += [
-        f"`members={{'{n}': ...}}` (--member {n}=IMPORT_PATH)" for n in foreign if n not in members
-    ]
+    needs = ["`model=` (--model IMPORT_PATH)"] * (model is None and model_spec.architecture is None)
+    missing = [name for name in foreign if name not in members]
+    needs += [f"`members={{'{name}': ...}}` (--member {name}=IMPORT_PATH)" for name in missing]
     require(
         not needs,
         f"This guard uses your own code, which it does not store. Pass {' and '.join(needs)}.",
@@ -173,73 +172,58 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
 
     classifier = model
     if not isinstance(model, Classifier):
-        classifier = spec.classifier(_network(spec, model, weights, folder / TENSOR_FILES[0]))
-    made: dict[str, Detector] = {}
-    for name, own in specs.items():
-        state = {
-            k.removeprefix(f"{name}/"): v for k, v in states.items() if k.rpartition("/")[0] == name
-        }
-        if own.uses_own_code:
+        network = model_spec.network() if model is None else given_network(model, model_spec)
+        check_weights(plain_tensors(network), weights, folder / TENSOR_FILES[0])
+        network.load_state_dict(network.state_dict() | weights)
+        classifier = model_spec.classifier(network.cpu())
+    detectors: dict[str, Detector] = {}
+    for name, spec in specs.items():
+        keys = (key for key in states if key.rpartition("/")[0] == name)
+        state = {key.removeprefix(f"{name}/"): states[key] for key in keys}
+        if spec.uses_own_code:
             code = members[name]
-            own = own.with_code(import_object(code) if isinstance(code, str) else code)
-        sizes = entries[name]["sizes"]
-        given: list[Any] = [
-            sizes,
-            classifier,
-            state,
-            *([members[name]] if name in networks else []),
-        ]
-        network = own.cls.blank_network(*given) if own.trained_network else None
-        made[name] = own.make(f"the guard's {own.kind}", made, network)
-        made[name].keep_tensors(state)
-        blank = made[name].own_state()  # which leaves a fusion's members out
-        state |= {k: v for k, v in migrated(state, made[name]).items() if k in blank}
+            spec = spec.with_code(import_object(code) if isinstance(code, str) else code)
+        arguments: list[Any] = [entries[name]["sizes"], classifier, state]
+        arguments += [members[name]] if name in networks else []
+        blank_network = spec.cls.blank_network(*arguments) if spec.trained_network else None
+        detector = detectors[name] = spec.make(f"the guard's {spec.kind}", detectors, blank_network)
+        detector.keep_tensors(state)
+        blank = detector.own_state()  # which leaves a fusion's members out
+        state |= {key: tensor for key, tensor in migrated(state, detector).items() if key in blank}
         check_weights(blank, state, f"{folder / TENSOR_FILES[1]}, for {name}")
-        made[name].load_state_dict(made[name].state_dict() | state)
+        detector.load_state_dict(detector.state_dict() | state)
     aggregates = {
         name: build(Aggregate, rule, f"the guard's {name}")
         for name, rule in manifest["aggregates"].items()
     }
-    jury, shape = Jury(made, aggregates), tuple(manifest["shape"])
+    jury, shape = Jury(detectors, aggregates), tuple(manifest["shape"])
 
     if model is not None or foreign:
         device = classifier.normalize.mean.device
-        for key, found in _probe(classifier, jury.to(device), foreign, shape, device).items():
+        for key, output in _probe(classifier, jury.to(device), foreign, shape, device).items():
             expected = calibration[key].to(device)
             tolerance = 0.02 * float(expected.abs().max())  # other hardware rounds differently
             require(
-                found.shape == expected.shape and torch.allclose(found, expected, 0, tolerance),
+                output.shape == expected.shape and torch.allclose(output, expected, 0, tolerance),
                 f"The {key.removeprefix('probe/')} that was passed does not give the outputs that "
                 "the guard was calibrated with. Pass the same code, with the same settings.",
             )
     preprocessing = build(Preprocessing, manifest["preprocessing"], "the guard's preprocessing")
     parts = (classifier, jury, manifest["detector"], preprocessing)
     rate, names = manifest["false_alarm_rate"], dict(manifest.get("class_names", ()))
-    origin = Origin(spec, entries, foreign, manifest.get("candidates", {}), rate)
-    return Stored(parts, calibration["natural_scores"], rate, manifest["measured"], names, origin)
+    origin = Origin(model_spec, entries, foreign, manifest.get("candidates", {}), rate)
+    return Stored(parts, calibration["natural_scores"], manifest["measured"], names, origin)
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
-    homes = [home for home in (folder, folder / "guard") if (home / MANIFEST).is_file()]
-    require(homes, f"'{folder}' holds no {MANIFEST}. Give the `guard` folder of a finished run.")
-    manifest = read_json(homes[0] / MANIFEST)
-    broken = [MANIFEST] if manifest.pop("checksum", None) != fingerprint(manifest) else []
-    for file in () if broken else TENSOR_FILES:
-        path = homes[0] / file
-        if not path.is_file() or file_hash(path) != manifest["files"][file]:
-            broken.append(file)
-    if broken:
-        raise DamagedFileError(
-            f"'{homes[0] / broken[0]}' is missing, damaged or edited. Copy the whole guard again."
-        )
+def _checked_manifest(folder: Path) -> dict[str, Any]:
+    problem = "is missing, damaged or edited. Copy the whole guard again."
+    manifest = read_json(folder / MANIFEST)
+    if manifest.pop("checksum", None) != fingerprint(manifest):
+        raise DamagedFileError(f"'{folder / MANIFEST}' {problem}")
+    for path in (folder / name for name in TENSOR_FILES):
+        if not path.is_file() or file_hash(path) != manifest["files"][path.name]:
+            raise DamagedFileError(f"'{path}' {problem}")
     return manifest
-
-
-def _network(spec: ModelSpec, model: Any, weights: dict[str, Tensor], source: Path) -> nn.Module:
-    network = spec.network() if model is None else given_network(model, spec)
-    check_weights(plain_tensors(network), weights, source)
-    network.load_state_dict(network.state_dict() | weights)
-    return network.cpu()
 
 
 @torch.no_grad()
@@ -250,10 +234,10 @@ def _probe(
     shape: tuple[int, ...],
     device: torch.device,
 ) -> dict[str, Tensor]:
-    """Outputs on fixed noise, which show whether the code that a caller passes is the right code."""
+    """Return outputs on fixed noise, which show whether a caller passes the right code."""
     x = Draws(torch.arange(4, device=device)).fork("probe").uniform(*shape)
     outputs = {}
-    for name, own in ((name, jury.detectors[name]) for name in foreign):
-        found = own(classifier, x) if name in jury.scorers else own.features(classifier, x)
-        outputs[f"probe/detector {name}"] = found
+    for name in foreign:
+        function = jury.detectors[name] if name in jury.scorers else jury.detectors[name].features
+        outputs[f"probe/detector {name}"] = function(classifier, x)
     return {"probe/model": classifier(x).double()} | outputs

@@ -1,4 +1,4 @@
-"""The verdict on an image."""
+"""A guard gives a verdict on each image."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -30,24 +30,24 @@ _LOGITS, _OBJECTIONS = "/logits", "/objections"  # no detector's name holds a sl
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a guard makes of N images. Each tensor is [N]."""
+    """This is what a guard makes of N images. Each tensor is [N]."""
 
     label: Tensor
-    """The classifier's prediction; -1 for an image that is not finite."""
+    """This is the classifier's prediction, or -1 for an image that is not finite."""
     score: Tensor
-    """Higher is more suspicious; infinite where the image or a score is not finite."""
+    """A higher score is more suspicious. It is infinite where the image or a score is not finite."""
     rejected: Tensor
-    """The score is above the threshold."""
+    """An image is rejected if its score is above the threshold."""
     members: dict[str, Tensor]
-    """The own score of each detector that `score` draws on."""
+    """Each detector that `score` draws on has its separate score here."""
     objected: dict[str, Tensor]
-    """Who rejects the image: bool for each member of a veto, or else for the detector that decides."""
+    """These masks say who rejects the image: each member of a veto, or else the deciding detector."""
     confidence: Tensor
-    """The classifier's probability of `label`; 0 where that is -1."""
+    """This is the classifier's probability of `label`, or 0 where that is -1."""
 
 
 class Guard(nn.Module):
-    """Labels images, and rejects those that look adversarial. `Guard.load` opens a saved one.
+    """A guard labels images, and rejects those that look adversarial. `Guard.load` opens a saved one.
 
     Calls are safe from several threads, and under `inference_mode`.
 
@@ -95,11 +95,12 @@ class Guard(nn.Module):
             guard = cls(*stored.parts)
             guard.natural_scores, guard.measured = stored.natural_scores, stored.measured
             guard.class_names, guard._origin = stored.class_names, stored.origin
-            guard.false_alarm_rate = stored.rate if false_alarm_rate is None else false_alarm_rate
+            rate = stored.origin.rate if false_alarm_rate is None else false_alarm_rate
+            guard.false_alarm_rate = rate
             return guard.to(device)
 
     def save(self, path: str | Path) -> None:
-        """Write it as a folder that `load` opens. Only an earlier `save`'s is replaced."""
+        """Write the guard as a folder that `load` opens. Only an earlier `save`'s folder is replaced."""
         if self._origin is None:
             raise InputError("Only a guard that came from `Guard.load` can be saved.")
         files.save(Path(path), self, self._origin)
@@ -115,9 +116,8 @@ class Guard(nn.Module):
         """
         pair = isinstance(x, tuple | list) and len(x) == 2 and getattr(x[1], "ndim", 0) == 1
         batches = [torch.as_tensor(x)] if isinstance(x, Tensor | np.ndarray) else [x] if pair else x
-        verdicts = [
-            self(own[0] if isinstance(own, list | tuple | ImageBatch) else own) for own in batches
-        ]
+        labelled = list | tuple | ImageBatch
+        verdicts = [self(batch[0] if isinstance(batch, labelled) else batch) for batch in batches]
         require(verdicts, "There are no images to calibrate on. Pass some.")
         device = self.natural_scores.device
         before = torch.cat([verdict.score for verdict in verdicts]).to(device)
@@ -128,19 +128,19 @@ class Guard(nn.Module):
         old = self.natural_scores, self._threshold
         with torch.inference_mode(False):
             if self._voters != [self.detector]:
-                own = {
-                    n: torch.cat([v.members[n] for v in verdicts]).to(device) for n in self._voters
-                }
+                members = {}
                 for name in self._voters:
-                    self.jury.detectors[name].natural_ranks = knots(own[name])
-                scores = self.jury.objections(self.detector, own).amax(1)
+                    parts = [verdict.members[name] for verdict in verdicts]
+                    members[name] = torch.cat(parts).to(device)
+                    self.jury.detectors[name].natural_ranks = knots(members[name])
+                scores = self.jury.objections(self.detector, members).amax(1)
             self.natural_scores, self.measured = scores.clone(), []
         self.false_alarm_rate = rate
         return Drift.between(*old, before, self._threshold)
 
     @property
     def false_alarm_rate(self) -> float:
-        """The share of natural images that may be rejected. Setting it moves the threshold."""
+        """Return the share of natural images that may be rejected. Setting it moves the threshold."""
         return self._rate
 
     @false_alarm_rate.setter
@@ -149,11 +149,11 @@ class Guard(nn.Module):
 
     @property
     def threshold(self) -> float:
-        """Scores above it are rejected."""
+        """Return the score above which an image is rejected."""
         return self._threshold
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Move, but never cast: the threshold holds for the precision that it was set in."""
+        """Move the guard, but never cast it: its threshold holds only in its own precision."""
         refuse_mps(fn(torch.empty(0, device=self.natural_scores.device)).device)
 
         def moved(tensor: Tensor) -> Tensor:
@@ -162,7 +162,7 @@ class Guard(nn.Module):
         return super()._apply(moved, recurse)
 
     def as_target(self, name: str | None, naturals: Tensor) -> JuryTarget:
-        """What an adaptive attack needs of the detector `name`, by default the one that decides."""
+        """Return what an adaptive attack needs of the detector `name`, by default the deciding one."""
         if name is None or name == self.detector:
             return JuryTarget(self.jury, self.detector, naturals, float(self.natural_scores.min()))
         if name not in self.jury.names:
@@ -188,34 +188,36 @@ class Guard(nn.Module):
         images = x if len(x) else x.new_zeros(1, *self.shape)
         with torch.no_grad(), full_precision(device):
             size = self.classifier.pass_size(images[:1].to(device, torch.float32))
-            found = Chunks(_CPU_CHUNK if device.type == "cpu" else size).named(self._judged, images)
-        return self._verdict({n: own[: len(x)].to(x.device) for n, own in found.items()}, finite)
+            chunks = Chunks(_CPU_CHUNK if device.type == "cpu" else size)
+            outputs = chunks.named(self._judged, images)
+        outputs = {name: column[: len(x)].to(x.device) for name, column in outputs.items()}
+        return self._verdict(outputs, finite)
 
-    def _verdict(self, found: dict[str, Tensor], finite: Tensor) -> Verdict:
-        """From what `_judged` found in images of which these [N] are `finite`."""
-        scores = dict(found)
+    def _verdict(self, outputs: dict[str, Tensor], finite: Tensor) -> Verdict:
+        """Return the verdict from `_judged`'s outputs, and the mask [N] of `finite` images."""
+        scores = dict(outputs)
         logits, objections = scores.pop(_LOGITS), scores.pop(_OBJECTIONS)
         finite = finite & logits.isfinite().all(1)
         label = torch.where(finite, logits.argmax(1), -1)
         confidence = torch.where(finite, logits.softmax(1).amax(1), 0)
-        scores = {n: torch.where(finite & s.isfinite(), s, math.inf) for n, s in scores.items()}
-        sound = torch.stack(list(scores.values())).isfinite().all(0)
-        score = torch.where(sound, scores[self.detector], math.inf)
+        for name, values in scores.items():
+            scores[name] = torch.where(finite & values.isfinite(), values, math.inf)
+        valid = torch.stack(list(scores.values())).isfinite().all(0)
+        score = torch.where(valid, scores[self.detector], math.inf)
         names = [name for name in self.jury.members_of(self.detector) if name in scores]
         members = {name: scores[name] for name in names or [self.detector]}
-        objects = ~sound[:, None] | (objections > self._threshold)
-        objected = dict(zip(self._voters, objects.unbind(1), strict=True))
-        return Verdict(label, score, objects.any(1), members, objected, confidence)
+        objecting = ~valid[:, None] | (objections > self._threshold)
+        objected = dict(zip(self._voters, objecting.unbind(1), strict=True))
+        return Verdict(label, score, objecting.any(1), members, objected, confidence)
 
     @property
     def _voters(self) -> list[str]:
-        vetoes = (
-            self.detector in self.jury.aggregates and self.jury.aggregates[self.detector].vetoes
-        )
+        aggregates = self.jury.aggregates
+        vetoes = self.detector in aggregates and aggregates[self.detector].vetoes
         return self.jury.members_of(self.detector) if vetoes else [self.detector]
 
     def _judged(self, x: Tensor) -> dict[str, Tensor]:
-        """An image on which a user's detector fails must not take its batch with it."""
+        """Return scores, logits and objections. A detector's failure on one image spares the rest."""
         x = x.to(self.natural_scores.device, torch.float32).clamp(0, 1).contiguous()
         try:
             logits, scores = self.jury(self.classifier, x)

@@ -1,4 +1,4 @@
-"""A guard behind HTTP, on LitServe.
+"""This module serves a guard over HTTP, with LitServe.
 
 One process receives and decodes uploads, so a bad one never joins a batch. Another runs the guard.
 """
@@ -30,7 +30,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 async def _upload(request: Request) -> Any:
-    """The body's image [C, H, W] as an array, which crosses processes without a shared file."""
+    """Return the body's image [C, H, W] as an array, which crosses processes without a shared file."""
     state = request.app.state
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise HTTPException(
@@ -54,7 +54,7 @@ def _decoded(content: bytes, preprocessing: Preprocessing) -> np.ndarray:
 
 
 class GuardAPI(litserve.LitAPI):
-    """Judges the uploads that have arrived together, as one batch.
+    """This endpoint judges the uploads that have arrived together, as one batch.
 
     Args:
         load: Makes the guard, in the process that runs it.
@@ -81,15 +81,12 @@ class GuardAPI(litserve.LitAPI):
         answers = []
         for verdict in map(self.guard, torch.from_numpy(x).split(self.size)):
             columns = verdict.label, verdict.confidence, verdict.score, verdict.rejected
-            for label, confidence, score, rejected in zip(
-                *(c.tolist() for c in columns), strict=True
-            ):
+            rows = zip(*(column.tolist() for column in columns), strict=True)
+            for label, confidence, score, rejected in rows:
                 answer = {"label": label, "class": self.guard.class_names.get(label)}
-                if not self.hide_score:  # JSON has no infinity
-                    answer |= {
-                        "confidence": confidence,
-                        "score": score if math.isfinite(score) else None,
-                    }
+                if not self.hide_score:
+                    answer["confidence"] = confidence
+                    answer["score"] = score if math.isfinite(score) else None  # no inf in JSON
                 answers.append(answer | {"rejected": rejected})
         return answers
 
@@ -122,12 +119,12 @@ def serve(
     )
     state = server.app.state
     state.preprocessing, state.decoders = preprocessing, asyncio.Semaphore(_DECODERS)
-    main, asked = os.getpid(), list[int]()
+    main_pid, stopped = os.getpid(), list[int]()
 
     def stop(number: int, frame: Any) -> None:
         # Forked helpers inherit this. LitServe's orderly end follows only a KeyboardInterrupt.
-        if os.getpid() == main and not asked:
-            asked.append(number)
+        if os.getpid() == main_pid and not stopped:
+            stopped.append(number)
             raise KeyboardInterrupt
 
     for number in _SIGNALS:
@@ -138,4 +135,4 @@ def serve(
     finally:
         for child in multiprocessing.active_children():
             child.kill()
-    require(asked, "The guard's process has ended, perhaps for lack of memory. Start it again.")
+    require(stopped, "The guard's process has ended, perhaps for lack of memory. Start it again.")

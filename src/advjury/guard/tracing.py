@@ -1,4 +1,4 @@
-"""A guard as one graph of torch's own operators, for batches of any size."""
+"""This module traces a guard into one graph of torch's own operators, for batches of any size."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ _EXAMPLES = 7  # a batch size that no other side is likely to equal
 
 
 def verdicts(guard: Guard) -> Work:
-    """Images [N, C, H, W] -> `label`, `score` and `rejected`.
+    """Return a function from images [N, C, H, W] to `label`, `score` and `rejected`.
 
     A graph cannot raise, so an image outside [0, 1] is rejected like one that is not finite.
     """
@@ -32,7 +32,7 @@ def verdicts(guard: Guard) -> Work:
 
 
 def parts(guard: Guard) -> dict[str, Work]:
-    """The classifier and each detector alone, to find the one that cannot be exported."""
+    """Return the classifier and each detector as functions, to find one that cannot be exported."""
 
     def scores(name: str) -> Work:
         jury = guard.jury.subset([name])
@@ -40,21 +40,24 @@ def parts(guard: Guard) -> dict[str, Work]:
             return lambda x: (jury(guard.classifier, x)[1][name],)
         return lambda x: (jury.extract(jury.observe(guard.classifier, x))[name],)
 
-    found = {f"the detector '{name}'": scores(name) for name in guard.jury.detectors}
-    return {"the classifier": lambda x: (guard.classifier(x),)} | found
+    detectors = {f"the detector '{name}'": scores(name) for name in guard.jury.detectors}
+    return {"the classifier": lambda x: (guard.classifier(x),)} | detectors
 
 
 def traced(work: Work, shape: tuple[int, ...], portable: bool) -> ExportedProgram:
-    """`work` on images of `shape` (C, H, W) on the CPU; if `portable`, in operators that ONNX has.
+    """Trace `work` on CPU images of `shape` (C, H, W); if `portable`, in operators that ONNX has.
 
     `torch.export` alone would hide the values of fitted sizes, and cannot follow DSS's backward pass.
     """
     x = torch.rand(_EXAMPLES, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
-    table: Mapping[Any, Any] = _PORTABLE if portable else {}
+    decompositions: Mapping[Any, Any] = _PORTABLE if portable else {}
     with torch.no_grad():
         work(x)  # settles, on real values, whatever is found out at a first call
         graph = make_fx(
-            lambda x: work(x.reshape(-1, *shape)), table, "symbolic", _allow_non_fake_inputs=True
+            lambda x: work(x.reshape(-1, *shape)),
+            decompositions,
+            "symbolic",
+            _allow_non_fake_inputs=True,
         )(x)
     graph.graph.eliminate_dead_code()
     graph.recompile()
@@ -65,12 +68,12 @@ def traced(work: Work, shape: tuple[int, ...], portable: bool) -> ExportedProgra
 
 
 def on_the_cpu(guard: Guard) -> Guard:
-    """`guard`, or a copy of it if it is elsewhere."""
+    """Return `guard` if it is on the CPU, and otherwise a copy of it that is."""
     return guard if guard.natural_scores.is_cpu else copy.deepcopy(guard).cpu()
 
 
 class _Images(nn.Module):
-    """Gives the input its name."""
+    """This wrapper gives the graph's input the name `images`."""
 
     def __init__(self, graph: nn.Module) -> None:
         super().__init__()
@@ -90,8 +93,8 @@ def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
-    last = (own.narrow(dim, k - 1, 1) for own in x.topk(k, dim, largest=False))
-    return tuple(own if keepdim else own.squeeze(dim) for own in last)
+    values, indices = (part.narrow(dim, k - 1, 1) for part in x.topk(k, dim, largest=False))
+    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
 
 
 def _logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:

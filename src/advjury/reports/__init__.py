@@ -1,1 +1,1 @@
-"""Results, tables and pages, made from score tables alone."""
+"""This package makes results, tables and pages from score tables alone."""

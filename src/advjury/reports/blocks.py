@@ -1,4 +1,4 @@
-"""What a report is made of. All text is plain; each output format escapes it in its own way."""
+"""A report is made of these blocks. All text is plain, and each output format escapes it."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,12 +12,12 @@ from advjury.reports.charts import Figure
 
 
 class Cell(NamedTuple):
-    """A figure in a table. Plain strings stand for words."""
+    """A cell holds a figure in a table. A plain string in a table stands for words."""
 
     text: str
     note: str = ""
     level: float = 0.0
-    """From -1, red and bad, through 0, white, to 1, blue."""
+    """The colour runs from red and bad at -1, through white at 0, to blue at 1."""
     best: bool = False
     """The best figure of a row is set in bold."""
     numbers: tuple[float, ...] = ()
@@ -35,7 +35,7 @@ Line = list[str | Cell]
 
 @dataclass
 class Table:
-    """Rows under a header. `key` names an exported file or label."""
+    """A table has rows under a header. `key` names an exported file or label."""
 
     key: str
     title: str
@@ -46,14 +46,14 @@ class Table:
 
     @property
     def words(self) -> list[bool]:
-        """Which columns hold words, and so are aligned left."""
+        """Return whether each column holds words, and so is aligned left."""
         columns = zip(*self.rows, strict=True)
         return [all(isinstance(entry, str) for entry in column) for column in columns]
 
 
 @dataclass
 class Strip:
-    """Images [rows, columns, C, H, W], uint8, with a label for each row and column."""
+    """A strip shows uint8 images [rows, columns, C, H, W], with a label for each row and column."""
 
     key: str
     title: str
@@ -65,7 +65,7 @@ class Strip:
 
 @dataclass
 class Note:
-    """A paragraph, a warning or a listing."""
+    """A note is a paragraph, a warning or a listing."""
 
     text: str
     look: Literal["plain", "alarm", "listing"] = "plain"
@@ -73,7 +73,7 @@ class Note:
 
 @dataclass
 class Section:
-    """Blocks under a heading. Inside another section it folds away, unless it is `open`."""
+    """A section has blocks under a heading. Inside another one it folds away, unless it is `open`."""
 
     key: str
     title: str
@@ -88,7 +88,7 @@ Block = Table | Figure | Strip | Note | Section
 def walk(
     blocks: Iterable[Block], trail: tuple[Section, ...] = ()
 ) -> Iterator[tuple[tuple[Section, ...], Table | Figure | Strip | Note]]:
-    """Every block that is no section, with the sections around it."""
+    """Yield every block that is no section, with the sections around it."""
     for block in blocks:
         if isinstance(block, Section):
             yield from walk(block.blocks, (*trail, block))
@@ -97,12 +97,12 @@ def walk(
 
 
 def as_cell(entry: str | Cell) -> Cell:
-    """Words as a cell without a note or a colour."""
+    """Return a table's entry as a cell. Words get no note and no colour."""
     return Cell(entry) if isinstance(entry, str) else entry
 
 
 def auroc_cell(auroc: float, note: str = "") -> Cell:
-    """Red at chance and below, white at 75, and blue at 100."""
+    """Return a cell that is red at an AUROC of chance and below, white at 75, and blue at 100."""
     return Cell(percent(auroc), note, (auroc - 0.75) * 4)
 
 
@@ -113,12 +113,14 @@ def count_cell(count: int) -> Cell:
 
 def percent_cell(rate: float, *interval: float) -> Cell:
     """Return a cell that shows a fraction in percent, with the ends of any interval as its note."""
-    numbers = () if math.isnan(rate) else tuple(round(100 * x, 1) for x in (rate, *interval))
+    numbers = (
+        () if math.isnan(rate) else tuple(round(100 * share, 1) for share in (rate, *interval))
+    )
     return Cell(percent(rate), "–".join(map(percent, interval)), numbers=numbers)
 
 
 def result_cell(row: Row, fitted_here: bool) -> Cell:
-    """A result's AUROC over its interval, starred if the detector was fitted on these attacks."""
+    """Return a result's AUROC over its interval, starred if it was fitted on these attacks."""
     if math.isnan(row["auroc"]):
         return Cell(percent(math.nan))
     cell = auroc_cell(row["auroc"], f"{100 * row['auroc_low']:.0f}–{100 * row['auroc_high']:.0f}")

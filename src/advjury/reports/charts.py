@@ -1,4 +1,4 @@
-"""Charts as data. `svg` draws them for the page, and `figures` for PDF files and dashboards."""
+"""Charts are data: `svg` draws them for the page, and `figures` for PDF files and dashboards."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ _LETTER = 0.027  # of the axis: the room that one sign of a tick's label takes
 
 
 class Pen(NamedTuple):
-    """How a series is drawn."""
+    """A pen says how a series is drawn."""
 
     colour: str
     dashes: tuple[int, ...] = ()
@@ -28,12 +28,12 @@ BOLD = Pen("#111827", (), 2.6)
 
 
 def pen(index: int) -> Pen:
-    """Forty that differ: ten colours, solid and then in three kinds of dashes."""
+    """Return one of forty different pens: ten colours, solid and then in three kinds of dashes."""
     return Pen(_COLOURS[index % 10], _DASHES[index // 10 % 4])
 
 
 class Series(NamedTuple):
-    """A curve, a line through marked points, or an area above zero. NaN points are left out."""
+    """A series is a curve, a line through marked points, or an area. NaN points are left out."""
 
     label: str
     x: ArrayLike
@@ -43,7 +43,7 @@ class Series(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """A range, with the label of each tick by its value."""
+    """An axis is a range, with the label of each tick by its value."""
 
     label: str
     low: float
@@ -52,14 +52,14 @@ class Axis(NamedTuple):
     log: bool = False
 
     def share(self, values: ArrayLike) -> np.ndarray:
-        """Where values lie, from 0 at `low` to 1 at `high`."""
+        """Return where values lie on the axis, from 0 at `low` to 1 at `high`."""
         scale = np.log if self.log else np.asarray
         low, high = scale([self.low, self.high])
         return (scale(values) - low) / (high - low)
 
 
 class Chart(NamedTuple):
-    """One panel. `chance` is the height of a grey line at its left and its right edge."""
+    """A chart is one panel. `chance` is the height of a grey line at its left and its right edge."""
 
     title: str
     x: Axis
@@ -70,7 +70,7 @@ class Chart(NamedTuple):
 
 @dataclass
 class Figure:
-    """Charts that share a legend. `key` names an exported file."""
+    """A figure holds charts that share a legend. `key` names an exported file."""
 
     key: str
     title: str
@@ -84,28 +84,29 @@ class Figure:
 
 
 def rate_axis(label: str, tenths: int = 0) -> Axis:
-    """Fractions from `tenths` / 10 to 1, labelled in percent."""
+    """Return an axis of fractions from `tenths` / 10 to 1, labelled in percent."""
     ticks = range(10, tenths - 1, -1 if tenths > 3 else -2)
     return Axis(label, tenths / 10, 1.0, {tick / 10: str(10 * tick) for tick in ticks})
 
 
 def auroc_axis(series: Iterable[Series]) -> Axis:
-    """From chance upwards, or from the lowest point if that is below chance."""
-    lowest = np.nanmin(np.concatenate([[0.5], *(one.y for one in series)]))
+    """Return an AUROC axis from chance upwards, or from the lowest point if that is below chance."""
+    lowest = np.nanmin(np.concatenate([[0.5], *(curve.y for curve in series)]))
     return rate_axis("AUROC, %", math.floor(10 * lowest))
 
 
 def value_axis(label: str, low: float, high: float, most_ticks: int = 5) -> Axis:
-    """A linear axis with round ticks."""
+    """Return a linear axis with round ticks."""
     high = high if high - low > 1e-9 * abs(low) else low + max(1.0, abs(low))
     power = 10 ** math.floor(math.log10((high - low) / most_ticks))
-    step = next(m * power for m in (1, 2, 2.5, 5, 10, 20) if (high - low) / m / power < most_ticks)
+    factors = (1, 2, 2.5, 5, 10, 20)
+    step = next(factor * power for factor in factors if (high - low) / factor / power < most_ticks)
     places = range(math.ceil(low / step), math.floor(high / step) + 1)
     return Axis(label, low, high, {place * step: f"{place * step:.4g}" for place in places})
 
 
 def point_axis(label: str, values: Iterable[float], in_255ths: bool = False) -> Axis:
-    """Ticks at two or more measured values; logarithmic if that spreads them more evenly."""
+    """Return an axis with ticks at two or more values, logarithmic if that spreads them better."""
     points = sorted(set(values))
     axis = Axis(label, points[0], points[-1], {})
     if points[0] > 0:
@@ -121,7 +122,7 @@ def point_axis(label: str, values: Iterable[float], in_255ths: bool = False) -> 
 
 
 def _radius_text(value: float, in_255ths: bool) -> str:
-    """Customary budgets read `8/255`, but 0.2 does not read `51/255`."""
+    """Format a budget: customary ones read `8/255`, but 0.2 does not read `51/255`."""
     levels = round(255 * value)
     whole = in_255ths and levels in (*range(1, 33), 64, 128) and abs(255 * value - levels) < 0.005
     return f"{levels}/255" if whole else f"{value:.4g}"

@@ -1,4 +1,4 @@
-"""The report that compares several runs."""
+"""This report compares several runs."""
 
 import json
 import math
@@ -20,11 +20,10 @@ Runs = Mapping[str, Run]
 
 
 def compare(given: Sequence[Run]) -> Report:
-    """Two or more runs in different folders, each named by the part of its path that differs."""
-    folders = [run.folder.resolve() for run in given]
-    root = os.path.commonpath([folder.parent for folder in folders])
-    runs = {f.relative_to(root).as_posix(): run for f, run in zip(folders, given, strict=True)}
-    differences = _differences(runs)
+    """Return the report on two or more runs, each named by the part of its path that differs."""
+    root = os.path.commonpath([run.folder.resolve().parent for run in given])
+    runs = {run.folder.resolve().relative_to(root).as_posix(): run for run in given}
+    differences = list(_differences("", [run.about["settings"] for run in given]))
     repeats = [row[0] for row in differences] == ["seed"]
     sections = [_answers(runs)]
     for suite in dict.fromkeys(suite for run in given for suite in run.suites):
@@ -44,14 +43,13 @@ def compare(given: Sequence[Run]) -> Report:
 
 
 def _answers(runs: Runs) -> Section:
-    found = {name: findings(run) for name, run in runs.items()}
-    labels = [finding.label for finding in next(iter(found.values()))]
-    figures: list[Line] = [
-        [n, runs[n].chosen, *(f.figure for f in own)] for n, own in found.items()
-    ]
-    conditions = [[name, *(f.conditions for f in own)] for name, own in found.items()]
+    figures, conditions = [], []
+    for name, run in runs.items():
+        labels, cells, texts = zip(*findings(run), strict=True)
+        figures.append([name, run.chosen, *cells])
+        conditions.append([name, *texts])
     blocks: list[Block] = [Table("answers", "", "", ["Run", "Guard", *labels], figures)]
-    if doubted := [n for n, run in runs.items() if not all(check.passed for check in run.checks)]:
+    if doubted := [name for name, run in runs.items() if run.failed_checks]:
         doubt = f"The adaptive attacks failed checks in {', '.join(doubted)}."
         blocks.append(Note(f"{doubt} Each run's own report says which.", "alarm"))
     table = Table("conditions", "", "", ["Run", *labels], conditions)
@@ -61,8 +59,8 @@ def _answers(runs: Runs) -> Section:
 
 def _suite(suite: str, runs: Runs, repeats: bool) -> Section:
     budgets = [{table.group: table.budget for table in run.suites[suite]} for run in runs.values()]
-    groups = list(dict.fromkeys(group for own in budgets for group in own))
-    shared = [group for group in groups if len({own.get(group) for own in budgets}) == 1]
+    groups = list(dict.fromkeys(group for by_group in budgets for group in by_group))
+    shared = [group for group in groups if len({by_group.get(group) for by_group in budgets}) == 1]
     results: dict[str, dict[str, dict[str, Row]]] = {}  # by detector, run and group
     for name, run in runs.items():
         for table in run.suites[suite]:
@@ -83,7 +81,7 @@ def _suite(suite: str, runs: Runs, repeats: bool) -> Section:
         caption = f"{STARRED} n counts the positives."
         heat_map = Table("heat-map", "AUROC", caption, ["Group", *runs], rows, "heat-map")
         blocks.append(Section(detector, detector, [heat_map], "by group", not shared))
-    rows = [[group, *(own.get(group, "") for own in budgets)] for group in groups]
+    rows = [[group, *(by_group.get(group, "") for by_group in budgets)] for group in groups]
     blocks.append(Section("budgets", "Budgets", [Table("budgets", "", "", ["Group", *runs], rows)]))
     return Section(suite, f"Suite {suite}", blocks, "non-adaptive attacks")
 
@@ -102,8 +100,8 @@ def _means(
     for detector, by_run in results.items():
         cells: Line = [detector]
         means = []
-        for own in by_run.values():
-            shared = [own[group] for group in groups if group in own]
+        for by_group in by_run.values():
+            shared = [by_group[group] for group in groups if group in by_group]
             if worst := worst_row(shared):
                 means.append(mean_known(row["auroc"] for row in shared))
             note = f"worst {percent(worst['auroc'])}" if worst else ""
@@ -118,35 +116,31 @@ def _means(
 
 
 def _adaptive(runs: Runs) -> list[Section]:
-    lines: dict[tuple[str, str, str], dict[str, Cell]] = {}
+    cells: dict[tuple[str, str, str], dict[str, Cell]] = {}
     for name, run in runs.items():
         for row in (row for row in run.adaptive_rows if row["attacks"] == "all"):
             cell = evaded_cell(row, f"of {row['images']:,}; AUROC {percent(row['auroc'])}")
-            lines.setdefault((row["detector"], row["suite"], row["cell"]), {})[name] = cell
+            cells.setdefault((row["detector"], row["suite"], row["cell"]), {})[name] = cell
     rows: list[Line] = [
-        [*key, *(lines[key].get(name, Cell("")) for name in runs)]
-        for key in sorted(lines, key=lambda key: key[0])
+        [*key, *(cells[key].get(name, Cell("")) for name in runs)]
+        for key in sorted(cells, key=lambda key: key[0])
     ]
     caption = f"The share of images that are {EVADED}, in the worst case of all attacks."
     table = Table("evaded", "", caption, ["Detector", "Suite", "Group", *runs], rows)
     return [Section("adaptive", "Adaptive attacks", [table])] if rows else []
 
 
-def _differences(runs: Runs) -> list[list[str]]:
-    rows = _differing("", [run.about["settings"] for run in runs.values()])
-    return [
-        [key, *("–" if value is ... else _text(value) for value in values)] for key, values in rows
-    ]
-
-
-def _differing(key: str, values: Sequence[Any]) -> Iterator[tuple[str, Sequence[Any]]]:
+def _differences(key: str, values: Sequence[Any]) -> Iterator[list[str]]:
+    """Yield a table's row for each setting under `key` whose `values` differ between the runs."""
     if all(isinstance(value, Mapping) for value in values):
         for name in dict.fromkeys(name for value in values for name in value):
             inner = [value.get(name, ...) for value in values]
-            yield from _differing(f"{key}.{name}" if key else name, inner)
+            yield from _differences(f"{key}.{name}" if key else name, inner)
     elif any(value != values[0] for value in values):
-        yield key, values
+        yield [key, *map(_text, values)]
 
 
 def _text(value: Any) -> str:
+    if value is ...:  # this run lacks the setting
+        return "–"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

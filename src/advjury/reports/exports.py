@@ -1,4 +1,4 @@
-"""A report's tables as Markdown and LaTeX, and its figures as PDF files."""
+"""This module writes a report's tables as Markdown and LaTeX, and its figures as PDF files."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -13,12 +13,8 @@ from advjury.support.storage import csv_text, safe_name, write_bytes
 
 _LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
-_LATEX |= {
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "`": r"\textasciigrave{}",
-}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+_LATEX |= {"`": r"\textasciigrave{}"}
 _LATEX |= {"[": "{[}", "]": "{]}", "*": "{*}"}  # after \\, these would be its options
 _LATEX |= {"–": "--", "∞": r"$\infty$", "×": r"$\times$", "±": r"$\pm$", "σ": r"$\sigma$"}
 _LATEX |= {"α": r"$\alpha$", "ε": r"$\varepsilon$"}
@@ -28,19 +24,19 @@ _WRAPPED = 60  # letters, from which a column of words becomes a paragraph
 
 
 def markdown(report: Report) -> str:
-    """Every table under a heading that says where it belongs, and each section's remarks."""
+    """Return every table as Markdown, under a heading that says where it belongs, and the remarks."""
     parts = [f"# {_markdown(report.title)}"]
     for section in report.sections:
-        found = [
+        texts = [
             _markdown(block.text) if isinstance(block, Note) else _markdown_table(block)
             for block in _exported(section)
         ]
-        parts += [f"## {_markdown(section.title)}", *found] if found else []
+        parts += [f"## {_markdown(section.title)}", *texts] if texts else []
     return "\n\n".join(parts) + "\n"
 
 
 def latex(report: Report) -> str:
-    """Every table as a `table` environment, and each section's remarks as comments."""
+    """Return every table as a LaTeX `table` environment, and each section's remarks as comments."""
     parts = [_PREAMBLE]
     for block in (block for section in report.sections for block in _exported(section)):
         parts.append(f"% {_latex(block.text)}" if isinstance(block, Note) else _latex_table(block))
@@ -50,7 +46,7 @@ def latex(report: Report) -> str:
 
 
 def one_table(table: Table, form: str) -> str:
-    """As `tex`, which needs only booktabs, as `md` or as `csv`."""
+    """Return a table as `tex`, which needs only booktabs, as `md` or as `csv`."""
     if form != "csv":
         return (_markdown_table(table) if form == "md" else _latex_table(table, alone=True)) + "\n"
     rows = []
@@ -67,7 +63,7 @@ def one_table(table: Table, form: str) -> str:
 
 
 def write_pdfs(report: Report, folder: Path) -> int:
-    """A file for each figure, picture and heat map, in a folder for each section; their number."""
+    """Write each figure, picture and heat map into its section's folder, and return their number."""
     from advjury.reports.figures import pdf  # matplotlib is slow to import
 
     count = 0
@@ -81,7 +77,7 @@ def write_pdfs(report: Report, folder: Path) -> int:
 
 
 def _exported(section: Section) -> Iterator[Table | Note]:
-    """A table takes along the titles and notes of its sections, so that it can stand alone."""
+    """Yield a section's remarks and tables, each table with its sections' titles and notes."""
     for trail, block in walk([section]):
         if isinstance(block, Note) and len(trail) == 1:
             yield block
@@ -94,7 +90,7 @@ def _exported(section: Section) -> Iterator[Table | Note]:
 
 def _markdown_table(table: Table) -> str:
     header, *rows = (
-        [_entry(e, _markdown, "**{}**") for e in row] for row in (table.header, *table.rows)
+        [_entry(entry, _markdown, "**{}**") for entry in row] for row in (table.header, *table.rows)
     )
     rule = [":--" if words else "--:" for words in table.words]
     lines = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
@@ -106,7 +102,8 @@ def _latex_table(table: Table, alone: bool = False) -> str:
         " & ".join(_entry(entry, _latex, r"\textbf{{{}}}") for entry in row) + r" \\"
         for row in (table.header, *table.rows)
     )
-    longest = (max(len(as_cell(e).text) for e in own) for own in zip(*table.rows, strict=True))
+    texts = ([as_cell(entry).text for entry in row] for row in table.rows)
+    longest = (max(map(len, column)) for column in zip(*texts, strict=True))
     columns = "".join(
         "r" if not words else "l" if letters < _WRAPPED else "p{8cm}"
         for words, letters in zip(table.words, longest, strict=True)

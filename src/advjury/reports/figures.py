@@ -1,9 +1,7 @@
-"""The report's figures drawn by matplotlib, for PDF files and dashboards."""
+"""This module draws the report's figures with matplotlib, for PDF files and dashboards."""
 
 import io
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -22,36 +20,29 @@ Canvas = matplotlib.figure.Figure
 
 _LETTER = 0.068  # inches, about
 _LINE = 0.16
+# Users' names are text, not formulas. Type 42 fonts are what publishers ask for.
+_STYLE: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 8, "pdf.fonttype": 42}
 
 
 def picture(figure: Figure) -> Image.Image:
-    """For a dashboard."""
-    with _saved(figure, format="png", dpi=110) as file:
-        return Image.open(file).convert("RGB")
+    """Return a figure as an image for a dashboard."""
+    return Image.open(_saved(figure, format="png", dpi=110)).convert("RGB")
 
 
 def pdf(block: Figure | Strip | Table) -> bytes:
-    """One page, cropped to the figure. The caption is left to the document that includes it."""
-    with _saved(block, format="pdf", metadata={"CreationDate": None}) as file:
-        return file.getvalue()
+    """Return one PDF page, cropped to the figure and without its caption."""
+    return _saved(block, format="pdf", metadata={"CreationDate": None}).getvalue()
 
 
-@contextmanager
-def _saved(block: Figure | Strip | Table, **options: Any) -> Iterator[io.BytesIO]:
-    # Users' names are text, not formulas. Type 42 fonts are what publishers ask for.
-    style: Any = {
-        "text.parse_math": False,
-        "text.usetex": False,
-        "font.size": 8,
-        "pdf.fonttype": 42,
-    }
-    with rc_context(style), io.BytesIO() as file:
+def _saved(block: Figure | Strip | Table, **options: Any) -> io.BytesIO:
+    file = io.BytesIO()
+    with rc_context(_STYLE):
         if isinstance(block, Figure):
             canvas = _charts(block)
         else:
             canvas = _strip(block) if isinstance(block, Strip) else _heat_map(block)
         canvas.savefig(file, bbox_inches="tight", **options)
-        yield file
+    return file
 
 
 def _charts(figure: Figure) -> Canvas:
@@ -77,7 +68,7 @@ def _charts(figure: Figure) -> Canvas:
 
 
 def _chart(axes: Axes, chart: Chart, small: bool) -> dict[str, Any]:
-    """Everything is placed by its share of the axes, exactly as on the page."""
+    """Draw a chart, placed by shares of the axes as on the page, and return its legend's handles."""
     handles: dict[str, Any] = {}
     if chart.chance:
         axes.plot((0, 1), chart.y.share(chart.chance), color="0.6", linewidth=0.7, dashes=(3, 3))
@@ -132,7 +123,7 @@ def _strip(strip: Strip) -> Canvas:
 
 
 def _grid(rows: list[str], columns: list[Cell], width: float, height: float) -> tuple[Canvas, Axes]:
-    """Axes in which each cell is a unit square, with labels to the left and above."""
+    """Return a canvas with axes in which each cell is a unit square, labelled to the left and above."""
     canvas = Canvas((width * len(columns), height * len(rows)))
     axes = canvas.add_axes((0, 0, 1, 1))
     names = [f"{name.text}\n{name.note}".strip() for name in columns]

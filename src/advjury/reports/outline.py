@@ -1,4 +1,4 @@
-"""The report of one run, section by section."""
+"""This module puts the report of one run together, section by section."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from advjury.reports.sections.survival import survival
 
 
 class Report(NamedTuple):
-    """What `page` and `exports` write."""
+    """`page` and `exports` write a report from these parts."""
 
     title: str
     subtitle: str
@@ -24,30 +24,22 @@ class Report(NamedTuple):
 
 
 def outline(run: Run) -> Report:
-    """The answer comes first, and then its evidence."""
+    """Return a run's report, in which the answer comes first and then its evidence."""
     subtitle = run.about.get("study", {}).get("title", "")
     if not run.chosen:
         return Report(run.about["name"], subtitle, [*accuracy_section(run), _set_up(run)])
-    suites = [suite_section(run, own, not place) for place, own in enumerate(run.suites.values())]
-    sections = [
-        answer(run),
-        operation_section(run),
-        *accuracy_section(run),
-        *suites,
-        *survival(run),
-        *study_section(run),
-        *loops(run),
-    ]
-    return Report(run.about["name"], subtitle, [*sections, _set_up(run)])
+    sections = [answer(run), operation_section(run), *accuracy_section(run)]
+    for place, tables in enumerate(run.suites.values()):
+        sections.append(suite_section(run, tables, first=place == 0))
+    sections += [*survival(run), *study_section(run), *loops(run), _set_up(run)]
+    return Report(run.about["name"], subtitle, sections)
 
 
 def _set_up(run: Run) -> Section:
     rows = [[name, str(value)] for name, value in run.about["environment"].items()]
-    listing = Note(
-        yaml.safe_dump(run.about["settings"], sort_keys=False, allow_unicode=True), "listing"
-    )
+    settings = yaml.safe_dump(run.about["settings"], sort_keys=False, allow_unicode=True)
     blocks: list[Block] = [
         Table("versions", "Hardware and versions", "", ("Part", "Used"), rows),
-        Section("settings", "Settings", [listing], "with their defaults"),
+        Section("settings", "Settings", [Note(settings, "listing")], "with their defaults"),
     ]
     return Section("set-up", "Set-up", blocks)

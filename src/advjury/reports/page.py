@@ -1,4 +1,4 @@
-"""`report.html`: one self-contained file, without scripts."""
+"""This module renders `report.html`, one self-contained file without scripts."""
 
 import base64
 import functools
@@ -15,7 +15,7 @@ from advjury.reports.pictures import contact_sheet
 
 
 def render_page(report: Report) -> str:
-    """The whole page."""
+    """Return the whole page as HTML."""
     figures = [block for _, block in walk(report.sections) if isinstance(block, Figure)]
     most = max((len(figure.legend) for figure in figures), default=0)
     return _template().render(report=report, most_series=most)

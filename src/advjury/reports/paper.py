@@ -1,4 +1,4 @@
-"""One of a run's tables, laid out for a paper."""
+"""This module lays out one of a run's tables for a paper."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def paper_table(
     detectors: Sequence[str] = (),
     intervals: bool = False,
 ) -> Table:
-    """A suite's groups down and its detectors across, with each row's best marked; or `accuracy`."""
+    """Return `accuracy`, or a suite with its groups down, detectors across and each best marked."""
     suites = list(dict.fromkeys(table.suite for table in run.tables if table.detectors))
     if name not in suites:
         if name != "accuracy" or not run.accuracy_rows:
@@ -39,11 +39,13 @@ def paper_table(
         raise unknown("detector", detector, tables[0].detectors)
 
     def judged(table: ScoreTable, detector: str) -> Row | None:
-        """An attack that is aimed at another detector says nothing of this one."""
+        """Return a detector's result, or None if the attacks are aimed at other detectors."""
         spared = is_adaptive(table) and detector not in targets(table)
         return None if spared else run.row(table, detector)
 
-    names = detectors or [n for n in tables[0].detectors if any(judged(t, n) for t in tables)]
+    names = detectors or [
+        name for name in tables[0].detectors if any(judged(table, name) for table in tables)
+    ]
     results = [[judged(table, detector) for detector in names] for table in tables]
     rates = [[row[metric] if row else math.nan for row in line] for line in results]
     rows: list[Line] = []

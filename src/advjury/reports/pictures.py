@@ -1,4 +1,4 @@
-"""Images as pictures to look at."""
+"""This module turns image tensors into pictures to look at."""
 
 import torch
 import torch.nn.functional as F
@@ -9,12 +9,12 @@ _LARGEST = 80
 
 
 def to_bytes(images: Tensor) -> Tensor:
-    """Images in [0, 1] as uint8, on the CPU."""
+    """Return images in [0, 1] as uint8, on the CPU."""
     return (images.detach().float().clamp(0, 1) * 255).round().to("cpu", torch.uint8)
 
 
 def image_grid(rows: Tensor) -> Image.Image:
-    """Images [rows, columns, C, H, W], uint8 or in [0, 1], side by side. Small ones are enlarged.
+    """Tile images [rows, columns, C, H, W], uint8 or in [0, 1], and enlarge small ones.
 
     Anything but three channels is shown as the first channel, in grey.
     """
@@ -24,7 +24,7 @@ def image_grid(rows: Tensor) -> Image.Image:
 
 
 def contact_sheet(rows: Tensor) -> Image.Image:
-    """As `image_grid`, for uint8 images, but small in bytes: large images are reduced."""
+    """Tile uint8 images [rows, columns, C, H, W], and reduce large ones to keep the file small."""
     step = -(-max(rows.shape[3:]) // _LARGEST)
     return _tiled(rows[..., ::step, ::step])  # averaging would hide the perturbations
 

@@ -1,23 +1,35 @@
-"""A finished run, as the report reads it."""
+"""The report reads a finished run through this module."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from advjury.errors import require
 from advjury.evaluation.accuracy import accuracy_rows
 from advjury.evaluation.adaptive import Check, adaptive_rows, checks
-from advjury.evaluation.results import Row, by_suite, is_adaptive, result_rows
+from advjury.evaluation.results import Row, is_adaptive, result_rows
 from advjury.reports.charts import BOLD, Pen, pen
 from advjury.reports.trajectories import Trajectories
 from advjury.support.storage import file_hash, read_json
 from advjury.tables import ScoreTable
 
+T = TypeVar("T")
+K = TypeVar("K")
+
+
+def grouped(values: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """Return the values by their keys, both in order of appearance."""
+    groups: dict[K, list[T]] = {}
+    for value in values:
+        groups.setdefault(key(value), []).append(value)
+    return groups
+
 
 class Run:
-    """Score tables, their rows of `results.csv`, and in `about` what `run.json` holds."""
+    """A run has score tables, their rows of `results.csv`, and in `about` what `run.json` holds."""
 
     def __init__(
         self,
@@ -28,9 +40,9 @@ class Run:
     ) -> None:
         self.folder, self.tables, self.rows, self.about = folder, tables, rows, about
         self.chosen: str = about["guard"].get("detector", "")
-        """Empty in a run without detectors."""
-        self.suites = by_suite(tables)
-        """The non-adaptive groups."""
+        """The guard uses this detector. The name is empty in a run without detectors."""
+        self.suites = grouped(filterfalse(is_adaptive, tables), lambda table: table.suite)
+        """Each suite's name maps to its non-adaptive groups. Adaptive ones join no mean."""
         self.adaptive = [table for table in tables if is_adaptive(table)]
         self._rows = {(row["suite"], row["cell"], row["detector"]): row for row in rows}
         self._tables = {(table.suite, table.group): table for table in tables}
@@ -51,12 +63,16 @@ class Run:
         return cls(folder, tables, rows, about)
 
     def row(self, table: ScoreTable, detector: str) -> Row:
-        """A detector's result on one group."""
+        """Return a detector's result on one group."""
         return self._rows[table.suite, table.group, detector]
 
     def fitted_here(self, row: Row) -> bool:
         """Return whether a result's detector learnt from some of the attacks that it is judged on."""
         return self._tables[row["suite"], row["cell"]].detectors[row["detector"]]["fitted_here"]
+
+    def judges_guard(self, table: ScoreTable) -> bool:
+        """Return whether a group has the guard's heads. DSS's protocol and derived suites refit."""
+        return table.protocol == "mead" and table.suite in self.about["settings"]["suites"]
 
     def suite_settings(self, suite: str) -> Mapping[str, Any]:
         """Return the settings of a suite, or of the suite whose features a derived one reuses."""
@@ -67,8 +83,9 @@ class Run:
 
     @cached_property
     def accuracy_rows(self) -> list[Row]:
-        """Of the suites that were run. Those that only fit heads anew have the same images."""
-        return accuracy_rows(t for t in self.tables if t.suite in self.about["settings"]["suites"])
+        """Return the rows of `accuracy.csv`. Derived suites have none, as their images repeat."""
+        listed = self.about["settings"]["suites"]
+        return accuracy_rows(table for table in self.tables if table.suite in listed)
 
     @cached_property
     def adaptive_rows(self) -> list[Row]:
@@ -78,10 +95,14 @@ class Run:
     def checks(self) -> list[Check]:
         return checks(self.adaptive, self.about.get("binarization", ()))
 
+    @property
+    def failed_checks(self) -> list[Check]:
+        return [check for check in self.checks if not check.passed]
+
     @cached_property
     def pens(self) -> dict[str, Pen]:
-        """A detector looks the same in every chart, and the guard's stands out."""
-        others = dict.fromkeys(r["detector"] for r in self.rows if r["detector"] != self.chosen)
+        """Return each detector's pen, which is the same in every chart. The guard's stands out."""
+        others = dict.fromkeys(name for _, _, name in self._rows if name != self.chosen)
         return {name: pen(index) for index, name in enumerate(others)} | {self.chosen: BOLD}
 
     @cached_property
@@ -92,7 +113,7 @@ class Run:
 
 
 def _earlier_rows(folder: Path, about: Mapping[str, Any]) -> list[Row]:
-    """Those of `results.csv`, while it is as the run wrote it."""
+    """Return the rows of `results.csv`, if it is still as the run wrote it."""
     path = folder / "results.csv"
     if not path.is_file() or file_hash(path) != about.get("files", {}).get(path.name):
         return []

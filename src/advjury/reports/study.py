@@ -1,11 +1,11 @@
-"""The `study` section: what a report shows beside an experiment's own figures."""
+"""The `study` section says what a report shows beside an experiment's own figures."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Study:
-    """A paper's study that an experiment repeats.
+    """An experiment may repeat a paper's study, which these settings describe.
 
     Args:
         title: One line that says which.

@@ -1,4 +1,4 @@
-"""Charts as inline SVG, which is far quicker to make than a matplotlib figure."""
+"""This module draws charts as inline SVG, which is far quicker to make than a matplotlib figure."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ _SMALL = (170, 84, 12, 2, 158, 66)
 
 
 def draw(chart: Chart, figure: Figure) -> Markup:
-    """One panel of `figure`. Each series has the class `sN`, after its place in the legend."""
+    """Draw one panel of `figure`. Each series has the class `sN`, after its place in the legend."""
     width, height, left, top, right, bottom = _SMALL if figure.small else _LARGE
 
     def place(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -48,7 +48,7 @@ def draw(chart: Chart, figure: Figure) -> Markup:
 
 
 def swatch(series: Series) -> Markup:
-    """A series' entry in the legend."""
+    """Draw a series' entry in the legend."""
     mark = f'd="M0 5h26" {_stroke(series.pen)}'
     if series.kind == "area":
         mark = f'class="area" d="M4 0h18v10H4" fill="{series.pen.colour}"'
@@ -73,7 +73,7 @@ def _stroke(pen: Pen) -> str:
 
 
 def _path(points: np.ndarray) -> str:
-    """Relative steps, with those that continue in one direction joined."""
+    """Return an SVG path of relative steps, in which those that keep their direction are joined."""
     points = points[np.r_[True, np.diff(points, axis=0).any(1)]]
     if len(points) > 2:
         dx, dy = np.diff(points, axis=0).T

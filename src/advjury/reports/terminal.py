@@ -13,9 +13,10 @@ from rich.text import Text
 from advjury.evaluation.adaptive import ATTACKS
 from advjury.evaluation.results import Row, counted, percent, summarise
 from advjury.reports.blocks import Cell, Line, Table, as_cell
-from advjury.reports.run import Run
+from advjury.reports.run import Run, grouped
 from advjury.reports.sections.accuracy import accuracy_table
 from advjury.reports.sections.operation import EVADED, attacks_table, false_alarms_table, shortness
+from advjury.reports.sections.suites import cost_cell
 from advjury.reports.sections.survival import failures, paired
 from advjury.tables import ScoreTable
 
@@ -58,10 +59,10 @@ def print_run(console: Console, run: Run) -> None:
     print_table(console, replace(attacks_table(run), title=title, caption=shortness(run)))
     for groups in run.suites.values():
         print_table(console, _suite_table(run, groups))
-    for suite in dict.fromkeys(row["suite"] for row in run.adaptive_rows):
-        print_table(console, _adaptive_table(run, suite))
+    for suite, rows in grouped(run.adaptive_rows, lambda row: row["suite"]).items():
+        print_table(console, _adaptive_table(suite, rows))
     if run.checks:
-        passed = sum(check.passed for check in run.checks)
+        passed = len(run.checks) - len(run.failed_checks)
         console.print(f"Checks of the attacks: {passed} of {len(run.checks)} passed.", style="dim")
     for failure in failures(run):
         console.print(failure, style="bold red")
@@ -78,9 +79,8 @@ def _suite_table(run: Run, groups: Sequence[ScoreTable]) -> Table:
             percent(row["auroc"]) + ("*" if run.fitted_here(row) else " ") for row in results
         ]
         figures += map(percent, (summary.auroc, summary.worst, summary.fpr95, summary.caught))
-        seconds = run.about["costs"].get(summary.detector)
-        figures.append("" if seconds is None else f"{1000 * seconds:.2f}")
-        rows.append([summary.detector, *map(Cell, figures), summary.best_member])
+        cost = cost_cell(run, summary.detector)
+        rows.append([summary.detector, *map(Cell, figures), cost, summary.best_member])
     header = ["detector", *(table.group for table in shown)]
     header += ["mean", "worst", "FPR95", "caught", "ms/image", "best member"]
     notes = [
@@ -94,9 +94,9 @@ def _suite_table(run: Run, groups: Sequence[ScoreTable]) -> Table:
     return Table(suite, title, "\n".join([*notes, legend if shown else details]), header, rows)
 
 
-def _adaptive_table(run: Run, suite: str) -> Table:
+def _adaptive_table(suite: str, adaptive_rows: Sequence[Row]) -> Table:
     """Return a suite's adaptive figures beside its non-adaptive ones."""
-    kinds, results = paired([row for row in run.adaptive_rows if row["suite"] == suite])
+    kinds, results = paired(adaptive_rows)
     header = ["detector", "group", "images"]
     header += [textwrap.fill(ATTACKS[kind], len("100.0% 100.0")) for kind in kinds]
     rows: list[Line] = [

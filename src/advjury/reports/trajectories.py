@@ -1,4 +1,4 @@
-"""What the evaluation stores of DSS's loops, for the report."""
+"""The evaluation stores these records of DSS's loops for the report."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from advjury.support.storage import read_tensors, write_tensors
 
 
 class Drift(NamedTuple):
-    """One group's mean distance from the input after each loop, by space and kind of image."""
+    """This holds a group's mean distance from the input after each loop, by space and kind of image."""
 
     suite: str
     group: str
@@ -20,19 +20,19 @@ class Drift(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """One image and an attacked version of it, on their way through the loops."""
+    """A trace follows one image and an attacked version of it through the loops."""
 
     group: str
     attack: str
     states: Tensor
-    """[2, 1 + loops, C, H, W] uint8: the input, and then each loop's composed image."""
+    """These uint8 images [2, 1 + loops, C, H, W] are the input and then each loop's result."""
     kept: Tensor
-    """[2, loops, C, H, W] bool: False where a loop disrupted the image."""
+    """This mask [2, loops, C, H, W] is false where a loop disrupted the image."""
 
 
 @dataclass
 class Trajectories:
-    """Of one DSS detector. Distances are in the norm `norm`."""
+    """These are one DSS detector's drifts and traces. Distances are in the norm `norm`."""
 
     detector: str
     norm: str
@@ -40,7 +40,7 @@ class Trajectories:
     traces: list[Trace]
 
     def save(self, path: Path) -> None:
-        """Write one safetensors file."""
+        """Write the trajectories as one safetensors file."""
         tensors: dict[str, Tensor] = {}
         for index, trace in enumerate(self.traces):
             tensors |= {f"{index}/states": trace.states, f"{index}/kept": trace.kept}
@@ -49,7 +49,7 @@ class Trajectories:
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """Read what `save` wrote."""
+        """Read the trajectories that `save` wrote."""
         tensors, about = read_tensors(path)
         try:
             drifts = [Drift(*fields) for fields in about["drifts"]]

@@ -1,1 +1,1 @@
-"""Tables of other people's scores, for `advjury aggregate`."""
+"""This package reads and evaluates users' tables of scores, for `advjury aggregate`."""

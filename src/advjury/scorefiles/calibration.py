@@ -1,4 +1,4 @@
-"""Platt scaling of a score file's raw columns, never fitted on the row that it is applied to."""
+"""This module Platt-scales a score file's raw columns, never fitting on the row that it scales."""
 
 import numpy as np
 import torch
@@ -14,24 +14,26 @@ _ENOUGH = 20_000  # examples of each class, for two parameters
 def from_file(
     table: ScoreFile, examples: ScoreFile, signs: dict[str, int]
 ) -> dict[str, np.ndarray]:
-    """Log-odds [N] for the columns in `signs`, which is −1 for a flipped one."""
-    path, marks = examples.sheet.path, _marks(examples)
+    """Return log-odds [N], fitted on `examples`, for each column in `signs` (−1 if it is flipped)."""
+    path, marks = examples.sheet.path, examples.marks
+    if marks is None:
+        raise InputError(f"'{path}' cannot calibrate: add an 'attack' column.")
     rows = _fitting_rows(marks, np.ones_like(marks.natural), f"'{path}'")
     log_odds = {}
     for name, sign in signs.items():
-        (own,) = choose([name], examples.scores, f"score column of '{path}':")
-        if np.array_equal(examples.scores[own], table.scores[name]):
+        (column,) = choose([name], examples.scores, f"score column of '{path}':")
+        if np.array_equal(examples.scores[column], table.scores[name]):
             raise InputError(
                 f"'{path}' holds the rows being judged. Give other images, or leave out "
                 "--calibration-file to cross-validate."
             )
-        fitted = _fit(sign * examples.scores[own][rows], marks.successful[rows])
-        log_odds[name] = fitted[0] * sign * table.scores[name] + fitted[1]
+        slope, intercept = _fit(sign * examples.scores[column][rows], marks.successful[rows])
+        log_odds[name] = slope * sign * table.scores[name] + intercept
     return log_odds
 
 
 def cross_validated(table: ScoreFile, signs: dict[str, int]) -> dict[str, np.ndarray]:
-    """As `from_file`, but each source image's rows get a scaling fitted on the other folds."""
+    """Return log-odds as `from_file` does, but fitted for each source image on the other folds."""
     if table.marks is None or "id" not in table.texts:
         raise InputError(
             "Cross-validating a calibration needs 'id' and 'attack' columns. Add them, or give "
@@ -55,12 +57,6 @@ def cross_validated(table: ScoreFile, signs: dict[str, int]) -> dict[str, np.nda
     return log_odds
 
 
-def _marks(examples: ScoreFile) -> Marks:
-    if examples.marks is None:
-        raise InputError(f"'{examples.sheet.path}' cannot calibrate: add an 'attack' column.")
-    return examples.marks
-
-
 def _fitting_rows(marks: Marks, allowed: np.ndarray, where: str) -> np.ndarray:
     random, chosen = np.random.default_rng(0), []
     for kind, mask in (("natural image", marks.natural), ("successful attack", marks.successful)):
@@ -72,5 +68,5 @@ def _fitting_rows(marks: Marks, allowed: np.ndarray, where: str) -> np.ndarray:
 
 
 def _fit(scores: np.ndarray, adversarial: np.ndarray) -> list[float]:
-    """Slope and intercept."""
+    """Return the slope and intercept of Platt scaling."""
     return platt(torch.from_numpy(scores), torch.from_numpy(adversarial)).tolist()

@@ -1,4 +1,4 @@
-"""A user's table of detector scores: what its columns mean, checked value by value."""
+"""This module reads what the columns of a user's score table mean, and checks every value."""
 
 import re
 import unicodedata
@@ -21,16 +21,7 @@ MAX_CELLS = 1_000
 _ROLES = ("id", "attack", "cell", "fooled")
 _NATURAL = {"", "clean", "natural"}
 _MISSING = {"", "-", "–", "—", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
-_PERHAPS_NATURAL = _MISSING | {
-    "benign",
-    "original",
-    "normal",
-    "no attack",
-    "no",
-    "false",
-    "0",
-    "0.0",
-}
+_UNCLEAR = _MISSING | {"benign", "original", "normal", "no attack", "no", "false", "0", "0.0"}
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai"), "True")
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux"), "False")
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
@@ -43,14 +34,14 @@ _GROUPED = re.compile(r"[-+−]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 @dataclass(frozen=True)
 class Marks:
-    """What MEAD needs to know of each row [N]."""
+    """These arrays [N] say what MEAD needs to know of each row."""
 
     natural: np.ndarray
     successful: np.ndarray
     sources: np.ndarray
-    """Equal for the versions of one image."""
+    """The versions of one image have the same number here."""
     cells: np.ndarray
-    """A place in `cell_names`, or −1 for a natural that serves every cell."""
+    """Each row has a place in `cell_names`, or −1 for a natural image that serves every cell."""
     cell_names: list[str]
 
 
@@ -58,19 +49,22 @@ class Marks:
 class ScoreFile:
     sheet: Sheet
     places: dict[str, int]
-    """Where each named column is in the sheet."""
+    """Each column's name maps to its place in the sheet."""
     texts: dict[str, Packed] = field(default_factory=dict)
-    """The columns to print again."""
+    """These columns are printed again in the output."""
     scores: dict[str, np.ndarray] = field(default_factory=dict)
     numeric: set[str] = field(default_factory=set)
     marks: Marks | None = None
     notes: list[str] = field(default_factory=list)
 
     def csv_blocks(self, aggregate: np.ndarray) -> Iterator[bytes]:
-        """The table as plain CSV, with `aggregate` [N] as its last column."""
-        columns = [c if name in self.numeric else _escaped(c) for name, c in self.texts.items()]
+        """Yield the table as plain CSV, with `aggregate` [N] as its last column."""
+        columns = [
+            column if name in self.numeric else _escaped(column)
+            for name, column in self.texts.items()
+        ]
         yield (",".join(map(_as_text, [*self.texts, AGGREGATE])) + "\n").encode()
-        for place, block in enumerate(zip(*(c.unpacked() for c in columns), strict=True)):
+        for place, block in enumerate(zip(*(column.unpacked() for column in columns), strict=True)):
             last = map(repr, aggregate[place * ROWS : (place + 1) * ROWS].tolist())
             yield ("\n".join(map(",".join, zip(*block, last, strict=True))) + "\n").encode()
 
@@ -87,7 +81,7 @@ def read_scores(
     ignored = choose(ignore, table.places)
     if only is not None:
         wanted = {_key(name) for name in only} | set(_ROLES)
-        table.places = {n: place for n, place in table.places.items() if _key(n) in wanted}
+        table.places = {name: place for name, place in table.places.items() if _key(name) in wanted}
     for name, column in table.places.items():
         cells = sheet.columns[column]
         if name == AGGREGATE:
@@ -111,7 +105,7 @@ def read_scores(
 
 
 def choose(asked: Iterable[str], names: Iterable[str], kind: str = "column") -> set[str]:
-    """The `names` that a user asked for, in any letter case."""
+    """Return the `names` that a user asked for, in any letter case."""
     by_key = {_key(name): name for name in names}
     chosen = set()
     for name in asked:
@@ -122,12 +116,12 @@ def choose(asked: Iterable[str], names: Iterable[str], kind: str = "column") -> 
 
 
 def _key(name: str) -> str:
-    """Equal for names that differ only in letter case or in how Unicode spells them."""
+    """Return a key that is equal for names that differ only in letter case or Unicode spelling."""
     return unicodedata.normalize("NFKC", name.strip()).casefold()
 
 
 def _places(sheet: Sheet) -> dict[str, int]:
-    """The columns worth keeping, by name. Empty ones without a name and row numbers are not."""
+    """Return each column's place by name, without row numbers and empty columns that have no name."""
     places: dict[str, int] = {}
     seen: dict[str, int] = {}
     for column, (name, cells) in enumerate(zip(sheet.names, sheet.columns, strict=True)):
@@ -151,7 +145,7 @@ def _places(sheet: Sheet) -> dict[str, int]:
 
 
 def _numbers(sheet: Sheet, column: int, ignored: bool) -> Numbers | None:
-    """A column's numbers, or None for text. A blend of the two is refused."""
+    """Return a column's numbers, or None for text. A blend of the two is refused."""
     cells = sheet.columns[column]
     if _PERCENT_NAME.fullmatch(sheet.names[column]):
         cells = cells.mapped(lambda cell: cell.removesuffix("%") + "%")
@@ -178,12 +172,12 @@ def _numbers(sheet: Sheet, column: int, ignored: bool) -> Numbers | None:
 
 
 def _refuse_grouped_digits(sheet: Sheet, columns: list[int]) -> None:
-    """1.234 is a thousand and more in some countries, so the other numbers must settle it."""
-    marks = [mark for mark in ".," if any(sheet.columns[c].holds(mark) for c in columns)]
+    """Refuse numbers such as 1.234, unless the others show whether that is a thousand and more."""
+    marks = [mark for mark in ".," if any(sheet.columns[column].holds(mark) for column in columns)]
     if not marks or (marks == ["."] and sheet.delimiter == ","):
         return
     cells = (cell for column in columns for cell in sheet.columns[column])
-    if len(marks) == 1 and any(marks[0] in c and not _GROUPED.fullmatch(c) for c in cells):
+    if len(marks) == 1 and any(marks[0] in cell and not _GROUPED.fullmatch(cell) for cell in cells):
         return
     for column in columns:
         if any(map(_GROUPED.fullmatch, sheet.columns[column])):
@@ -196,7 +190,7 @@ def _refuse_grouped_digits(sheet: Sheet, columns: list[int]) -> None:
 
 
 def _refuse_summary_row(sheet: Sheet) -> None:
-    """A spreadsheet's last row of averages would pass for one more natural image."""
+    """Refuse a spreadsheet's last row of averages, which would pass for one more natural image."""
     row = len(sheet.rows) - 1
     column = next(place for place, cells in enumerate(sheet.columns) if cells[row])
     cells = sheet.columns[column]
@@ -206,7 +200,10 @@ def _refuse_summary_row(sheet: Sheet) -> None:
 
 def _truths(sheet: Sheet, column: int) -> Packed:
     cells = sheet.columns[column]
-    meanings = {c: "" if c.lower() in _MISSING else _TRUTH.get(c.lower(), "?") for c in set(cells)}
+    meanings = {
+        cell: "" if cell.lower() in _MISSING else _TRUTH.get(cell.lower(), "?")
+        for cell in set(cells)
+    }
     truths = cells.mapped(meanings.__getitem__)
     if "?" in meanings.values():
         raise sheet.error(_first(truths, "?".__eq__), column, "{} is unclear. Write true or false.")
@@ -222,7 +219,7 @@ def _marks(table: ScoreFile, roles: dict[str, int]) -> Marks:
 
     codes, attacks = _codes(table.texts["attack"])
     natural = np.array([name.lower() in _NATURAL for name in attacks])[codes]
-    unclear = np.array([name.lower() in _PERHAPS_NATURAL for name in attacks])[codes]
+    unclear = np.array([name.lower() in _UNCLEAR for name in attacks])[codes]
     refuse(unclear & ~natural, "attack", "{} is unclear. Write 'clean', or the attack's name.")
 
     successful = ~natural
@@ -264,7 +261,7 @@ def _marks(table: ScoreFile, roles: dict[str, int]) -> Marks:
 
 
 def _codes(cells: Iterable[str]) -> tuple[np.ndarray, list[str]]:
-    """Each cell's place among the distinct values, and those values in order of appearance."""
+    """Return each cell's place among the distinct values, and those values in order of appearance."""
     places = {cell: place for place, cell in enumerate(dict.fromkeys(cells))}
     return np.fromiter(map(places.__getitem__, cells), np.int64), list(places)
 
@@ -280,5 +277,5 @@ def _escaped(cells: Packed) -> Packed:
 
 
 def _as_text(cell: str) -> str:
-    """Text as `csv_text` writes it. Nearly all needs no change, and is not passed through it."""
-    return csv_text([{"x": cell}])[2:-1] if _SPECIAL.search(cell) else cell
+    """Escape text as `csv_text` does. Nearly all needs no change, and is not passed through it."""
+    return csv_text([{"": cell}], header=False)[:-1] if _SPECIAL.search(cell) else cell

@@ -1,4 +1,4 @@
-"""AGREE over a score file's columns, and MEAD's figures for each of its cells."""
+"""This module applies AGREE to a score file's columns, and computes MEAD's figures for each cell."""
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
@@ -15,23 +15,23 @@ from advjury.scorefiles.files import AGGREGATE, Marks, ScoreFile
 @dataclass(frozen=True)
 class Judgement:
     aggregate: np.ndarray
-    """AGREE's probability for each row."""
+    """This is AGREE's probability for each row of the file."""
     figures: list[dict[str, Any]]
-    """A row for each cell and detector; none unless attacks are marked."""
+    """Each cell and detector has a row here, if the file marks its attacks."""
 
 
 def judge(
     table: ScoreFile, flipped: Collection[str], calibrated: dict[str, np.ndarray]
 ) -> Judgement:
-    """Aggregate and evaluate. `calibrated` holds log-odds for the columns of raw scores."""
+    """Aggregate and evaluate a score file. `calibrated` holds log-odds for the columns of raw scores."""
     ranks = {name: -scores if name in flipped else scores for name, scores in table.scores.items()}
     if flipped or calibrated:
         # As log-odds, since 1 − p and a steep calibration would round distinct scores into ties.
         members = list(calibrated.values())
         with np.errstate(divide="ignore"):
             for name in table.scores.keys() - calibrated.keys():
-                p = table.scores[name]
-                members.append((np.log(p) - np.log1p(-p)) * (-1 if name in flipped else 1))
+                probability, sign = table.scores[name], -1 if name in flipped else 1
+                members.append((np.log(probability) - np.log1p(-probability)) * sign)
         log_odds = agree_log_odds(_extremes(members)).numpy().clip(-1e290, 1e290)
         ranks[AGGREGATE] = log_odds.round(12)  # so that a flipped 0.7 still ties with 0.3
         aggregate = np.exp(-np.logaddexp(0, -ranks[AGGREGATE]))
@@ -43,7 +43,7 @@ def judge(
 
 
 def _extremes(members: list[np.ndarray]) -> torch.Tensor:
-    """The lowest and highest member [N, 2], which are all that AGREE depends on."""
+    """Return the lowest and highest member [N, 2], which are all that AGREE depends on."""
     return torch.from_numpy(np.stack([np.min(members, 0), np.max(members, 0)])).T
 
 
@@ -61,6 +61,6 @@ def _figures(marks: Marks, ranks: dict[str, np.ndarray]) -> list[dict[str, Any]]
             hardest = np.full(len(images), np.inf)
             np.minimum.at(hardest, places, scores[attacks])
             # NumPy sorts faster than torch, which is then quick on what is already in order.
-            sets = (torch.from_numpy(np.sort(s)) for s in (scores[natural_rows], hardest))
+            sets = (torch.from_numpy(np.sort(part)) for part in (scores[natural_rows], hardest))
             figures.append({"cell": cell_name, "detector": name} | asdict(detection(*sets)))
     return figures

@@ -1,4 +1,4 @@
-"""Numbers as spreadsheets spell them, read a column at a time."""
+"""This module reads numbers as spreadsheets spell them, a column at a time."""
 
 import re
 from dataclasses import dataclass
@@ -16,16 +16,16 @@ _NUMBER = re.compile(
 class Numbers:
     values: np.ndarray
     texts: Packed
-    """The values with decimal points, spelled alike whatever the file's dialect."""
+    """These spell the values with decimal points, alike whatever the file's dialect."""
 
 
 def is_number(cell: str) -> bool:
-    """Whether a cell is a decimal number, with a point or a comma, an exponent or a percent sign."""
+    """Return whether a cell is a number, with a point or a comma, an exponent or a percent sign."""
     return _NUMBER.fullmatch(cell) is not None
 
 
 def read_numbers(cells: Packed) -> Numbers | None:
-    """A column's numbers, or None unless every cell is one."""
+    """Return a column's numbers, or None unless every cell is one."""
     values, texts = [], Packed()
     for block in cells.unpacked():
         if (read := _read_block(block)) is None:

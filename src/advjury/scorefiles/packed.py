@@ -1,4 +1,4 @@
-"""A long column of short texts, in a fraction of the memory that a list of strings would take."""
+"""This module keeps a long column of short texts in far less memory than a list of strings takes."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ ROWS = 1_000  # few enough for a block to stay in the processor's cache
 
 @dataclass
 class Packed:
-    """Blocks of `ROWS` texts joined by NUL. Only the last may be shorter."""
+    """The column is held in blocks of `ROWS` texts, joined by NUL. Only the last may be shorter."""
 
     blocks: list[str] = field(default_factory=list)
 
@@ -17,7 +17,7 @@ class Packed:
         self.blocks.append("\0".join(block))
 
     def unpacked(self) -> Iterator[list[str]]:
-        """The texts, a block at a time."""
+        """Yield the texts, a block at a time."""
         return (block.split("\0") for block in self.blocks)
 
     def mapped(self, change: Callable[[str], str]) -> "Packed":

@@ -1,4 +1,4 @@
-"""Delimited text as spreadsheets save it: its delimiter and where its header is."""
+"""This module reads delimited text as spreadsheets save it, and finds its delimiter and header."""
 
 import csv
 import re
@@ -26,7 +26,7 @@ _SAMPLE = 200
 
 @dataclass(frozen=True)
 class Sheet:
-    """A header and the columns under it, stripped of spaces and empty rows."""
+    """A sheet is a header and the columns under it, stripped of spaces and empty rows."""
 
     path: Path
     delimiter: str
@@ -34,17 +34,17 @@ class Sheet:
     names: list[str]
     columns: list[Packed]
     rows: Sequence[int]
-    """Each row's number as a spreadsheet shows it."""
+    """These are the rows' numbers, as a spreadsheet shows them."""
 
     def error(self, row: int, column: int, problem: str) -> InputError:
-        """A refusal that says where, and quotes the value in place of `{}`."""
+        """Return an error that names the cell's place, and quotes its value in place of `{}`."""
         name = quoted(self.names[column]) if self.names[column] else column + 1
         problem = problem.replace("{}", quoted(self.columns[column][row]), 1)
         return InputError(f"'{self.path}', row {self.rows[row]}, column {name}: {problem}")
 
 
 def quoted(text: str) -> str:
-    """A user's text, short and on one line, for a message."""
+    """Return a user's text in quotes, short and on one line, for a message."""
     return repr(text if len(text) <= 40 else f"{text[:39]}…")
 
 
@@ -73,13 +73,13 @@ def read_sheet(path: Path, known: Collection[str]) -> Sheet:
         for place, column in enumerate(columns):
             column.add(map(str.strip, values[place::width]))
     require(rows, f"'{path}' has a header but no rows. Add a row for each image.")
-    return Sheet(path, delimiter, header, [" ".join(n.split()) for n in names], columns, rows)
+    return Sheet(path, delimiter, header, [" ".join(name.split()) for name in names], columns, rows)
 
 
 def _blocks(
     path: Path, lines: list[str], delimiter: str, header: int, width: int
 ) -> Iterator[tuple[list[int], list[str]]]:
-    """The rows under the header, some at a time: their numbers, and `width` values for each."""
+    """Yield the rows under the header, some at a time: their numbers, and `width` values for each."""
     values: list[str] = []
     rows: list[int] = []
     records, row = _records(lines, delimiter, strict=True), header
@@ -151,7 +151,7 @@ def _trimmed(record: list[str]) -> list[str]:
 
 
 def _sample(lines: list[str], delimiter: str) -> dict[int, list[str]]:
-    """The first rows that are not empty, by their numbers."""
+    """Return the first rows that are not empty, by their numbers."""
     sample: dict[int, list[str]] = {}
     size = 0
     with suppress(csv.Error):
@@ -182,8 +182,8 @@ def _delimiter(lines: list[str], known: Collection[str]) -> str:
 
 
 def _header(sample: dict[int, list[str]], known: Collection[str]) -> int | None:
-    """The row above the data that spans most of it. Titles and remarks are narrower."""
-    named = {row for row, cells in sample.items() if any(c.lower() in known for c in cells)}
+    """Return the row above the data that spans most of it. Titles and remarks are narrower."""
+    named = {row for row, cells in sample.items() if any(cell.lower() in known for cell in cells)}
     data = {
         row: len(cells)
         for row, cells in sample.items()

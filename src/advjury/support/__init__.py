@@ -1,1 +1,1 @@
-"""What every layer uses: files, identities, random draws, ranks and settings."""
+"""Every layer uses these modules for files, hashes, random draws, ranks and settings."""

@@ -1,4 +1,4 @@
-"""Knowing other people's code by what it does, wherever its settings are kept.
+"""This module identifies users' code by its outputs, wherever its settings are kept.
 
 A sketch is a few whole numbers. Rounding moves each by one at most, and a real change by more.
 """
@@ -14,12 +14,12 @@ from advjury.support.arithmetic import arithmetic
 from advjury.support.randomness import Draws, seeded
 
 SUFFIX = "'s behaviour"
-"""Ends the name of a stage's input that is a sketch."""
+"""A stage's input is a sketch if its name ends in this."""
 _DIRECTIONS = 6
 
 
 def probes(shape: Sequence[int], device: torch.device) -> Tensor:
-    """Four images of `shape` (C, H, W): noise that is even, dark, bright and faint."""
+    """Return four images of `shape` (C, H, W): noise that is even, dark, bright and faint."""
     noise = Draws(torch.arange(4, device=device)).fork("behaviour").uniform(*shape)
     return torch.stack([noise[0], noise[1] ** 4, 1 - noise[2] ** 4, 0.4 + noise[3] / 5])
 
@@ -27,7 +27,7 @@ def probes(shape: Sequence[int], device: torch.device) -> Tensor:
 def sketch(
     work: Callable[[], Iterable[Tensor]], device: torch.device, step: float = 1e-3
 ) -> list[int]:
-    """The size and direction of each tensor that `work` gives, in units of `step` of that size.
+    """Return the size and direction of each tensor that `work` gives, in units of `step` of that size.
 
     It is empty for work that fails on probes, or that a seed does not make repeatable.
     """
@@ -43,7 +43,7 @@ def sketch(
 
 
 def as_before(inputs: Mapping[str, Any], before: Mapping[str, Any]) -> dict[str, Any]:
-    """A stage's `inputs`, with the sketches of `before` where they differ by rounding alone."""
+    """Return a stage's `inputs`, with the sketches of `before` where only rounding differs."""
     same = (name for name in inputs.keys() & before.keys() if name.endswith(SUFFIX))
     return {**inputs, **{name: before[name] for name in same if _alike(inputs[name], before[name])}}
 
@@ -52,12 +52,11 @@ def _numbers(values: Tensor, step: float) -> list[int]:
     flat = values.detach().flatten().double().nan_to_num(0, 0, 0)
     length = flat.norm().clamp(min=1e-300)
     directions = Draws(torch.arange(_DIRECTIONS, device=flat.device)).normal(len(flat)).double()
-    return (
-        (torch.cat([length.log()[None], directions @ flat / length]) / step).round().long().tolist()
-    )
+    measures = torch.cat([length.log()[None], directions @ flat / length])
+    return (measures / step).round().long().tolist()
 
 
 def _alike(first: list[int], second: Any) -> bool:
     with suppress(TypeError, ValueError):  # a record may hold anything
-        return all(abs(a - b) <= 1 for a, b in zip(first, second, strict=True))
+        return all(abs(number - other) <= 1 for number, other in zip(first, second, strict=True))
     return False

@@ -1,4 +1,4 @@
-"""Identifying other people's code."""
+"""This module identifies users' code by a hash of it."""
 
 import dis
 import functools
@@ -21,31 +21,31 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def identify(thing: Any, ignored: Iterable[Any] = ()) -> str:
-    """A hash of an object's data and code, and of the code and constants that this code names.
+    """Return a hash of an object's data and code, and of the code and constants that this code names.
 
     Installed packages count by name and version. The objects in `ignored` do not count.
     """
     digest = hashlib.sha256()
-    seen = {id(item): item for item in ignored}  # holding each object keeps its id unique
+    seen = {id(value): value for value in ignored}  # holding each object keeps its id unique
     pending = [thing]
     while pending:
-        item = pending.pop()
-        if item is None or isinstance(item, str | bytes | int | float | complex):
-            digest.update(repr(item).encode() + b",")
-        elif id(item) not in seen or isinstance(item, tuple):
-            seen[id(item)] = item
-            parts = list(_parts(item))
+        value = pending.pop()
+        if value is None or isinstance(value, str | bytes | int | float | complex):
+            digest.update(repr(value).encode() + b",")
+        elif id(value) not in seen or isinstance(value, tuple):
+            seen[id(value)] = value
+            parts = list(_parts(value))
             pending += [*parts, len(parts)]
     return digest.hexdigest()[:16]
 
 
 def identify_network(network: nn.Module, init_args: Mapping[str, Any] | None) -> str:
-    """A hash of a network's code and settings, which its weights and its mode leave unchanged."""
+    """Return a hash of a network's code and settings, which weights and mode leave unchanged."""
     return identify([init_args, *map(_outline, network.modules())])
 
 
 def _outline(module: nn.Module) -> list[Any]:
-    """A module's class and plain attributes: what decides its outputs beside its state dict."""
+    """Return a module's class and plain attributes, which decide its outputs beside its weights."""
 
     def plain(value: Any) -> bool:
         if isinstance(value, list | tuple):
@@ -54,65 +54,72 @@ def _outline(module: nn.Module) -> list[Any]:
             return value.grad_fn is None
         return isinstance(value, int | float | str | np.ndarray)
 
-    own = {k: v for k, v in vars(module).items() if k != "training" and k[0] != "_" and plain(v)}
-    unsaved = {
-        name: module._buffers.get(name) for name in sorted(module._non_persistent_buffers_set)
-    }
-    return [type(module), own, unsaved]
+    public = (name for name in vars(module) if name != "training" and not name.startswith("_"))
+    attributes = {name: vars(module)[name] for name in public if plain(vars(module)[name])}
+    unsaved = sorted(module._non_persistent_buffers_set)
+    return [type(module), attributes, {name: module._buffers.get(name) for name in unsaved}]
 
 
-def _parts(item: Any) -> Iterator[Any]:
-    if isinstance(item, Tensor):
-        yield fingerprint(item)
-    elif isinstance(item, np.ndarray):
-        yield item.shape
-        if item.dtype.names:  # the padding between fields is arbitrary
-            yield from (item[name] for name in item.dtype.names)
+def _parts(value: Any) -> Iterator[Any]:
+    if isinstance(value, Tensor):
+        yield fingerprint(value)
+    elif isinstance(value, np.ndarray):
+        yield value.shape
+        if value.dtype.names:  # the padding between fields is arbitrary
+            yield from (value[name] for name in value.dtype.names)
         else:
-            yield item.tolist() if item.dtype.hasobject else hashlib.sha256(item.tobytes()).digest()
-    elif isinstance(item, Mapping):
-        yield from item.items()
-    elif isinstance(item, list | tuple | set | frozenset):
-        yield from item if isinstance(item, list | tuple) else sorted(item, key=repr)
-    elif isinstance(item, types.CodeType):
-        yield from (item.co_code, item.co_consts, item.co_names)
-    elif isinstance(item, types.ModuleType | type | types.FunctionType):
-        yield from _code_parts(item)
-    elif isinstance(item, staticmethod | classmethod | property):
-        yield item.fget if isinstance(item, property) else item.__func__
+            yield (
+                value.tolist()
+                if value.dtype.hasobject
+                else hashlib.sha256(value.tobytes()).digest()
+            )
+    elif isinstance(value, Mapping):
+        yield from value.items()
+    elif isinstance(value, list | tuple | set | frozenset):
+        yield from value if isinstance(value, list | tuple) else sorted(value, key=repr)
+    elif isinstance(value, types.CodeType):
+        yield from (value.co_code, value.co_consts, value.co_names)
+    elif isinstance(value, types.ModuleType | type | types.FunctionType):
+        yield from _code_parts(value)
+    elif isinstance(value, staticmethod | classmethod | property):
+        yield value.fget if isinstance(value, property) else value.__func__
     else:
-        yield type(item)
+        yield type(value)
         try:
-            recipe = item.__reduce_ex__(4)
+            recipe = value.__reduce_ex__(4)
         except Exception:  # it has no state that can be read, like a lock
             return
         yield recipe if isinstance(recipe, str) else recipe[1:3]
 
 
-def _code_parts(item: Any) -> Iterator[Any]:
-    is_module = isinstance(item, types.ModuleType)
-    home = (item.__name__ if is_module else item.__module__) or ""
+def _code_parts(code: Any) -> Iterator[Any]:
+    is_module = isinstance(code, types.ModuleType)
+    home = (code.__name__ if is_module else code.__module__) or ""
     package = home.partition(".")[0]
     file = Path(getattr(sys.modules.get(home), "__file__", None) or "")
-    yield getattr(item, "__qualname__", home)
+    yield getattr(code, "__qualname__", home)
     if package in (*sys.stdlib_module_names, "advjury") or _is_installed(file):
         yield str(getattr(sys.modules.get(package), "__version__", ""))
-        yield getattr(item, "__wrapped__", None) if isinstance(item, types.FunctionType) else None
+        yield getattr(code, "__wrapped__", None) if isinstance(code, types.FunctionType) else None
     elif is_module:
         yield _sources(file)
-    elif isinstance(item, type):
-        yield item.__bases__
-        yield {k: v for k, v in vars(item).items() if callable(v) or not k.startswith("__")}
+    elif isinstance(code, type):
+        yield code.__bases__
+        yield {
+            name: member
+            for name, member in vars(code).items()
+            if callable(member) or not name.startswith("__")
+        }
     else:
-        yield from (item.__code__, item.__defaults__, item.__kwdefaults__)
-        yield [value for cell in item.__closure__ or () for value in _contents(cell)]
-        yield [item.__globals__.get(name) for name in _names(item.__code__)]
-        yield [_sources(file) for file in _imported_inside(item.__code__)]
+        yield from (code.__code__, code.__defaults__, code.__kwdefaults__)
+        yield [value for cell in code.__closure__ or () for value in _contents(cell)]
+        yield [code.__globals__.get(name) for name in _names(code.__code__)]
+        yield [_sources(file) for file in _imported_inside(code.__code__)]
 
 
 @functools.cache
 def _is_installed(file: Path) -> bool:
-    """Also by `pip install --target`, whose record lists each file."""
+    """Return whether pip installed a file, also with `--target`, whose record lists each file."""
     file = file if _INSTALLED & set(file.parts) else file.resolve()
     return bool(_INSTALLED & set(file.parts)) or any(
         file.is_relative_to(root) and file.relative_to(root).as_posix() in _recorded(root)
@@ -123,8 +130,9 @@ def _is_installed(file: Path) -> bool:
 @functools.cache
 def _recorded(root: Path) -> set[str]:
     # An `egg-info` lists the user's own sources, and has no RECORD.
-    found = (own for own in metadata.distributions(path=[str(root)]) if own.read_text("RECORD"))
-    return {file.as_posix() for own in found for file in own.files or ()}
+    packages = metadata.distributions(path=[str(root)])
+    installed = (package for package in packages if package.read_text("RECORD"))
+    return {file.as_posix() for package in installed for file in package.files or ()}
 
 
 def _contents(cell: types.CellType) -> Iterator[Any]:
@@ -133,13 +141,13 @@ def _contents(cell: types.CellType) -> Iterator[Any]:
 
 
 def _sources(file: Path) -> list[bytes]:
-    """A module's text or, for a package, that of all its modules."""
+    """Return a module's text or, for a package, that of all its modules."""
     files = sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else [file]
     return [file.read_bytes() for file in files if file.is_file()]
 
 
 def _imported_inside(code: types.CodeType) -> Iterator[Path]:
-    """The user's own modules that this code imports when it runs."""
+    """Yield the files of the user's own modules that this code imports when it runs."""
     for step in dis.get_instructions(code):
         package = step.argval.partition(".")[0] if step.opname == "IMPORT_NAME" else ""
         if package and package not in (*sys.stdlib_module_names, "advjury", "__main__"):

@@ -1,4 +1,4 @@
-"""Importing the code that a user names."""
+"""This module imports the code that a user names."""
 
 import functools
 import importlib
@@ -22,7 +22,7 @@ def is_bundled(code: Callable[..., Any]) -> bool:
 
 
 def import_object(path: str) -> Any:
-    """What `package.module.name`, `package.module:name` or `folder/file.py:name` names."""
+    """Return what `package.module.name`, `package.module:name` or `folder/file.py:name` names."""
     home, _, name = path.rpartition(":" if ":" in path else ".")
     file = Path(home).expanduser().resolve() if home.endswith(".py") else None
     require(
@@ -47,22 +47,22 @@ def import_object(path: str) -> Any:
 
 
 def make_imported(path: str, kind: type, init_args: Mapping[str, Any] | None = None) -> Any:
-    """The `kind` that `pkg.mod.Name`, `pkg.mod:Name` or `file.py:Name` is, or returns if called."""
-    found, arguments = import_object(path), dict(init_args or {})
-    if callable(found) and not isinstance(found, kind):
+    """Return the instance of `kind` that an import path names, or that it returns when called."""
+    imported, arguments = import_object(path), dict(init_args or {})
+    if callable(imported) and not isinstance(imported, kind):
         try:
-            inspect.signature(found).bind(**arguments)
+            inspect.signature(imported).bind(**arguments)
         except TypeError as error:
             remedy = "Give `init_args`" if kind is nn.Module else "Give it defaults"
             raise InputError(
                 f"Cannot call '{path}': {error}. {remedy}, or name a function without arguments."
             ) from None
-        found = found(**arguments)
+        imported = imported(**arguments)
     require(
-        isinstance(found, kind),
-        f"'{path}' gives a {type(found).__name__}. Name a {kind.__name__}, or what makes one.",
+        isinstance(imported, kind),
+        f"'{path}' gives a {type(imported).__name__}. Name a {kind.__name__}, or what makes one.",
     )
-    return found
+    return imported
 
 
 def _run_file(file: Path) -> types.ModuleType:

@@ -1,4 +1,4 @@
-"""Stopping all ranks together, at a safe point, when any of them gets a signal."""
+"""This module stops all ranks together, at a safe point, when any of them gets a signal."""
 
 import os
 import signal
@@ -8,14 +8,14 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 PARENT_PID = "ADVJURY_PARENT_PID"
-"""The environment variable that tells the processes which rank zero starts who started them."""
+"""This environment variable tells the processes that rank zero starts who started them."""
 
-_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n)]
+_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGUSR1")]
 _received: list[int] = []
 
 
 class Interrupted(Exception):
-    """Raised on every rank once the work so far is saved."""
+    """Every rank raises this once the work so far is saved."""
 
     def __init__(self, number: int) -> None:
         super().__init__(
@@ -42,13 +42,13 @@ def deferred_signals() -> Iterator[None]:
 
 
 def ignore_signals() -> None:
-    """For a helper process, which gets a terminal's Ctrl-C together with the run."""
+    """Ignore the signals in a worker process, which gets a terminal's Ctrl-C together with the run."""
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 def received() -> int:
-    """The first signal that this process got, or 0."""
+    """Return the first signal that this process got, or 0."""
     return _received[0] if _received else 0
 
 

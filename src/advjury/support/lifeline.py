@@ -1,4 +1,4 @@
-"""Ending every rank when one fails. NCCL would leave them waiting for it.
+"""This module ends every rank when one fails. NCCL would leave them waiting for it.
 
 A thread in each rank polls the store that torch uses for its rendezvous, so it does not matter
 what the main thread waits in.
@@ -20,17 +20,17 @@ from advjury.errors import InputError, SharedError, StorageError
 from advjury.support.interrupts import Interrupted
 
 GRACE = 20.0
-"""Seconds for a rank to end by itself once one has failed."""
+"""A rank has this many seconds to end by itself once one has failed."""
 SILENCE = 30
-"""Seconds without a heartbeat after which a rank counts as killed."""
+"""A rank counts as killed after this many seconds without a heartbeat."""
 STARTUP = 1800
-"""Seconds for a rank to load its data and join."""
+"""A rank has this many seconds to load its data and join."""
 
 _runs = itertools.count()
 
 
 class Lifeline:
-    """One rank's link to the others, for one run. Making it waits for rank zero."""
+    """A lifeline is one rank's link to the others, for one run. Making it waits for rank zero."""
 
     current: "Lifeline | None" = None
     used = False
@@ -49,7 +49,7 @@ class Lifeline:
 
     def announce(self, error: BaseException) -> None:
         """Tell the others of `error`, unless they have raised it too."""
-        if _own(error):
+        if _started_here(error):
             short = isinstance(error, InputError | StorageError)
             text = str(error) if short else "".join(traceback.format_exception(error))
             with suppress(DistError):  # the first failure is the cause of the later ones
@@ -57,7 +57,7 @@ class Lifeline:
 
     def leave(self, error: BaseException | None, wait: float = 2) -> None:
         """End the run. Rank zero waits up to `wait` seconds for the others to hear of it."""
-        failed = error is not None and _own(error)
+        failed = error is not None and _started_here(error)
         if error is not None and failed:
             self.announce(error)
             _bound_exit()
@@ -99,7 +99,7 @@ class Lifeline:
                 os._exit(1)
 
     def _listen(self) -> None:
-        """Beat and listen until a rank fails. Each listens to the next; the store is rank zero's."""
+        """Send heartbeats and listen to the next rank's, until a rank fails. Rank zero has the store."""
         heard = silent = 0
         while not self.store.check(["failure"]):
             self.store.add(f"beats/{self.rank}", 1)
@@ -119,26 +119,26 @@ class Lifeline:
 @contextmanager
 def held() -> Iterator[None]:
     """Keep the current lifeline, if any, until the outermost of these blocks ends."""
-    line, failure = Lifeline.current, None
-    if line is None or line.held:
+    lifeline, failure = Lifeline.current, None
+    if lifeline is None or lifeline.held:
         yield
         return
-    line.held = True
+    lifeline.held = True
     try:
         yield
     except BaseException as error:
         failure = error
         raise
     finally:
-        line.leave(failure)
+        lifeline.leave(failure)
 
 
-def _own(error: BaseException) -> bool:
+def _started_here(error: BaseException) -> bool:
     return not isinstance(error, Interrupted) and not isinstance(error.__cause__, SharedError)
 
 
 def _bound_exit() -> None:
-    """Lightning shuts NCCL down at exit, which waits for the other ranks."""
+    """Exit by force after a while, since Lightning's shutdown of NCCL waits for the other ranks."""
     exiting = threading.Event()
 
     def watch() -> None:

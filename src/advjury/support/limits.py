@@ -1,4 +1,4 @@
-"""The most that a setting may be. Beyond it, a run would exhaust its memory or never end."""
+"""These limits bound the settings. Beyond them, a run would exhaust its memory or never end."""
 
 import math
 from collections.abc import Mapping

@@ -1,11 +1,11 @@
-"""The C library's allocator, which only a process of our own may tune."""
+"""This module tunes the C library's allocator, which only a process of our own may do."""
 
 import ctypes
 import platform
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, and the next one faults its pages in anew.
+    """Stop glibc from handing each large tensor back, which makes the next fault its pages in anew.
 
     These settings cannot be read, and so cannot be put back.
     """

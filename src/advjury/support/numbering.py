@@ -1,4 +1,4 @@
-"""Ids for the images of a user's own loader."""
+"""This module gives ids to the images of a user's own loader."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,21 +13,21 @@ from advjury.support.runtime import check_images
 
 
 def unpacked(batch: Any) -> tuple[Tensor, Tensor]:
-    """The images and labels of a batch `(images, labels, ...)`."""
+    """Return the images and labels of a batch `(images, labels, ...)`."""
     if isinstance(batch, ImageBatch) or (isinstance(batch, list | tuple) and len(batch) >= 2):
         return batch[0], batch[1]
     raise InputError(f"Batches must be (images, labels), not {type(batch).__name__}.")
 
 
 class Numbering:
-    """Numbers each pass over a loader from 0, so that what Lightning's sampler repeats counts once."""
+    """This numbers each pass over a loader from 0, so that what a sampler repeats counts once."""
 
     def __init__(self) -> None:
         self._pass: Any = None
         self._seen = 0
 
     def __call__(self, trainer: Any, batch: Any, loader: int = 0) -> ImageBatch:
-        """`batch` of the running `trainer`'s loader number `loader`, unless it has ids already."""
+        """Return `batch` with ids. It comes from the running `trainer`'s loader number `loader`."""
         if hasattr(batch, "ids"):
             return batch
         x, y = unpacked(batch)
@@ -47,10 +47,10 @@ class Numbering:
 
 def _loaders(trainer: Any) -> list[Any]:
     if trainer.training:
-        found = trainer.train_dataloader
+        loaders = trainer.train_dataloader
     elif trainer.testing or trainer.predicting:
-        found = trainer.test_dataloaders if trainer.testing else trainer.predict_dataloaders
+        loaders = trainer.test_dataloaders if trainer.testing else trainer.predict_dataloaders
     else:
-        found = trainer.val_dataloaders
-    found = list(found.values()) if isinstance(found, Mapping) else found
-    return list(found) if isinstance(found, list | tuple) else [found]
+        loaders = trainer.val_dataloaders
+    loaders = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
+    return list(loaders) if isinstance(loaders, list | tuple) else [loaders]

@@ -1,4 +1,4 @@
-"""Random numbers that belong to an image, not to its batch, rank or device."""
+"""These random numbers belong to an image, and not to its batch, rank or device."""
 
 import hashlib
 import math
@@ -17,14 +17,14 @@ _BITS = 24  # what a float32 holds exactly
 
 
 def derive_seed(*labels: object) -> int:
-    """A 63-bit seed that is the same in every process for the same labels."""
+    """Return a 63-bit seed that is the same in every process for the same labels."""
     return int.from_bytes(hashlib.sha256(repr(labels).encode()).digest()[:8]) >> 1
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
-    """torch's global generators that work on `device` draws from."""
-    own = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-    return [torch.default_generator, *own]
+    """Return the global generators of torch that work on `device` draws from."""
+    on_cuda = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    return [torch.default_generator, *on_cuda]
 
 
 @contextmanager
@@ -47,7 +47,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 def _mix(state: Tensor) -> Tensor:
-    """SplitMix64's output function, in place. The mask makes torch's signed shift logical."""
+    """Apply SplitMix64's output function in place. The mask makes torch's signed shift logical."""
     for shift, multiplier in _ROUNDS:
         state ^= (state >> shift).bitwise_and_((1 << (64 - shift)) - 1)
         if multiplier != 1:
@@ -56,46 +56,46 @@ def _mix(state: Tensor) -> Tensor:
 
 
 class Draws:
-    """One counter-based random stream per image.
+    """Each image has one counter-based random stream here.
 
     There is no state: the same object always gives the same numbers, and `fork` gives new ones.
     So no global generator is touched, and dropping or reordering rows changes nothing.
     """
 
     def __init__(self, keys: Tensor) -> None:
-        """`keys` [N] are int64, one per image."""
+        """Make the streams from int64 `keys` [N], one for each image."""
         self.keys = keys
 
     @classmethod
     def for_images(cls, x: Tensor, *labels: object) -> "Draws":
-        """Streams keyed by the pixels of each image of `x` [N, ...] and by `labels`."""
+        """Return streams that are keyed by the pixels of each image of `x` [N, ...] and by `labels`."""
         pixels = (x.detach().flatten(1).float() * 65535).round().long()
         weights = _mix(torch.arange(1, pixels.shape[1] + 1, device=x.device) * _GAMMA)
         return cls((pixels * weights).sum(1)).fork(*labels)
 
     def fork(self, *labels: object) -> "Draws":
-        """Independent streams for the same images, such as `draws.fork("step", 3)`."""
+        """Return independent streams for the same images, as in `draws.fork("step", 3)`."""
         return Draws(_mix(self.keys ^ derive_seed(*labels)))
 
     def __getitem__(self, rows: Tensor | slice) -> "Draws":
         return Draws(self.keys[rows])
 
     def uniform(self, *shape: int) -> Tensor:
-        """Float32 [N, *shape], uniform on [0, 1)."""
+        """Return float32 numbers [N, *shape] that are uniform on [0, 1)."""
         count = math.prod(shape)
         counters = torch.arange(1, (count + 1) // 2 + 1, device=self.keys.device) * _GAMMA
         halves = _mix(self.keys[:, None] + counters).view(torch.int32)[:, :count]
         return (halves & (2**_BITS - 1)).float().div_(2**_BITS).reshape(len(self.keys), *shape)
 
     def normal(self, *shape: int) -> Tensor:
-        """Float32 [N, *shape], standard normal."""
+        """Return float32 numbers [N, *shape] that are standard normal."""
         # Half a grid step keeps the inverse error function away from -1.
         return self.uniform(*shape).mul_(2).sub_(1 - 2**-_BITS).erfinv_().mul_(math.sqrt(2))
 
     def signs(self, *shape: int) -> Tensor:
-        """Float32 [N, *shape], -1 or 1."""
+        """Return float32 numbers [N, *shape] that are -1 or 1."""
         return (self.uniform(*shape) < 0.5).float().mul_(2).sub_(1)
 
     def integers(self, high: int, *shape: int) -> Tensor:
-        """Int64 [N, *shape], uniform on 0 ... high - 1."""
+        """Return int64 numbers [N, *shape] that are uniform on 0 ... high - 1."""
         return (self.uniform(*shape) * high).long().clamp_(max=high - 1)

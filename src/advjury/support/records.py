@@ -1,4 +1,4 @@
-"""The batches that flow from datamodules to modules and callbacks."""
+"""These batches flow from datamodules to modules and callbacks."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -12,15 +12,15 @@ from torch import Tensor
 @dataclass
 class _Batch:
     ids: Tensor
-    """[N] int64: each source image's place in its data set."""
+    """Each source image's id [N], an int64, is its place in its data set."""
     labels: Tensor
-    """[N] int64."""
+    """The labels [N] are int64 class indices."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
-        """The same batch on `device`."""
+        """Return the same batch on `device`."""
         moved: dict[str, Any] = {
             name: value.to(device, non_blocking=non_blocking)
             for name, value in vars(self).items()
@@ -44,53 +44,54 @@ class _Pair:
 
 @dataclass
 class ImageBatch(_Batch, _Pair):
-    """Clean images."""
+    """This batch holds clean images."""
 
     images: Tensor
-    """[N, C, H, W] in [0, 1]."""
+    """The images [N, C, H, W] lie in [0, 1]."""
 
 
 @dataclass
 class LogitBatch(_Batch):
-    """What the classifier made of N images under the A attacks of one group."""
+    """This batch holds what the classifier made of N images under the A attacks of one group."""
 
     group: str
     arms: tuple[str, ...]
-    """The attacks' names."""
+    """These are the attacks' names."""
     logits: Tensor
-    """[N, classes], on the clean images."""
+    """These logits [N, classes] are of the clean images."""
     variant_logits: Tensor
-    """[N, A, classes]."""
+    """These logits [N, A, classes] are of the attacked images."""
     fooled: Tensor
-    """[N, A] bool: the prediction is wrong, and is any target. Failed attacks stay, masked by this."""
+    """This mask [N, A] is true where the prediction is wrong, and is the target if there is one."""
     stalled: Tensor
-    """[N, A] bool: the attack met a zero or non-finite gradient, so failure proves nothing."""
+    """This mask [N, A] is true where a zero or non-finite gradient makes failure prove nothing."""
 
     @property
     def correct(self) -> Tensor:
-        """[N] bool: the clean image is classified correctly."""
+        """Return the mask [N] of the clean images that are classified correctly."""
         return self.logits.argmax(1) == self.labels
 
     def largest(self, count: int | None) -> Self:
-        """With at most `count` logits each, in order. A label is then 0 if it was the prediction."""
+        """Keep the `count` largest logits, in order. A label is then 0 if it was the prediction."""
         if count is None or count >= self.logits.shape[1]:
             return self
-        logits, variants = (own.topk(count).values for own in (self.logits, self.variant_logits))
+        logits, variants = self.logits.topk(count).values, self.variant_logits.topk(count).values
         labels = (~self.correct).long()
         return dataclasses.replace(self, labels=labels, logits=logits, variant_logits=variants)
 
 
 @dataclass
 class AttackedBatch(LogitBatch, _Pair):
-    """N images with their variants under the A attacks of one group."""
+    """This batch holds N images with their variants under the A attacks of one group."""
 
     images: Tensor
-    """[N, C, H, W]."""
+    """These are the clean images [N, C, H, W]."""
     variants: Tensor
-    """[N, A, C, H, W]."""
+    """These are the attacked images [N, A, C, H, W]. Failed attacks stay, masked by `fooled`."""
     noisy: Tensor
-    """[N, M, C, H, W]: copies with random noise of each attack's size. M is A or 0."""
+    """These copies [N, M, C, H, W] have random noise of each attack's size. M is A or 0."""
 
     def without_images(self) -> LogitBatch:
-        """The small part, to keep across epochs."""
-        return LogitBatch(**{f.name: getattr(self, f.name) for f in dataclasses.fields(LogitBatch)})
+        """Return the batch without its images, small enough to keep across epochs."""
+        fields = dataclasses.fields(LogitBatch)
+        return LogitBatch(**{field.name: getattr(self, field.name) for field in fields})

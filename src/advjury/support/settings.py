@@ -1,4 +1,4 @@
-"""From settings to objects. A constructor's signature is its schema."""
+"""This module turns settings into objects. A constructor's signature is its schema."""
 
 import dataclasses
 import inspect
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def parse_number(value: Any, name: str) -> float:
-    """A finite float from a number or from text such as `0.03`, `1e-3` or `8/255`."""
+    """Return a finite float from a number, or from text such as `0.03`, `1e-3` or `8/255`."""
     try:
         if isinstance(value, str):
             top, slash, bottom = value.partition("/")
@@ -35,7 +35,7 @@ def parse_number(value: Any, name: str) -> float:
 
 
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with `changes` on top. Mappings merge key by key; anything else is replaced."""
+    """Return `base` with `changes` on top. Mappings merge key by key; anything else is replaced."""
     merged = dict(base)
     for key, value in changes.items():
         both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
@@ -44,14 +44,12 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
 
 
 def plain(value: Any) -> Any:
-    """`value` as JSON would give it back, with any other object as the name of its kind."""
+    """Return `value` as JSON would give it back, with any other object as the name of its kind."""
 
     def name(thing: Any) -> str:
-        return (
-            str(thing)
-            if isinstance(thing, Path)
-            else getattr(thing, "__qualname__", type(thing).__qualname__)
-        )
+        if isinstance(thing, Path):
+            return str(thing)
+        return getattr(thing, "__qualname__", type(thing).__qualname__)
 
     return json.loads(json.dumps(value, default=name))
 
@@ -76,11 +74,11 @@ def arguments(
     }
     problems = Problems()
     problems.found += [
-        unknown("key", k, parameters).within(where) for k in given if k not in parameters
+        unknown("key", key, parameters).within(where) for key in given if key not in parameters
     ]
     mistyped = bool(problems.found)
-    plain = inspect.isclass(factory) and not dataclasses.is_dataclass(factory)
-    hints = typing.get_type_hints(factory.__init__ if plain else factory)
+    has_init = inspect.isclass(factory) and not dataclasses.is_dataclass(factory)
+    hints = typing.get_type_hints(factory.__init__ if has_init else factory)
     values = {}
     for name, parameter in parameters.items():
         if name in given:

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, carry a format version, and never run code."""
+"""Stored files are written whole or not at all, carry a format version, and never run code."""
 
 import argparse
 import csv
@@ -62,7 +62,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """What `write_json` stored."""
+    """Return the mapping that `write_json` stored."""
     try:
         content = json.loads(path.read_bytes())
     except ValueError:
@@ -71,7 +71,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def csv_text(rows: Sequence[Mapping[str, Any]], header: bool = True) -> str:
-    """Rows under the union of their keys. Text that a spreadsheet would run gets an apostrophe."""
+    """Return rows as CSV under all their keys. Text that a spreadsheet would run gets an apostrophe."""
     columns = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -87,15 +87,15 @@ def _inert(cell: Any) -> Any:
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:
     """Store tensors as safetensors, with `about`, the version and a checksum in the header."""
-    plain = {
+    on_cpu = {
         name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()
     }
-    header = {"format_version": FORMAT_VERSION, "checksum": fingerprint(plain, about), **about}
-    write_bytes(path, safetensors.torch.save(plain, {"advjury": json.dumps(header)}))
+    header = {"format_version": FORMAT_VERSION, "checksum": fingerprint(on_cpu, about), **about}
+    write_bytes(path, safetensors.torch.save(on_cpu, {"advjury": json.dumps(header)}))
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """What `write_tensors` stored, on the CPU."""
+    """Return the tensors, on the CPU, and the mapping that `write_tensors` stored."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = json.loads(file.metadata()["advjury"])
@@ -109,7 +109,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def read_checkpoint(path: Path, allow_pickle: bool = False) -> Any:
-    """A `torch.save` or safetensors file, on the CPU.
+    """Return the content of a `torch.save` or safetensors file, on the CPU.
 
     Only tensors and plain values are built, unless `allow_pickle` lets the file run its own code.
     """
@@ -142,7 +142,7 @@ def read_checkpoint(path: Path, allow_pickle: bool = False) -> Any:
 
 
 def _plain_types() -> list[Any]:
-    """What training scripts save beside the weights: their arguments, and NumPy's numbers."""
+    """Return the types that training scripts save beside weights: arguments and NumPy's numbers."""
     scalar = np.float64().__reduce__()[0]
     types = [argparse.Namespace, np.dtype, *(type(np.dtype(code)) for code in "?ilqefd")]
     types += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
@@ -163,7 +163,7 @@ def without_version(content: Any, path: object) -> dict[str, Any]:
 
 
 def fingerprint(*values: Any) -> str:
-    """A hash of tensors and JSON-like values, whatever their device and their keys' order."""
+    """Return a hash of tensors and JSON-like values, whatever their device and their keys' order."""
 
     def describe(value: Any) -> str:
         if not isinstance(value, Tensor):
@@ -176,13 +176,13 @@ def fingerprint(*values: Any) -> str:
 
 
 def file_hash(path: Path) -> str:
-    """A hash of a file's bytes."""
+    """Return a hash of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def safe_name(name: str) -> str:
-    """A user's name as a file name. One that had to change gets a hash, so that none collide."""
+    """Return a user's name as a file name. One that had to change gets a hash, so that none collide."""
     safe = re.sub(r"[^a-z0-9_.-]+", "_", name.lower()).strip(".")[:80]
     return name if safe == name and name else f"{safe}-{fingerprint(name)[:6]}"
 

@@ -1,4 +1,4 @@
-"""The text of a file that a user wrote, in whichever encoding an editor or a spreadsheet chose."""
+"""This module reads users' text files, in the encodings that editors and spreadsheets write."""
 
 from pathlib import Path
 

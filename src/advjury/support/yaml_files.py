@@ -1,4 +1,4 @@
-"""Reading YAML that users write, within limits on its size and depth."""
+"""This module reads the YAML that users write, within limits on its size and depth."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ _MOST_BYTES, _MOST_LEVELS, _MOST_VALUES = 1_000_000, 50, 1_000_000
 
 
 class _Constructor(SafeConstructor):
-    """Keeps names such as `2024-05-01` and `20240501_1200` as text."""
+    """This constructor keeps names such as `2024-05-01` and `20240501_1200` as text."""
 
 
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_scalar)
@@ -48,19 +48,19 @@ def parse_yaml(text: str, source: object) -> Any:
 
 
 def _check_expanded_size(content: Any, source: object) -> None:
-    """Aliases can make a short text stand for an endless value."""
+    """Refuse too many values, since aliases can make a short text stand for an endless one."""
     pending, count = [content], 0
     while pending:
-        item = pending.pop()
-        if isinstance(item, dict | list):
-            pending += item.values() if isinstance(item, dict) else item
-            count += len(item)
+        value = pending.pop()
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+            count += len(value)
         if count > _MOST_VALUES:
             raise InputError(f"The aliases in {source} expand to over a million values. Use fewer.")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping that a YAML file holds."""
+    """Return the mapping that a YAML file holds."""
     too_large = f"{path} is over 1 MB, too large for settings. Is it the right file?"
     content = parse_yaml(read_text(path, _MOST_BYTES, too_large), path)
     if not isinstance(content, dict):

@@ -1,1 +1,1 @@
-"""The parts of a run's report."""
+"""Each module here makes a part of a run's report."""

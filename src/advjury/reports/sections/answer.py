@@ -1,5 +1,6 @@
-"""The opening of the report: which detector to use, and what to expect of it."""
+"""This section opens the report: it says which detector to use, and what to expect of it."""
 
+from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ _UNKNOWN = Cell("not measured")
 
 
 class Finding(NamedTuple):
-    """One figure about the guard's detector, with its conditions."""
+    """A finding is one figure about the guard's detector, with its conditions."""
 
     label: str
     figure: Cell
@@ -22,22 +23,20 @@ class Finding(NamedTuple):
 
 
 def answer(run: Run) -> Section:
-    """The findings, any doubt about the attacks, and the guard's detector in each suite."""
+    """Return the findings, any doubt about the attacks, and the guard's detector in each suite."""
     named = run.about["settings"]["guard"]["detector"]
     cause = "It had the best mean AUROC on the calibration split"
     candidates = run.about["guard"].get("candidates", {})
-    means = {name: round(fmean(own.values()), 6) for name, own in candidates.items() if own}
+    means = {name: round(fmean(rates.values()), 6) for name, rates in candidates.items() if rates}
     if run.chosen in means and means[run.chosen] < max(means.values()):
         cause = "It has a witness, and came close to the best mean AUROC on the calibration split"
-    if "unseen" in (own := candidates.get(run.chosen, {})):
-        cause += (
-            f" over attacks that it was fitted on ({percent(own['seen'])}) and families left out"
-        )
-        cause += f" of its fit ({percent(own['unseen'])})"
+    if "unseen" in (aurocs := candidates.get(run.chosen, {})):
+        cause += f" over attacks that it was fitted on ({percent(aurocs['seen'])})"
+        cause += f" and families left out of its fit ({percent(aurocs['unseen'])})"
     cause += ", so this run's guard uses it."
     blocks: list[Block] = [Note("The settings name it. Others may do better." if named else cause)]
     blocks.append(Table("answer", "", "", ("", "", "Conditions"), findings(run), "cards"))
-    if failed := [check for check in run.checks if not check.passed]:
+    if failed := run.failed_checks:
         detectors = ", ".join(dict.fromkeys(check.detector for check in failed))
         doubt = f"The adaptive attacks failed {counted(len(failed), 'check')}, against {detectors}."
         blocks.append(Note(f"{doubt} Expect a better attack to do more harm there.", "alarm"))
@@ -47,7 +46,7 @@ def answer(run: Run) -> Section:
 
 
 def findings(run: Run) -> list[Finding]:
-    """Always the same five, in the same order."""
+    """Return the five findings about the guard's detector, always in the same order."""
     return [
         Finding("False alarms", *_false_alarms(run)),
         Finding("Attacks caught", *_caught(run)),
@@ -58,27 +57,22 @@ def findings(run: Run) -> list[Finding]:
 
 
 def _caught(run: Run) -> tuple[Cell, str]:
-    cases = [(t, own) for t, own in operations(run) if own.positives and not is_adaptive(t)]
+    ordinary = ((table, counts) for table, counts in operations(run) if not is_adaptive(table))
+    cases = [(table, counts) for table, counts in ordinary if counts.positives]
     if not cases:
-        return (
-            _UNKNOWN,
-            "No non-adaptive MEAD group has a threshold for it and a successful attack.",
-        )
-    mean = fmean(own.share_caught for _, own in cases)
+        cause = "No non-adaptive MEAD group has a threshold for it and a successful attack."
+        return _UNKNOWN, cause
+    mean = fmean(counts.share_caught for _, counts in cases)
     table, worst = min(cases, key=lambda case: case[1].share_caught)
-    text = (
-        f"The mean of {counted(len(cases), 'non-adaptive group')}. In the worst, {table.group} in "
-    )
-    text += f"{table.suite}, it catches {worst.caught:,} of {worst.positives:,}, and "
+    text = f"The mean of {counted(len(cases), 'non-adaptive group')}. In the worst, {table.group} "
+    text += f"in {table.suite}, it catches {worst.caught:,} of {worst.positives:,}, and "
     text += f"{percent(worst.evaded)}% of the images are {EVADED}."
     return Cell(f"{percent(mean)}%", "at the threshold", 2 * mean - 1), text
 
 
 def _worst_group(run: Run) -> tuple[Cell, str]:
-    tables = [t for own in run.suites.values() for t in own if run.chosen in t.detectors]
-    # DSS's protocol and the derived suites fit heads of their own, which the guard does not have.
-    listed = run.about["settings"]["suites"]
-    as_guard = [t for t in tables if t.protocol == "mead" and t.suite in listed]
+    tables = [table for table in chain(*run.suites.values()) if run.chosen in table.detectors]
+    as_guard = list(filter(run.judges_guard, tables))
     row = worst_row(run.row(table, run.chosen) for table in as_guard or tables)
     if row is None and (row := worst_row(outcomes(run, run.chosen, "ordinary"))):
         text = f"The non-adaptive attacks of {row['cell']} in {row['suite']}"
@@ -109,11 +103,11 @@ def _adaptive(run: Run) -> tuple[Cell, str]:
     text += f"AUROC {percent(row['auroc'])}."
     if not outcomes(run, run.chosen, "stronger"):
         text += " Only AGREE's own adaptive attack was run; stronger ones do more harm."
-    others = [r for r in cases if r is not row]
-    if len(others) > _LISTED or any(r["suite"] != row["suite"] for r in others):
+    others = [other for other in cases if other is not row]
+    if len(others) > _LISTED or any(other["suite"] != row["suite"] for other in others):
         text += f" It was attacked in {counted(len(cases), 'group')}."
     elif others:
-        shares = (f"{percent(r['evaded'])}% at {r['cell']}" for r in others)
+        shares = (f"{percent(other['evaded'])}% at {other['cell']}" for other in others)
         text += f" Also {', '.join(shares)}."
     return evaded_cell(row, EVADED), f"{text} {shortness(run)}".strip()
 
@@ -143,12 +137,11 @@ def _cost(run: Run) -> tuple[Cell, str]:
 def _by_suite(run: Run) -> Table:
     rows: list[Line] = []
     for suite, tables in run.suites.items():
-        lines = {line.detector: line for line in summarise(tables, run.rows)}
-        if run.chosen in lines and (worst := worst_row(lines[run.chosen].cells)):
-            best = max(lines.values(), key=lambda line: line.auroc)
-            own = [auroc_cell(lines[run.chosen].auroc), auroc_cell(worst["auroc"], worst["cell"])]
-            rows.append(
-                [suite, Cell(str(len(tables))), *own, Cell(percent(best.auroc), best.detector)]
-            )
+        summaries = {summary.detector: summary for summary in summarise(tables, run.rows)}
+        if (chosen := summaries.get(run.chosen)) and (worst := worst_row(chosen.cells)):
+            best = max(summaries.values(), key=lambda summary: summary.auroc)
+            cells = [auroc_cell(chosen.auroc), auroc_cell(worst["auroc"], worst["cell"])]
+            cells.append(Cell(percent(best.auroc), best.detector))
+            rows.append([suite, Cell(str(len(tables))), *cells])
     header = ("Suite", "Groups", "Mean AUROC", "Worst group", "Best mean of any detector")
     return Table("suites", f"{run.chosen} in each non-adaptive suite", "", header, rows)

@@ -1,4 +1,4 @@
-"""One attack group in detail: every figure, ROC curves, score histograms and example images."""
+"""This section shows one attack group in detail: figures, ROC curves, histograms and examples."""
 
 import numpy as np
 import torch
@@ -17,17 +17,12 @@ _ROC_STEP = 0.005  # of an axis: finer detail is invisible
 
 
 def group_section(run: Run, table: ScoreTable, shown: bool = False) -> Section:
-    """In an adaptive group, only the detectors that its attacks know are plotted."""
+    """Return a group's section. An adaptive group plots only the detectors that its attacks know."""
     first = run.row(table, next(iter(table.detectors)))
-    blocks: list[Block] = [
-        Note(
-            f"{arm['attack']} failed on {arm['stalled']} images after zero or non-finite "
-            "gradients. That is not robustness.",
-            "alarm",
-        )
-        for arm in attack_rows(table)
-        if arm["stalled"]
-    ]
+    blocks: list[Block] = []
+    for arm in (arm for arm in attack_rows(table) if arm["stalled"]):
+        failure = f"{arm['attack']} failed on {arm['stalled']} images after zero or non-finite"
+        blocks.append(Note(f"{failure} gradients. That is not robustness.", "alarm"))
     note = f"{first['positives']:,} positives, {first['negatives']:,} negatives; {table.budget}"
     if not first["positives"]:
         blocks.append(Note("No attack fooled the classifier, so there is nothing to detect."))
@@ -44,17 +39,17 @@ def group_section(run: Run, table: ScoreTable, shown: bool = False) -> Section:
 
 
 def plotted_detectors(table: ScoreTable) -> list[str]:
-    """All of them, or in an adaptive group those that are attacked."""
+    """Return all of a group's detectors, or in an adaptive group those that are attacked."""
     return targets(table) if is_adaptive(table) else list(table.detectors)
 
 
 def norm_name(norm: str) -> str:
-    """`L∞`, `L2`."""
+    """Return a norm's name, such as `L∞` or `L2`."""
     return "L∞" if norm == "inf" else f"L{norm}"
 
 
 def roc_figure(table: ScoreTable, pens: dict[str, Pen]) -> Figure:
-    """These detectors' curves."""
+    """Return the ROC curves of the detectors that have `pens`."""
     series = []
     for name, line in pens.items():
         x, y = (rate.numpy() for rate in roc(*classes(table, name).flat))
@@ -66,7 +61,7 @@ def roc_figure(table: ScoreTable, pens: dict[str, Pen]) -> Figure:
 
 
 def histograms(table: ScoreTable) -> Figure:
-    """Each plotted detector's scores of the negatives and the positives."""
+    """Return each plotted detector's histograms of the negatives' and the positives' scores."""
     charts = []
     for name in plotted_detectors(table):
         scores = classes(table, name).flat
@@ -80,10 +75,8 @@ def histograms(table: ScoreTable) -> Figure:
         edges = np.linspace(x.low, x.high, _BINS + 1)
         shares = [_shares(part, edges) for part in scores]
         series = [
-            Series(label, edges.repeat(2), np.r_[0, share.repeat(2), 0], pen(index), "area")
-            for index, (label, share) in enumerate(
-                zip(("natural", "adversarial"), shares, strict=True)
-            )
+            Series(label, edges.repeat(2), np.r_[0, shares[index].repeat(2), 0], pen(index), "area")
+            for index, label in enumerate(("natural", "adversarial"))
         ]
         charts.append(Chart(name, x, Axis("", 0, float(np.max(shares)), {}), series))
     caption = (

@@ -1,11 +1,11 @@
-"""The report's section on DSS's loops."""
+"""This section shows DSS's loops."""
 
 import numpy as np
 import torch
 
 from advjury.reports.blocks import Block, Cell, Note, Section, Strip
 from advjury.reports.charts import Chart, Figure, Series, pen, value_axis
-from advjury.reports.run import Run
+from advjury.reports.run import Run, grouped
 from advjury.reports.sections.groups import norm_name
 from advjury.reports.trajectories import Drift, Trace
 
@@ -16,32 +16,26 @@ _UNFOLDED = 8
 
 
 def loops(run: Run) -> list[Section]:
-    """Distance per loop, and a few images' masks and restorations; nothing in a run without DSS."""
-    found = run.trajectories
-    if found is None:
+    """Return the distances per loop and a few images' masks and restorations, if the run has DSS."""
+    stored = run.trajectories
+    if stored is None:
         kinds = run.about["settings"]["detectors"]
         if not any(kinds.get(row["detector"], {}).get("kind") == "dss" for row in run.rows):
             return []
-        return [
-            Section(
-                "dss",
-                _TITLE,
-                [Note("This run has stored none. Delete its evaluation folder and run it again.")],
-            )
-        ]
-    if not found.drifts:  # it met adaptive attacks only
+        missing = Note("This run has stored none. Delete its evaluation folder and run it again.")
+        return [Section("dss", _TITLE, [missing])]
+    if not stored.drifts:  # it met adaptive attacks only
         return []
     lead = (
-        f"In each loop {found.detector} removes the most salient elements and restores them. "
+        f"In each loop {stored.detector} removes the most salient elements and restores them. "
         "It expects an attacked image to drift further from its input than a natural one."
     )
     blocks: list[Block] = [Note(lead)]
-    for suite in dict.fromkeys(drift.suite for drift in found.drifts):
-        own = [drift for drift in found.drifts if drift.suite == suite]
-        unfolded = len(blocks) == 1 and len(own) <= _UNFOLDED
+    for suite, drifts in grouped(stored.drifts, lambda drift: drift.suite).items():
+        unfolded = len(blocks) == 1 and len(drifts) <= _UNFOLDED
         title = f"Distance per loop in suite {suite}"
-        blocks.append(Section(suite, title, [_distances(own, found.norm)], open=unfolded))
-    for number, trace in enumerate(found.traces, 1):
+        blocks.append(Section(suite, title, [_distances(drifts, stored.norm)], open=unfolded))
+    for number, trace in enumerate(stored.traces, 1):
         note = f"{trace.attack} of group {trace.group}"
         title = f"Masks and restorations, example {number}"
         blocks.append(Section(f"example-{number}", title, [_strip(trace)], note, number == 1))
@@ -54,7 +48,7 @@ def _distances(drifts: list[Drift], norm: str) -> Figure:
         for space, kinds in drift.distances.items():
             curves = np.array([[0, *means] for means in kinds.values()])
             steps = np.arange(curves.shape[1])
-            series = [Series(k, steps, y, _PENS[k]) for k, y in zip(kinds, curves, strict=True)]
+            series = [Series(kind, steps, curves[i], _PENS[kind]) for i, kind in enumerate(kinds)]
             x = value_axis("loop", 0, len(steps) - 1, min(len(steps), 6))
             y = value_axis(f"{norm_name(norm)} distance in {space}s", 0, 1.05 * np.nanmax(curves))
             title = f"{drift.group}, {space}s (n = {drift.counts.get('adversarial', 0):,})"

@@ -1,4 +1,4 @@
-"""Inside AGREE: the weight and the accuracy of each member."""
+"""This section looks inside AGREE, at the weight and the accuracy of each member."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _ACCURACY = (
 
 
 def member_sections(run: Run, tables: Sequence[ScoreTable]) -> list[Section]:
-    """One for each aggregate of the suite that follows AGREE's rule."""
+    """Return a section for each aggregate of the suite that follows AGREE's rule."""
     sections = []
     for name, about in tables[0].detectors.items():
         rule = run.about["settings"]["detectors"].get(name, {})
@@ -32,10 +32,10 @@ def member_sections(run: Run, tables: Sequence[ScoreTable]) -> list[Section]:
             continue
         members, weights, accuracy = about["members"], list[Line](), list[Line]()
         for table in tables:
-            table = table.rows(table.correct | table.keep_misclassified)
-            log_odds = torch.stack([_log_odds(table, m, rule["calibrated"]) for m in members], -1)
-            weights.append([table.group, *_weights(table, log_odds)])
-            judges = (*log_odds.unbind(-1), table.values[name])
+            table = table.rows(table.counted)
+            votes = [_log_odds(table, member, rule["calibrated"]) for member in members]
+            weights.append([table.group, *_weights(table, torch.stack(votes, -1))])
+            judges = (*votes, table.values[name])
             accuracy.append([table.group, *(_accuracy(table, judge) for judge in judges)])
         header = ["Group", *members]
         blocks = [
@@ -56,12 +56,14 @@ def _weights(table: ScoreTable, log_odds: Tensor) -> list[Cell]:
     clean, attacked, noisy = table.versions(agree_weights(log_odds.sigmoid()))
     natural = torch.cat([clean, noisy], 1).mean((0, 1)).tolist()
     return [
-        Cell(percent(weight), percent(other), 1.5 * weight)
-        for weight, other in zip(attacked[table.fooled].mean(0).tolist(), natural, strict=True)
+        Cell(percent(weight), percent(natural_weight), 1.5 * weight)
+        for weight, natural_weight in zip(
+            attacked[table.fooled].mean(0).tolist(), natural, strict=True
+        )
     ]
 
 
 def _accuracy(table: ScoreTable, log_odds: Tensor) -> Cell:
     negatives, positives = Classes.of(log_odds, table.fooled).flat
-    flagged, accepted = (float(own.double().mean()) for own in (positives > 0, negatives <= 0))
+    flagged, accepted = (float(right.double().mean()) for right in (positives > 0, negatives <= 0))
     return Cell(percent(flagged), percent(accepted), 0 if math.isnan(flagged) else 2 * flagged - 1)

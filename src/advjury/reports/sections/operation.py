@@ -1,4 +1,4 @@
-"""The guard at its threshold: what it rejects, what it catches, and what gets through."""
+"""This section shows the guard at its threshold: what it rejects, catches and lets through."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from advjury.evaluation.results import is_adaptive, percent
 from advjury.reports.blocks import Block, Cell, Line, Section, Table
 from advjury.reports.charts import BOLD, Axis, Chart, Figure, Series, pen, rate_axis
 from advjury.reports.run import Run
+from advjury.reports.sections.groups import plotted_detectors
 from advjury.tables import ScoreTable
 
 EVADED = "misclassified and accepted"
@@ -16,22 +17,21 @@ _SHORT = 100  # steps
 
 
 def operations(run: Run) -> list[tuple[ScoreTable, Operation]]:
-    """The groups that judge the very guard. Other suites fit heads of their own."""
-    listed = run.about["settings"]["suites"]
-    tables = (t for t in run.tables if t.protocol == "mead" and t.suite in listed)
-    own = (t for t in tables if run.chosen in (targets(t) if is_adaptive(t) else t.detectors))
-    return [(table, found) for table in own if (found := operation(table, run.chosen))]
+    """Return each group that judges the guard, with the counts at the guard's threshold."""
+    tables = filter(run.judges_guard, run.tables)
+    judging = (table for table in tables if run.chosen in plotted_detectors(table))
+    return [(table, counts) for table in judging if (counts := operation(table, run.chosen))]
 
 
 def attacker(table: ScoreTable) -> str:
-    """`adaptive` knows the guard, `ordinary` the classifier, and `transfer` only a surrogate."""
+    """Return `adaptive` if the attacks know the guard, `transfer` if only a surrogate, or `ordinary`."""
     if is_adaptive(table):
         return "adaptive"
     return "transfer" if all("surrogate" in arm for arm in table.arms) else "ordinary"
 
 
 def shortness(run: Run) -> str:
-    """A warning if no attack on the guard is as long as those of the `adaptive` suite."""
+    """Return a warning if no attack on the guard is as long as those of the `adaptive` suite."""
     arms = [arm for table in run.adaptive for arm in table.arms if arm.get("against") == run.chosen]
     longest = max((arm["steps"] or 0 for arm in arms if "square" not in arm["attack"]), default=0)
     if not arms or longest >= _SHORT:
@@ -43,7 +43,7 @@ def shortness(run: Run) -> str:
 
 
 def operation_section(run: Run) -> Section:
-    """False alarms, each group's counts, and the choice between the guard and its witness."""
+    """Return the false alarms, each group's counts, and the choice between guard and witness."""
     tables = (false_alarms_table(run.about["guard"]), attacks_table(run))
     blocks: list[Block] = [table for table in tables if table.rows]
     return Section("guard", "The guard at its threshold", [*blocks, *_trade_offs(run)])
@@ -51,20 +51,12 @@ def operation_section(run: Run) -> Section:
 
 def attacks_table(run: Run) -> Table:
     """Return what the guard catches at its threshold, and what gets through, in each group."""
-    rows: list[Line] = [
-        [
-            table.suite,
-            table.group,
-            attacker(table),
-            Cell(
-                percent(own.share_caught),
-                f"{own.caught:,} of {own.positives:,}",
-                2 * own.share_caught - 1,
-            ),
-            Cell(percent(own.evaded), f"of {own.images:,}", -own.evaded),
-        ]
-        for table, own in operations(run)
-    ]
+    rows: list[Line] = []
+    for table, counts in operations(run):
+        tally = f"{counts.caught:,} of {counts.positives:,}"
+        caught = Cell(percent(counts.share_caught), tally, 2 * counts.share_caught - 1)
+        evaded = Cell(percent(counts.evaded), f"of {counts.images:,}", -counts.evaded)
+        rows.append([table.suite, table.group, attacker(table), caught, evaded])
     header = ("Suite", "Group", "Attacker", "Caught, %", f"{EVADED.capitalize()}, %")
     caption = "An image is caught if every attack on it that fools the classifier is rejected."
     return Table("operation", "Attacks", caption, header, rows)
@@ -85,27 +77,22 @@ def false_alarms_table(guard: Mapping[str, Any]) -> Table:
 
 
 def _trade_offs(run: Run) -> list[Figure]:
-    alone = {(own["suite"], own["cell"]): own for own in run.about.get("witness_alone", ())}
-    x = Axis("clean images rejected, %", 0, 0.5, {n / 10: str(10 * n) for n in range(6)})
-    charts = []
-    for table in (t for t in run.adaptive if run.chosen in targets(t)):
+    alone = {(row["suite"], row["cell"]): row for row in run.about.get("witness_alone", ())}
+    x = Axis("clean images rejected, %", 0, 0.5, {tick / 10: str(10 * tick) for tick in range(6)})
+    y, charts = rate_axis(f"{EVADED}, %"), []
+    for table in (table for table in run.adaptive if run.chosen in targets(table)):
         norm, eps = ball(table)
         if norm == "inf" and eps >= VERY_LARGE:
             continue
-        curve = trade_off(table, table.values[run.chosen], table.correct | table.keep_misclassified)
+        curve = trade_off(table, table.values[run.chosen], table.counted)
         series = [Series("the guard", *curve, BOLD, "curve")]
-        if own := alone.get((table.suite, table.group)):
+        if witness := alone.get((table.suite, table.group)):
             label = "its witness as the classifier, rejecting small margins"
-            series.append(Series(label, own["rejected"], own["evaded"], pen(1), "curve"))
+            series.append(Series(label, witness["rejected"], witness["evaded"], pen(1), "curve"))
         if curve[0]:
-            charts.append(
-                Chart(f"{table.suite}: {table.group}", x, rate_axis(f"{EVADED}, %"), series)
-            )
+            charts.append(Chart(f"{table.suite}: {table.group}", x, y, series))
     caption = "Against an attacker who knows each, as the threshold moves. Lower is better."
     if alone:
         caption += " Where the witness is as low, using it as the classifier is the simpler choice."
-    return (
-        [Figure("trade-off", "Rejections against what gets through", caption, charts)]
-        if charts
-        else []
-    )
+    figure = Figure("trade-off", "Rejections against what gets through", caption, charts)
+    return [figure] if charts else []
