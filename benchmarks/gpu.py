@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from advjury import Classifier
 from advjury.attacks import PGD, Group, load_suite
 from advjury.datamodules import ImageDataModule
-from advjury.experiment.roster import Roster
+from advjury.experiment.config.detectors import Roster
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks import Inpainter, build_network
 from advjury.support.arithmetic import arithmetic

@@ -18,7 +18,7 @@ from advjury.detectors.jury import Jury
 from advjury.detectors.ranks import knots
 from advjury.evaluation.metrics import Classes, detection, threshold_at
 from advjury.evaluation.protocols import Arm, examples, family
-from advjury.experiment.roster import Roster
+from advjury.experiment.config.detectors import Roster
 from advjury.networks import Inpainter
 from advjury.tables import FeatureTable
 

@@ -1,8 +1,7 @@
-"""Data sets, their splits, and attacks made on the device batch by batch."""
+"""Lightning's view of a data set: its batches, and attacks made on the device batch by batch."""
 
+from advjury.data.load_data import Data
 from advjury.datamodules.attacked import AttackedDataModule
-from advjury.datamodules.classifiers import SavedClassifier
 from advjury.datamodules.images import ImageDataModule
-from advjury.datamodules.splits import Data
 
-__all__ = ["AttackedDataModule", "Data", "ImageDataModule", "SavedClassifier"]
+__all__ = ["AttackedDataModule", "Data", "ImageDataModule"]

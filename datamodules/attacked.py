@@ -7,12 +7,14 @@ from lightning.pytorch import LightningDataModule
 from torch import nn
 
 from advjury.attacks import Suite
+from advjury.data.load_model import load_model, model_config
+from advjury.data.sources import Sources
 from advjury.datamodules import foreign
-from advjury.datamodules.attacker import Attacker, as_classifier
+from advjury.datamodules.attacker import Attacker
 from advjury.datamodules.batches import EvaluationBatches
 from advjury.datamodules.cache import arm_behaviours, behaviours
 from advjury.datamodules.images import ImageDataModule
-from advjury.datamodules.surrogates import with_surrogates
+from advjury.data.surrogates import with_surrogates
 from advjury.errors import require
 from advjury.networks import Classifier
 from advjury.support.identity import identify
@@ -33,7 +35,7 @@ class AttackedDataModule(ImageDataModule):
     the groups in turn, with new random draws in each epoch.
 
     Args:
-        classifier: The classifier under attack: a `SavedClassifier`'s settings, or a module.
+        classifier: The classifier under attack: a module, a checkpoint or `classifier:`'s settings.
         attacks: A suite: its name, its file or its settings.
         train_attacks: Another suite for training.
         noise: Add noisy copies, as DSS's protocol does. By default, if the suite follows it.
@@ -57,19 +59,19 @@ class AttackedDataModule(ImageDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.attacker = Attacker(attacks, train_attacks, noise, remember_logits, cache_dir)
-        self.suite: Suite = self.attacker.suite
-        self.train_suite: Suite = self.attacker.train_suite
-        self.noise, self.remember_logits = self.attacker.noise, remember_logits
-        self.inner, self._given, self._numbered = datamodule, classifier, Numbering()
-        if datamodule is None or isinstance(classifier, nn.Module):
-            self.classifier = as_classifier(classifier, self.images)
+        self.attacker = attacker = Attacker(attacks, train_attacks, noise, remember_logits, cache_dir)
+        self.inner, self._numbered = datamodule, Numbering()
+        self._config = None if isinstance(classifier, nn.Module) else model_config(classifier)
+        if self._config is None:
+            self.classifier = Classifier.of(classifier)
+        elif datamodule is None:  # a user's is not set up yet, so its images' shape is unknown
+            self.follow(model := load_model(self._config, self.images.sources))
+            self.classifier = model.classifier
         if datamodule is None:
-            self.attacker.suite = self.suite = with_surrogates(self.suite, self.images)
-            self.train_suite = (
-                with_surrogates(self.train_suite, self.images) if train_attacks else self.suite
-            )
-            self.attacker.train_suite = self.train_suite
+            attacker.suite = with_surrogates(attacker.suite, self.splits)
+            training = train_attacks and with_surrogates(attacker.train_suite, self.splits)
+            attacker.train_suite = training or attacker.suite
+        self.suite = attacker.suite
         for use in ("val", "test"):
             split, count, offset = self._selections[use]
             self._selections[use] = (split, count or self.suite.images, offset)
@@ -77,9 +79,9 @@ class AttackedDataModule(ImageDataModule):
     def inputs(self, *uses: str) -> dict[str, Any]:
         if self.inner is not None:  # which is not set up yet
             return {"datamodule's code": identify(type(self.inner))}
-        inputs = super().inputs(*uses) | classifier_inputs(self.classifier, self.images.shape)
+        inputs = super().inputs(*uses) | classifier_inputs(self.classifier, self.splits.shape)
         for group in self.suite.groups:
-            found = arm_behaviours(group, self.classifier, self.images.shape)
+            found = arm_behaviours(group, self.classifier, self.splits.shape)
             inputs |= {f"attack {group.name}/{name}": numbers for name, numbers in found.items()}
         return inputs
 
@@ -95,8 +97,9 @@ class AttackedDataModule(ImageDataModule):
             self.inner.trainer, self._numbered = self.trainer, Numbering()
             self.inner.setup(stage)
             use = {"fit": "train", "validate": "val", "test": "test"}.get(stage, "predict")
-            self.images = foreign.like(foreign.first_images(self._inner_loader(use)))
-            self.classifier = as_classifier(vars(self).get("classifier", self._given), self.images)
+            if self._config is not None:
+                sources = Sources.of(foreign.first_images(self._inner_loader(use)))
+                self.classifier, self._config = load_model(self._config, sources).classifier, None
         if self.trainer is not None:
             require(
                 self.trainer.precision not in ("16-true", "bf16-true", "64-true"),
@@ -113,7 +116,7 @@ class AttackedDataModule(ImageDataModule):
         if self.inner is not None:
             return self._inner_loader("train")
         batches = super().train_dataloader()
-        if self.remember_logits:
+        if self.attacker.remembered is not None:
             batches.seed = None
         return batches
 

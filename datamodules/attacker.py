@@ -8,27 +8,14 @@ from torch import nn
 
 from advjury.attacks import Group, load_suite
 from advjury.datamodules.cache import AttackCache
-from advjury.datamodules.classifiers import SavedClassifier
-from advjury.datamodules.splits import Data
+from advjury.data.load_data import Data
 from advjury.networks import Classifier
 from advjury.support.records import AttackedBatch, ImageBatch, LogitBatch
 from advjury.support.settings import build
 
 
-def as_classifier(given: Any, data: Data | None) -> Classifier:
-    """From a module, a checkpoint's path, or a `SavedClassifier` or its settings, which need `data`."""
-    if isinstance(given, nn.Module):
-        return Classifier.of(given)
-    given = {"checkpoint": str(given)} if isinstance(given, str | Path) else given
-    saved = (
-        given if isinstance(given, SavedClassifier) else build(SavedClassifier, given, "classifier")
-    )
-    assert data is not None
-    return saved.load(data)
-
-
 class Attacker:
-    """Its arguments are those of `AttackedDataModule`."""
+    """Attacks batches with a suite. `AttackedDataModule` explains the arguments."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from advjury.datamodules.stores import Images
+from advjury.data.stores import Images
 from advjury.datamodules.workers import Reader
 from advjury.support import ranks
 from advjury.support.randomness import derive_seed

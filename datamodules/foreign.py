@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advjury.datamodules.splits import Data
 from advjury.errors import InputError, require
 from advjury.support import ranks
 from advjury.support.numbering import unpacked
@@ -19,16 +18,6 @@ _LOOPS = {
     "test": "test_loop",
     "predict": "predict_loop",
 }
-
-
-def like(x: Tensor) -> Data:
-    """A data set of images `x` [N, C, H, W], on which a classifier can be tried."""
-    sizes: dict[str, Any] = dict.fromkeys(("fit", "calibration", "reference"), 0)
-    x = x.detach().float().cpu().clamp(0, 1)
-    labels = torch.zeros(len(x), dtype=torch.long, device="cpu")
-    return Data(
-        (x.permute(0, 2, 3, 1) if x.shape[3] < x.shape[1] else x, labels), held_out=len(x), **sizes
-    )
 
 
 def first_loader(trainer: Any, stage: str) -> Any:

@@ -1,15 +1,16 @@
 """Clean images, for the classifier and the inpainter."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import suggested_max_num_workers
 
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
-from advjury.datamodules.splits import Data
-from advjury.datamodules.stores import Images
+from advjury.data.load_data import Data, Splits, load_data
+from advjury.data.load_model import LoadedModel
+from advjury.data.stores import Images
 from advjury.datamodules.workers import Reader
 from advjury.errors import require
 from advjury.support.identity import identify
@@ -32,15 +33,15 @@ class ImageDataModule(LightningDataModule):
 
     Args:
         images: The data set and its splits.
-        batch_size: Of a training step, over all devices together.
-        eval_batch_size: Of an evaluation step, on each device.
+        batch_size: The images in a training step, over all devices together.
+        eval_batch_size: The images in an evaluation step, on each device.
         train_split: The split to train on.
         test_split: The split to test and predict on.
         train_images: Train on only this many.
         val_images: Validate on only this many.
         test_images: Test and predict on only this many.
         test_offset: Where in their split those start.
-        seed: Of initial weights, order, augmentation and attacks.
+        seed: The seed of initial weights, order, augmentation and attacks.
         num_workers: Replaces that of `images`.
         transform: For training: a function of one image [C, H, W] in [0, 1], or its import path.
     """
@@ -59,6 +60,7 @@ class ImageDataModule(LightningDataModule):
         seed: int = 0,
         num_workers: int | None = None,
         transform: Any = None,
+        _splits: Splits | None = None,  # a run's, which it has loaded already
     ) -> None:
         super().__init__()
         sizes = (batch_size, eval_batch_size, train_images, val_images, test_images)
@@ -69,6 +71,8 @@ class ImageDataModule(LightningDataModule):
         self.num_workers = self.images.num_workers if num_workers is None else num_workers
         require((self.num_workers or 0) >= 0, "num_workers must be 0 or more.")
         self.transform = as_transform(transform)
+        self._splits, self._fixed = _splits, _splits is not None
+        self._model: LoadedModel | None = None
         self.done: Collection[int] = ()
         """Ids that evaluation has finished, in a run that was interrupted."""
         self._selections = {
@@ -77,10 +81,19 @@ class ImageDataModule(LightningDataModule):
             "test": (test_split, test_images, test_offset),
         }
 
+    @property
+    def splits(self) -> Splits:
+        return self._splits or self.images.splits
+
+    def follow(self, model: LoadedModel | None) -> None:
+        """Take the images' default size, their classes and any missing labels from `model`."""
+        if model not in (None, self._model) and not self._fixed:
+            self._model, self._splits = model, load_data(self.images, self.images.sources, model)
+
     def selection(self, use: str) -> Images:
         """The images for `train`, `val` or `test`."""
         split, count, offset = self._selections[use]
-        images = self.images[split]
+        images = self.splits[split]
         if count is None or count >= len(images):
             return images
         return images[(offset + torch.arange(count)) % len(images)]
@@ -126,7 +139,6 @@ class ImageDataModule(LightningDataModule):
         return self.trainer.current_epoch, progress.current.completed
 
 
-def own_images(datamodule: Any) -> Data | None:
-    """The images of one of our datamodules, unless it wraps a user's."""
-    ours = isinstance(datamodule, ImageDataModule) and getattr(datamodule, "inner", None) is None
-    return datamodule.images if ours else None
+def has_splits(datamodule: Any) -> TypeGuard[ImageDataModule]:
+    """Return whether `datamodule` is one of ours, and wraps none of a user's."""
+    return isinstance(datamodule, ImageDataModule) and getattr(datamodule, "inner", None) is None

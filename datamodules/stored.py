@@ -4,18 +4,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
-from advjury.datamodules.images import ImageDataModule
-from advjury.datamodules.splits import Data
 from advjury.tables import FeatureTable
 
 
-class TableDataModule(ImageDataModule):
-    """Yields each `FeatureTable` of `images` whole, so that nothing is attacked or extracted again."""
+class TableDataModule(LightningDataModule):
+    """Yields each `FeatureTable` whole, so that nothing is attacked or extracted again."""
 
-    def __init__(self, images: Data, tables: Sequence[FeatureTable]) -> None:
-        super().__init__(images)
+    def __init__(self, tables: Sequence[FeatureTable]) -> None:
+        super().__init__()
         # Rows are gathered in the order of their groups' names, and a table may be listed twice.
         self.tables = [replace(t, group=f"{n:04} {t.group}") for n, t in enumerate(tables)]
 

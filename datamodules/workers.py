@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from advjury.datamodules.stores import Images
+from advjury.data.stores import Images
 from advjury.errors import InputError, require
 from advjury.support.interrupts import ignore_signals
 from advjury.support.randomness import seeded

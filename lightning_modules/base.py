@@ -10,12 +10,15 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from advjury.datamodules import AttackedDataModule, Data, ImageDataModule, foreign
-from advjury.datamodules.attacker import as_classifier
-from advjury.datamodules.images import own_images
+from advjury.data.load_model import LoadedModel, load_model, model_config
+from advjury.data.sources import Sources
+from advjury.datamodules import AttackedDataModule, ImageDataModule, foreign
+from advjury.datamodules.images import has_splits
+from advjury.datamodules.stored import TableDataModule
 from advjury.detectors.state import migrated
 from advjury.errors import InputError, require, unknown
 from advjury.networks import Classifier
+from advjury.networks.loading.models import ModelSpec
 from advjury.networks.loading.weights import check_weights
 from advjury.support import ranks
 from advjury.support.imports import is_bundled
@@ -43,6 +46,11 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 
 
+def grey_sources(shape: Sequence[int]) -> Sources:
+    """Return stand-in images of `shape` (C, H, W), to load a classifier for where there is no data."""
+    return Sources.of(torch.full((2, *shape), 0.5, device="cpu"))
+
+
 class Module(LightningModule):
     """Subclasses write `make_network`, `training_step` and `measure`.
 
@@ -53,13 +61,13 @@ class Module(LightningModule):
 
     network: nn.Module
     any_classes: ClassVar[bool] = False
-    """Its network does not depend on the number of classes."""
+    """Whether the network does not depend on the number of classes."""
     trained_against: str | None = None
     """After `load_from_checkpoint`: the hash of the classifier, if it was trained with one."""
     passes_per_step: ClassVar[float] = 3
     """How much longer a training step takes than `measure`, for a run's estimate."""
     may_be_named: ClassVar[bool] = False
-    """Its network is a classifier, so its section may name one as `classifier:` does."""
+    """Whether the network is a classifier, so that a run's section may name a trained one."""
     curriculum: ClassVar[type | None] = None
     """For a module that learns from attacks: a class like `ShallowAttacks`, made from its section."""
 
@@ -70,6 +78,7 @@ class Module(LightningModule):
         self._callers_states: list[Tensor] = []
         # In a list, so that it is no submodule and enters no checkpoint.
         self._given: list[Any] = [] if classifier is None else [classifier]
+        self._model: LoadedModel | None = None
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
         """An untrained network for images of `shape` (C, H, W)."""
@@ -85,12 +94,21 @@ class Module(LightningModule):
 
     def starting_from(self, classifier: Classifier) -> Self:
         """Work with `classifier`, so that clean images suffice as data."""
-        self._given = [classifier]
+        self._given, self._model = [classifier], None
         return self
 
-    def look_at(self, data: Data) -> None:
-        """Load what needs the data, which may take its images' size and its classes from that."""
-        self._given = [as_classifier(own, data) for own in self._given]
+    def load_model(self, sources: Sources) -> LoadedModel | None:
+        """Load the module's classifier, once. Return it if the images have to follow it."""
+        if self._model or not self._given:
+            return self._model
+        if not isinstance(self._given[0], nn.Module):
+            self._model = load_model(model_config(self._given[0]), sources)
+            self._given = [self._model.classifier]
+        elif any(store.known_labels is None for store in sources.stores):  # it has to label them
+            x = sources.sample(1, {}).to(self.classifier.normalize.mean.device)
+            spec = ModelSpec(None, x.shape[1:], self.classifier.count_classes(x))
+            return LoadedModel(self.classifier, spec)
+        return self._model
 
     def inputs(self) -> dict[str, Any]:
         """Hashes of what decides the weights, beside the settings and the data."""
@@ -126,7 +144,7 @@ class Module(LightningModule):
     def adopt(self, about: dict[str, Any]) -> None:
         """Take the form that a checkpoint's weights need, from its `advjury` entry."""
         if self._given:
-            self.look_at(foreign.like(torch.full((2, *about["shape"]), 0.5, device="cpu")))
+            self.load_model(grey_sources(about["shape"]))
         self.build(about["shape"], about["classes"])
 
     @property
@@ -144,10 +162,10 @@ class Module(LightningModule):
     def classifier(self) -> Classifier:
         """The one under attack: its own, or else the datamodule's."""
         if self._given:
-            self._given[0] = as_classifier(self._given[0], None)
+            self._given[0] = Classifier.of(self._given[0])
             return self._given[0]
         if not isinstance(self._datamodule, AttackedDataModule):
-            raise InputError(f"{type(self).__name__} needs `classifier`, or an AttackedDataModule.")
+            raise InputError(f"{type(self).__name__} needs `classifier=` or an AttackedDataModule.")
         return self._datamodule.classifier
 
     def numbered(self, batch: Any, loader: int = 0) -> Any:
@@ -156,13 +174,13 @@ class Module(LightningModule):
 
     def setup(self, stage: str) -> None:
         self._numbering = Numbering()
-        if data := own_images(self._datamodule):
-            self.look_at(data)
-            self.build(data.shape, data.classes, self.seed)
-        else:
+        if has_splits(data := self._datamodule):
+            data.follow(self.load_model(data.images.sources))
+            self.build(data.splits.shape, data.splits.classes, self.seed)
+        elif not isinstance(data, TableDataModule):  # which comes with a module that is built
             loader = foreign.first_loader(self.trainer, stage)
             x = foreign.first_images(loader)
-            self.look_at(foreign.like(x))
+            self.load_model(Sources.of(x))
             classes = self._built_for[1] if self._built_for else self.count_classes(loader, x)
             self.build(x.shape[1:], classes, self.seed)
         for classifier in self._given:
@@ -221,8 +239,7 @@ class Module(LightningModule):
         )
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        # A subclass for one loader need not take its number.
-        self.validation_step(batch, batch_idx, *filter(None, [dataloader_idx]))
+        self.validation_step(batch, batch_idx, dataloader_idx)
 
     def predict_step(
         self, batch: Any, batch_idx: int, dataloader_idx: int = 0

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from advjury.attacks import Attack, load_suite
 from advjury.attacks.adaptive import Adaptive
 from advjury.attacks.running import run_stacked
-from advjury.datamodules import Data, SavedClassifier, foreign
+from advjury.data.load_model import LoadedModel, ModelConfig, load_with_network
+from advjury.data.sources import Sources
+from advjury.datamodules import foreign
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.cache import behaviours
 from advjury.errors import require
-from advjury.lightning_modules.base import UNSAVED, Module, Optimizer, Schedule
+from advjury.lightning_modules.base import UNSAVED, Module, Optimizer, Schedule, grey_sources
 from advjury.lightning_modules.layout import prefer_channels_last
 from advjury.networks import ARCHITECTURES, Classifier
 from advjury.networks.architectures import check_architecture
@@ -26,17 +28,31 @@ from advjury.support.behaviour import probes
 from advjury.support.randomness import derive_seed, seeded
 from advjury.support.records import ImageBatch
 
+DEFAULT_ARCHITECTURE = "lenet"
 _OWN = "own"  # the `architecture` in the checkpoint of a user's model
 
 
-class ClassifierModule(Module):
+class Classifying(Module):
+    """A module whose `forward` returns logits [N, classes]."""
+
+    def measure(self, batch: ImageBatch) -> dict[str, Tensor]:
+        logits = self(batch.images).float()
+        loss = F.cross_entropy(logits, batch.labels, reduction="none")
+        return {"loss": loss, "accuracy": logits.argmax(1) == batch.labels}
+
+    def predictions(self, batch: ImageBatch) -> dict[str, Tensor]:
+        confidence, prediction = self(batch.images).float().softmax(1).max(1)
+        return {"label": batch.labels, "prediction": prediction, "confidence": confidence}
+
+
+class ClassifierModule(Classifying):
     """Any classifier, trained with cross-entropy.
 
     Args:
         architecture: lenet, vgg19, resnet18, resnet50, resnet20, resnet32, resnet44 or resnet56;
-            or `torchvision:NAME` or `timm:NAME`, which start from their published weights.
-        mean: Of the normalisation, for each channel. None by default, as in AGREE.
-        std: Likewise.
+            or `torchvision:NAME` or `timm:NAME`, which start from their published weights. By
+            default that of `checkpoint`, or lenet.
+        mean, std: The normalisation, for each channel. None by default, as in AGREE.
         shift: Move training images by up to this many pixels.
         flip: Mirror half of the training images.
         attack: Train on attacked images (Madry et al., 2018): one attack as a suite gives it, such
@@ -50,7 +66,7 @@ class ClassifierModule(Module):
 
     def __init__(
         self,
-        architecture: str = "lenet",
+        architecture: str | None = None,
         mean: list[float] | None = None,
         std: list[float] | None = None,
         shift: int = 0,
@@ -67,68 +83,63 @@ class ClassifierModule(Module):
         classes: int | None = None,
     ) -> None:
         super().__init__()
-        # As the default, lenet gives way to what a checkpoint says of itself.
-        named = (
-            None if model is not None or (checkpoint and architecture == "lenet") else architecture
-        )
-        self.start = SavedClassifier(checkpoint, named, mean, std, model=model, init_args=init_args)
-        if not self.start.given and architecture != _OWN:
-            check_architecture(architecture)
-        self._classes, self._parts = classes, list[Any]()
+        self.start = ModelConfig(checkpoint, architecture, mean, std, model=model, init_args=init_args)
+        if not self.start.given and architecture not in (None, _OWN):
+            check_architecture(str(architecture))
+        self._classes = classes
         require(shift >= 0, f"shift must be 0 or more pixels, not {shift}.")
         self.save_hyperparameters(logger=False, ignore=UNSAVED)
+        self.hparams["architecture"] = architecture or DEFAULT_ARCHITECTURE
         self.normalize = Normalize(mean, std)
         self._attack = None if attack is None else _one_attack(attack)
-        # While fitting. In a dict, so that they are no submodules.
+        # Networks are kept in this dict where they must not be submodules.
         self._helpers: dict[str, Any] = {}
 
-    def look_at(self, data: Data) -> None:
-        if self._parts or self._built_for or not self.start.given:
-            return
+    def load_model(self, sources: Sources) -> LoadedModel | None:
+        """Load the weights that training starts from, if there are any."""
+        if self._model or self._built_for or not self.start.given:
+            return self._model
         with seeded(0, torch.device("cpu")):  # a class draws the same weights in every process
-            spec, network, _ = self.start.parts(data)
-            if spec.architecture and self._classes not in (None, spec.classes):
+            model, network = load_with_network(self.start, sources)
+            if (spec := model.spec).architecture and self._classes not in (None, spec.classes):
                 spec, trained = replace(spec, classes=self._classes), network.state_dict()
                 state = (network := spec.network()).state_dict()
                 fitting = {k: v for k, v in trained.items() if v.shape == state[k].shape}
                 network.load_state_dict(state | fitting)
-        data.label_by(start := spec.classifier(network), spec.classes)
-        inputs = {"starting classifier": start.fingerprint(), **behaviours(start, spec.shape)}
-        self._parts = [spec, network, inputs]
+        self._model = LoadedModel(spec.classifier(network), spec, model.preferred)
+        self._helpers["start"] = network
         self.hparams.update(architecture=spec.architecture or _OWN, mean=spec.mean, std=spec.std)
         self.normalize = Normalize(spec.mean, spec.std)
-
-    def adopt(self, about: dict[str, Any]) -> None:
-        if self.start.model is not None:
-            self.look_at(foreign.like(torch.full((2, *about["shape"]), 0.5, device="cpu")))
-        super().adopt(about)
+        return self._model
 
     def inputs(self) -> dict[str, Any]:
-        return dict(self._parts[2]) if self._parts else {}
+        if self._model is None:
+            return {}
+        start, shape = self._model.classifier, self._model.spec.shape
+        return {"starting classifier": start.fingerprint(), **behaviours(start, shape)}
 
     def count_classes(self, loader: Any, x: Tensor) -> int:
-        return (
-            self._parts[0].classes
-            if self._parts
-            else self._classes or foreign.count_classes(loader)
-        )
+        known = self._model.spec.classes if self._model else self._classes
+        return known or foreign.count_classes(loader)
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
-        if not self._parts:
+        if self.start.model is not None:  # a checkpoint restores the weights, but holds no code
+            self.load_model(grey_sources(shape))
+        if self._model is None:
             architecture = self.hparams["architecture"]
             require(
                 architecture != _OWN, "This checkpoint is of your own model. Pass it as `model=`."
             )
             return ModelSpec(architecture, shape, self._classes or classes).network()
-        network = self._parts[1].train()
+        network = self._helpers.pop("start").train()
         frozen = not any(weight.requires_grad for weight in network.parameters())
         return network.requires_grad_() if frozen else network
 
     @property
     def spec(self) -> ModelSpec:
         """How the network becomes a classifier."""
-        if self._parts:
-            return self._parts[0]
+        if self._model:
+            return self._model.spec
         assert self._built_for is not None
         (shape, classes), given = self._built_for, self.hparams
         return ModelSpec(
@@ -180,16 +191,6 @@ class ClassifierModule(Module):
         for module, training in modes:
             module.training = training
         return x.lerp(found, min(1, 3 * self.global_step / self.trainer.estimated_stepping_batches))
-
-    def measure(self, batch: ImageBatch) -> dict[str, Tensor]:
-        logits = self(batch.images).float()
-        loss = F.cross_entropy(logits, batch.labels, reduction="none")
-        return {"loss": loss, "accuracy": logits.argmax(1) == batch.labels}
-
-    def predictions(self, batch: ImageBatch) -> dict[str, Tensor]:
-        confidence, prediction = self(batch.images).float().softmax(1).max(1)
-        return {"label": batch.labels, "prediction": prediction, "confidence": confidence}
-
 
 def _one_attack(settings: dict[str, Any]) -> Attack:
     (group,) = load_suite({"groups": {"training": {"attack": "pgd"} | settings}}, "attack").groups

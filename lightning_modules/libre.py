@@ -10,7 +10,7 @@ from torch import Tensor
 from advjury.detectors import LiBRe
 from advjury.errors import require
 from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
-from advjury.lightning_modules.tuning import Tuning
+from advjury.lightning_modules.tuning import Tuning, freeze_unused
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block
 from advjury.support.randomness import Draws
@@ -62,15 +62,12 @@ class LiBReModule(Tuning):
         blank = classifier.normalize.mean.new_full((2, *shape), 0.5)
         block = self.hparams["block"] or find_block(classifier, blank)
         network = CandidateNetwork(classifier, block, self.hparams["candidates"])
-        # DDP refuses weights that take no part, such as those of an auxiliary head.
         with input_gradients(blank.device):
-            weights = list(network.parameters())
             logits, _ = network(blank, blank.new_zeros(1, len(blank), dtype=torch.long))
-            gradients = torch.autograd.grad(logits.sum(), weights, allow_unused=True)
-        own = set(network.candidates.parameters())
-        for weight, gradient in zip(weights, gradients, strict=True):
-            wanted = weight in own or self.hparams["shared_lr"] > 0
-            weight.requires_grad_(wanted and gradient is not None)
+            freeze_unused(list(network.parameters()), logits)
+        if self.hparams["shared_lr"] == 0:
+            for weight in set(network.parameters()) - set(network.candidates.parameters()):
+                weight.requires_grad_(False)
         return network
 
     def detector(self) -> LiBRe:
@@ -79,9 +76,9 @@ class LiBReModule(Tuning):
         return LiBRe(CandidateNetwork.from_state(self.classifier, state).to(self.device))
 
     def scheduled(self, optimizer: torch.optim.Optimizer) -> Any:
-        own, group = set(self.network.candidates.parameters()), optimizer.param_groups[0]
-        shared = [weight for weight in group["params"] if weight not in own]
-        group["params"] = [weight for weight in group["params"] if weight in own]
+        copies, group = set(self.network.candidates.parameters()), optimizer.param_groups[0]
+        shared = [weight for weight in group["params"] if weight not in copies]
+        group["params"] = [weight for weight in group["params"] if weight in copies]
         if shared:
             optimizer.add_param_group({"params": shared, "lr": self.hparams["shared_lr"]})
         return super().scheduled(optimizer)

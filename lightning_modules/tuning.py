@@ -1,36 +1,27 @@
 """What the modules that tune a copy of the classifier share."""
 
-from pathlib import Path
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from advjury.datamodules.cache import behaviours
-from advjury.errors import require
 from advjury.lightning_modules.base import Module
-from advjury.networks import Classifier
 
 
 class Tuning(Module):
-    """Its network starts as the classifier's, which a checkpoint does not describe."""
+    """A module whose network starts as the classifier's. Loading it needs `classifier=` again."""
 
     def inputs(self) -> dict[str, Any]:
         if not self._given:
             return {}
-        own = behaviours(self.classifier, self._built_for[0]) if self._built_for else {}
-        return {"classifier": self.classifier.fingerprint(), **own}
+        sketches = behaviours(self.classifier, self._built_for[0]) if self._built_for else {}
+        return {"classifier": self.classifier.fingerprint(), **sketches}
 
-    @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls,
-        checkpoint_path: str | Path,
-        map_location: Any = None,
-        classifier: Classifier | None = None,
-        **changes: Any,
-    ) -> Self:
-        """As for the other modules, but `classifier` must lend its architecture."""
-        name = cls.__name__.removesuffix("Module")
-        require(
-            classifier is not None, f"{name} needs `classifier=`, the one that it was tuned from."
-        )
-        return super().load_from_checkpoint(
-            checkpoint_path, map_location, classifier=classifier, **changes
-        )
+
+def freeze_unused(weights: Sequence[Tensor], logits: Tensor) -> None:
+    """Freeze the weights that take no part in `logits`, such as an auxiliary head's, for DDP."""
+    gradients = torch.autograd.grad(logits.sum(), weights, allow_unused=True)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.requires_grad_(gradient is not None)

@@ -1,24 +1,24 @@
 """Making a witness: an adversarially trained copy of the classifier."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advjury.datamodules import Data
 from advjury.datamodules.augmentation import augment
 from advjury.detectors import Witness
 from advjury.errors import require
 from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
-from advjury.lightning_modules.tuning import Tuning
+from advjury.lightning_modules.classifier import Classifying
+from advjury.lightning_modules.tuning import Tuning, freeze_unused
 from advjury.networks.replica import Replica
 from advjury.support.records import ImageBatch
 from advjury.support.runtime import input_gradients
 
 
-class WitnessModule(Tuning):
+class WitnessModule(Tuning, Classifying):
     """Tunes a copy of the classifier with N-FGSM (de Jorge et al., 2022).
 
     A step adds uniform noise of ±2ε, takes one signed step of ε without projecting, and learns from
@@ -32,7 +32,7 @@ class WitnessModule(Tuning):
     """
 
     network: Replica
-    may_be_named: ClassVar[bool] = True
+    may_be_named = True
     passes_per_step = 5
 
     def __init__(
@@ -52,22 +52,14 @@ class WitnessModule(Tuning):
         require(shift >= 0, f"shift must be 0 or more pixels, not {shift}.")
         self.save_hyperparameters(logger=False, ignore=UNSAVED)
 
-    def look_at(self, data: Data) -> None:
-        super().look_at(data)
-        if self._given and data.lacks_labels:
-            x = data["test"][:1].floats.to(self.classifier.normalize.mean.device)
-            data.label_by(self.classifier, self.classifier(x).shape[1])
-
     def make_network(self, shape: Sequence[int], classes: int) -> Replica:
         network = Replica(self.classifier, tuple(shape))
-        weights = [own.requires_grad_() for own in network.parameters() if own.is_floating_point()]
+        weights = [w.requires_grad_() for w in network.parameters() if w.is_floating_point()]
         blank = network.normalize.mean.new_full((2, *shape), 0.5)
         with input_gradients(blank.device):
             logits = network(blank)
             require(logits.requires_grad, "The classifier has no weights to tune. Name a witness.")
-            gradients = torch.autograd.grad(logits.sum(), weights, allow_unused=True)
-        for weight, gradient in zip(weights, gradients, strict=True):
-            weight.requires_grad_(gradient is not None)  # DDP refuses those that take no part
+            freeze_unused(weights, logits)
         return network.train()
 
     def detector(self) -> Witness:
@@ -92,12 +84,3 @@ class WitnessModule(Tuning):
         (slope,) = torch.autograd.grad(F.cross_entropy(self(x), y, reduction="sum"), x)
         x = (x.detach() + eps * slope.sign()).clamp(0, 1)
         return self.log_loss(F.cross_entropy(self(x), y), batch)
-
-    def measure(self, batch: ImageBatch) -> dict[str, Tensor]:
-        logits = self(batch.images).float()
-        loss = F.cross_entropy(logits, batch.labels, reduction="none")
-        return {"loss": loss, "accuracy": logits.argmax(1) == batch.labels}
-
-    def predictions(self, batch: ImageBatch) -> dict[str, Tensor]:
-        confidence, prediction = self(batch.images).float().softmax(1).max(1)
-        return {"label": batch.labels, "prediction": prediction, "confidence": confidence}

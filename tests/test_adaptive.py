@@ -12,7 +12,7 @@ from advjury.attacks import PGD, SelectivePGD
 from advjury.datamodules import ImageDataModule
 from advjury.errors import InputError
 from advjury.evaluation.adaptive import adaptive_rows, checks
-from advjury.experiment.config import read_experiment
+from advjury.experiment.config.layers import read_experiment
 from advjury.experiment.pipeline import Pipeline
 from advjury.lightning_modules import ClassifierModule
 from advjury.support.storage import read_json, read_tensors

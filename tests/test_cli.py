@@ -8,7 +8,7 @@ import yaml
 from advjury import configs
 from advjury.cli.modules import read_command
 from advjury.datamodules import Data
-from advjury.experiment.config import read_experiment
+from advjury.experiment.config.layers import read_experiment
 from advjury.experiment.pipeline import Pipeline
 from advjury.support.storage import fingerprint
 from advjury.support.yaml_files import read_yaml

@@ -14,7 +14,7 @@ from torchvision import datasets
 from advjury.datamodules import Data
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
-from advjury.datamodules.splits import SPLITS
+from advjury.data.load_data import SPLITS
 from advjury.datamodules.workers import Reader
 from advjury.errors import InputError
 from advjury.support import ranks

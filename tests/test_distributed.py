@@ -20,7 +20,7 @@ from advjury import configs
 from advjury.datamodules import Data
 from advjury.errors import InputError
 from advjury.experiment import hardware, launchers
-from advjury.experiment.config import read_experiment
+from advjury.experiment.config.layers import read_experiment
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.idling import Idling
 from advjury.lightning_modules.base import Module

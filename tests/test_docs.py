@@ -21,7 +21,7 @@ import advjury
 from advjury.attacks import load_suite
 from advjury.datamodules import Data, ImageDataModule
 from advjury.experiment import api, repeats
-from advjury.experiment.config import overlaid, with_bases
+from advjury.experiment.config.layers import overlaid, with_bases
 from advjury.support.imports import import_object
 from advjury.support.yaml_files import parse_yaml
 from tests.helpers import ADVJURY, ROOT, command, free_port

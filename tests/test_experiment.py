@@ -18,7 +18,7 @@ from advjury.datamodules import Data
 from advjury.detectors import Fusion, Margin
 from advjury.detectors.fusion import Network
 from advjury.evaluation.results import result_rows
-from advjury.experiment.config import read_experiment
+from advjury.experiment.config.layers import read_experiment
 from advjury.support.storage import read_tensors
 from advjury.tables import FeatureTable, ScoreTable
 from tests.helpers import command, read_csv, smoke

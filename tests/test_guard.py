@@ -18,8 +18,7 @@ from advjury.detectors.heads import Logistic
 from advjury.detectors.registry import CLASSES
 from advjury.errors import InputError
 from advjury.evaluation.metrics import conformal_rank
-from advjury.experiment.config import read_experiment
-from advjury.tables import ScoreTable
+from advjury.experiment.config.layers import read_experiment
 from tests.helpers import command, smoke, write_shapes
 
 DATA = Data(**read_experiment("smoke")["data"])

@@ -16,8 +16,8 @@ from torch import nn
 
 from advjury import Guard
 from advjury.datamodules import Data, SavedClassifier
-from advjury.datamodules.examining import check_order, check_overlap
-from advjury.datamodules.splits import SPLITS
+from advjury.data.checks import check_order, check_overlap
+from advjury.data.load_data import SPLITS
 from advjury.errors import DataWarning, InputError
 from advjury.networks.loading import hubs
 from advjury.support.image_files import Preprocessing

@@ -17,7 +17,7 @@ from advjury.detectors.heads import Logistic
 from advjury.detectors.registry import CLASSES
 from advjury.errors import InputError
 from advjury.evaluation.metrics import mead
-from advjury.experiment.config import read_experiment
+from advjury.experiment.config.layers import read_experiment
 from advjury.lightning_modules import DSSModule, Module
 from advjury.tables import FeatureTable, ScoreTable
 from tests.helpers import ROOT, command, smoke

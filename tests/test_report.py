@@ -11,7 +11,7 @@ import advjury
 from advjury.datamodules import Data
 from advjury.detectors.aggregation import agree_weights
 from advjury.evaluation import results
-from advjury.experiment.config import read_experiment
+from advjury.experiment.config.layers import read_experiment
 from advjury.reports import svg
 from advjury.reports.blocks import as_cell, walk
 from advjury.reports.charts import pen

@@ -5,7 +5,7 @@ from typing import Literal
 import pytest
 
 from advjury.errors import InputError
-from advjury.experiment.config import read_experiment
+from advjury.experiment.config.layers import read_experiment
 from advjury.support.settings import build, parse_number
 from advjury.support.yaml_files import parse_yaml, read_yaml
 

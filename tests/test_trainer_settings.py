@@ -16,7 +16,7 @@ import advjury
 from advjury.cli.modules import read_command
 from advjury.errors import InputError
 from advjury.experiment.api import planned
-from advjury.experiment.trainer_settings import read_trainer
+from advjury.experiment.config.trainer import read_trainer
 from tests.helpers import command, forked, read_csv, smoke
 
 SMALL = ["suites.mead.only=[l2-2]", "suites.dss=false", "detectors.dss=false"]

@@ -1,7 +1,7 @@
 # LeNet on the built-in sample. The other files here go on from its checkpoint.
 model:
   class_path: advjury.lightning_modules.ClassifierModule
-  init_args: {architecture: lenet, shift: 2, lr: 3e-3}
+  init_args: {shift: 2, lr: 3e-3}
 data:
   class_path: advjury.datamodules.ImageDataModule
   init_args:

@@ -18,7 +18,7 @@ from advjury.detectors.target import JuryTarget
 from advjury.errors import InputError
 from advjury.evaluation.binarization import trial
 from advjury.evaluation.metrics import threshold_at
-from advjury.experiment.roster import Roster
+from advjury.experiment.config.detectors import Roster
 
 
 def linear(seed, classes=4):

@@ -172,12 +172,9 @@ def _dispatch(arguments: list[str]) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     configs.locate(options.experiment, "experiments")  # before the slow imports
-    from advjury.experiment.api import planned
+    from advjury.experiment.api import run
 
-    plan = planned(
-        options.experiment, options.overlay, options.set, options.data_dir, options.devices
-    )
-    plan.run(options.out or Path("runs", plan.name), options.logger)
+    run(**{name: value for name, value in vars(options).items() if name not in ("command", "work")})
 
 
 def _exit(message: str, code: int, error: BaseException | None = None) -> NoReturn:

@@ -10,13 +10,14 @@ import jsonargparse
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
-from advjury import configs, datamodules, lightning_modules  # noqa: F401 (for short class names)
+from advjury import configs, datamodules, lightning_modules
 from advjury.cli.sections import Section
 from advjury.errors import InputError, require
-from advjury.experiment.parsing import importable, short_error
-from advjury.experiment.single import SingleRun
-from advjury.experiment.trainer_settings import HARDWARE, TrainerSettings
+from advjury.experiment.config.class_paths import importable, short_error
+from advjury.experiment.module_commands import SingleRun
+from advjury.experiment.config.trainer import HARDWARE, TrainerSettings
 from advjury.lightning_modules.base import UNSAVED
+from advjury.lightning_modules.classifier import DEFAULT_ARCHITECTURE
 from advjury.support.settings import merge
 from advjury.support.storage import safe_name
 from advjury.support.yaml_files import read_yaml
@@ -32,6 +33,11 @@ _INCIDENTAL = (
     *HARDWARE,
 )
 _READING = ("data_dir", "num_workers")
+# What a stage's key holds in place of these settings when they are not set.
+_UNSET = {
+    "model.init_args.architecture": (lightning_modules.ClassifierModule, DEFAULT_ARCHITECTURE),
+    "data.init_args.images.resize": (datamodules.ImageDataModule, "crop"),
+}
 _BASES: dict[str, Any] = {"model": LightningModule, "data": LightningDataModule}
 
 
@@ -66,9 +72,12 @@ def read_command(command: str, arguments: list[str]) -> SingleRun:
         data, make_data = sections["data"].checked()
         # With every default filled in, as --print_config shows it and as a stage's key holds it.
         whole = parser.parse_args(rest, parser.parse_object({"model": model, "data": data}))
-        plain = json.loads(parser.dump(whole, format="json"))
         made = parser.instantiate(options)
         module, datamodule = make_model(), make_data()
+        for key, (kind, stored) in _UNSET.items():
+            if whole.get(key, "") is None and (isinstance(module, kind) or isinstance(datamodule, kind)):
+                whole[key] = stored
+        plain = json.loads(parser.dump(whole, format="json"))
     except (jsonargparse.ArgumentError, ValueError) as error:
         raise short_error(error, parser) from None
 
@@ -140,11 +149,11 @@ def _take(arguments: list[str], pattern: str) -> tuple[list[tuple[str, str]], li
 
 def _settings(section: dict[str, Any]) -> dict[str, Any]:
     """What decides the weights. An option that is off does not, nor where or how images are read."""
-    own = dict(section.get("init_args", {}))
-    if isinstance(own.get("images"), dict):
-        own["images"] = {key: value for key, value in own["images"].items() if key not in _READING}
-    own.pop("cache_dir", None)
+    values = dict(section.get("init_args", {}))
+    if isinstance(values.get("images"), dict):
+        values["images"] = {k: v for k, v in values["images"].items() if k not in _READING}
+    values.pop("cache_dir", None)
     if section["class_path"].startswith("advjury."):
-        off = {key for key in (*UNSAVED, "transform", "datamodule") if own.get(key) is None}
-        own = {key: value for key, value in own.items() if key not in (*off, *_READING)}
-    return {"class": section["class_path"]} | own
+        off = {key for key in (*UNSAVED, "transform", "datamodule") if values.get(key) is None}
+        values = {key: value for key, value in values.items() if key not in (*off, *_READING)}
+    return {"class": section["class_path"]} | values

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import jsonargparse
 
 from advjury.errors import InputError, require, unknown
-from advjury.experiment.config import assigned
+from advjury.experiment.config.layers import assigned
 from advjury.support.imports import import_object, is_bundled
 from advjury.support.settings import arguments, build, merge, plain
 from advjury.support.yaml_files import parse_yaml, read_yaml

@@ -1,15 +1,16 @@
-"""Running an experiment from Python."""
+"""Where a run starts, from Python and from the command line."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from advjury import configs
-from advjury.errors import require, unknown
-from advjury.experiment.config import changed, overlaid, read_experiment, with_bases
-from advjury.experiment.pipeline import Pipeline
-from advjury.experiment.repeats import Repeats, plan
+from advjury.errors import unknown
+from advjury.experiment.config.layers import changed, overlaid, read_experiment, with_bases
+from advjury.experiment.config.read import read_config
+from advjury.experiment.pipeline import run_experiment
+from advjury.experiment.prepare import prepare
+from advjury.experiment.repeats import run_repeats
 
 LOGGERS = ("csv", "wandb", "tensorboard")
 
@@ -46,26 +47,6 @@ def run(
     """
     if logger not in LOGGERS:
         raise unknown("logger", logger, LOGGERS)
-    pipeline = planned(experiment, overlay, set, data_dir, devices, model, data, sections)
-    require(
-        pipeline.hardware.devices == 1 or hasattr(sys.modules["__main__"], "__file__"),
-        "Several devices start the script again, so they need one. In a notebook, use one device.",
-    )
-    return pipeline.run(Path(out or Path("runs", pipeline.name)), logger)
-
-
-def planned(
-    experiment: str | Path | Mapping[str, Any] | None,
-    overlays: str | Path | Sequence[str | Path],
-    assignments: str | Sequence[str],
-    data_dir: str | Path | None,
-    devices: int | None,
-    model: Any = None,
-    data: Any = None,
-    sections: Mapping[str, Any] | None = None,
-) -> Pipeline | Repeats:
-    """The checked experiment that the arguments of `run`, or of the command line, describe."""
-    sections = dict(sections or {})
     if experiment is None:
         experiment = "demo" if model is None and data is None else "quick"
     if isinstance(experiment, Mapping):
@@ -73,17 +54,24 @@ def planned(
     else:
         name = configs.locate(experiment, "experiments").stem
         settings = read_experiment(str(experiment))
-    settings = changed(settings, [overlays] if isinstance(overlays, str | Path) else overlays)
+    settings = changed(settings, [overlay] if isinstance(overlay, str | Path) else overlay)
     if model is not None:  # the file's own classifier and its recipe do not apply
         settings["classifier"] = {"model": str(model) if isinstance(model, Path) else model}
     if isinstance(data, Mapping):
         sections["data"] = data
     elif data is not None:  # nor do its split sizes
         settings["data"] = {"source": str(data) if isinstance(data, Path) else data}
-    assignments = [assignments] if isinstance(assignments, str) else assignments
+    assignments = [set] if isinstance(set, str) else set
     settings = changed(overlaid(settings, sections), assignments=assignments)
     if data_dir is not None:
         settings = overlaid(settings, {"data": {"data_dir": str(data_dir)}})
     if devices is not None:
         settings = overlaid(settings, {"trainer": {"devices": devices}})
-    return plan(name, settings)
+    return run_settings(name, settings, Path(out or Path("runs", name)), logger)
+
+
+def run_settings(name: str, settings: dict[str, Any], out: Path, logger: str) -> list[dict[str, Any]]:
+    """Check the settings, load what they name, and run the stages."""
+    if settings.get("repeat"):
+        return run_repeats(name, settings, out, logger)
+    return run_experiment(prepare(read_config(name, settings)), out, logger)

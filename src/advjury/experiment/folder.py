@@ -19,6 +19,7 @@ from torch import Tensor
 
 from advjury.callbacks.checkpointing import stop_if_signalled
 from advjury.errors import DamagedFileError, InputError, require
+from advjury.experiment.config.training import SECTIONS
 from advjury.networks.precision import precision_key
 from advjury.support import ranks
 from advjury.support.behaviour import as_before
@@ -41,9 +42,9 @@ _RESERVED = (
     *RESULT_FILES,
     SPREAD_FILE,
     *("run.json", "superseded", "attacks", "guard", "evaluation", "scores", "features"),
-    *("classifier", "shallow", "inpainter", "libre", "score_network"),
+    *SECTIONS,
     *("reference", "detectors", "calibration", "fit", "validate", "test", "predict"),
-    *("hardening", "thresholds", "networks", "witness", "binarization"),
+    *("hardening", "thresholds", "networks", "binarization"),
 )
 
 

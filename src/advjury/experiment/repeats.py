@@ -1,15 +1,18 @@
 """The `repeat` section: one experiment, run once for each value of some settings."""
 
 import glob
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from advjury.errors import InputError, require
 from advjury.evaluation.results import Row
-from advjury.experiment.config import assigned
+from advjury.experiment.config.layers import assigned
 from advjury.experiment.folder import SPREAD_FILE
-from advjury.experiment.pipeline import Pipeline
+from advjury.experiment.config.read import read_config
+from advjury.experiment.pipeline import run_experiment
+from advjury.experiment.prepare import prepare
+from advjury.reports.run import Run
 from advjury.experiment.runner import running
 from advjury.experiment.spread import print_spread, spread_rows
 from advjury.reports.run import Run
@@ -19,58 +22,45 @@ from advjury.support.storage import csv_text, safe_name, write_bytes, writing
 _PLACEMENT = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 
 
-def plan(name: str, settings: Mapping[str, Any]) -> "Pipeline | Repeats":
-    """The checked experiment, ready to `run`."""
-    return (Repeats if settings.get("repeat") else Pipeline)(name, settings)
+def run_repeats(name: str, settings: Mapping[str, Any], out: Path, logger: str) -> list[Row]:
+    """Check all runs, and then run or resume each in a subfolder. Rank zero gets `spread.csv`'s rows."""
+    runs, path = repeated(settings), out / SPREAD_FILE
+    for run, changed in runs.items():
+        try:
+            prepare(config := read_config(name, changed))  # not kept, since each holds a data set
+            compared = config.suites and config.detectors.names
+            require(compared, "There is nothing to compare without `suites` and `detectors`.")
+        except InputError as error:
+            raise error.within(f"the repeat {run}") from None
+
+    def retire() -> None:  # it must not outlive the results that it came from
+        with writing(path):
+            path.unlink(missing_ok=True)
+
+    with running(out, config.trainer, logger, {}, 0) as runner:
+        ranks.on_root(retire)
+        results = {}
+        for number, (run, changed) in enumerate(runs.items(), 1):
+            runner.console.print(f"\nRun {number} of {len(runs)}: {run}", style="bold")
+            changed, folder = changed | {"reuse": _reuse(changed, runs, out)}, safe_name(run)
+            config = read_config(f"{name} {run}", changed, scope=f"{folder}/")
+            results[run] = run_experiment(prepare(config), out / folder, logger)
+        spread = spread_rows(results)
+        ranks.on_root(lambda: write_bytes(path, csv_text(spread).encode()))
+        if ranks.rank() == 0:
+            finished = {run: Run.load(out / safe_name(run)) for run in results}
+            print_spread(runner.console, spread, finished)
+        runner.console.print(f"Spread, with counts and budgets: {path}")
+    return spread
 
 
-class Repeats:
-    """Runs in the subfolders of one folder. Making this checks them all."""
-
-    def __init__(self, name: str, settings: Mapping[str, Any]) -> None:
-        self.name, self.runs = name, repeated(settings)
-        for run, own in self.runs.items():
-            try:
-                pipeline = Pipeline(name, own)  # not kept, since each holds its own data set
-                require(
-                    pipeline.evaluations and pipeline.roster.names,
-                    "There is nothing to compare without `suites` and `detectors`.",
-                )
-            except InputError as error:
-                raise error.within(f"the repeat {run}") from None
-        self.trainer, self.hardware = pipeline.trainer, pipeline.hardware
-
-    def run(self, out: Path, logger: str = "csv") -> list[Row]:
-        """Run or resume each in turn. Rank zero gets the rows of `spread.csv`."""
-        path = out / SPREAD_FILE
-
-        def retire() -> None:  # it must not outlive the results that it came from
-            with writing(path):
-                path.unlink(missing_ok=True)
-
-        with running(out, self.trainer, logger, {}, 0) as runner:
-            ranks.on_root(retire)
-            results = {}
-            for number, (run, settings) in enumerate(self.runs.items(), 1):
-                runner.console.print(f"\nRun {number} of {len(self.runs)}: {run}", style="bold")
-                pipeline = Pipeline(f"{self.name} {run}", self._reusing(settings, out))
-                pipeline.trainer.scope = f"{safe_name(run)}/"
-                results[run] = pipeline.run(out / safe_name(run), logger)
-            spread = spread_rows(results)
-            ranks.on_root(lambda: write_bytes(path, csv_text(spread).encode()))
-            if ranks.rank() == 0:
-                finished = {run: Run.load(out / safe_name(run)) for run in results}
-                print_spread(runner.console, spread, finished)
-            runner.console.print(f"Spread, with counts and budgets: {path}")
-        return spread
-
-    def _reusing(self, settings: dict[str, Any], out: Path) -> dict[str, Any]:
-        """A run takes from the other runs, from a plain run in `out`, and from those beside `out`."""
-        given = settings.get("reuse") or []
-        patterns = [given] if isinstance(given, str) else given
-        outside = [str(Path("..", Path(pattern).expanduser())) for pattern in patterns]
-        others = [safe_name(run) for run in self.runs if (out / safe_name(run)).is_dir()]
-        return settings | {"reuse": [".", *map(glob.escape, others), *outside]}
+def _reuse(settings: Mapping[str, Any], runs: Iterable[str], out: Path) -> list[str]:
+    """Return where a run takes from: the other runs, a plain run in `out`, and those beside `out`."""
+    given = settings.get("reuse") or []
+    patterns = [given] if isinstance(given, str) else given
+    outside = [str(Path("..", Path(pattern).expanduser())) for pattern in patterns]
+    others = [safe_name(run) for run in runs if (out / safe_name(run)).is_dir()]
+    return [".", *map(glob.escape, others), *outside]
 
 
 def repeated(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -95,10 +85,10 @@ def repeated(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     )
     runs = {}
     for index, name in enumerate(names):
-        own = {key: value for key, value in settings.items() if key != "repeat"}
+        run = {key: value for key, value in settings.items() if key != "repeat"}
         for key, values in lists.items():
-            own = assigned(own, key, values[index])
-        runs[f"{first.rpartition('.')[2]}-{name}"] = own
+            run = assigned(run, key, values[index])
+        runs[f"{first.rpartition('.')[2]}-{name}"] = run
     return runs
 
 

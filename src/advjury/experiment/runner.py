@@ -1,5 +1,6 @@
 """The one stage runner: it keys, skips, resumes and times stages, and decides who does their work."""
 
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,10 +15,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from advjury.callbacks.checkpointing import Checkpointing, Stopping
 from advjury.callbacks.progress import StageProgress, Vitals
+from advjury.errors import require
+from advjury.experiment import launchers
 from advjury.experiment.folder import RunFolder, Stage
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.loggers import Dashboards, check_loggers
-from advjury.experiment.trainer_settings import TrainerSettings, quiet_lightning
+from advjury.experiment.config.trainer import TrainerSettings, quiet_lightning
 from advjury.support import ranks
 from advjury.support.interrupts import deferred_signals
 from advjury.support.storage import write_tensors
@@ -35,11 +38,6 @@ class Runner:
     @property
     def hardware(self) -> Hardware:
         return self.settings.hardware
-
-    @property
-    def recipe(self) -> dict[str, Any]:
-        """The user's Trainer settings that change the weights, for a training stage's key."""
-        return self.settings.recipe
 
     @property
     def console(self) -> Console:
@@ -98,10 +96,10 @@ class Runner:
         latest = ranks.on_root(checkpointing.latest)
         if latest is not None:
             self.console.print(f"{stage.name}: resuming from {latest}")
-        own = self.settings.arguments(stage.name)
-        callbacks = [*callbacks, *own.pop("callbacks"), Vitals(), checkpointing]
+        arguments = self.settings.arguments(stage.name)
+        callbacks = [*callbacks, *arguments.pop("callbacks"), Vitals(), checkpointing]
         with self.dashboards.open(stage) as loggers, _keeping_batch_norms(module):
-            trainer = self.trainer(stage, callbacks, logger=loggers, **(own | settings))
+            trainer = self.trainer(stage, callbacks, logger=loggers, **(arguments | settings))
             trainer.fit(module, datamodule=data, ckpt_path=latest)
 
 
@@ -116,6 +114,10 @@ def running(
     """Start the processes and lock the folder. Check all settings before this."""
     hardware = trainer.hardware
     check_loggers(logger, trainer)
+    require(
+        hardware.devices == 1 or launchers.started() or hasattr(sys.modules["__main__"], "__file__"),
+        "Several devices start the script again, so they need one. In a notebook, use one device.",
+    )
     with deferred_signals(), quiet_lightning():
         hardware.launch()
         console = Console(quiet=ranks.rank() != 0, markup=False, highlight=False, emoji=False)
@@ -131,7 +133,7 @@ def running(
 @contextmanager
 def _keeping_batch_norms(module: LightningModule) -> Iterator[None]:
     """After syncing, Lightning leaves layers of its own class, which later stages do not know."""
-    layers = {name: own for name, own in module.named_modules() if isinstance(own, _BatchNorm)}
+    layers = {n: layer for n, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
     yield
     for name, other in list(module.named_modules()):
         if isinstance(other, _BatchNorm) and type(layers.get(name, other)) is not type(other):

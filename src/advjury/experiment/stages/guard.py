@@ -12,8 +12,10 @@ from advjury.errors import require
 from advjury.evaluation.metrics import Classes, detection
 from advjury.evaluation.protocols import family
 from advjury.evaluation.results import mean_known
+from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
-from advjury.experiment.stages.fit import Fitting
+from advjury.experiment.stages.features import Version, batch_size
+from advjury.experiment.stages.fit import FittedJury, refit_without
 from advjury.guard import Guard, files
 from advjury.guard.harmless import USUAL
 from advjury.lightning_modules.evaluation import EvaluationModule
@@ -24,75 +26,53 @@ from advjury.tables import FeatureTable
 _CLOSE = 0.005  # about the sampling error of an AUROC on some hundred images
 
 
-@dataclass(frozen=True)
-class GuardSettings:
-    """The `guard` section.
-
-    Args:
-        detector: The one that decides. By default the best on the calibration split, against
-            attacks that it has met and ones that it has not.
-        false_alarm_rate: The share of natural images that may be rejected.
-        images: How many test images its false alarms are counted on.
-    """
-
-    detector: str | None = None
-    false_alarm_rate: float = 0.05
-    images: int = 500
-
-    def __post_init__(self) -> None:
-        require(self.images >= 1, f"images must be at least 1, not {self.images}.")
-
-
-def make_guard(
-    fitting: Fitting, candidates: Jury, settings: GuardSettings, spec: ModelSpec
-) -> dict[str, Any]:
+def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
     """Write the guard, unless that is done, and return what the report says of it."""
-    features = fitting.features
-    runner, data = features.runner, features.experiment.data
-    tested = data["test"][: settings.images]
+    config, runner, splits = context.config, context.runner, context.splits
+    classifier, settings, candidates = context.classifier, config.guard, config.candidates(fitted.jury)
+    tested = splits["test"][: settings.images]
     inputs = {
-        "classifier": features.classifier.fingerprint(),
-        "calibration images": fitting.naturals.stage.result,
+        "classifier": classifier.fingerprint(),
+        "calibration images": fitted.naturals_hash,
         "test images": tested.fingerprint(),
     }
-    for name, result in fitting.results.items():
-        inputs[f"detector {name}"] = f"{features.versions.get(name, '')}{result}"
+    for name, result in fitted.hashes.items():
+        inputs[f"detector {name}"] = fitted.versions.get(name, Version("")).hash + result
     aggregates = {name: rule.describe() for name, rule in candidates.aggregates.items()}
-    described = {"aggregates": aggregates, "preprocessing": data.preprocessing.describe()}
-    described["harmless"] = asdict(fitting.harmless)
-    if names := data.label_names:
+    described = {"aggregates": aggregates, "preprocessing": splits.preprocessing.describe()}
+    described["harmless"] = asdict(config.harmless)
+    if names := splits.label_names:
         inputs["class names"] = fingerprint(sorted(names.items()))
-    validation, device = AgreeCallback(), runner.hardware.device
+    validation, device = AgreeCallback(), context.device
 
     def validate(stage: Stage) -> None:
-        """On the fitting suite's groups in the calibration split, under MEAD, which has no noise."""
-        tables = [table.without_noise() for table in fitting.calibration_tables()]
-        module = EvaluationModule(features.classifier, candidates)
+        """Judge the candidates on the fitting suite's groups in the calibration split."""
+        module = EvaluationModule(classifier, candidates)
         trainer = runner.trainer(stage, [validation])
-        trainer.validate(module, TableDataModule(data, tables), verbose=False)
+        trainer.validate(module, TableDataModule(_calibration_tables(fitted)), verbose=False)
 
     def write(stage: Stage) -> None:
-        figures = {} if settings.detector else _figures(fitting, candidates, validation.means)
+        figures = {} if settings.detector else _figures(context, fitted, candidates, validation.means)
         name = settings.detector or chosen(figures, candidates)
-        scores = fitting.natural_scores(candidates.behind(name))[name]
+        scores = fitted.natural_scores(candidates.behind(name))[name]
         with runner.console.status("guard"), candidates.behind(name).on(device) as jury:
-            guard = Guard(features.classifier, jury, name, data.preprocessing).to(device)
+            guard = Guard(classifier, jury, name, splits.preprocessing).to(device)
             guard.class_names = names
             guard.natural_scores = scores.to(device)
             guard.false_alarm_rate = settings.false_alarm_rate
-            changes = {"clean": None} | USUAL.changes | fitting.harmless.changes
+            changes = {"clean": None} | USUAL.changes | config.harmless.changes
             for condition, change in changes.items():
-                batches = (batch.images for batch in tested.batches(features.batch_size))
+                batches = (batch.images for batch in tested.batches(batch_size(context)))
                 verdicts = (guard(change.apply(x) if change else x) for x in batches)
                 rejected = sum(int(verdict.rejected.sum()) for verdict in verdicts)
                 guard.measured.append(
                     {"images": condition, "rejected": rejected, "of": len(tested)}
                 )
-            specs = {own: entry.spec for own, entry in fitting.roster.entries.items()}
+            specs = {key: entry.spec for key, entry in config.detectors.entries.items()}
             known = {
-                n: {k: v for k, v in own.items() if not math.isnan(v)} for n, own in figures.items()
+                n: {k: v for k, v in row.items() if not math.isnan(v)} for n, row in figures.items()
             }
-            files.create(stage.folder, guard, spec, specs, known)
+            files.create(stage.folder, guard, context.setup.model.spec, specs, known)
 
     made = [files.MANIFEST, *files.TENSOR_FILES]
     choose = None if settings.detector else validate
@@ -109,31 +89,35 @@ def chosen(figures: Mapping[str, Mapping[str, float]], candidates: Jury) -> str:
     No attack here knows the guard, and against one that does, a witness must not be outvoted.
     """
     # Rounded, since torchmetrics' float32 would tell equals apart.
-    means = {name: round(mean_known(own.values()), 6) for name, own in figures.items()}
+    means = {name: round(mean_known(row.values()), 6) for name, row in figures.items()}
     close = [
         name
         for name, rule in candidates.aggregates.items()
         if rule.vetoes and means[name] >= max(means.values()) - _CLOSE
-        if any(candidates.detectors[own].second_classifier() for own in rule.members or ())
+        if any(candidates.detectors[part].second_classifier() for part in rule.members or ())
     ]
     return max(close or means, key=means.__getitem__)
 
 
+def _calibration_tables(fitted: FittedJury) -> list[FeatureTable]:
+    """Return each fitting group's table as MEAD takes it, which is without noisy images."""
+    return [part.counted().without_noise() for part in fitted.calibration if not part.natural]
+
+
 def _figures(
-    fitting: Fitting, candidates: Jury, seen: Mapping[str, float]
+    context: Context, fitted: FittedJury, candidates: Jury, seen: Mapping[str, float]
 ) -> dict[str, dict[str, float]]:
     """Each candidate's mean AUROC on the calibration split: as fitted, and with each group's attack
     families left out of the fit. That is NaN where the fitting suite has too few families."""
     by_families: dict[frozenset[str], list[FeatureTable]] = {}
-    for table in fitting.calibration_tables():
-        by_families.setdefault(frozenset(map(family, table.arms)), []).append(table.without_noise())
-    left_out = (
-        [own for own in by_families if fitting.can_leave_out(own)] if candidates.names[1:] else []
-    )
+    for table in _calibration_tables(fitted):
+        by_families.setdefault(frozenset(map(family, table.arms)), []).append(table)
+    left_out = list(filter(fitted.can_leave_out, by_families)) if candidates.names[1:] else []
+    juries = refit_without(context, fitted, candidates.names, left_out)
     unseen: dict[str, list[float]] = {name: [] for name in candidates.names}
-    for families, jury in zip(left_out, fitting.without(candidates.names, left_out), strict=True):
+    for families, jury in zip(left_out, juries, strict=True):
         jury.aggregates = candidates.aggregates
         for table in by_families[families]:
             for name, scores in jury.score(table.values).items():
                 unseen[name].append(detection(*Classes.of(scores, table.fooled).flat).auroc)
-    return {n: {"seen": seen[f"{n}/auroc"], "unseen": mean_known(own)} for n, own in unseen.items()}
+    return {n: {"seen": seen[f"{n}/auroc"], "unseen": mean_known(unseen[n])} for n in unseen}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import joblib
 from torch import Tensor
@@ -13,11 +13,11 @@ from advjury.callbacks.writers import describe_arms
 from advjury.detectors.jury import Jury
 from advjury.evaluation import protocols
 from advjury.evaluation.protocols import Arm, family
-from advjury.experiment.config import Evaluation
+from advjury.experiment.config.suites import Evaluation
+from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
-from advjury.experiment.stages.features import FeatureJob
-from advjury.experiment.stages.fit import Fitting
-from advjury.experiment.stages.train import Training
+from advjury.experiment.stages.features import FeatureJob, open_features, sharing_passes
+from advjury.experiment.stages.fit import FittedJury, refit_without
 from advjury.support.storage import fingerprint
 from advjury.tables import FeatureTable, ScoreTable
 
@@ -27,35 +27,42 @@ _UNKNOWN: Arm = {}  # a checkpoint does not say which attacks it learnt from
 Scored = tuple[Jury, FeatureTable, Mapping[str, Tensor]]
 
 
-@dataclass
-class Scoring:
-    """One suite of an experiment, with the studies that reuse its features."""
+class OpenSuite(NamedTuple):
+    """A suite with the jury that it judges, and a feature stage for each of its groups."""
 
     evaluation: Evaluation
     jury: Jury
-    fitting: Fitting
-    trainings: Mapping[str, Training]
-    rate: float
-    """Of false alarms, which sets the thresholds."""
+    jobs: list[FeatureJob]
+
+
+def open_suite(context: Context, fitted: FittedJury, evaluation: Evaluation, jury: Jury) -> OpenSuite:
+    """Open the suite's feature stages, so that it is known which are finished."""
+    suite, split = evaluation.suite, evaluation.split
+    open_job = partial(open_features, context, fitted.versions, ("suites", suite.name), jury)
+    groups = sharing_passes(context, suite.groups, split, suite.images)
+    jobs = [open_job(group, split, suite.images, noise=suite.protocol == "dss") for group in groups]
+    return OpenSuite(evaluation, jury, jobs)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Scores one suite, and the studies that reuse its features."""
+
+    context: Context
+    fitted: FittedJury
+    evaluation: Evaluation
+    jury: Jury
 
     @cached_property
     def thresholds(self) -> dict[str, float]:
-        """By detector, under MEAD's protocol."""
-        return self.fitting.thresholds(self.jury, self.rate)
-
-    def jobs(self) -> list[FeatureJob]:
-        """A feature stage for each group."""
-        suite, split = self.evaluation.suite, self.evaluation.split
-        open_stage = partial(self.fitting.features.open, ("suites", suite.name), self.jury)
-        noise = suite.protocol == "dss"
-        groups = self.fitting.features.sharing(suite.groups, split, suite.images)
-        return [open_stage(group, split, suite.images, noise=noise) for group in groups]
+        """Return each detector's threshold under MEAD's protocol."""
+        return self.fitted.thresholds(self.jury, self.context.config.guard.false_alarm_rate)
 
     def run(self, jobs: Sequence[FeatureJob]) -> Iterator[Path]:
         """Finish each group in turn, and yield its score table's file."""
         evaluation, name = self.evaluation, self.evaluation.suite.name
         for job in jobs:
-            self.fitting.features.runner.run(job.stage)
+            self.context.runner.run(job.stage)
             if evaluation.suite.protocol == "dss":
                 yield self._stage(name, job, partial(self._folds, job, job), source=job)
             else:
@@ -72,11 +79,12 @@ class Scoring:
         juries: dict[frozenset[str], Jury] = {}
 
         def without(first: int) -> Jury:
-            """Those for later groups are fitted beside it, one for each core."""
+            """Return a group's jury. The juries of later groups are fitted beside it, one a core."""
             if left_out[first] not in juries:
-                missing = [own for own in dict.fromkeys(left_out[first:]) if own not in juries]
+                missing = [each for each in dict.fromkeys(left_out[first:]) if each not in juries]
                 ahead = missing[: joblib.cpu_count()]
-                juries.update(zip(ahead, self.fitting.without(self.jury.names, ahead), strict=True))
+                refitted = refit_without(self.context, self.fitted, self.jury.names, ahead)
+                juries.update(zip(ahead, refitted, strict=True))
             return juries[left_out[first]]
 
         for index, job in enumerate(jobs) if evaluation.leave_families_out else ():
@@ -100,36 +108,34 @@ class Scoring:
         source: FeatureJob | None = None,
         left_out: frozenset[str] = frozenset(),
     ) -> Path:
-        runner, rules = self.fitting.features.runner, self.evaluation.suite
-        entries = self.fitting.roster.entries
+        config, fitted, rules = self.context.config, self.fitted, self.evaluation.suite
+        entries, rate = config.detectors.entries, config.guard.false_alarm_rate
         settings: dict[str, Any] = {
             "protocol": rules.protocol,
             "keep_misclassified": rules.keep_misclassified,
             "detectors": {name: entries[name].described for name in self.jury.detectors},
             "aggregates": {name: rule.describe() for name, rule in self.jury.aggregates.items()},
         }
-        settings["false_alarm_rate"] = self.rate
-        versions = [self.fitting.features.versions[name] for name in self.jury.members]
+        settings["false_alarm_rate"] = rate
+        versions = [fitted.versions[name].hash for name in self.jury.members]
         inputs = {"features": job.stage.result, "detectors": fingerprint(versions)}
         split = self.evaluation.split
         note = "" if split == "test" else f"; on the {split} split"
         if source is not None:
             inputs["fitting features"] = source.stage.result
         elif self.jury.detectors:
-            inputs["natural images"] = self.fitting.naturals.stage.result
-            inputs |= {
-                f"detector {name}": self.fitting.results[name] for name in self.jury.detectors
-            }
+            inputs["natural images"] = fitted.naturals_hash
+            inputs |= {f"detector {name}": fitted.hashes[name] for name in self.jury.detectors}
 
         def write(stage: Stage) -> None:
             jury, features, scores = work()
             about = {name: self._about(jury, name, features, source, left_out) for name in scores}
             if source is None and scores:
                 same = jury is self.jury
-                thresholds = self.thresholds if same else self.fitting.thresholds(jury, self.rate)
-            for name, own in about.items():
-                own |= (
-                    {"false_alarm_rate": self.rate} if source else {"threshold": thresholds[name]}
+                thresholds = self.thresholds if same else fitted.thresholds(jury, rate)
+            for name, facts in about.items():
+                facts |= (
+                    {"false_alarm_rate": rate} if source else {"threshold": thresholds[name]}
                 )
             table = ScoreTable(
                 **vars(replace(features, values=dict(scores), budget=features.budget + note)),
@@ -142,7 +148,7 @@ class Scoring:
             table.save(stage.folder / _SCORES)
 
         stage = Stage(("scores", suite, job.group.name), settings, inputs, [_SCORES], work=write)
-        return runner.run(stage).folder / _SCORES
+        return self.context.runner.run(stage).folder / _SCORES
 
     def _about(
         self,
@@ -153,10 +159,10 @@ class Scoring:
         left_out: frozenset[str],
     ) -> dict[str, Any]:
         def trained_on(name: str) -> list[Arm]:
-            needs = self.fitting.roster.entries[name].spec.trained_network
-            if not (needs and (training := self.trainings[needs.section]).attacks):
+            needs = self.context.config.detectors.entries[name].spec.trained_network
+            if not (needs and (training := self.context.config.trainings[needs.section]).curriculum):
                 return []
-            return [_UNKNOWN] if training.checkpoint else describe_arms(training.attacks.all)
+            return [_UNKNOWN] if training.checkpoint else describe_arms(training.curriculum.all)
 
         def learnt(name: str) -> list[Arm]:
             members = jury.members_of(name)
@@ -166,9 +172,9 @@ class Scoring:
                 return trained_on(name)
             if source is not None:
                 return describe_arms(source.group)
-            own = [arm for arm in self.fitting.arms(name) if family(arm) not in left_out]
+            by_head = [arm for arm in self.fitted.arms(name) if family(arm) not in left_out]
             before = [arm for part in (name, *members) for arm in trained_on(part)]
-            return own + before + jury.detectors[name].reference_attacks()
+            return by_head + before + jury.detectors[name].reference_attacks()
 
         about = _relation(table.arms, learnt(name))
         scorers = jury.names if source else jury.scorers

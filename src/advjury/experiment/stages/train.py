@@ -1,219 +1,152 @@
-"""The stages that train a network."""
+"""The stages that train the classifier and the detectors' networks."""
 
-import inspect
 import math
-import pkgutil
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, cast
+import warnings
+from typing import Any
 
 from torch import nn
 
 from advjury.attacks import Group, Suite
+from advjury.data.checks import check_accuracy
+from advjury.data.load_data import Splits
+from advjury.data.load_model import LoadedModel
 from advjury.datamodules import AttackedDataModule, ImageDataModule
-from advjury.datamodules.images import as_transform
-from advjury.datamodules.sources import find_file
-from advjury.errors import Problems, require, unknown
-from advjury.experiment.config import Experiment
+from advjury.errors import require
+from advjury.experiment.config.training import Training
+from advjury.experiment.context import Context, Setup
 from advjury.experiment.folder import Stage
 from advjury.experiment.runner import Runner
-from advjury.experiment.stages.costs import Pace, seconds_per_image
 from advjury.lightning_modules import Module
-from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import Classifier
+from advjury.networks.agreement import FallbackWarning
+from advjury.networks.replica import Replica
 from advjury.support.identity import identify
 from advjury.support.imports import is_bundled
-from advjury.support.randomness import seeded
-from advjury.support.records import ImageBatch
-from advjury.support.settings import arguments, build, plain
-from advjury.support.storage import fingerprint, read_checkpoint
+from advjury.support.storage import fingerprint
 
 
-@dataclass(frozen=True)
-class Length:
-    """The keys that every training section has beside its module's arguments."""
+def train_classifier(setup: Setup, runner: Runner) -> Classifier:
+    """Return the classifier on this rank's device, after training it if it is not given."""
+    training, classifier, splits = setup.config.classifier, setup.model.classifier, setup.splits
+    if (module := setup.classifier_module) is not None:
+        _train(setup, runner, training, module)
+        classifier = module.frozen(training.model.compile)
+        for note in accuracy_note(check_accuracy(training.model, classifier, splits)):
+            runner.console.print(note)
+    classifier.to(runner.hardware.device)
+    classifier.precision = training.model.precision
+    classifier.planned_passes = sum(
+        min(len(splits[e.split]), e.suite.images or math.inf) * arm.passes
+        for e in setup.config.suites
+        for group in e.suite.groups
+        for arm in group.arms.values()
+    )
+    with warnings.catch_warnings(record=True, action="always", category=FallbackWarning) as said:
+        precision = classifier.precisions(splits.shape)[0]
+    for warning in said:
+        runner.console.print(f"Warning: {warning.message}")
+    if precision != "float32":
+        attacks = "PGD and its kin" if precision == "bfloat16" else "Attacks"
+        runner.console.print(f"{attacks} search in {precision}; float32 judges them.")
+    return classifier
 
-    epochs: int = 10
-    batch_size: int = 128
-    images: int | None = None
-    validations: int = 10
-    transform: Any = None
-    checkpoint: str | None = None
 
-    def __post_init__(self) -> None:
-        sizes = (
-            self.epochs,
-            self.batch_size,
-            self.validations,
-            1 if self.images is None else self.images,
-        )
-        require(min(sizes) >= 1, "epochs, batch_size, images and validations must be at least 1.")
-        as_transform(self.transform)
+def accuracy_note(accuracy: float) -> list[str]:
+    """Return a line that states the accuracy. Unlabelled images have none, and get no line."""
+    return [] if math.isnan(accuracy) else [f"Clean accuracy on calibration images: {accuracy:.1%}"]
 
 
-class Training:
-    """One section, checked when it is read and trained by `run`.
-
-    Args:
-        kind: Its module's class, or the import path of that.
-        section: Its settings, where the experiment has no top-level key `name`.
-    """
-
-    def __init__(
-        self, name: str, kind: str | type, experiment: Experiment, section: Any = None
-    ) -> None:
-        self.name, self.experiment = name, experiment
-        self.kind = cast(
-            type[Module], pkgutil.resolve_name(kind) if isinstance(kind, str) else kind
-        )
-        self.place = (name,) if hasattr(experiment, name) else ("networks", name)
-        self._section = getattr(experiment, name, section) or {}
-        require(isinstance(self._section, Mapping), f"{name} must hold `key: value` settings.")
-        known = [key for reader in self._readers() for key in inspect.signature(reader).parameters]
-        known = [key for key in known if key not in ("classifier", "attacks")]  # the run's own
-        problems = Problems()
-        problems.found += [
-            unknown("key", k, known).within(name) for k in self._section if k not in known
-        ]
-        with problems.noted():
-            self.length = build(Length, self._part(Length), name)
-        problems.report()
-        self.attacks: Any = self.kind.curriculum and self.kind.curriculum(
-            **self._part(self.kind.curriculum)
-        )
-
-    @cached_property
-    def checkpoint(self) -> Path | None:
-        """The file that stands in for training."""
-        name, folder = self.length.checkpoint, Path(self.experiment.data.data_dir).expanduser()
-        return None if name is None else find_file(name, folder)
-
-    @cached_property
-    def arguments(self) -> dict[str, Any]:
-        """The module's."""
-        if self.checkpoint:
-            saved = read_checkpoint(self.checkpoint)
-            saved = saved.get("hyper_parameters", {}) if isinstance(saved, dict) else {}
-            defaults = arguments(self.kind, {}, self.name)
-            return defaults | {key: saved[key] for key in (defaults.keys() & saved) - {*UNSAVED}}
-        return arguments(self.kind, self._part(self.kind), self.name)
-
-    @cached_property
-    def module(self) -> Module:
-        return build(self.kind, self.arguments, self.name)
-
-    def settings(self) -> dict[str, Any]:
-        """All in this section that decides the weights."""
-        if self.checkpoint:
-            return {"checkpoint": self.length.checkpoint}
-        sizes = {name: getattr(self.length, name) for name in ("epochs", "batch_size", "images")}
-        # An option that is off is no part of the key.
-        optional = ("attack", *UNSAVED) if is_bundled(self.kind) else ()
-        settings = {k: v for k, v in self.arguments.items() if v is not None or k not in optional}
-        settings = plain(settings) | sizes
-        return settings | (self.attacks.first.describe() if self.attacks else {})
-
-    def untrained(self, classifier: Classifier | None) -> nn.Module:
-        """The network as it starts, so that settings can be tried before any training."""
-        if self.checkpoint:
-            return self._built(self.kind.for_run(self.checkpoint, classifier), None).network
-        return self._built(build(self.kind, self.arguments, self.name), classifier).network
-
-    def seconds(self, classifier: Classifier, batch: ImageBatch, pace: Pace) -> float:
-        """Roughly how long `run` takes on one device, from a few images."""
-        if self.checkpoint:
-            return 0
-        images = min(len(self.experiment.data["train"]), self.length.images or math.inf)
-        if self.attacks:  # they are made once, and cost far more than learning from their logits
-            return images * pace.attacks(self.attacks.all)
-        module = self._built(build(self.kind, self.arguments, self.name), classifier)
-        with seeded(0, batch.images.device), suppress(Exception):  # a user's may need its Trainer
-            work = partial(module.to(batch.images.device).measure, batch)
-            each = module.passes_per_step * seconds_per_image(work, batch.images)
-            return self.length.epochs * images * each
-        return 0
-
-    def run(self, runner: Runner, classifier: Classifier | None = None) -> str:
-        """Train `self.module` or load what was trained, and return the stage's result."""
-        if self.checkpoint:
-            vars(self)["module"] = self.kind.for_run(self.checkpoint, classifier)
+def train_networks(context: Context) -> tuple[dict[str, nn.Module], dict[str, str]]:
+    """Return each training section's network, and a hash of its weights."""
+    setup, runner, splits = context.setup, context.runner, context.splits
+    networks, hashes = dict[str, nn.Module](), {}
+    for name, training in context.config.trainings.items():
+        named = setup.named_models.get(name)
+        classifier = named.classifier if named else context.classifier
+        if named and not training.trains:
+            networks[name] = Replica(classifier, splits.shape, named.spec)
+            hashes[name] = classifier.fingerprint()
+            continue
+        module = built_module(training, splits, context.config.seed, classifier)
+        if training.checkpoint:
             require(
-                classifier is None
-                or self.module.trained_against in (None, classifier.fingerprint()),
-                f"'{self.checkpoint}' was trained against another classifier. Give the run that "
+                module.trained_against in (None, classifier.fingerprint()),
+                f"'{training.checkpoint}' was trained against another classifier. Give the run that "
                 "classifier, or train it again.",
             )
-            return fingerprint(self.module.state_dict())
-        result = self._train(
-            runner, classifier, self.place, self.attacks and self.attacks.first, {}
-        )
-        if group := self.attacks and self.attacks.second(self.module, result):
-            return self._train(
-                runner, classifier, ("hardening", self.name), group, group.describe()
-            )
-        return result
+            hashes[name] = fingerprint(module.state_dict())
+        else:
+            hashes[name] = _train(setup, runner, training, module, classifier)
+            if group := training.curriculum and training.curriculum.second(module, hashes[name]):
+                hashes[name] = _train(setup, runner, training, module, classifier, group)
+        if named:
+            module.network.spec = named.spec  # type: ignore[assignment]
+        networks[name] = module.network
+    return networks, hashes
 
-    def _readers(self) -> list[Any]:
-        return [Length, self.kind, *filter(None, [self.kind.curriculum])]
 
-    def _part(self, reader: Any) -> dict[str, Any]:
-        keys = inspect.signature(reader).parameters
-        return {key: value for key, value in self._section.items() if key in keys}
+def untrained_network(
+    training: Training, splits: Splits, seed: int, classifier: Classifier, named: LoadedModel | None
+) -> nn.Module:
+    """Return a section's network as it starts, so that settings can be tried before any training."""
+    if named:
+        return Replica(named.classifier, splits.shape, named.spec)
+    return built_module(training, splits, seed, classifier).network
 
-    def _train(
-        self,
-        runner: Runner,
-        classifier: Classifier | None,
-        place: tuple[str, ...],
-        attacks: Group | None,
-        more: dict[str, Any],
-    ) -> str:
-        module, data = self._built(self.module, classifier), self._data(classifier, attacks)
-        epochs, least = self.length.epochs, self.length.epochs / self.length.validations
-        # The last epoch is always among those that are validated.
-        every = next(n for n in range(1, epochs + 1) if n >= least and epochs % n == 0)
-        loop: dict[str, Any] = {"max_epochs": epochs, "check_val_every_n_epoch": every}
-        more = more | ({"trainer": runner.recipe} if runner.recipe else {})
-        stage = Stage(
-            place,
-            self.settings() | {"seed": data.seed, "precision": runner.hardware.precision} | more,
-            data.inputs("train") | module_inputs(module),
-            ["weights.safetensors"],
-            together=lambda stage: runner.fit(stage, module, data, **loop),
-            work=lambda stage: module.state_dict(),
-        )
-        # Also after training: batch norm's statistics differ between ranks, and rank zero's count.
-        module.load_state_dict(runner.run(stage).tensors())
-        return stage.result
 
-    def _built(self, module: Module, classifier: Classifier | None) -> Module:
-        data = self.experiment.data
-        if classifier is not None and not module.any_classes:
-            module.starting_from(classifier)
-        module.look_at(data)
-        return module.build(data.shape, data.classes, self.experiment.seed)
+def built_module(training: Training, splits: Splits, seed: int, classifier: Classifier) -> Module:
+    """Return a section's module with its network, which is new or comes from its checkpoint."""
+    if training.checkpoint:
+        module = training.kind.for_run(training.checkpoint, classifier)
+    elif not (module := training.new_module()).any_classes:
+        module.starting_from(classifier)
+    return module.build(splits.shape, splits.classes, seed)
 
-    def _data(self, classifier: Classifier | None, attacks: Group | None) -> ImageDataModule:
-        experiment = self.experiment
-        shared: dict[str, Any] = {
-            "images": experiment.data,
-            "batch_size": self.length.batch_size,
-            "eval_batch_size": experiment.batch_size,
-            "train_images": self.length.images,
-            "seed": experiment.seed,
-            "transform": self.length.transform,
-        }
-        if attacks is None:
-            return ImageDataModule(**shared)
-        shared |= {"remember_logits": True, "val_images": 2 * experiment.batch_size}
-        return AttackedDataModule(classifier, Suite(self.name, (attacks,)), **shared)
+
+def _train(
+    setup: Setup,
+    runner: Runner,
+    training: Training,
+    module: Module,
+    classifier: Classifier | None = None,
+    hardening: Group | None = None,
+) -> str:
+    """Train `module` or load what was trained, and return the stage's result.
+
+    With `hardening`, this is a second stage, in which the module learns from those attacks.
+    """
+    length, batch_size = training.length, setup.config.batch_size
+    arguments = setup.datamodule_arguments() | {"transform": length.transform}
+    arguments |= {"batch_size": length.batch_size, "eval_batch_size": batch_size}
+    arguments["train_images"] = length.images
+    data: ImageDataModule
+    if training.curriculum:
+        suite = Suite(training.name, (hardening or training.curriculum.first,))
+        arguments |= {"remember_logits": True, "val_images": 2 * batch_size}
+        data = AttackedDataModule(classifier, suite, **arguments)
+    else:
+        data = ImageDataModule(**arguments)
+    epochs, least = length.epochs, length.epochs / length.validations
+    # The last epoch is always among those that are validated.
+    every = next(n for n in range(1, epochs + 1) if n >= least and epochs % n == 0)
+    loop: dict[str, Any] = {"max_epochs": epochs, "check_val_every_n_epoch": every}
+    settings = training.describe() | {"seed": data.seed, "precision": runner.hardware.precision}
+    settings |= hardening.describe() if hardening else {}
+    settings |= {"trainer": runner.settings.recipe} if runner.settings.recipe else {}
+    stage = Stage(
+        ("hardening", training.name) if hardening else training.place,
+        settings,
+        data.inputs("train") | module_inputs(module),
+        ["weights.safetensors"],
+        together=lambda stage: runner.fit(stage, module, data, **loop),
+        work=lambda stage: module.state_dict(),
+    )
+    # Also after training: batch norm's statistics differ between ranks, and rank zero's count.
+    module.load_state_dict(runner.run(stage).tensors())
+    return stage.result
 
 
 def module_inputs(module: Any) -> dict[str, Any]:
-    """What a stage's key takes from a module: its own `inputs` and, if it is a user's, its code."""
+    """Return what a stage's key takes from a module: its `inputs` and, if it is a user's, its code."""
     inputs = module.inputs() if hasattr(module, "inputs") else {}
-    bundled = is_bundled(type(module))
-    return inputs if bundled else inputs | {"module's code": identify(type(module))}
+    return inputs | ({} if is_bundled(type(module)) else {"module's code": identify(type(module))})

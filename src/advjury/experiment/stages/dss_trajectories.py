@@ -9,7 +9,7 @@ from torch import Tensor
 
 from advjury.evaluation.results import is_adaptive
 from advjury.experiment.stages.features import FeatureJob
-from advjury.experiment.stages.score import Scoring
+from advjury.experiment.stages.score import OpenSuite
 from advjury.networks import Classifier
 from advjury.reports.pictures import to_bytes
 from advjury.reports.trajectories import Drift, Trace, Trajectories
@@ -28,25 +28,23 @@ class Traceable(Protocol):
 
 
 def trace(
-    suites: Iterable[tuple[Scoring, Sequence[FeatureJob]]],
-    classifier: Classifier,
-    device: torch.device,
+    suites: Iterable[OpenSuite], classifier: Classifier, device: torch.device
 ) -> Trajectories | None:
     """Follow the first `Traceable` detector that measures the most spaces, if there is any."""
     # DSS's own protocol first: its groups have one attack each, and noisy images too.
-    ordered = sorted(suites, key=lambda pair: pair[0].evaluation.suite.protocol != "dss")
+    ordered = sorted(suites, key=lambda suite: suite.evaluation.suite.protocol != "dss")
     measures = {}
-    for suite, jobs in ordered:
-        for name, own in suite.jury.members.items():
-            if isinstance(own, Traceable) and name not in measures:
-                measures[name] = own.drifts(jobs[0].table().values[name])
+    for suite in ordered:
+        for name, detector in suite.jury.members.items():
+            if isinstance(detector, Traceable) and name not in measures:
+                measures[name] = detector.drifts(suite.jobs[0].table().values[name])
     if not measures:
         return None
     name = max(measures, key=lambda name: len(measures[name][1]))
     found = Trajectories(name, measures[name][0], [], [])
-    for suite, jobs in (pair for pair in ordered if name in pair[0].jury.members):
+    for suite in (suite for suite in ordered if name in suite.jury.members):
         rules, member = suite.evaluation.suite, cast(Traceable, suite.jury.members[name])
-        for table in filterfalse(is_adaptive, (job.table() for job in jobs)):
+        for table in filterfalse(is_adaptive, (job.table() for job in suite.jobs)):
             counted = table.rows(table.correct | rules.keep_misclassified)
             found.drifts.append(_drift(rules.name, counted, member.drifts(counted.values[name])[1]))
             if len(found.traces) < _TRACES:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advjury.datamodules.stores import Store, spread
+from advjury.data.stores import Store, spread
 from advjury.errors import InputError, require
 from advjury.support.image_files import Preprocessing
 

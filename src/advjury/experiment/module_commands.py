@@ -10,13 +10,13 @@ from lightning.pytorch import LightningDataModule, LightningModule
 from advjury.callbacks.checkpointing import LAST, PREVIOUS, Checkpointing
 from advjury.callbacks.writers import PredictionWriter
 from advjury.datamodules import AttackedDataModule, ImageDataModule
-from advjury.datamodules.images import own_images
+from advjury.datamodules.images import has_splits
 from advjury.errors import InputError
 from advjury.experiment.folder import Stage
 from advjury.experiment.loggers import RUN_ID
 from advjury.experiment.runner import Runner, running
 from advjury.experiment.stages.train import module_inputs
-from advjury.experiment.trainer_settings import TrainerSettings
+from advjury.experiment.config.trainer import TrainerSettings
 from advjury.lightning_modules import Module
 from advjury.support import ranks
 from advjury.support.identity import identify
@@ -45,8 +45,8 @@ class SingleRun:
         if command == "fit":
             self.trainer.check(self.module)
         uses = {"fit": ("train", "val"), "validate": ("val",)}.get(command, ("test",))
-        if isinstance(self.module, Module) and (images := own_images(self.data)):
-            self.module.look_at(images)
+        if isinstance(self.module, Module) and has_splits(self.data):
+            self.data.follow(self.module.load_model(self.data.images.sources))
         inputs = self.data.inputs(*uses) if isinstance(self.data, ImageDataModule) else {}
         inputs |= module_inputs(self.module)
         if not is_bundled(type(self.data)):
@@ -64,7 +64,7 @@ class SingleRun:
             if isinstance(self.data, AttackedDataModule) and self.data.inner is None:
                 # Its precision depends on the device.
                 classifier = self.data.classifier.to(runner.hardware.device)
-                inputs["precisions"] = classifier.precisions(self.data.images.shape)
+                inputs["precisions"] = classifier.precisions(self.data.splits.shape)
             if command == "fit":
                 self._fit(runner, inputs)
             else:

@@ -12,14 +12,11 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
-from advjury.datamodules.arrays import stacked
-from advjury.datamodules.layouts import Listing, read_layout
-from advjury.datamodules.stores import Shape, Store, spread
+from advjury.data.arrays import stacked
+from advjury.data.layouts import Listing, read_layout
+from advjury.data.stores import Shape, Store, spread
 from advjury.errors import InputError, require
-from advjury.support.image_files import (
-    Preprocessing,
-    open_image,
-)
+from advjury.support.image_files import Preprocessing, open_image
 from advjury.support.text_files import read_text
 
 _CHECKED_FILES = 1000
@@ -34,7 +31,8 @@ class FolderStore(Store):
 
     def __init__(self, listing: Listing) -> None:
         depth, self.files = len(listing.root.parts), listing.files
-        self.names, self.classes = list(map(_text, listing.names)), set(map(_text, listing.folders))
+        self.names = list(map(normal_name, listing.names))
+        self.classes = set(map(normal_name, listing.folders))
         self.count, self.known_labels = len(self.files), None
         self._stamps = [("/".join(file.parts[depth:]), *_stamp(file)) for file in self.files]
         decode = sum(size for _, size, _ in self._stamps) <= _DECODED_BYTES
@@ -67,36 +65,13 @@ def read_class_names(path: Path) -> list[str]:
     return [line.strip() for line in lines if line.strip()]
 
 
-def label_folders(stores: list[Store], order: Sequence[str] | Mapping[str, int] | None) -> None:
-    """Number the class folders of all these stores alike: by `order`, or else as ImageFolder does."""
-    folders = [store for store in stores if isinstance(store, FolderStore) and store.names]
-    require(folders or order is None, "class_names needs class folders. Leave it out.")
-    names = sorted({name for store in folders for name in store.names})
-    if order is None:
-        if len(names) < 2:  # one folder is a wrapper, and says nothing about classes
-            return
-        order = names
-    if not isinstance(order, Mapping):
-        require(
-            len(set(map(_text, order))) == len(order), "class_names lists a name twice. Remove one."
-        )
-        order = {name: index for index, name in enumerate(order)}
-    indices = {_text(name): index for name, index in order.items()}
-    valid = all(isinstance(index, int) and index >= 0 for index in indices.values())
-    require(valid, "class_names must map each folder's name to a class index from 0.")
-    missing = [name for name in names if name not in indices]
-    require(not missing, f"class_names lacks the folders {', '.join(missing[:5])}. Add them.")
-    for store in folders:
-        store.known_labels = torch.tensor([indices[name] for name in store.names], device="cpu")
-
-
 def picture_shape(image: Image.Image) -> Shape:
     """(C, H, W), with 1 channel for grey and 3 for anything else."""
     grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
     return 1 if grey else 3, image.height, image.width
 
 
-def _text(name: str) -> str:
+def normal_name(name: str) -> str:
     """A name in one Unicode form, whichever system saved it, and with stray bytes escaped."""
     return unicodedata.normalize("NFC", os.fsencode(str(name)).decode(errors="backslashreplace"))
 

@@ -10,15 +10,15 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
-from advjury.datamodules.arrays import (
+from advjury.data.arrays import (
     as_array,
     channels_first,
     class_indices,
     plain_pixels,
     stacked,
 )
-from advjury.datamodules.folders import picture_shape
-from advjury.datamodules.stores import UNKNOWN, Store, spread
+from advjury.data.folders import picture_shape
+from advjury.data.stores import UNKNOWN, Store, spread
 from advjury.errors import InputError, require
 from advjury.support.image_files import Preprocessing
 from advjury.support.storage import fingerprint

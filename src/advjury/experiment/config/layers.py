@@ -1,4 +1,4 @@
-"""An experiment's settings: read, layered and checked before anything runs."""
+"""An experiment's settings as one mapping: its file on its bases, under overlays and assignments."""
 
 import dataclasses
 import difflib
@@ -13,77 +13,10 @@ from advjury.attacks import Suite, load_suite
 from advjury.datamodules import Data
 from advjury.detectors import Detector
 from advjury.errors import InputError, Problems, require, unknown
-from advjury.reports.study import Study
 from advjury.support.settings import build, merge
 from advjury.support.yaml_files import parse_yaml, read_yaml
 
-_SINGLY = "one_at_a_time"
 _SHORT = {"data": "source", "classifier": "architecture"}
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """The top-level keys of an experiment file; docs/configuration.md explains them."""
-
-    suites: Any
-    detectors: Any = False
-    seed: int = 0
-    data: Data = field(default_factory=Data)
-    classifier: dict[str, Any] | None = None
-    shallow: dict[str, Any] | None = None
-    inpainter: dict[str, Any] | None = None
-    libre: dict[str, Any] | None = None
-    score_network: dict[str, Any] | None = None
-    witness: dict[str, Any] | None = None
-    fitting: Any = "mixture"
-    harmless: Any = None
-    guard: dict[str, Any] | None = None
-    reference_images: int = 10_000
-    batch_size: int = 100
-    cache_attacks: bool | str = False
-    reuse: list[str] | str | None = None
-    repeat: dict[str, Any] | None = None
-    study: Study = field(default_factory=Study)
-    checkpoint_seconds: float = 120
-    trainer: dict[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        sizes = (self.batch_size, self.reference_images)
-        require(min(sizes) >= 1, "batch_size and reference_images must be at least 1.")
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """An entry under `suites`: a suite, and what the experiment does with it."""
-
-    suite: Suite
-    detectors: list[str] | None = None
-    split: Literal["test", "calibration"] = "test"
-    transfer_from: str | None = None
-    leave_families_out: bool = False
-    binarization: int = 0
-
-    def __post_init__(self) -> None:
-        dss = self.suite.protocol == "dss"
-        require(dss or not self.transfer_from, "transfer_from needs a suite with `protocol: dss`.")
-        require(not (dss and self.leave_families_out), "leave_families_out needs `protocol: mead`.")
-        require(self.binarization >= 0, "binarization must be a number of images, or 0.")
-        groups = [group.name for group in self.suite.groups]
-        if self.transfer_from and self.transfer_from not in groups:
-            raise unknown("group", self.transfer_from, groups)
-
-
-def sound_part(settings: Mapping[str, Any], problems: Problems) -> tuple[Experiment, set[str]]:
-    """The experiment without those of its keys that have `problems`, and those keys."""
-    with problems.noted():
-        return build(Experiment, settings, ""), set()
-    needed: dict[str, Any] = {"suites": False}
-    sound = {}
-    for key, value in settings.items():
-        with suppress(InputError):
-            build(Experiment, needed | {key: value}, "")
-            sound[key] = value
-    return build(Experiment, needed | sound, ""), (settings.keys() | needed) - sound.keys()
 
 
 def read_experiment(
@@ -107,68 +40,6 @@ def changed(
             key = f"{key}.{_SHORT[key]}"
         settings = assigned(settings, key, value)
     return settings
-
-
-def evaluations(section: Any) -> list[Evaluation]:
-    """The `suites` section. A name alone, or one without `base` or `groups`, is a bundled suite."""
-    found, problems = list[Evaluation](), Problems()
-    for name, entry in ({} if section is False else named_entries(section, "suites")).items():
-        with problems.noted():
-            found.append(_evaluation(name, entry))
-    problems.report()
-    names = [evaluation.suite.name for evaluation in found]
-    require(
-        len(set(names)) == len(names), f"Two suites share a name ({names}). Give each a `name`."
-    )
-    return found
-
-
-def _evaluation(name: str, given: Any) -> Evaluation:
-    own = [f.name for f in dataclasses.fields(Evaluation) if f.name != "suite"]
-    where, entry = f"suites.{name}", {"base": given} if isinstance(given, str) else dict(given)
-    options = {key: entry.pop(key) for key in own if key in entry}
-    singly = entry.pop(_SINGLY, False)
-    require(isinstance(singly, bool), f"{where}.{_SINGLY} must be true or false.")
-    if "base" in entry or "groups" in entry:
-        entry.setdefault("name", name)
-    else:
-        entry["base"] = name
-    for key in entry:
-        close = difflib.get_close_matches(key, [*own, _SINGLY], n=1, cutoff=0.8)
-        require(not close, f"In {where}: {unknown('key', key, close)}")
-    suite = load_suite(entry, where)
-    return build(Evaluation, options, where, suite=_singly(suite) if singly else suite)
-
-
-def by_size(section: Any, size: str) -> Any:
-    """`section`, where each `{small: ..., large: ...}` has become its value for this `size`."""
-    if isinstance(section, list):
-        return [by_size(item, size) for item in section]
-    if not isinstance(section, Mapping):
-        return section
-    if section.keys() == {"small", "large"} and not any(
-        isinstance(v, Mapping) for v in section.values()
-    ):
-        return section[size]
-    # Groups may have these names too.
-    return {
-        key: {n: by_size(own, size) for n, own in value.items()}
-        if key == "groups" and isinstance(value, Mapping)
-        else by_size(value, size)
-        for key, value in section.items()
-    }
-
-
-def _singly(suite: Suite) -> Suite:
-    """Each arm as a group of its own. The attack cache knows an arm in any group."""
-    groups = (
-        dataclasses.replace(group, name=f"{group.name}-{name}", arms={name: arm})
-        if len(group.arms) > 1
-        else group
-        for group in suite.groups
-        for name, arm in group.arms.items()
-    )
-    return dataclasses.replace(suite, groups=tuple(groups))
 
 
 def named_entries(section: Any, where: str, may_be_empty: bool = False) -> dict[str, Any]:
@@ -226,9 +97,9 @@ def with_bases(
 
 def _published(lenders: Mapping[str, Any], suites: Any) -> dict[str, Any]:
     """Other experiments' published figures, for the suites that this one has too."""
-    own = named_entries(suites, "suites")
-    names = {*own}
-    for name, entry in own.items():
+    entries = named_entries(suites, "suites")
+    names = {*entries}
+    for name, entry in entries.items():
         if isinstance(entry, Mapping) and entry.get("transfer_from"):
             names.add(f"{name}-from-{entry['transfer_from']}")
     published: dict[str, Any] = {}

@@ -3,28 +3,120 @@
 import os
 import re
 import socket
+import statistics
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from filelock import FileLock
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from advjury.datamodules.arrays import ArrayStore, read_named, read_npy, read_npz
-from advjury.datamodules.folders import read_folder
-from advjury.datamodules.stores import Store
-from advjury.datamodules.torch_datasets import DatasetStore
+from advjury.data.arrays import ArrayStore, read_named, read_npy, read_npz
+from advjury.data.folders import FolderStore, read_folder
+from advjury.data.stores import Images, Store, spread
+from advjury.data.torch_datasets import DatasetStore
 from advjury.errors import InputError, require, unknown
+from advjury.support.image_files import Preprocessing
 from advjury.support.imports import make_imported
 from advjury.support.storage import writing
 
 _TORCHVISION = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100", "svhn": "SVHN"}
 _KINDS = "a folder, an .npz or .npy file, a torch Dataset, or arrays (images, labels)"
+_USUAL_SIDE = 224
+_LARGEST_UNASKED_SIDE = 1024
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A data set whose files are open, but whose images are not yet sized or split.
+
+    Args:
+        train: The training images, if the data set keeps them apart from the `unseen` ones.
+        data_dir: The folder in which files are looked for.
+        requested: The `size`, `channels`, `resize`, `crop` and `interpolation` that the user set.
+    """
+
+    train: Store | None
+    unseen: Store
+    data_dir: Path
+    requested: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, x: Tensor, data_dir: Path = Path("data")) -> "Sources":
+        """Return sources that hold only the images `x` [N, C, H, W], to load a classifier for."""
+        x = x.detach().float().cpu().clamp(0, 1)
+        # An array's channels are taken to be its shorter axis.
+        pixels = x.permute(0, 2, 3, 1) if x.shape[3] < x.shape[1] else x
+        return cls(None, ArrayStore(pixels, [0] * len(x)), data_dir)
+
+    @property
+    def stores(self) -> list[Store]:
+        return [store for store in (self.train, self.unseen) if store is not None]
+
+    @property
+    def folders(self) -> list[FolderStore]:
+        return [store for store in self.stores if isinstance(store, FolderStore)]
+
+    @property
+    def class_folders(self) -> list[str]:
+        """Return the sorted names of the class folders that hold images."""
+        return sorted({name for store in self.folders for name in store.names})
+
+    @property
+    def folder_names(self) -> dict[int, str]:
+        """Return the name of each label's class folder."""
+        return {
+            label: name
+            for store in self.folders
+            if store.known_labels is not None
+            for label, name in zip(store.known_labels.tolist(), store.names, strict=True)
+        }
+
+    def preprocessing(self, preferred: Mapping[str, Any]) -> Preprocessing:
+        """Combine what the user requested, what a model has `preferred`, and the images' shapes."""
+        shapes = [shape for store in self.stores for shape in store.shapes]
+        prepared = any(store.prepared for store in self.stores)
+        ignored = ["size", "channels"] * prepared + ["resize"] * ("crop" in self.requested)
+        chosen = {key: value for key, value in preferred.items() if key not in ignored}
+        chosen |= self.requested
+        size, channels = chosen.pop("size", None), chosen.pop("channels", None)
+        if size is None:
+            if prepared and all(len(set(store.shapes)) == 1 for store in self.stores):
+                require(
+                    len({shape[bool(channels) :] for shape in shapes}) == 1,
+                    f"The training images are {list(shapes[0])} and the others {list(shapes[-1])}. "
+                    "Make them alike, or set `size` and `channels`.",
+                )
+            size = _usual_size([shape[1:] for shape in shapes], self.unseen.prepared)
+        sides = [size] * 2 if isinstance(size, int) else size
+        require(len(sides) == 2, f"size must be one side or [height, width], not {size}.")
+        channels = max(shape[0] for shape in shapes) if channels is None else channels
+        return Preprocessing(channels, sides[0], sides[1], **chosen)
+
+    def sample(self, count: int, preferred: Mapping[str, Any]) -> Tensor:
+        """Return up to `count` unseen images [N, C, H, W], for a model that has `preferred` this."""
+        rows = torch.tensor(spread(self.unseen.count, count), device="cpu")
+        return Images(self.unseen, rows, self.preprocessing(preferred)).floats
+
+
+def _usual_size(sizes: list[tuple[int, ...]], prepared: bool) -> list[int]:
+    """Return the size of most images or, if there is none, a square that enlarges few of them."""
+    size, count = Counter(sizes).most_common(1)[0]
+    if 2 * count <= len(sizes):
+        return [min(statistics.median_low(map(min, sizes)), _USUAL_SIDE)] * 2
+    require(
+        prepared or max(size) <= _LARGEST_UNASKED_SIDE,
+        f"The images are {size[0]}×{size[1]}. Set `data.size` to what the classifier takes.",
+    )
+    return list(size)
 
 
 def read_source(source: Any, data_dir: Path) -> tuple[Store | None, Store]:

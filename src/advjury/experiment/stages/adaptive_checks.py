@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advjury.attacks import FeatureMatching, Group, JointPGD, Penalised
+from advjury.attacks import FeatureMatching, Group, JointPGD, Penalised, Suite
 from advjury.attacks.adaptive import Adaptive
 from advjury.datamodules.attacked import classifier_inputs
 from advjury.detectors import Margin
@@ -18,35 +18,39 @@ from advjury.detectors.target import JuryTarget
 from advjury.evaluation.adaptive import VERY_LARGE
 from advjury.evaluation.binarization import trial
 from advjury.evaluation.operating import trade_off
+from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
-from advjury.experiment.stages.features import Features
-from advjury.experiment.stages.score import Scoring
+from advjury.experiment.stages.features import Version, open_features
+from advjury.experiment.stages.fit import FittedJury
+from advjury.experiment.stages.score import OpenSuite
 from advjury.support.storage import fingerprint
 
 
-def witness_alone(scoring: Scoring, guard: str) -> list[dict[str, Any]]:
+def witness_alone(
+    context: Context, fitted: FittedJury, opened: OpenSuite, guard: str
+) -> list[dict[str, Any]]:
     """For each budget, the `trade_off` of the guard's witness as the classifier, rejecting by margin.
 
     It gets an attack of its own, on the same images, as long as the longest on the guard.
     """
-    features, evaluation = scoring.fitting.features, scoring.evaluation
-    members = scoring.jury.behind(guard).members if guard in scoring.jury.names else {}
+    suite, split = opened.evaluation.suite, opened.evaluation.split
+    members = opened.jury.behind(guard).members if guard in opened.jury.names else {}
     names = [name for name, member in members.items() if member.second_classifier() is not None]
     if not names:
         return []
     witness, jury = members[names[0]].second_classifier(), Jury({"margin": Margin(top=0)})
     assert witness is not None
-    witness.to(features.runner.hardware.device).precision = "float32"
-    own = Features(features.runner, features.experiment, witness, {"margin": ""})
-    curves, suite = [], evaluation.suite
-    for group, arms in _aimed(scoring, guard):
+    witness.to(context.device).precision = "float32"
+    open_job = partial(open_features, replace(context, classifier=witness), {"margin": Version("")})
+    curves = []
+    for group, arms in _aimed(suite, guard):
         joint = [arm for arm in arms if isinstance(arm, JointPGD)]
         norm, eps = arms[0].ball
         attack = max(joint, key=lambda arm: arm.passes) if joint else JointPGD(norm=norm, eps=eps)  # type: ignore[arg-type]
         attack = replace(attack, against="margin").aimed_at(JuryTarget(jury, "margin"))
         alone = Group(group.name, {"joint": attack}, group.quantize)
-        job = own.open(("witness", suite.name), jury, alone, evaluation.split, suite.images)
-        features.runner.run(job.stage)
+        job = open_job(("witness", suite.name), jury, alone, split, suite.images)
+        context.runner.run(job.stage)
         table = job.table()
         keep = table.correct | suite.keep_misclassified
         rejected, evaded = trade_off(table, table.values["margin"][..., 0], keep)
@@ -57,14 +61,15 @@ def witness_alone(scoring: Scoring, guard: str) -> list[dict[str, Any]]:
     return curves
 
 
-def binarization(scoring: Scoring, guard: str) -> list[dict[str, Any]]:
+def binarization(
+    context: Context, fitted: FittedJury, opened: OpenSuite, guard: str
+) -> list[dict[str, Any]]:
     """The test's counts, plain and inverted, over the first images and each L∞ budget."""
-    features, evaluation = scoring.fitting.features, scoring.evaluation
-    runner, classifier, data = features.runner, features.classifier, features.experiment.data
+    runner, classifier, evaluation = context.runner, context.classifier, opened.evaluation
     # The paper's attack is not meant to be strong, and feature matching needs real classes.
     budgets = {
         group.name: chosen
-        for group, arms in _aimed(scoring, guard)
+        for group, arms in _aimed(evaluation.suite, guard)
         if arms[0].ball[0] == "inf"
         if (
             chosen := [
@@ -74,21 +79,22 @@ def binarization(scoring: Scoring, guard: str) -> list[dict[str, Any]]:
     }
     if not evaluation.binarization or not budgets:
         return []
-    images, threshold = data[evaluation.split][: evaluation.binarization], scoring.thresholds[guard]
+    images = context.splits[evaluation.split][: evaluation.binarization]
+    threshold = fitted.thresholds(opened.jury, context.config.guard.false_alarm_rate)[guard]
 
     def work(stage: Stage) -> dict[str, Tensor]:
         counts = torch.zeros(2, 3, dtype=torch.long, device="cpu")
         with runner.console.status(stage.name):
             for arms in budgets.values():
                 for batch in images.batches(1):
-                    once = partial(trial, arms, classifier, batch.images.to(runner.hardware.device))
+                    once = partial(trial, arms, classifier, batch.images.to(context.device))
                     for inverted in (False, True):
                         if (outcome := once(threshold, inverted)) is not None:
                             counts[int(inverted)] += counts.new_tensor([1, *outcome])
         return {"counts": counts}
 
     attacks = {name: [a.describe() | a.inputs for a in arms] for name, arms in budgets.items()}
-    inputs = classifier_inputs(classifier, data.shape) | {"images": images.fingerprint()}
+    inputs = classifier_inputs(classifier, context.splits.shape) | {"images": images.fingerprint()}
     inputs["attacks"] = fingerprint(attacks)
     place = ("binarization", evaluation.suite.name)
     stage = Stage(place, {"threshold": threshold}, inputs, ["counts.safetensors"], work=work)
@@ -96,14 +102,14 @@ def binarization(scoring: Scoring, guard: str) -> list[dict[str, Any]]:
     return [
         about
         | {"inverted": bool(row)}
-        | dict(zip(("trials", "found", "sampled"), own, strict=True))
-        for row, own in enumerate(runner.run(stage).tensors()["counts"].tolist())
+        | dict(zip(("trials", "found", "sampled"), counts, strict=True))
+        for row, counts in enumerate(runner.run(stage).tensors()["counts"].tolist())
     ]
 
 
-def _aimed(scoring: Scoring, guard: str) -> Iterator[tuple[Group, list[Adaptive]]]:
+def _aimed(suite: Suite, guard: str) -> Iterator[tuple[Group, list[Adaptive]]]:
     """The groups that attack the guard within one ball that leaves an image recognisable."""
-    for group in scoring.evaluation.suite.groups:
+    for group in suite.groups:
         arms = [a for a in group.arms.values() if isinstance(a, Adaptive) and a.against == guard]
         if len(balls := {arm.ball for arm in arms}) == 1:
             norm, eps = balls.pop()

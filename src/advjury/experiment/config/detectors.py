@@ -8,18 +8,52 @@ from typing import Any
 
 from torch import nn
 
+from advjury.attacks import Group, load_suite
+from advjury.attacks.adaptive import Adaptive, Target
 from advjury.detectors import Detector
 from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.registry import AGGREGATES, CLASSES, PRESETS, VETO_MEMBERS, VETO_SHARES
 from advjury.detectors.specs import OWN, Spec, is_detector_class
 from advjury.errors import InputError, Problems, require, unknown
-from advjury.experiment.config import named_entries
-from advjury.experiment.hardening import Hardening
+from advjury.experiment.config.layers import named_entries
 from advjury.support.imports import import_object
 from advjury.support.settings import build, plain
 from advjury.support.storage import fingerprint
 
 _KINDS = [*CLASSES, *AGGREGATES]
+
+
+@dataclass(frozen=True)
+class Hardening:
+    """A detector's `harden` key.
+
+    Args:
+        attacks: Adaptive ones, as a suite's group gives them.
+        rounds: How often the detector is attacked and fitted again.
+        images: Each round takes so many more of the fit split.
+    """
+
+    attacks: Any
+    rounds: int = 3
+    images: int = 200
+
+    def __post_init__(self) -> None:
+        require(min(self.rounds, self.images) >= 1, "rounds and images must be at least 1.")
+        self._arms()
+
+    def group(self, name: str, detector: str, target: Target) -> Group:
+        """The attacks, ready to run against `target`."""
+        arms = self._arms().items()
+        return Group(name, {n: replace(a, against=detector).aimed_at(target) for n, a in arms})
+
+    def _arms(self) -> dict[str, Adaptive]:
+        (group,) = load_suite({"groups": {"hardening": self.attacks}}, "attacks").groups
+        arms = {name: arm for name, arm in group.arms.items() if isinstance(arm, Adaptive)}
+        require(
+            len(arms) == len(group.arms),
+            "attacks must be adaptive, such as `selective`. Put ordinary ones under `fitting`.",
+        )
+        return arms
 
 
 @dataclass(frozen=True)
@@ -48,7 +82,7 @@ class Entry:
 
 
 class Roster:
-    """Members that a fusion or an aggregate names join with their default settings."""
+    """The checked section. Members that a fusion or an aggregate names join with their default settings."""
 
     def __init__(self, section: Any) -> None:
         self.entries: dict[str, Entry] = {}
@@ -94,8 +128,8 @@ class Roster:
             self.entries[name] = Entry(Spec(OWN, {"detector": given}))
             return
         settings = {"kind": given} if isinstance(given, str) else dict(given)
-        own = name.lower() not in _KINDS and settings.keys() & {"detector", "direction"}
-        kind = str(settings.pop("kind", "custom" if own else name)).lower()
+        is_code = name.lower() not in _KINDS and settings.keys() & {"detector", "direction"}
+        kind = str(settings.pop("kind", "custom" if is_code else name)).lower()
         if kind not in _KINDS:
             raise InputError(f"In detectors: {unknown('detector', kind, _KINDS)}")
         if kind in AGGREGATES:
@@ -115,10 +149,8 @@ class Roster:
                 settings.pop("direction", "higher") == "higher",
                 f"In {where}: a Detector's higher score is always the suspicious one. Negate it.",
             )
-            keys = settings.keys() & inspect.signature(found).parameters.keys() - {
-                "detector",
-                "training",
-            }
+            keys = settings.keys() & inspect.signature(found).parameters.keys()
+            keys -= {"detector", "training"}
             if loose := {key: settings.pop(key) for key in sorted(keys)}:
                 settings["init_args"] = loose | (settings.get("init_args") or {})
             entry = build(_own_class, settings | {"detector": found}, where)

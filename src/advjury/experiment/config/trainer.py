@@ -19,7 +19,7 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from advjury.errors import InputError, first_line, require, unknown
 from advjury.experiment.hardware import Hardware
-from advjury.experiment.parsing import importable, short_error
+from advjury.experiment.config.class_paths import importable, short_error
 from advjury.support.devices import refuse_mps
 from advjury.support.identity import identify
 from advjury.support.settings import build
@@ -136,8 +136,9 @@ class TrainerSettings:
             raise InputError(f"In trainer: {first_line(error)}.") from None
 
 
-def read_trainer(section: Mapping[str, Any] | None) -> TrainerSettings:
+def read_trainer(section: Any, scope: str = "") -> TrainerSettings:
     """An experiment's section, with objects as they are or as `class_path` and `init_args`."""
+    require(isinstance(section, Mapping | None), "trainer must hold `key: value` settings.")
     section = {key: value for key, value in (section or {}).items() if value is not None}
     own = {key: value for key, value in section.items() if key not in HARDWARE}
     for key in own.keys() - _IN_RUNS:
@@ -150,7 +151,7 @@ def read_trainer(section: Mapping[str, Any] | None) -> TrainerSettings:
     for key, value in own.items():
         many = key in ("callbacks", "logger")
         section[key] = [_made(key, each) for each in _listed(value)] if many else _made(key, value)
-    return TrainerSettings(section, scope="")
+    return TrainerSettings(section, scope)
 
 
 def _made(key: str, value: Any) -> Any:

@@ -1,0 +1,256 @@
+"""Splitting a data set by source image, before any attack."""
+
+import os
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from advjury.data.class_names import label_folders, match_to_model
+from advjury.data.folders import read_class_names
+from advjury.data.load_model import LoadedModel
+from advjury.data.sources import Sources, find_file, read_source
+from advjury.data.stores import Images, Predictions, Store
+from advjury.errors import require, unknown
+from advjury.networks.loading.classes import wordnet_id
+from advjury.support.image_files import Interpolation, Preprocessing, Resize
+from advjury.support.limits import check_limits
+
+SPLITS = ("train", "fit", "calibration", "reference", "test")
+_PARTS_OF_FEW = {"train": 5, "reference": 3, "fit": 6, "calibration": 4, "test": 5}
+
+
+@dataclass(frozen=True)
+class Data:
+    """A data set and its disjoint splits.
+
+    `train` is what the classifier learns from. The other splits come from images that it has not
+    seen. Their sizes are counts or, below 1, shares of those unseen images.
+
+    Args:
+        source: `sample`, `mnist`, `cifar10`, `cifar100`, `svhn`, a folder, an `.npz` or `.npy`
+            file, a torch Dataset or its import path, or arrays (images, labels).
+        train_source: Training images, of any of those kinds. `source` then holds only unseen ones.
+        data_dir: Where data sets and files are looked for, and downloaded to.
+        held_out: How much of a source with no training images of its own is kept unseen.
+        fit: Images that detectors' heads are fitted on.
+        calibration: Images for calibration and validation.
+        reference: Clean images that some detectors compare with.
+        test: Images for the results only; by default all that is left.
+        shuffle: Turn off only if the file's order is already random.
+        seed: The seed of that shuffle.
+        class_names: The class folders in the classifier's order: a list, a mapping to indices, or
+            a text file with one on each line. By default they are sorted, as by ImageFolder.
+        size: A side, or [height, width]. By default the classifier's or the images' own.
+        channels: 1 for grey, 3 for colour. By default the classifier's or the images' own.
+        resize: As in `Preprocessing`. By default the classifier's, or `crop`, which `crop` implies.
+        crop: The share of the resized side that `crop` keeps. By default the classifier's, or 1.
+        interpolation: By default the classifier's, or bilinear.
+        num_workers: Processes that read a folder or a Dataset. By default they suit the cores.
+    """
+
+    source: Any = "sample"
+    train_source: Any = None
+    data_dir: str = "data"
+    held_out: float = 0.4
+    fit: float = 0.3
+    calibration: float = 0.1
+    reference: float = 0.1
+    test: float | None = None
+    shuffle: bool = True
+    seed: int = 0
+    class_names: list[str] | dict[str, int] | str | None = None
+    size: int | list[int] | None = None
+    channels: int | None = None
+    resize: Resize | None = None
+    crop: float | None = None
+    interpolation: Interpolation | None = None
+    num_workers: int | None = None
+
+    def __post_init__(self) -> None:
+        check_limits({name: getattr(self, name) for name in ("seed", "size", "channels")})
+
+    def __getitem__(self, split: str) -> Images:
+        return self.splits[split]
+
+    @cached_property
+    def sources(self) -> Sources:
+        """Return the opened files, which all datamodules of this data set share."""
+        return open_sources(self)
+
+    @cached_property
+    def splits(self) -> "Splits":
+        """Return the splits as they are without a classifier."""
+        return load_data(self, self.sources)
+
+    def describe(self) -> dict[str, Any]:
+        """Return the settings as plain values. Objects appear as their kind and size."""
+        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+
+
+class SplitNeeds(NamedTuple):
+    """How a run wants a small data set to be split, where the user has set no size."""
+
+    min_calibration_images: float = 0  # the splits are resized if `calibration` has fewer
+    unneeded: Set[str] = frozenset()  # these splits then get no images
+
+
+@dataclass(frozen=True, eq=False)
+class Splits:
+    """A data set's splits, sized and labelled for one classifier.
+
+    Args:
+        model_classes: The number of that classifier's classes, if there is one.
+        notes: Sentences that tell the user what was chosen for them.
+    """
+
+    images: Mapping[str, Images]
+    sources: Sources
+    preprocessing: Preprocessing
+    model_classes: int | None
+    label_names: dict[int, str]
+    notes: list[str]
+
+    def __getitem__(self, split: str) -> Images:
+        if split not in SPLITS:
+            raise unknown("split", split, SPLITS)
+        images = self.images[split]
+        require(len(images), f"The `{split}` split is needed but has no images. Give it some.")
+        return images
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Return the images' (C, H, W)."""
+        return self.preprocessing.shape
+
+    @cached_property
+    def classes(self) -> int:
+        """Return the classifier's number of classes or, without one, read all labels to count them."""
+        labels = (images.labels for images in self.images.values())
+        return self.model_classes or int(torch.cat([*labels]).max()) + 1
+
+
+def open_sources(data: Data) -> Sources:
+    """Find the files of `data`, and read their shapes and class folders."""
+    folder = Path(data.data_dir).expanduser()
+    train, unseen = read_source(data.source, folder)
+    if data.train_source is not None:
+        named = isinstance(data.source, str) and isinstance(data.train_source, str)
+        same = data.train_source == data.source if named else data.train_source is data.source
+        require(not same, "train_source must differ from source.")
+        official, other = read_source(data.train_source, folder)
+        train = other if official is None else official
+    order = data.class_names
+    if isinstance(order, str):
+        order = read_class_names(find_file(order, folder))
+    keys = ("size", "channels", "resize", "crop", "interpolation")
+    requested = {key: getattr(data, key) for key in keys if getattr(data, key) is not None}
+    return label_folders(Sources(train, unseen, folder, requested), order)
+
+
+def load_data(
+    data: Data,
+    sources: Sources,
+    model: LoadedModel | None = None,
+    needs: SplitNeeds = SplitNeeds(),  # noqa: B008 (immutable)
+) -> Splits:
+    """Split the images. `model` gives their default size, their classes and any missing labels."""
+    class_names, note = model.class_names if model else (), ""
+    if model and data.class_names is None:
+        sources, class_names, note = match_to_model(sources, model)
+    notes, label_names = [note] if note else [], dict(enumerate(class_names))
+    if not label_names:
+        label_names = sources.folder_names
+    elif data.class_names is not None:
+        label_names |= {k: name for k, name in sources.folder_names.items() if not wordnet_id(name)}
+    if few := _sizes_for_few(data, sources, needs):
+        listed = ", ".join(f"{name} {size}" for name, size in few.items() if size)
+        notes.append(
+            f"There are few images, so they are split into {listed}. The figures hold "
+            "only if the classifier was trained on none of them."
+        )
+    preprocessing = sources.preprocessing(model.preferred if model else {})
+
+    def shuffled(store: Store) -> Images:
+        ids = torch.arange(store.count, device="cpu")
+        if data.shuffle:
+            generator = torch.Generator().manual_seed(data.seed)
+            ids = torch.randperm(store.count, generator=generator, device="cpu")
+        return Images(store, ids, preprocessing, model and _missing_labels(store, model))
+
+    train = None if sources.train is None else shuffled(sources.train)
+    images, classes = _split(data, train, shuffled(sources.unseen), few), model and model.spec.classes
+    return Splits(images, sources, preprocessing, classes, label_names, notes)
+
+
+def _missing_labels(store: Store, model: LoadedModel) -> Predictions | None:
+    """Let the model label a store that has no labels. Those of any other store are checked."""
+    if store.known_labels is None:
+        return Predictions(model.classifier, store.count)
+    largest, classes = int(store.known_labels.max()), model.spec.classes
+    require(
+        largest < classes,
+        f"The labels go up to {largest}, but the classifier has {classes} classes. "
+        "Number them from 0, in the classifier's order.",
+    )
+    return None
+
+
+def _split(
+    data: Data, train: Images | None, unseen: Images, few: Mapping[str, int]
+) -> dict[str, Images]:
+    if train is None:
+        count = _count("held_out", data.held_out, len(unseen))
+        count = len(unseen) - few["train"] if few else count
+        require(count <= len(unseen), f"held_out is {count}, but there are {len(unseen)} images.")
+        train, unseen = unseen[count:], unseen[:count]
+
+    sizes = {n: _count(n, few.get(n, getattr(data, n)), len(unseen)) for n in SPLITS[1:-1]}
+    left = len(unseen) - sum(sizes.values())
+    test = max(left, 1) if data.test is None else _count("test", data.test, len(unseen))
+    asked = ", ".join(f"{name} {size}" for name, size in (sizes | {"test": test}).items())
+    require(
+        test <= left,
+        f"The splits ({asked}) need more than the {len(unseen)} images that the classifier has "
+        "not seen. Make them smaller.",
+    )
+    # The test split is read from the far end, so that resizing the others never changes it.
+    splits = {"train": train, "test": unseen[len(unseen) - 1 - torch.arange(test)]}
+    for name, size in sizes.items():
+        splits[name], unseen = unseen[:size], unseen[size:]
+    return splits
+
+
+def _sizes_for_few(data: Data, sources: Sources, needs: SplitNeeds) -> dict[str, int]:
+    """Return each split's size, if the default shares would leave too few images for a threshold."""
+    count = sources.unseen.count
+    unseen = count * (1 if sources.train else data.held_out)
+    changed = any(getattr(data, name) != getattr(Data, name) for name in ("held_out", *SPLITS[1:]))
+    if changed or round(unseen * data.calibration) >= needs.min_calibration_images:
+        return {}
+    unneeded = needs.unneeded | ({"train"} if sources.train else set())
+    parts = {name: part * (name not in unneeded) for name, part in _PARTS_OF_FEW.items()}
+    sizes = {name: count * part // sum(parts.values()) for name, part in parts.items()}
+    return sizes | {"test": sizes["test"] + count - sum(sizes.values())}
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and (len(value) == 2 or all(type(v) is str for v in value)):
+        return [_plain(item) for item in value]
+    size = getattr(value, "shape", [len(value)] if hasattr(value, "__len__") else [])
+    return f"{type(value).__name__}{list(size)}"
+
+
+def _count(name: str, size: float, total: int) -> int:
+    valid = size >= 0 and (size < 1 or size % 1 == 0)
+    require(valid, f"{name} must be a number of images or a share below 1, not {size}.")
+    return round(size * total) if size < 1 else int(size)

@@ -1,0 +1,249 @@
+"""The classifier under attack: from a file, a registry, an import path or an object."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advjury.data.sources import Sources, find_file
+from advjury.errors import InputError, first_line, require
+from advjury.networks import Classifier
+from advjury.networks.habits import copied
+from advjury.networks.loading.hubs import is_published, look_up
+from advjury.networks.loading.models import ModelSpec, own_network, unwrapped
+from advjury.networks.loading.outputs import Outputs, find_adapter
+from advjury.networks.loading.weights import find_weights, load_weights
+from advjury.networks.precision import Precision
+from advjury.support.identity import identify_network
+from advjury.support.settings import build, plain
+from advjury.support.storage import file_hash, fingerprint, read_checkpoint
+
+_PROBES = 3
+_MARKER = 1009  # a number of classes that no other layer has as its width
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The settings that name a trained classifier; docs/your-model-and-data.md has examples.
+
+    Args:
+        checkpoint: Looked for in the data folder, then in the working folder. One that
+            `ClassifierModule` wrote already knows the next three settings.
+        architecture: Such as `resnet20`, `torchvision:resnet50`, `timm/resnet18.a1_in1k` or
+            `microsoft/resnet-50`. The last three take their published weights if there is no checkpoint.
+        mean, std: The normalisation that the network was trained with, for each channel. For a
+            published model, both default to the published ones.
+        compile: Run attacks through `torch.compile`.
+        model: Instead of `architecture`: an import path, a `.pt2` file or an `nn.Module`.
+        init_args: For the class or function that the import path names.
+        checkpoint_key: Which network to take from a checkpoint that holds several.
+        allow_pickle: Let the checkpoint run code, as a whole pickled model does.
+        outputs: `logits` or `probabilities`. By default this is found out.
+        output_key: Where those are in a tuple, mapping or object that the model returns.
+        min_accuracy: Stop below this clean accuracy. By default, stop near chance.
+        precision: The precision of attacks' searches, as in `Classifier`.
+    """
+
+    checkpoint: str | None = None
+    architecture: str | None = None
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    compile: bool = False
+    model: Any = None
+    init_args: dict[str, Any] | None = None
+    checkpoint_key: str | None = None
+    allow_pickle: bool = False
+    outputs: Outputs | None = None
+    output_key: int | str | None = None
+    min_accuracy: float | None = None
+    precision: Precision = "auto"
+
+    def __post_init__(self) -> None:
+        valid = self.min_accuracy is None or 0 <= self.min_accuracy <= 1
+        require(valid, f"min_accuracy must be from 0 to 1, not {self.min_accuracy}.")
+        require(
+            isinstance(self.model, nn.Module | type | str | os.PathLike | None),
+            "model must be an nn.Module, its class, an import path or a .pt2 file, "
+            f"not {type(self.model).__name__}.",
+        )
+        require(
+            not self.init_args or isinstance(self.model, str | type),
+            "init_args needs `model` to be a class or an import path. Set that, or leave them out.",
+        )
+
+    @property
+    def given(self) -> bool:
+        """Return whether the settings name any weights."""
+        return bool(self.checkpoint) or self.model is not None or is_published(self.architecture)
+
+    @property
+    def is_downloaded(self) -> bool:
+        """Return whether the weights are published ones."""
+        named = isinstance(self.model, str) and _names_a_hub(self.model)
+        return not self.checkpoint and (named or (self.model is None and self.given))
+
+    def describe(self) -> dict[str, Any]:
+        """Return the settings as plain values. A module appears as its class."""
+        is_module = isinstance(self.model, nn.Module)
+        return plain(vars(self) | ({"model": f"<{type(self.model).__name__}>"} if is_module else {}))
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedModel:
+    """A frozen classifier, and what its images have to know of it.
+
+    Args:
+        preferred: The preprocessing that its weights were made for, as far as that is known.
+        class_names: The names of its classes, if the weights are published ones.
+        trained_by_advjury: Whether `ClassifierModule` wrote its checkpoint.
+    """
+
+    classifier: Classifier
+    spec: ModelSpec
+    preferred: Mapping[str, Any] = field(default_factory=dict)
+    class_names: Sequence[str] = ()
+    trained_by_advjury: bool = False
+
+
+def model_config(given: Any) -> ModelConfig:
+    """Read a `classifier` argument: a checkpoint's path, or the settings of a `ModelConfig`."""
+    given = {"checkpoint": str(given)} if isinstance(given, str | Path) else given
+    return given if isinstance(given, ModelConfig) else build(ModelConfig, given, "classifier")
+
+
+def load_model(config: ModelConfig, sources: Sources) -> LoadedModel:
+    """Load a classifier onto the CPU. If it states no size, it takes that of the `sources`."""
+    model, _ = load_with_network(config, sources)
+    model.classifier.check(sources.sample(1, model.preferred))
+    return model
+
+
+def load_with_network(config: ModelConfig, sources: Sources) -> tuple[LoadedModel, nn.Module]:
+    """Return the model, and also the unfrozen network that it is a copy of."""
+    require(config.given, "The classifier needs a `checkpoint`. Train one, or name yours.")
+    if config.model is None and str(config.checkpoint).lower().endswith(".pt2"):
+        config = replace(config, model=config.checkpoint, checkpoint=None)
+    if isinstance(config.model, str) and _names_a_hub(config.model):
+        config = replace(config, model=None, architecture=config.model)
+    path = _find_checkpoint(config.checkpoint, sources.data_dir) if config.checkpoint else None
+    checkpoint: Any = read_checkpoint(path, config.allow_pickle) if path else None
+    ours = isinstance(checkpoint, dict) and "advjury" in checkpoint
+    pickled = checkpoint.get("model") if isinstance(checkpoint, dict) else checkpoint
+    if config.model is None and isinstance(pickled, nn.Module) and not config.architecture:
+        config, path = replace(config, model=pickled), None
+
+    load = _named_network if config.model is None else _users_network
+    network, spec, preferred, names = load(config, sources, checkpoint, path)
+    spec = _with_outputs(config, spec, network, sources.sample(_PROBES, preferred))
+    classifier = spec.classifier(network, config.compile).cpu()
+    classifier.precision = config.precision
+    names = names if len(names) == spec.classes else ()
+    ours = ours and str(config.checkpoint).endswith(".ckpt")
+    return LoadedModel(classifier, spec, preferred, names, ours), network
+
+
+def _named_network(
+    config: ModelConfig, sources: Sources, checkpoint: Any, path: Path | None
+) -> tuple[nn.Module, ModelSpec, dict[str, Any], Sequence[str]]:
+    """Return a registry's network, with its spec, its preferred preprocessing and its class names."""
+    ours = isinstance(checkpoint, dict) and "advjury" in checkpoint
+    saved: Any = checkpoint.get("hyper_parameters", {}) if ours else {}
+    architecture, mean, std = (
+        getattr(config, name) or saved.get(name) for name in ("architecture", "mean", "std")
+    )
+    require(architecture, f"'{path}' does not name its network. Set `architecture` or `model`.")
+    preferred = _preferring(checkpoint["advjury"].get("shape") if ours else None)
+    entry = look_up(str(architecture), path is None) if is_published(architecture) else None
+    if entry is not None:
+        architecture = entry.architecture
+        # A user's weights may be for any size. Only torchvision's models insist on three channels.
+        fixed = {"channels": 3} if architecture.startswith("torchvision") else {}
+        preferred = entry.wishes if path is None or entry.config else fixed
+    shape = sources.preprocessing(preferred).shape
+    if entry is not None and mean is std is None and len(entry.mean) == shape[0]:
+        mean, std = entry.mean, entry.std
+    spec = ModelSpec(architecture, shape, _MARKER, mean, std)
+    if entry is not None and entry.config:
+        spec = replace(spec, config=entry.config, code=fingerprint(entry.config))
+    if path is None:
+        assert entry is not None
+        return entry.download(), spec, preferred, entry.names
+
+    # The checkpoint's last layer gives the number of classes, since the labels may not cover all.
+    expected = spec.network().state_dict()
+    state = find_weights(expected, checkpoint, path, config.checkpoint_key)
+    heads = (state.get(key) for key, value in expected.items() if value.shape[:1] == (_MARKER,))
+    # With no such layer any width will do, since loading is about to list what is missing.
+    width = next((len(head) for head in heads if torch.is_tensor(head) and head.ndim), 2)
+    network = replace(spec, classes=width).network()
+    load_weights(network, checkpoint, path, config.checkpoint_key)
+    return network, spec, preferred, ()
+
+
+def _users_network(
+    config: ModelConfig, sources: Sources, checkpoint: Any, path: Path | None
+) -> tuple[nn.Module, ModelSpec, dict[str, Any], Sequence[str]]:
+    """Return what `_named_network` does, for a user's code or exported file."""
+    model, init_args, code = config.model, config.init_args, None
+    if isinstance(model, nn.Module):
+        network = unwrapped((copied(model) or model) if path else model)
+    elif isinstance(model, type):
+        network = unwrapped(model(**init_args or {}))
+    elif os.fspath(model).lower().endswith(".pt2"):
+        file = find_file(os.fspath(model), sources.data_dir)
+        network, code = own_network(str(file), init_args), file_hash(file)
+    else:
+        network = unwrapped(own_network(os.fspath(model), init_args))
+    if path:
+        load_weights(network, checkpoint, path, config.checkpoint_key)
+    preferred = _preferring(getattr(network, "exported_shape", None))
+    spec = ModelSpec(None, sources.preprocessing(preferred).shape, _MARKER, config.mean, config.std)
+    code = code or identify_network(network, init_args)
+    stored = init_args if plain(init_args) == init_args else None
+    return network, replace(spec, code=code, init_args=stored), preferred, ()
+
+
+def _with_outputs(config: ModelConfig, spec: ModelSpec, network: nn.Module, x: Tensor) -> ModelSpec:
+    """Complete `spec` from what the network returns for the images `x` [N, C, H, W]."""
+    frozen = spec.classifier(network).cpu()
+    weights = (value for value in frozen.model.state_dict().values() if torch.is_tensor(value))
+    dtype = next((w.dtype for w in weights if w.is_floating_point()), x.dtype)
+
+    @torch.no_grad()
+    def run(images: Tensor) -> Any:
+        return frozen.model(frozen.normalize(images).to(dtype))
+
+    try:
+        adapter = find_adapter(run, x, config.outputs, config.output_key)
+        return replace(spec, classes=adapter(frozen, None, run(x)).shape[1], **vars(adapter))
+    except InputError:
+        raise
+    except Exception as error:  # a user's model can raise anything
+        raise InputError(
+            f"The classifier fails on images of shape {list(spec.shape)} "
+            f"({first_line(error)}). Set `data.size` and `data.channels` to what it takes."
+        ) from error
+
+
+def _find_checkpoint(name: str, data_dir: Path) -> Path:
+    try:
+        return find_file(str(name), data_dir)
+    except InputError:
+        raise InputError(
+            f"The classifier's checkpoint '{name}' is not in '{data_dir}' or in the "
+            "working folder. Train the classifier first, or check the name and --data-dir."
+        ) from None
+
+
+def _names_a_hub(model: str) -> bool:
+    """Return whether `model` is a published name, rather than an import path or a file."""
+    return is_published(model) and not re.search(r"\.(py|pt2?|pth|ckpt)$", model.lower())
+
+
+def _preferring(shape: Any) -> dict[str, Any]:
+    return {"channels": shape[0], "size": list(shape[1:])} if shape else {}

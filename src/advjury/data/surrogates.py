@@ -1,0 +1,53 @@
+"""Loading second models: a named witness, and the surrogates that transfer attacks are made on."""
+
+from dataclasses import replace
+from typing import Any
+
+from advjury.attacks import Attack, Suite
+from advjury.data.checks import check_accuracy
+from advjury.data.load_data import Splits
+from advjury.data.load_model import LoadedModel, ModelConfig, load_model
+from advjury.data.sources import Sources
+from advjury.errors import InputError, require
+from advjury.networks import Classifier
+from advjury.support.settings import build
+
+
+def load_second_model(config: ModelConfig, splits: Splits, where: str) -> LoadedModel:
+    """Load a model that takes the images as the classifier does, and check its accuracy."""
+    try:
+        sources = Sources.of(splits["calibration"][:4].floats, splits.sources.data_dir)
+        model = load_model(config, sources)
+        check_accuracy(config, model.classifier, splits)
+    except InputError as error:
+        raise error.within(where) from None
+    return model
+
+
+def with_surrogates(suite: Suite, splits: Splits) -> Suite:
+    """Return `suite` with a classifier for each surrogate that is given as a name or as settings."""
+    loaded: dict[str, Classifier] = {}
+
+    def ready(arm: Attack) -> Attack:
+        given = arm.option("surrogate")
+        if given is None or isinstance(given, Classifier):
+            return arm
+        if repr(given) not in loaded:
+            loaded[repr(given)] = _load(given, splits)
+        return replace(arm, surrogate=loaded[repr(given)])
+
+    groups = (
+        replace(g, arms={name: ready(arm) for name, arm in g.arms.items()}) for g in suite.groups
+    )
+    return replace(suite, groups=tuple(groups))
+
+
+def _load(given: Any, splits: Splits) -> Classifier:
+    settings = {"architecture": given} if isinstance(given, str) else given
+    model = load_second_model(build(ModelConfig, settings, "surrogate"), splits, "surrogate")
+    require(
+        model.spec.classes >= splits.classes,
+        f"In surrogate: It has {model.spec.classes} classes, and the classifier {splits.classes}. "
+        "Name one with the same.",
+    )
+    return model.classifier

@@ -1,0 +1,1 @@
+"""Reading an experiment's settings. `read.read_config` turns them into a `Config`."""

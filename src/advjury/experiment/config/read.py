@@ -1,0 +1,201 @@
+"""From an experiment's settings to a checked `Config`. No image is opened and no model loaded."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from advjury.attacks import Group, Suite
+from advjury.callbacks.writers import describe_arms
+from advjury.data.load_data import Data
+from advjury.detectors.jury import Jury
+from advjury.errors import InputError, Problems, require, unknown
+from advjury.evaluation.protocols import family
+from advjury.experiment.config.detectors import Roster
+from advjury.experiment.config.suites import Evaluation, read_evaluations, read_fitting
+from advjury.experiment.config.trainer import TrainerSettings, read_trainer
+from advjury.experiment.config.training import SECTIONS, Training, read_training, read_trainings
+from advjury.guard.harmless import Harmless, read_harmless
+from advjury.support.settings import arguments, build, plain
+
+
+@dataclass(frozen=True)
+class GuardSettings:
+    """The `guard` section.
+
+    Args:
+        detector: The one that decides. By default the best on the calibration split, against
+            attacks that it has met and ones that it has not.
+        false_alarm_rate: The share of natural images that may be rejected.
+        images: How many test images its false alarms are counted on.
+    """
+
+    detector: str | None = None
+    false_alarm_rate: float = 0.05
+    images: int = 500
+
+    def __post_init__(self) -> None:
+        require(self.images >= 1, f"images must be at least 1, not {self.images}.")
+
+
+@dataclass(frozen=True)
+class Study:
+    """The `study` section: a paper's study that the experiment repeats, for its report.
+
+    Args:
+        title: One line that says which.
+        differences: How this set-up differs from the published one.
+        published: By suite and then by source, such as `AGREE, Table 2, ResNet-18`, and by detector
+            and group (or `mean`): the published AUROC in percent.
+        sweeps: By the name of a quantity, such as `disruption ratio`: its value in each detector
+            that varies it. The report plots AUROC against it.
+    """
+
+    title: str = ""
+    differences: str = ""
+    published: dict[str, dict[str, dict[str, dict[str, float]]]] = field(default_factory=dict)
+    sweeps: dict[str, dict[str, float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Config:
+    """An experiment's checked sections; docs/configuration.md explains them.
+
+    Args:
+        settings: The mapping that all this was read from.
+        trainings: The training sections that the detectors need, by name.
+    """
+
+    name: str
+    settings: Mapping[str, Any]
+    trainings: Mapping[str, Training]
+    data: Data
+    classifier: Training
+    detectors: Roster
+    fitting: Suite
+    suites: list[Evaluation]
+    harmless: Harmless
+    guard: GuardSettings
+    trainer: TrainerSettings
+    study: Study = field(default_factory=Study)
+    seed: int = 0
+    reference_images: int = 10_000
+    batch_size: int = 100
+    cache_attacks: bool | str = False
+    reuse: list[str] | str | None = None
+    checkpoint_seconds: float = 120
+
+    def describe(self) -> dict[str, Any]:
+        """Return the settings with their defaults, as plain values."""
+        described: dict[str, Any] = {"seed": self.seed, "batch_size": self.batch_size}
+        described["data"] = self.data.describe()
+        described["trainer"] = asdict(self.trainer.hardware) | self.trainer.describe()
+        for training in (self.classifier, *self.trainings.values()):
+            described["/".join(training.place)] = training.describe()
+        described["detectors"] = {name: e.described for name, e in self.detectors.entries.items()}
+        described["detectors"] |= {n: a.describe() for n, a in self.detectors.aggregates.items()}
+        described["fitting"] = Evaluation(self.fitting).describe()
+        described |= {"harmless": asdict(self.harmless), "guard": asdict(self.guard)}
+        described["suites"] = {e.suite.name: e.describe() for e in self.suites}
+        return plain(described)
+
+    def jury_of(self, evaluation: Evaluation, jury: Jury) -> Jury:
+        """Return the part of `jury` that a suite judges."""
+        return jury.subset(evaluation.detectors or self.detectors.names)
+
+    def fitted_once(self, jury: Jury) -> Jury:
+        """Return the part of `jury` for MEAD suites and the guard. DSS's protocol fits its own heads."""
+        suites = (e for e in self.suites if e.suite.protocol == "mead")
+        names = [name for e in suites for name in e.detectors or self.detectors.names]
+        if self.guard.detector:
+            names += [self.guard.detector, *([] if names else jury.members_of(self.guard.detector))]
+        return jury.subset(names or self.detectors.names)
+
+    def candidates(self, jury: Jury) -> Jury:
+        """Return the guard's candidates. An aggregate of all has the members of its first MEAD suite."""
+        candidates = self.fitted_once(jury)
+        juries = [self.jury_of(e, jury) for e in self.suites if e.suite.protocol == "mead"]
+        for name, rule in candidates.aggregates.items():
+            home = next((judged for judged in juries if name in judged.aggregates), candidates)
+            candidates.aggregates[name] = replace(rule, members=tuple(home.members_of(name)))
+        return candidates
+
+
+def read_config(name: str, settings: Mapping[str, Any], scope: str = "") -> Config:
+    """Check each section, and list all problems together. `scope` is that of `TrainerSettings`."""
+    problems = Problems()
+
+    def read(reader: Any, *given: Any) -> Any:
+        with problems.noted():
+            return reader(*given)
+
+    keys = [key.name for key in fields(Config)]
+    sections, plain_keys = keys[: keys.index("study")], keys[keys.index("study") :]
+    known = [*keys[keys.index("data") :], *SECTIONS, "repeat"]
+    problems.found += [unknown("key", key, known) for key in settings if key not in known]
+    if "suites" not in settings and not problems.found:  # a mistyped key may be that one
+        problems.found.append(InputError("suites is missing. Add it."))
+    given = {key: value for key, value in settings.items() if key in plain_keys}
+    values = read(arguments, Config, given, "", tuple(sections))
+    if values and min(values["batch_size"], values["reference_images"]) < 1:
+        problems.found.append(InputError("batch_size and reference_images must be at least 1."))
+
+    data = settings.get("data")
+    data = data if isinstance(data, Data) else read(build, Data, data, "data")
+    data_dir = Path((data or Data).data_dir).expanduser()
+    trainer = read(read_trainer, settings.get("trainer"), scope)
+    harmless = read(read_harmless, settings.get("harmless"))
+    guard = read(build, GuardSettings, settings.get("guard"), "guard")
+    detectors = read(Roster, settings.get("detectors"))
+    trainings = detectors and read(read_trainings, settings, detectors, data_dir)
+    suites = read(read_evaluations, settings, detectors.listed if detectors else [], "small")
+    fitting = read(read_fitting, settings, not detectors or bool(detectors.names), "small")
+    module, section = SECTIONS["classifier"], settings.get("classifier")
+    classifier = read(read_training, "classifier", module, section, data_dir)
+    if None not in (detectors, guard, fitting, suites):
+        _check_names(detectors, guard, fitting, suites, problems)
+    for training in trainings.values() if trainings and trainer else ():
+        read(trainer.check, training.new_module())
+    problems.report()
+    checked = trainings, data, classifier, detectors, fitting, suites, harmless, guard, trainer
+    return Config(name, settings, *checked, **values)
+
+
+def _check_names(
+    detectors: Roster,
+    guard: GuardSettings,
+    fitting: Suite,
+    suites: list[Evaluation],
+    problems: Problems,
+) -> None:
+    """Check what the sections say of one another."""
+    groups, found = [group.name for group in fitting.groups], problems.found
+    for name, entry in detectors.entries.items():
+        for group in set(entry.fit_on or ()) - set(groups):
+            found.append(unknown("group", group, groups).within(f"detectors.{name}.fit_on"))
+    for evaluation in suites:
+        for name in (group.name for group in evaluation.suite.groups if not group.arms):
+            problem = f"The attacks of '{name}' need a detector. Name one under `detectors`."
+            found.append(InputError(problem))
+        if evaluation.leave_families_out:
+            with problems.noted():
+                _check_leaving_out(detectors, fitting, evaluation.suite)
+    named = {f"suites.{e.suite.name}": e.detectors or [] for e in suites}
+    named["guard"] = [guard.detector] if guard.detector else []
+    for where, names in named.items():
+        for name in set(names) - set(detectors.names):
+            found.append(unknown("detector", name, detectors.names).within(where))
+
+
+def _check_leaving_out(detectors: Roster, fitting: Suite, suite: Suite) -> None:
+    def families(groups: Iterable[Group]) -> set[str]:
+        return {family(arm) for group in groups for arm in describe_arms(group)}
+
+    for entry in detectors.entries.values():
+        used = families(g for g in fitting.groups if g.name in (entry.fit_on or [g.name]))
+        for group in suite.groups:
+            require(
+                used - families([group]) or not used,
+                f"Leaving out the families of '{group.name}' leaves nothing to fit on. "
+                "Add other attacks to `fitting` or `fit_on`.",
+            )
