@@ -6,15 +6,14 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from torch import nn
 
-from advjury.attacks import Suite
 from advjury.data.load_model import load_model, model_config
 from advjury.data.sources import Sources
+from advjury.data.surrogates import with_surrogates
 from advjury.datamodules import foreign
 from advjury.datamodules.attacker import Attacker
 from advjury.datamodules.batches import EvaluationBatches
 from advjury.datamodules.cache import arm_behaviours, behaviours
 from advjury.datamodules.images import ImageDataModule
-from advjury.data.surrogates import with_surrogates
 from advjury.errors import require
 from advjury.networks import Classifier
 from advjury.support.identity import identify
@@ -59,7 +58,9 @@ class AttackedDataModule(ImageDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.attacker = attacker = Attacker(attacks, train_attacks, noise, remember_logits, cache_dir)
+        self.attacker = attacker = Attacker(
+            attacks, train_attacks, noise, remember_logits, cache_dir
+        )
         self.inner, self._numbered = datamodule, Numbering()
         self._config = None if isinstance(classifier, nn.Module) else model_config(classifier)
         if self._config is None:

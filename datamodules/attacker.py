@@ -4,14 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from advjury.attacks import Group, load_suite
 from advjury.datamodules.cache import AttackCache
-from advjury.data.load_data import Data
 from advjury.networks import Classifier
 from advjury.support.records import AttackedBatch, ImageBatch, LogitBatch
-from advjury.support.settings import build
 
 
 class Attacker:

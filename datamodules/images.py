@@ -7,10 +7,10 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import suggested_max_num_workers
 
-from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
 from advjury.data.load_data import Data, Splits, load_data
 from advjury.data.load_model import LoadedModel
 from advjury.data.stores import Images
+from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
 from advjury.datamodules.workers import Reader
 from advjury.errors import require
 from advjury.support.identity import identify

@@ -83,7 +83,9 @@ class ClassifierModule(Classifying):
         classes: int | None = None,
     ) -> None:
         super().__init__()
-        self.start = ModelConfig(checkpoint, architecture, mean, std, model=model, init_args=init_args)
+        self.start = ModelConfig(
+            checkpoint, architecture, mean, std, model=model, init_args=init_args
+        )
         if not self.start.given and architecture not in (None, _OWN):
             check_architecture(str(architecture))
         self._classes = classes
@@ -191,6 +193,7 @@ class ClassifierModule(Classifying):
         for module, training in modes:
             module.training = training
         return x.lerp(found, min(1, 3 * self.global_step / self.trainer.estimated_stepping_batches))
+
 
 def _one_attack(settings: dict[str, Any]) -> Attack:
     (group,) = load_suite({"groups": {"training": {"attack": "pgd"} | settings}}, "attack").groups

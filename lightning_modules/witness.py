@@ -14,7 +14,6 @@ from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
 from advjury.lightning_modules.classifier import Classifying
 from advjury.lightning_modules.tuning import Tuning, freeze_unused
 from advjury.networks.replica import Replica
-from advjury.support.records import ImageBatch
 from advjury.support.runtime import input_gradients
 
 

@@ -11,10 +11,10 @@ import scipy.io
 import torch
 from torchvision import datasets
 
+from advjury.data.load_data import SPLITS
 from advjury.datamodules import Data
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
-from advjury.data.load_data import SPLITS
 from advjury.datamodules.workers import Reader
 from advjury.errors import InputError
 from advjury.support import ranks

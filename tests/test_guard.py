@@ -19,6 +19,7 @@ from advjury.detectors.registry import CLASSES
 from advjury.errors import InputError
 from advjury.evaluation.metrics import conformal_rank
 from advjury.experiment.config.layers import read_experiment
+from advjury.tables import ScoreTable
 from tests.helpers import command, smoke, write_shapes
 
 DATA = Data(**read_experiment("smoke")["data"])

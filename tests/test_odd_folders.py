@@ -15,9 +15,9 @@ from PIL import Image, features
 from torch import nn
 
 from advjury import Guard
-from advjury.datamodules import Data, SavedClassifier
 from advjury.data.checks import check_order, check_overlap
 from advjury.data.load_data import SPLITS
+from advjury.datamodules import Data, SavedClassifier
 from advjury.errors import DataWarning, InputError
 from advjury.networks.loading import hubs
 from advjury.support.image_files import Preprocessing

@@ -13,6 +13,7 @@ import advjury
 from advjury import configs
 from advjury.attacks import load_suite
 from advjury.errors import InputError
+from advjury.experiment.config.detectors import Roster
 from advjury.experiment.config.layers import (
     Experiment,
     by_size,
@@ -22,7 +23,6 @@ from advjury.experiment.config.layers import (
     with_bases,
 )
 from advjury.experiment.repeats import repeated
-from advjury.experiment.config.detectors import Roster
 from advjury.experiment.stages.sections import ClassifierSection, trainings
 from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import build_network

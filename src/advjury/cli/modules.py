@@ -14,8 +14,8 @@ from advjury import configs, datamodules, lightning_modules
 from advjury.cli.sections import Section
 from advjury.errors import InputError, require
 from advjury.experiment.config.class_paths import importable, short_error
-from advjury.experiment.module_commands import SingleRun
 from advjury.experiment.config.trainer import HARDWARE, TrainerSettings
+from advjury.experiment.module_commands import SingleRun
 from advjury.lightning_modules.base import UNSAVED
 from advjury.lightning_modules.classifier import DEFAULT_ARCHITECTURE
 from advjury.support.settings import merge
@@ -75,7 +75,9 @@ def read_command(command: str, arguments: list[str]) -> SingleRun:
         made = parser.instantiate(options)
         module, datamodule = make_model(), make_data()
         for key, (kind, stored) in _UNSET.items():
-            if whole.get(key, "") is None and (isinstance(module, kind) or isinstance(datamodule, kind)):
+            if whole.get(key, "") is None and (
+                isinstance(module, kind) or isinstance(datamodule, kind)
+            ):
                 whole[key] = stored
         plain = json.loads(parser.dump(whole, format="json"))
     except (jsonargparse.ArgumentError, ValueError) as error:

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path

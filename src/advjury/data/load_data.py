@@ -182,7 +182,10 @@ def load_data(
         return Images(store, ids, preprocessing, model and _missing_labels(store, model))
 
     train = None if sources.train is None else shuffled(sources.train)
-    images, classes = _split(data, train, shuffled(sources.unseen), few), model and model.spec.classes
+    images, classes = (
+        _split(data, train, shuffled(sources.unseen), few),
+        model and model.spec.classes,
+    )
     return Splits(images, sources, preprocessing, classes, label_names, notes)
 
 

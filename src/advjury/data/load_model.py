@@ -90,7 +90,9 @@ class ModelConfig:
     def describe(self) -> dict[str, Any]:
         """Return the settings as plain values. A module appears as its class."""
         is_module = isinstance(self.model, nn.Module)
-        return plain(vars(self) | ({"model": f"<{type(self.model).__name__}>"} if is_module else {}))
+        return plain(
+            vars(self) | ({"model": f"<{type(self.model).__name__}>"} if is_module else {})
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -70,7 +70,9 @@ def run(
     return run_settings(name, settings, Path(out or Path("runs", name)), logger)
 
 
-def run_settings(name: str, settings: dict[str, Any], out: Path, logger: str) -> list[dict[str, Any]]:
+def run_settings(
+    name: str, settings: dict[str, Any], out: Path, logger: str
+) -> list[dict[str, Any]]:
     """Check the settings, load what they name, and run the stages."""
     if settings.get("repeat"):
         return run_repeats(name, settings, out, logger)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from advjury.data.checks import check_overlap
+from advjury.data.load_data import Splits
 from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
 from advjury.errors import InputError, Problems, first_line, require, unknown
-from advjury.data.load_data import Splits
 from advjury.experiment.config.read import Config, GuardSettings
 from advjury.experiment.config.suites import adaptive_arms
 from advjury.networks import Classifier
@@ -22,7 +22,9 @@ def dry_run(config: Config, splits: Splits, classifier: Classifier, jury: Jury) 
     x, problems, notes = splits["calibration"].batch(slice(2)).images, Problems(), []
     classifier.check(x)
     with problems.noted():
-        require(jury.names or config.suites, "There is nothing to do. Name `detectors` or `suites`.")
+        require(
+            jury.names or config.suites, "There is nothing to do. Name `detectors` or `suites`."
+        )
         _check_adaptive(config, jury)
     with problems.noted():
         _check_work(config, classifier, x, len(splits["test"]))

@@ -13,8 +13,8 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 from advjury.callbacks.csv_logger import CsvLogger
 from advjury.callbacks.dashboards import Prefixed
 from advjury.errors import DamagedFileError, first_line, require
-from advjury.experiment.folder import RunFolder, Stage
 from advjury.experiment.config.trainer import TrainerSettings
+from advjury.experiment.folder import RunFolder, Stage
 from advjury.support import ranks
 from advjury.support.storage import fingerprint, read_json, write_json
 

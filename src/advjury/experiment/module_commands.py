@@ -12,11 +12,11 @@ from advjury.callbacks.writers import PredictionWriter
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.images import has_splits
 from advjury.errors import InputError
+from advjury.experiment.config.trainer import TrainerSettings
 from advjury.experiment.folder import Stage
 from advjury.experiment.loggers import RUN_ID
 from advjury.experiment.runner import Runner, running
 from advjury.experiment.stages.train import module_inputs
-from advjury.experiment.config.trainer import TrainerSettings
 from advjury.lightning_modules import Module
 from advjury.support import ranks
 from advjury.support.identity import identify

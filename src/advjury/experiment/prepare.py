@@ -29,7 +29,9 @@ def prepare(config: Config) -> Setup:
     section, sources, module = config.classifier, config.data.sources, None
     if section.trains:
         if isinstance(given := section.model.model, nn.Module):  # the caller's stays as it is
-            section = replace(section, arguments=section.arguments | {"model": copied(given) or given})
+            section = replace(
+                section, arguments=section.arguments | {"model": copied(given) or given}
+            )
         module = cast(ClassifierModule, section.new_module())
         splits = load_data(config.data, sources, module.load_model(sources))
         module.build(splits.shape, splits.classes, config.seed)

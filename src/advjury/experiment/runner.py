@@ -17,10 +17,10 @@ from advjury.callbacks.checkpointing import Checkpointing, Stopping
 from advjury.callbacks.progress import StageProgress, Vitals
 from advjury.errors import require
 from advjury.experiment import launchers
+from advjury.experiment.config.trainer import TrainerSettings, quiet_lightning
 from advjury.experiment.folder import RunFolder, Stage
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.loggers import Dashboards, check_loggers
-from advjury.experiment.config.trainer import TrainerSettings, quiet_lightning
 from advjury.support import ranks
 from advjury.support.interrupts import deferred_signals
 from advjury.support.storage import write_tensors
@@ -115,7 +115,9 @@ def running(
     hardware = trainer.hardware
     check_loggers(logger, trainer)
     require(
-        hardware.devices == 1 or launchers.started() or hasattr(sys.modules["__main__"], "__file__"),
+        hardware.devices == 1
+        or launchers.started()
+        or hasattr(sys.modules["__main__"], "__file__"),
         "Several devices start the script again, so they need one. In a notebook, use one device.",
     )
     with deferred_signals(), quiet_lightning():

@@ -1,19 +1,13 @@
 """An experiment's settings as one mapping: its file on its bases, under overlays and assignments."""
 
-import dataclasses
-import difflib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from advjury import configs
-from advjury.attacks import Suite, load_suite
-from advjury.datamodules import Data
 from advjury.detectors import Detector
-from advjury.errors import InputError, Problems, require, unknown
-from advjury.support.settings import build, merge
+from advjury.errors import InputError, require
+from advjury.support.settings import merge
 from advjury.support.yaml_files import parse_yaml, read_yaml
 
 _SHORT = {"data": "source", "classifier": "architecture"}

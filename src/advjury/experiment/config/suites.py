@@ -130,5 +130,3 @@ def _against_each(suite: Suite, detectors: Sequence[str]) -> Suite:
         return replace(group, arms=arms)
 
     return replace(suite, groups=tuple(map(expanded, suite.groups)))
-
-

@@ -1,10 +1,9 @@
 """Aiming a suite's adaptive attacks at an experiment's fitted detectors."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from advjury.attacks import Attack, Group, Suite
+from advjury.attacks import Attack, Group
 from advjury.attacks.adaptive import Adaptive
 from advjury.detectors.jury import Jury
 from advjury.detectors.target import MOST_GUIDES, JuryTarget

@@ -1,6 +1,6 @@
 """Recording DSS's loops for the report: a few images' states, and all images' mean distances."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import filterfalse
 from typing import Any, Protocol, cast, runtime_checkable
 
@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from advjury.evaluation.results import is_adaptive
-from advjury.experiment.stages.features import FeatureJob
 from advjury.experiment.stages.score import OpenSuite
 from advjury.networks import Classifier
 from advjury.reports.pictures import to_bytes

@@ -1,21 +1,21 @@
 """The evaluation: every suite, group by group, and then the results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from advjury.evaluation.results import Row
-from advjury.experiment.folder import Stage
 from advjury.experiment.context import Context
+from advjury.experiment.folder import Stage
+from advjury.experiment.stages.adaptive_checks import binarization, witness_alone
 from advjury.experiment.stages.adaptive_targets import aim
+from advjury.experiment.stages.dss_trajectories import trace
 from advjury.experiment.stages.fit import FittedJury
-from advjury.experiment.stages.timing import Pace, detector_costs, forecast, seconds_per_image
 from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring, open_suite
-from advjury.experiment.stages.adaptive_checks import binarization, witness_alone
-from advjury.experiment.stages.dss_trajectories import trace
+from advjury.experiment.stages.timing import Pace, detector_costs, forecast, seconds_per_image
 from advjury.networks.precision import precision_key
 from advjury.reports.terminal import print_guard
 from advjury.support import ranks
@@ -24,15 +24,21 @@ from advjury.support.storage import fingerprint, read_json, write_json
 _COSTS, _TRAJECTORIES = "costs.json", "trajectories.safetensors"
 
 
-def evaluate(context: Context, fitted: FittedJury, guard: Mapping[str, Any], pace: Pace) -> list[Row]:
+def evaluate(
+    context: Context, fitted: FittedJury, guard: Mapping[str, Any], pace: Pace
+) -> list[Row]:
     """Finish each suite, and publish the results. `guard` is what `make_guard` returned."""
     config, runner, classifier = context.config, context.runner, context.classifier
     if not config.suites:
         print_guard(runner.console, guard)
-        runner.console.print(f"No attack was tried on it.\n\nGuard:   {runner.folder.path / 'guard'}")
+        runner.console.print(
+            f"No attack was tried on it.\n\nGuard:   {runner.folder.path / 'guard'}"
+        )
         return []
     detector, described = guard.get("detector", ""), config.describe()
-    suites = [open_suite(context, fitted, *aim(context, fitted, e, detector)) for e in config.suites]
+    suites = [
+        open_suite(context, fitted, *aim(context, fitted, e, detector)) for e in config.suites
+    ]
     inputs = {
         "features": fingerprint([job.stage.key for suite in suites for job in suite.jobs]),
         "fitted detectors": fingerprint(fitted.hashes),
@@ -42,7 +48,9 @@ def evaluate(context: Context, fitted: FittedJury, guard: Mapping[str, Any], pac
 
     for suite in suites if ranks.rank() == 0 else ():
         if left := [job for job in suite.jobs if not job.stage.finished]:
-            runner.console.print(f"{suite.evaluation.suite.name}: {forecast(left, suite.jury, pace)}")
+            runner.console.print(
+                f"{suite.evaluation.suite.name}: {forecast(left, suite.jury, pace)}"
+            )
 
     def measure(stage: Stage) -> None:
         x = pace.batch.images
@@ -67,7 +75,9 @@ def evaluate(context: Context, fitted: FittedJury, guard: Mapping[str, Any], pac
         about: dict[str, Any] = {"name": config.name, "guard": guard, "study": asdict(config.study)}
         about["settings"] = described
         for key, check in (("witness_alone", witness_alone), ("binarization", binarization)):
-            about[key] = [row for suite in suites for row in check(context, fitted, suite, detector)]
+            about[key] = [
+                row for suite in suites for row in check(context, fitted, suite, detector)
+            ]
         about |= read_json(runner.run(stage).folder / _COSTS)
         ranks.on_root(partial(publisher.finish, about))
     return publisher.rows or publisher.accuracies

@@ -113,7 +113,9 @@ def fit_detectors(context: Context, jury: Jury, versions: Mapping[str, Version])
     natural = [name for name in learners if name not in taught or fitting.learns_naturals]
     naturals = [fitting.collect_naturals("fit", natural)] if natural else []
     # The groups' noisy copies are as large as their attacks, so the other heads get none of them.
-    learnt_from = {n: fitting.chosen(n, groups, naturals) if n in taught else naturals for n in learners}
+    learnt_from = {
+        n: fitting.chosen(n, groups, naturals) if n in taught else naturals for n in learners
+    }
     fitting.fit_heads(learnt_from)
 
     groups = fitting.collect_groups("calibration", fitting.jury.names)
@@ -123,7 +125,9 @@ def fit_detectors(context: Context, jury: Jury, versions: Mapping[str, Version])
         work = partial(_calibrate, context, fitting.jury, name, parts, naturals[0])
         fitting.finish(fitting.stage(("calibration", name), name, parts, work, naturals[0]), name)
     for name in learners:
-        learnt_from[name] = fitting.harden(name, learnt_from[name], calibrated_on[name], naturals[0])
+        learnt_from[name] = fitting.harden(
+            name, learnt_from[name], calibrated_on[name], naturals[0]
+        )
     return FittedJury(jury, versions, fitting.hashes, learnt_from, calibrated_on, groups + naturals)
 
 
@@ -143,7 +147,9 @@ def refit_without(
     if tasks:
         fit_heads(tasks, "heads for unseen attacks", context.runner.console)
     for jury, name, left_out in work:
-        _calibrate(context, jury, name, fitted.calibrated_on[name], fitted.calibration[-1], left_out)
+        _calibrate(
+            context, jury, name, fitted.calibrated_on[name], fitted.calibration[-1], left_out
+        )
     return juries
 
 
@@ -172,14 +178,18 @@ class _Fitting:
 
     def collect_naturals(self, split: str, names: Sequence[str]) -> Collected:
         group = Group(split, self.context.config.harmless.changes)
-        return replace(self._collect(("naturals",), names, group, split, MOST_NATURALS), natural=True)
+        return replace(
+            self._collect(("naturals",), names, group, split, MOST_NATURALS), natural=True
+        )
 
     def _collect(self, place: tuple[str, ...], names: Sequence[str], *job: Any) -> Collected:
         opened = open_features(self.context, self.versions, place, self.jury.subset(names), *job)
         self.context.runner.run(opened.stage)
         return Collected(opened, self.context.config.fitting.keep_misclassified)
 
-    def chosen(self, name: str, groups: list[Collected], naturals: list[Collected]) -> list[Collected]:
+    def chosen(
+        self, name: str, groups: list[Collected], naturals: list[Collected]
+    ) -> list[Collected]:
         """Return the features that a detector's `fit_on` selects."""
         fit_on = self.context.config.detectors.entries[name].fit_on
         groups = [part for part in groups if fit_on is None or part.job.group.name in fit_on]
@@ -196,9 +206,14 @@ class _Fitting:
                 fit_heads(tasks, "heads", runner.console)
 
         def fit_in_module(name: str, stage: Stage) -> None:
-            kind, splits = pkgutil.resolve_name(str(detectors[name].head_module)), self.context.splits
+            kind, splits = (
+                pkgutil.resolve_name(str(detectors[name].head_module)),
+                self.context.splits,
+            )
             module = kind.around(detectors[name], splits.shape, splits.classes)
-            tables = [replace(t, values={name: t.values[name]}) for t in _balanced(learnt_from[name])]
+            tables = [
+                replace(t, values={name: t.values[name]}) for t in _balanced(learnt_from[name])
+            ]
             trainer = runner.trainer(stage, max_epochs=1, limit_val_batches=0)
             with on_the_fitting_suite(stage.name):
                 trainer.fit(module, TableDataModule(tables))
@@ -215,18 +230,26 @@ class _Fitting:
         self, name: str, parts: list[Collected], calibration: list[Collected], naturals: Collected
     ) -> list[Collected]:
         """Attack the detector, fit it again with those images too, and repeat. Return all `parts`."""
-        hardening, jury = self.context.config.detectors.entries[name].harden, self.jury.subset([name])
+        hardening, jury = (
+            self.context.config.detectors.entries[name].harden,
+            self.jury.subset([name]),
+        )
         if hardening is None:
             return parts
         guides = self.context.splits["fit"].batch(slice(MOST_GUIDES)).images
-        versions, place = [self.versions[member].hash for member in jury.members], ("hardening", name)
+        versions, place = (
+            [self.versions[member].hash for member in jury.members],
+            ("hardening", name),
+        )
 
         def refit() -> None:
             jury.detectors[name].fit(*_examples(jury, name, parts))
             _calibrate(self.context, self.jury, name, calibration, naturals)
 
         for turn in range(hardening.rounds):
-            target = JuryTarget(jury, name, guides, version=fingerprint(versions, self.hashes[name]))
+            target = JuryTarget(
+                jury, name, guides, version=fingerprint(versions, self.hashes[name])
+            )
             group, count = hardening.group(f"round-{turn + 1}", name, target), hardening.images
             parts = [*parts, self._collect(place, [name], group, "fit", count, turn * count)]
             self.finish(self.stage((*place, group.name), name, parts, refit, naturals), name)
@@ -252,7 +275,10 @@ class _Fitting:
 
         settings = config.detectors.entries[name].described
         settings |= {"keep_misclassified": config.fitting.keep_misclassified}
-        split, version = "calibration" if place[0] == "calibration" else "fit", self.versions.get(name)
+        split, version = (
+            "calibration" if place[0] == "calibration" else "fit",
+            self.versions.get(name),
+        )
         inputs = {
             f"{split} features": fingerprint([part.job.stage.result for part in parts]),
             "head": self.hashes.get(name),
@@ -302,7 +328,9 @@ def _vetoes(jury: Jury, name: str) -> bool:
     return any(rule.vetoes and name in (rule.members or ()) for rule in jury.aggregates.values())
 
 
-def _task(jury: Jury, name: str, parts: Sequence[Collected], left_out: Collection[str] = ()) -> Task:
+def _task(
+    jury: Jury, name: str, parts: Sequence[Collected], left_out: Collection[str] = ()
+) -> Task:
     return Task(f"detectors/{name}", jury.detectors[name], *_examples(jury, name, parts, left_out))
 
 

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from advjury.callbacks import AgreeCallback
 from advjury.datamodules.stored import TableDataModule
 from advjury.detectors.jury import Jury
-from advjury.errors import require
 from advjury.evaluation.metrics import Classes, detection
 from advjury.evaluation.protocols import family
 from advjury.evaluation.results import mean_known
@@ -19,7 +18,6 @@ from advjury.experiment.stages.fit import FittedJury, refit_without
 from advjury.guard import Guard, files
 from advjury.guard.harmless import USUAL
 from advjury.lightning_modules.evaluation import EvaluationModule
-from advjury.networks.loading.models import ModelSpec
 from advjury.support.storage import fingerprint, read_json
 from advjury.tables import FeatureTable
 
@@ -29,7 +27,11 @@ _CLOSE = 0.005  # about the sampling error of an AUROC on some hundred images
 def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
     """Write the guard, unless that is done, and return what the report says of it."""
     config, runner, splits = context.config, context.runner, context.splits
-    classifier, settings, candidates = context.classifier, config.guard, config.candidates(fitted.jury)
+    classifier, settings, candidates = (
+        context.classifier,
+        config.guard,
+        config.candidates(fitted.jury),
+    )
     tested = splits["test"][: settings.images]
     inputs = {
         "classifier": classifier.fingerprint(),
@@ -52,7 +54,9 @@ def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
         trainer.validate(module, TableDataModule(_calibration_tables(fitted)), verbose=False)
 
     def write(stage: Stage) -> None:
-        figures = {} if settings.detector else _figures(context, fitted, candidates, validation.means)
+        figures = (
+            {} if settings.detector else _figures(context, fitted, candidates, validation.means)
+        )
         name = settings.detector or chosen(figures, candidates)
         scores = fitted.natural_scores(candidates.behind(name))[name]
         with runner.console.status("guard"), candidates.behind(name).on(device) as jury:

@@ -35,7 +35,9 @@ class OpenSuite(NamedTuple):
     jobs: list[FeatureJob]
 
 
-def open_suite(context: Context, fitted: FittedJury, evaluation: Evaluation, jury: Jury) -> OpenSuite:
+def open_suite(
+    context: Context, fitted: FittedJury, evaluation: Evaluation, jury: Jury
+) -> OpenSuite:
     """Open the suite's feature stages, so that it is known which are finished."""
     suite, split = evaluation.suite, evaluation.split
     open_job = partial(open_features, context, fitted.versions, ("suites", suite.name), jury)
@@ -134,9 +136,7 @@ class Scoring:
                 same = jury is self.jury
                 thresholds = self.thresholds if same else fitted.thresholds(jury, rate)
             for name, facts in about.items():
-                facts |= (
-                    {"false_alarm_rate": rate} if source else {"threshold": thresholds[name]}
-                )
+                facts |= {"false_alarm_rate": rate} if source else {"threshold": thresholds[name]}
             table = ScoreTable(
                 **vars(replace(features, values=dict(scores), budget=features.budget + note)),
                 suite=suite,
@@ -160,7 +160,9 @@ class Scoring:
     ) -> dict[str, Any]:
         def trained_on(name: str) -> list[Arm]:
             needs = self.context.config.detectors.entries[name].spec.trained_network
-            if not (needs and (training := self.context.config.trainings[needs.section]).curriculum):
+            if not (
+                needs and (training := self.context.config.trainings[needs.section]).curriculum
+            ):
                 return []
             return [_UNKNOWN] if training.checkpoint else describe_arms(training.curriculum.all)
 

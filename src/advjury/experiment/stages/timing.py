@@ -109,7 +109,9 @@ class Pace:
             return self.float32_seconds if arm.needs_float32 else self.search_seconds
 
         arms = group.arms.values()
-        return self.float32_seconds + sum(arm.passes * one_pass(arm) + self.float32_seconds for arm in arms)
+        return self.float32_seconds + sum(
+            arm.passes * one_pass(arm) + self.float32_seconds for arm in arms
+        )
 
     def group(self, group: Group, names: Iterable[str], noise: bool) -> float:
         """Return the seconds of the group's attacks, and of these detectors on each version."""
@@ -169,7 +171,9 @@ def estimate_run(setup: Setup, pace: Pace) -> str:
 
 def _training_seconds(setup: Setup, training: Training, pace: Pace) -> float:
     images, x = len(setup.splits["train"][: training.length.images]), pace.batch.images
-    if training.curriculum:  # attacks are made once, and cost far more than learning from their logits
+    if (
+        training.curriculum
+    ):  # attacks are made once, and cost far more than learning from their logits
         return images * pace.attacks(training.curriculum.all)
     named = setup.named_models.get(training.name)
     classifier = named.classifier if named else pace.classifier
