@@ -11,9 +11,7 @@ from pathlib import Path
 
 # Forked from a process that has done the imports, so that every kill lands in real work.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["advjury.experiment.pipeline", "sklearn.linear_model", "torch._dynamo"]
-)
+FORKS.set_forkserver_preload(["advjury.experiment.api", "sklearn.linear_model", "torch._dynamo"])
 
 
 def smoke(out: Path) -> None:

@@ -33,7 +33,8 @@ from advjury.attacks import (
     norms,
 )
 from advjury.attacks.running import predict
-from advjury.datamodules import Data, SavedClassifier
+from advjury.data.load_model import ModelConfig, load_model
+from advjury.datamodules import Data
 from advjury.detectors.jury import Jury
 from advjury.detectors.registry import CLASSES
 
@@ -94,7 +95,9 @@ def attacks(options: argparse.Namespace) -> None:
     whole = {"held_out": 10_000, "fit": 0, "calibration": 0, "reference": 0, "shuffle": False}
     data = Data("test.npz", data_dir=options.data_dir, **whole)
     exact, half, auto = (
-        SavedClassifier(**CLASSIFIER, precision=precision).load(data).to(options.device)
+        load_model(ModelConfig(**CLASSIFIER, precision=precision), data.sources).classifier.to(
+            options.device
+        )
         for precision in ("float32", "float16", "auto")
     )
     batch = data["test"].batch(slice(options.images)).to(options.device)

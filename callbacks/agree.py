@@ -79,7 +79,7 @@ class AgreeCallback(Callback):
     ) -> None:
         for attacked in self._attacked(trainer, pl_module, batch, dataloader_idx):
             if scores := self._scores(pl_module, attacked):
-                columns = {f"scores/{name}": own for name, own in scores.items()}
+                columns = {f"scores/{name}": values for name, values in scores.items()}
                 masks = {"fooled": attacked.fooled, "correct": attacked.correct}
                 # Plain loaders each number their images from 0.
                 ids = attacked.ids + (0 if attacked is batch else dataloader_idx << 40)
@@ -111,7 +111,7 @@ class AgreeCallback(Callback):
     on_test_epoch_end = on_validation_epoch_end
 
     def _scores(self, module: Any, batch: AttackedBatch | FeatureTable) -> dict[str, Tensor]:
-        """[N, 1 + A + M] by detector."""
+        """Return each detector's scores [N, 1 + A + M]."""
         if isinstance(batch, FeatureTable):
             return module.jury.score(batch.values)
         versions = batch.images[:, None], batch.variants, batch.noisy

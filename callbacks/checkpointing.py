@@ -90,7 +90,7 @@ class Checkpointing(Stopping, Checkpoint):
         self._saved_at = time.monotonic()
 
     def latest(self) -> Path | None:
-        """The newest checkpoint that is whole."""
+        """Return the newest checkpoint that is whole."""
         for path in (self.folder / LAST, self.folder / PREVIOUS):
             try:
                 if path.exists():

@@ -34,7 +34,7 @@ class CsvLogger(Logger):
         return str(self.folder)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """The settings are in `stage.json`."""
+        """Log nothing, since the settings are in `stage.json`."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -60,7 +60,7 @@ class CsvLogger(Logger):
         self._saved_at = time.monotonic()
 
     def _earlier_rows(self, step: int) -> list[dict[str, Any]]:
-        """What was logged before the checkpoint. Later steps are about to be repeated."""
+        """Return what was logged before the checkpoint. Later steps are about to be repeated."""
         try:
             with (self.folder / "metrics.csv").open(newline="", encoding="utf-8") as file:
                 rows = [row for row in csv.DictReader(file) if int(row["step"]) < step]

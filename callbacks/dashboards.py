@@ -78,5 +78,9 @@ def log_table(loggers: Iterable[Logger], name: str, rows: Sequence[dict[str, Any
 
 
 def _named(loggers: Iterable[Logger], name: str) -> Iterator[tuple[Logger, str]]:
-    for own in loggers:
-        yield (own.logger, own.prefix + name) if isinstance(own, Prefixed) else (own, name)
+    for logger in loggers:
+        yield (
+            (logger.logger, logger.prefix + name)
+            if isinstance(logger, Prefixed)
+            else (logger, name)
+        )

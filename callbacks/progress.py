@@ -116,12 +116,12 @@ class Vitals(Callback):
 
 
 def _logs_now(trainer: Trainer) -> bool:
-    """Whether the loggers read this step's values. Only then may the host wait for a GPU."""
+    """Return whether the loggers read this step's values. Only then may the host wait for a GPU."""
     return trainer._logger_connector.should_update_logs
 
 
 def _metrics(trainer: Trainer) -> str:
-    """What validation found or, before it has run, the training loss."""
+    """Return what validation found or, before it has run, the training loss."""
     metrics = dict(trainer.progress_bar_metrics)
     if "train/loss" in trainer.callback_metrics:
         metrics["train/loss"] = float(trainer.callback_metrics["train/loss"])

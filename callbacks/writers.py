@@ -74,7 +74,7 @@ class TableCollector(RowCollector):
     ) -> None:
         super().on_test_batch_end(trainer, module, outputs, batch, batch_idx)
         self._unsaved.append(
-            {name: own.cpu() for name, own in (outputs | {"ids": batch.ids}).items()}
+            {name: column.cpu() for name, column in (outputs | {"ids": batch.ids}).items()}
         )
         if self._unsaved[-1]["ids"][0] == self.first_id:
             versions = [batch.images[:_EXAMPLES, None], batch.variants[:_EXAMPLES]]
@@ -124,8 +124,11 @@ class PredictionWriter(RowCollector):
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         suite = getattr(getattr(trainer, "datamodule", None), "suite", None)
         arms = {group.name: ["clean", *group.arms] for group in suite.groups} if suite else {}
-        if own := getattr(pl_module, "_attacker", None):  # it puts all groups side by side
-            arms[""] = ["clean", *(f"{g.name}/{arm}" for g in own.suite.groups for arm in g.arms)]
+        if attacker := getattr(pl_module, "_attacker", None):  # it puts all groups side by side
+            arms[""] = [
+                "clean",
+                *(f"{g.name}/{arm}" for g in attacker.suite.groups for arm in g.arms),
+            ]
         lines = []
         for group, rows in self.rows.join().items():
             columns = {name: column.tolist() for name, column in rows.items()}
@@ -135,13 +138,13 @@ class PredictionWriter(RowCollector):
                     lines.append({"id": image} | values)
                     continue
                 for version, attack in enumerate(arms[group]):
-                    own = {name: value[version] for name, value in values.items()}
-                    lines.append({"id": image, "cell": group, "attack": attack} | own)
+                    cells = {name: value[version] for name, value in values.items()}
+                    lines.append({"id": image, "cell": group, "attack": attack} | cells)
         ranks.on_root(lambda: write_bytes(self.path, csv_text(lines).encode()))
 
 
 def describe_arms(group: Group) -> list[dict[str, Any]]:
-    """A group's attacks as tables record them."""
+    """Return a group's attacks as tables record them."""
     arms = []
     for name, arm in group.arms.items():
         arms.append({"name": name, "attack": arm.family, "norm": arm.ball[0], "eps": arm.ball[1]})
@@ -150,6 +153,9 @@ def describe_arms(group: Group) -> list[dict[str, Any]]:
         if group.quantize:
             arms[-1]["quantize"] = True
         if isinstance(arm, Adaptive):
-            own = arm.describe()
-            arms[-1] |= {"against": arm.against, "steps": own.get("steps", own.get("queries"))}
+            settings = arm.describe()
+            arms[-1] |= {
+                "against": arm.against,
+                "steps": settings.get("steps", settings.get("queries")),
+            }
     return arms

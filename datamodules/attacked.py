@@ -1,30 +1,74 @@
 """Images that are attacked as they arrive on the device."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from torch import nn
 
+from advjury.attacks import Group, load_suite
 from advjury.data.load_model import load_model, model_config
 from advjury.data.sources import Sources
 from advjury.data.surrogates import with_surrogates
 from advjury.datamodules import foreign
-from advjury.datamodules.attacker import Attacker
 from advjury.datamodules.batches import EvaluationBatches
-from advjury.datamodules.cache import arm_behaviours, behaviours
+from advjury.datamodules.cache import AttackCache, arm_behaviours, behaviours
 from advjury.datamodules.images import ImageDataModule
 from advjury.errors import require
 from advjury.networks import Classifier
 from advjury.support.identity import identify
 from advjury.support.numbering import Numbering
-from advjury.support.records import LogitBatch
+from advjury.support.records import AttackedBatch, ImageBatch, LogitBatch
 
 
 def classifier_inputs(classifier: Classifier, shape: Sequence[int]) -> dict[str, Any]:
-    """What a stage's key takes from a classifier that is attacked where it now is."""
+    """Return what a stage's key takes from a classifier that is attacked where it now is."""
     inputs = {"classifier": classifier.fingerprint(), "precisions": classifier.precisions(shape)}
     return inputs | behaviours(classifier, shape)
+
+
+class Attacker:
+    """Attacks batches with a suite. `AttackedDataModule` explains the arguments."""
+
+    def __init__(
+        self,
+        attacks: Any,
+        train_attacks: Any = None,
+        noise: bool | None = None,
+        remember_logits: bool = False,
+        cache_dir: str | Sequence[str] | None = None,
+    ) -> None:
+        self.suite = self.train_suite = load_suite(attacks, "attacks")
+        if train_attacks is not None:
+            self.train_suite = load_suite(train_attacks, "train_attacks")
+        self.noise = self.suite.protocol == "dss" if noise is None else noise
+        self.remembered: dict[int, LogitBatch] | None = {} if remember_logits else None
+        self.largest: int | None = None
+        """Remember only so many of each image's logits, if it has more."""
+        self._folders = [
+            Path(f) for f in ([cache_dir] if isinstance(cache_dir, str) else cache_dir or ())
+        ]
+        self._cache: AttackCache | None = None
+
+    def evaluation(self, classifier: Classifier, batch: ImageBatch, group: Group) -> AttackedBatch:
+        """Return `batch` under a group that is seeded already."""
+        if not self._folders:
+            return group.attack(classifier, batch, self.noise)
+        self._cache = self._cache or AttackCache(self._folders, classifier)
+        return self._cache.attack(group, batch, self.noise)
+
+    def training(
+        self, classifier: Classifier, batch: ImageBatch, seed: int, epoch: int, index: int
+    ) -> LogitBatch:
+        """Return an epoch's batch number `index`, under the group whose turn it is."""
+        group = self.train_suite.groups[index % len(self.train_suite.groups)]
+        if self.remembered is None:
+            return group.seeded(seed, epoch).attack(classifier, batch, self.noise)
+        if index not in self.remembered:
+            attacked = group.seeded(seed).attack(classifier, batch)
+            self.remembered[index] = attacked.without_images().largest(self.largest)
+        return self.remembered[index]
 
 
 class AttackedDataModule(ImageDataModule):
@@ -58,9 +102,7 @@ class AttackedDataModule(ImageDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.attacker = attacker = Attacker(
-            attacks, train_attacks, noise, remember_logits, cache_dir
-        )
+        attacker = Attacker(attacks, train_attacks, noise, remember_logits, cache_dir)
         self.inner, self._numbered = datamodule, Numbering()
         self._config = None if isinstance(classifier, nn.Module) else model_config(classifier)
         if self._config is None:
@@ -72,7 +114,7 @@ class AttackedDataModule(ImageDataModule):
             attacker.suite = with_surrogates(attacker.suite, self.splits)
             training = train_attacks and with_surrogates(attacker.train_suite, self.splits)
             attacker.train_suite = training or attacker.suite
-        self.suite = attacker.suite
+        self.attacker, self.suite = attacker, attacker.suite
         for use in ("val", "test"):
             split, count, offset = self._selections[use]
             self._selections[use] = (split, count or self.suite.images, offset)

@@ -32,7 +32,7 @@ class TrainingBatches:
     """Shuffled batches, each divided among the ranks: `size` is the same on any number of devices.
 
     Args:
-        seed: Of the order, which is new in every epoch. None keeps the images' own order.
+        seed: Decides the order, which is new in every epoch. None keeps the images' own order.
         position: The current epoch, and how many of its batches are done.
         device: Where arrays are kept if they fit, so that no step waits for a copy.
     """

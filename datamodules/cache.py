@@ -23,17 +23,21 @@ from advjury.support.storage import fingerprint, read_tensors, write_tensors
 
 
 def behaviours(classifier: Classifier, shape: Sequence[int]) -> dict[str, list[int]]:
-    """What a key takes from a user's own model, beside its weights and code."""
+    """Return what a key takes from a user's own model, beside its weights and code."""
     return {} if classifier.known_code else {f"classifier{SUFFIX}": classifier.behaviour(shape)}
 
 
 def arm_behaviours(group: Group, classifier: Classifier, shape: Sequence[int]) -> dict[str, Any]:
-    """Likewise from a user's own attacks. A small smooth network is their target, since they would
+    """Return what a key takes from users' attacks. They attack a small smooth network, since they would
     magnify a real one's rounding."""
     sources = {name: arm.option("surrogate") for name, arm in group.arms.items()}
-    sources = {name: own for name, own in sources.items() if own is not None and not own.known_code}
-    found = {f"{name}'s surrogate{SUFFIX}": own.behaviour(shape) for name, own in sources.items()}
-    if not (own := {name: arm for name, arm in group.arms.items() if arm.uses_own_code}):
+    sources = {
+        name: model for name, model in sources.items() if model is not None and not model.known_code
+    }
+    found = {
+        f"{name}'s surrogate{SUFFIX}": model.behaviour(shape) for name, model in sources.items()
+    }
+    if not (users := {name: arm for name, arm in group.arms.items() if arm.uses_own_code}):
         return found
     x = probes(shape, device := classifier.normalize.mean.device)
     with seeded(0, torch.device("cpu")), torch.inference_mode(False), torch.device("cpu"):
@@ -46,7 +50,7 @@ def arm_behaviours(group: Group, classifier: Classifier, shape: Sequence[int]) -
         return [arm.run(target, x, y).images - x]
 
     return found | {
-        f"{n}{SUFFIX}": sketch(partial(moved, arm), device, 1e-2) for n, arm in own.items()
+        f"{n}{SUFFIX}": sketch(partial(moved, arm), device, 1e-2) for n, arm in users.items()
     }
 
 
@@ -61,15 +65,15 @@ class AttackCache:
         self._weights, self._sketches = classifier.fingerprint(), dict[str, Any]()
 
     def attack(self, group: Group, batch: ImageBatch, noise: bool) -> AttackedBatch:
-        """`group.attack`, with only the missing arms run."""
+        """Do what `group.attack` does, but run only the arms that are not stored."""
         shared = group.describe()
         shape, arms = batch.images.shape[1:], shared.pop("arms")
         shared |= behaviours(self.classifier, shape)
         if (key := fingerprint(arms)) not in self._sketches:
             self._sketches[key] = arm_behaviours(group, self.classifier, shape)
         for name, numbers in self._sketches[key].items():
-            own = name.removesuffix(SUFFIX)
-            arms[own.removesuffix("'s surrogate")]["behaviour" if own in arms else own] = numbers
+            arm = name.removesuffix(SUFFIX)
+            arms[arm.removesuffix("'s surrogate")]["behaviour" if arm in arms else arm] = numbers
         content = self._weights, batch.images, batch.labels, batch.ids
         sources = [
             fingerprint(*content, shared | precision_key(precision))
@@ -99,19 +103,19 @@ class AttackCache:
 
 
 def _packed(attacked: Tensor, clean: Tensor) -> dict[str, Tensor]:
-    """Without loss: the perturbation, whose values mostly repeat, and the bits that adding it misses."""
+    """Compress the perturbation, whose values mostly repeat, and the bits that adding it misses."""
     attacked, clean = attacked.cpu().contiguous(), clean.cpu().contiguous()
     change = attacked - clean
     missed = attacked.view(torch.uint8) ^ (clean + change).view(torch.uint8)
     parts = {"change": change, "missed": missed}
-    packed = {name: bytearray(zlib.compress(own.numpy().data, 1)) for name, own in parts.items()}
-    return {name: torch.frombuffer(own, dtype=torch.uint8) for name, own in packed.items()}
+    packed = {name: bytearray(zlib.compress(part.numpy().data, 1)) for name, part in parts.items()}
+    return {name: torch.frombuffer(part, dtype=torch.uint8) for name, part in packed.items()}
 
 
 def _unpacked(stored: dict[str, Tensor], clean: Tensor) -> Tensor:
     contents = (
         bytearray(zlib.decompress(stored[name].numpy().data)) for name in ("change", "missed")
     )
-    change, missed = (torch.frombuffer(own, dtype=torch.uint8) for own in contents)
+    change, missed = (torch.frombuffer(content, dtype=torch.uint8) for content in contents)
     near = clean.cpu().flatten() + change.view(clean.dtype)
     return (near.view(torch.uint8) ^ missed).view(clean.dtype).view(clean.shape)

@@ -21,14 +21,14 @@ _LOOPS = {
 
 
 def first_loader(trainer: Any, stage: str) -> Any:
-    """The one that `trainer` is about to go through."""
+    """Return the loader that `trainer` is about to go through."""
     loader = getattr(trainer, _LOOPS[stage])._data_source.dataloader()
     loader = list(loader.values()) if isinstance(loader, Mapping) else loader
     return loader[0] if isinstance(loader, list | tuple) else loader
 
 
 def first_images(loader: Any) -> Tensor:
-    """A few images [N, C, H, W] of its first batch."""
+    """Return a few images [N, C, H, W] of the loader's first batch."""
     with seeded(0, torch.device("cpu")):
         batches = iter(loader)
         require(batches is not loader, "The loader can be read only once. Pass a DataLoader.")
@@ -44,7 +44,7 @@ def first_images(loader: Any) -> Tensor:
 
 
 def count_classes(loader: Any) -> int:
-    """From the data set's `classes` or, without them, from one pass over the labels."""
+    """Count the data set's `classes` or, without them, go once over the labels."""
     dataset = getattr(loader, "dataset", None)
     while isinstance(dataset, torch.utils.data.Subset):
         dataset = dataset.dataset

@@ -21,7 +21,7 @@ _MOST_WORKERS = 8
 
 
 def as_transform(given: Any) -> Any:
-    """A function of one image, from itself, its class, or the import path of either."""
+    """Return a function of one image, from itself, its class, or the import path of either."""
     found = import_object(given) if isinstance(given, str) else given
     found = found() if isinstance(found, type) else found
     require(found is None or callable(found), f"transform must be callable, not {given!r:.60}.")
@@ -91,7 +91,7 @@ class ImageDataModule(LightningDataModule):
             self._model, self._splits = model, load_data(self.images, self.images.sources, model)
 
     def selection(self, use: str) -> Images:
-        """The images for `train`, `val` or `test`."""
+        """Return the images for `train`, `val` or `test`."""
         split, count, offset = self._selections[use]
         images = self.splits[split]
         if count is None or count >= len(images):
@@ -99,7 +99,7 @@ class ImageDataModule(LightningDataModule):
         return images[(offset + torch.arange(count)) % len(images)]
 
     def inputs(self, *uses: str) -> dict[str, Any]:
-        """Hashes of all that the batches for these uses are made from."""
+        """Return hashes of all that the batches for these uses are made from."""
         inputs = {f"{use} images": self.selection(use).fingerprint() for use in uses}
         changed = self.transform is not None and "train" in uses
         return inputs | {"transform": identify(self.transform)} if changed else inputs

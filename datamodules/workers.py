@@ -27,7 +27,7 @@ class Reader:
     Args:
         workers: How many processes read what is not in memory, or what is transformed.
         pin: Into pinned memory, from which a GPU copies without waiting.
-        transform: Of each image [C, H, W] in [0, 1].
+        transform: Applied to each image [C, H, W] in [0, 1].
     """
 
     workers: int = 0
@@ -35,7 +35,7 @@ class Reader:
     transform: Transform | None = None
 
     def batches(self, images: Images, jobs: Sequence[tuple[Tensor, int]]) -> Iterator[ImageBatch]:
-        """One for each job: its rows, and the seed of its transforms, so that a resume is exact."""
+        """Yield a batch for each job, which holds its rows and the seed of its transforms."""
         slow = self.transform is not None or not images.store.in_memory
         workers = min(self.workers, len(jobs) - 1) * slow * images.store.forks
         # The classifier that labels unlabelled images stays in this process.

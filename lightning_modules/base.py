@@ -81,15 +81,15 @@ class Module(LightningModule):
         self._model: LoadedModel | None = None
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
-        """An untrained network for images of `shape` (C, H, W)."""
+        """Return an untrained network for images of `shape` (C, H, W)."""
         raise NotImplementedError
 
     def measure(self, batch: Any) -> dict[str, Tensor]:
-        """Per-image values [N], whose means are logged at validation and test."""
+        """Return per-image values [N], whose means are logged at validation and test."""
         return {}
 
     def predictions(self, batch: Any) -> dict[str, Tensor]:
-        """Per-image values [N, ...], which `predict_step` returns."""
+        """Return per-image values [N, ...], which `predict_step` returns."""
         return self.measure(batch)
 
     def starting_from(self, classifier: Classifier) -> Self:
@@ -111,7 +111,7 @@ class Module(LightningModule):
         return self._model
 
     def inputs(self) -> dict[str, Any]:
-        """Hashes of what decides the weights, beside the settings and the data."""
+        """Return hashes of what decides the weights, beside the settings and the data."""
         return {}
 
     def build(self, shape: Sequence[int], classes: int, seed: int = 0) -> Self:
@@ -153,14 +153,14 @@ class Module(LightningModule):
 
     @property
     def seed(self) -> int:
-        """The datamodule's, or else Lightning's global one."""
+        """Return the datamodule's seed, or else Lightning's global one."""
         if isinstance(self._datamodule, ImageDataModule):
             return self._datamodule.seed
         return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
     @property
     def classifier(self) -> Classifier:
-        """The one under attack: its own, or else the datamodule's."""
+        """Return the classifier under attack: the module's, or else the datamodule's."""
         if self._given:
             self._given[0] = Classifier.of(self._given[0])
             return self._given[0]
@@ -169,7 +169,7 @@ class Module(LightningModule):
         return self._datamodule.classifier
 
     def numbered(self, batch: Any, loader: int = 0) -> Any:
-        """`batch` with `ids`, `images` and `labels`, also if it is a plain pair."""
+        """Return `batch` with `ids`, `images` and `labels`, also if it is a plain pair."""
         return self._numbering(self.trainer, batch, loader)
 
     def setup(self, stage: str) -> None:
@@ -187,7 +187,7 @@ class Module(LightningModule):
             classifier.to(self.trainer.strategy.root_device)
 
     def count_classes(self, loader: Any, x: Tensor) -> int:
-        """For a user's `loader`, which gave the images `x`. 0 if the network has no use for them."""
+        """Count the classes of a user's `loader`, which gave `x`. Return 0 if the network needs none."""
         if self.any_classes:
             return 0
         if not self._classifier_hash():
@@ -206,7 +206,7 @@ class Module(LightningModule):
         return self.scheduled(optimizer)
 
     def scheduled(self, optimizer: torch.optim.Optimizer) -> Any:
-        """`optimizer` with the recipe's schedule, as `configure_optimizers` returns them."""
+        """Return `optimizer` with the recipe's schedule, as `configure_optimizers` returns them."""
         factor = _SCHEDULES[self.hparams["schedule"]]
         steps = max(1, self.trainer.estimated_stepping_batches)
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor(step / steps))
@@ -294,7 +294,7 @@ class Module(LightningModule):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = None, **changes: Any
     ) -> Self:
-        """The module that a checkpoint holds. Unlike Lightning's, this imports nothing it names."""
+        """Return the module that a checkpoint holds. Unlike Lightning, import nothing it names."""
         checkpoint = read_checkpoint(Path(checkpoint_path))
         about = cls._about(checkpoint, checkpoint_path)
         classifier = changes.pop("classifier", None)
@@ -314,7 +314,7 @@ class Module(LightningModule):
 
     @classmethod
     def for_run(cls, checkpoint_path: Path, classifier: Classifier | None) -> Self:
-        """The module for a training section's `checkpoint`."""
+        """Return the module for a training section's `checkpoint`."""
         return cls.load_from_checkpoint(checkpoint_path, classifier=classifier)
 
     @classmethod

@@ -139,7 +139,7 @@ class ClassifierModule(Classifying):
 
     @property
     def spec(self) -> ModelSpec:
-        """How the network becomes a classifier."""
+        """Return how the network becomes a classifier."""
         if self._model:
             return self._model.spec
         assert self._built_for is not None
@@ -149,11 +149,11 @@ class ClassifierModule(Classifying):
         )
 
     def frozen(self, compile: bool = False) -> Classifier:
-        """A frozen copy, for attacks and detectors."""
+        """Return a frozen copy, for attacks and detectors."""
         return self.spec.classifier(self.network, compile)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Logits [N, classes] of images [N, C, H, W] in [0, 1]."""
+        """Return logits [N, classes] of images [N, C, H, W] in [0, 1]."""
         spec = self.spec
         adapter = Adapter(spec.outputs, spec.output_key, spec.single_output)
         return adapter(self, x, self.network(self.normalize(x)))

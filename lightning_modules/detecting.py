@@ -7,7 +7,7 @@ from lightning.pytorch import Callback
 from torch import Tensor
 
 from advjury.callbacks import AgreeCallback
-from advjury.datamodules.attacker import Attacker
+from advjury.datamodules.attacked import Attacker
 from advjury.detectors.aggregation import agree_log_odds
 from advjury.errors import InputError
 from advjury.lightning_modules.base import Module
@@ -27,7 +27,7 @@ class DetectingModule(Module):
 
     @property
     def attacker(self) -> Attacker:
-        """The datamodule's, or else its own."""
+        """Return the datamodule's attacker, or else the module's."""
         attacker = getattr(self._datamodule, "attacker", self._attacker)
         if attacker is None:
             raise InputError(
@@ -37,7 +37,7 @@ class DetectingModule(Module):
         return attacker
 
     def detector_log_odds(self, images: Tensor) -> dict[str, Tensor]:
-        """Each detector's log-odds [N] for images [N, C, H, W]."""
+        """Return each detector's log-odds [N] for images [N, C, H, W]."""
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
@@ -45,17 +45,17 @@ class DetectingModule(Module):
 
     def configure_callbacks(self) -> list[Callback]:
         given = getattr(self.trainer, "callbacks", [])
-        return [] if any(isinstance(own, AgreeCallback) for own in given) else [AgreeCallback()]
+        return [] if any(isinstance(each, AgreeCallback) for each in given) else [AgreeCallback()]
 
     def training_batch(self, batch: Any, batch_idx: int) -> Any:
-        """`batch`, attacked unless it is already."""
+        """Return `batch`, attacked unless it is already."""
         if not isinstance(batch := self.numbered(batch), ImageBatch):
             return batch
         place = self.seed, self.current_epoch, batch_idx
         return self.attacker.training(self.classifier, batch, *place)
 
     def attacked(self, batch: Any) -> list[Any]:
-        """An evaluation `batch` under each group that it has not met."""
+        """Return an evaluation `batch` under each group that it has not met."""
         if isinstance(batch, LogitBatch):
             return [batch]
         groups = (group.seeded(self.seed) for group in self.attacker.suite.groups)
@@ -65,11 +65,11 @@ class DetectingModule(Module):
         """The callback does the work."""
 
     def predictions(self, batch: Any) -> dict[str, Tensor]:
-        """`fooled` and each detector's probability [N, 1 + A]: the clean image, then its variants."""
+        """Return `fooled` and each detector's probability [N, 1 + A], with the clean image first."""
         groups = self.attacked(batch)
-        variants = (own.variants for own in groups)
+        variants = (group.variants for group in groups)
         scores = by_version(self.detector_log_odds, batch.images[:, None], *variants)
         if len(scores) > 1:
             scores["agree"] = agree_log_odds(torch.stack(list(scores.values()), -1))
-        fooled = torch.cat([~groups[0].correct[:, None], *(own.fooled for own in groups)], 1)
+        fooled = torch.cat([~groups[0].correct[:, None], *(group.fooled for group in groups)], 1)
         return {"fooled": fooled} | {name: z.double().sigmoid() for name, z in scores.items()}

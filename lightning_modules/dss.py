@@ -67,7 +67,7 @@ class DSSModule(DetectingModule):
 
     @classmethod
     def around(cls, detector: DSS, shape: Sequence[int], classes: int) -> Self:
-        """A module that fits `detector` itself, also from tables that hold its features alone."""
+        """Return a module that fits `detector` itself, also from tables that hold its features alone."""
         module = cls()
         module.network, module._inpainter = detector, (detector.inpainter,)
         module._built_for = list(shape), classes
@@ -77,8 +77,8 @@ class DSSModule(DetectingModule):
         return DSS(self._inpainter[0] if self._inpainter else Inpainter(shape[0]), **self.hparams)
 
     def inputs(self) -> dict[str, str]:
-        """A hash of the inpainter, so that a new one makes a new fit."""
-        return {"inpainter": fingerprint([own.state_dict() for own in self._inpainter or ()])}
+        """Return a hash of the inpainter, so that a new one makes a new fit."""
+        return {"inpainter": fingerprint([net.state_dict() for net in self._inpainter or ()])}
 
     def adopt(self, about: dict[str, Any]) -> None:
         super().adopt(about)

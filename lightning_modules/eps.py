@@ -48,7 +48,7 @@ class EPSModule(Module):
         return Denoiser(shape[0], self.hparams["width"], self.hparams["depth"])
 
     def detector(self) -> EPS:
-        """An unfitted detector around a frozen copy of the network."""
+        """Return an unfitted detector around a frozen copy of the network."""
         return EPS(copy.deepcopy(self.network), self.hparams["steps"])
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:

@@ -25,10 +25,10 @@ class InpainterModule(Module):
 
     Args:
         width: Channels of the U-Net's first level.
-        levels: Its number of resolutions.
+        levels: The U-Net's number of resolutions.
         min_holes: The smallest share of an image's elements that is masked.
         max_holes: The largest.
-        hole_weight: Of the error on the holes.
+        hole_weight: The weight of the error on the holes.
         noise: Training inputs get uniform noise of up to this size, and the targets stay clean.
             The generated image is then also denoised, which DSS's distances pick up.
     """
@@ -59,7 +59,7 @@ class InpainterModule(Module):
         return Inpainter(shape[0], self.hparams["width"], self.hparams["levels"])
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        """The generated images [N, C, H, W], where `mask` is false in the holes."""
+        """Return the generated images [N, C, H, W], where `mask` is false in the holes."""
         return self.network(x, mask)
 
     @classmethod
@@ -97,7 +97,7 @@ class InpainterModule(Module):
             log_images(self.loggers, "restorations", rows, self.global_step)
 
     def _mask(self, x: Tensor, epoch: int | None = None) -> Tensor:
-        """True where known [N, C, H, W]. Each image has its own share of holes."""
+        """Return a mask [N, C, H, W] that is false in the holes. Their share differs by image."""
         draws = Draws.for_images(x, "holes", self.seed, epoch)
         low, high = self.hparams["min_holes"], self.hparams["max_holes"]
         share = per_row(low + (high - low) * draws.fork("share").uniform(), x)

@@ -71,7 +71,7 @@ class LiBReModule(Tuning):
         return network
 
     def detector(self) -> LiBRe:
-        """A detector around a frozen copy of the network."""
+        """Return a detector around a frozen copy of the network."""
         state = self.network.state_dict()
         return LiBRe(CandidateNetwork.from_state(self.classifier, state).to(self.device))
 
@@ -103,7 +103,7 @@ class LiBReModule(Tuning):
         return self.network(x, draws.integers(self.network.count)[None])[0].float()
 
     def _shortfall(self, x: Tensor, epoch: int | None = None) -> Tensor:
-        """max(0, margin − u) [N] on a noisy copy of each image."""
+        """Return max(0, margin − u) [N] on a noisy copy of each image."""
         draws, count = Draws.for_images(x, "noise", self.seed, epoch), self.network.count
         radius = self.hparams["eps"] * (0.5 + 1.5 * draws.fork("radius").uniform(1, 1, 1))
         noisy = (x + radius * (2 * draws.uniform(*x.shape[1:]) - 1)).clamp(0, 1)

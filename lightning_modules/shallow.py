@@ -57,7 +57,7 @@ class ShallowAttacks:
         self.all = replace(self.first, arms={**self.first.arms, **self._adaptive})
 
     def second(self, module: "ShallowModule", version: str) -> Group | None:
-        """With `harden`, all the attacks, ready to run against what `module` has learnt so far."""
+        """With `harden`, return all the attacks, aimed at what `module` has learnt so far."""
         jury = Jury(module.detectors())
         for detector in jury.detectors.values():  # their scores are log-odds already
             detector.calibration = torch.tensor([1.0, 0.0], dtype=torch.float64, device="cpu")
@@ -76,7 +76,7 @@ class ShallowModule(DetectingModule):
     them A/N and N/A, which over-corrects. The defaults are the paper's (section 4.1).
 
     Args:
-        width: Of the two hidden layers.
+        width: The width of the two hidden layers.
         classifier: A module, a checkpoint or `classifier:`'s settings. With `attacks`, a suite with
             all four losses, it stands in for an `AttackedDataModule`.
     """
@@ -105,7 +105,7 @@ class ShallowModule(DetectingModule):
         return nn.ModuleDict({loss: shallow_network(classes, width) for loss in LOSSES})
 
     def detectors(self) -> dict[str, Shallow]:
-        """Frozen copies of the four, by name."""
+        """Return frozen copies of the four detectors, by name."""
         return {
             f"shallow-{loss}": Shallow(copy.deepcopy(net)) for loss, net in self.network.items()
         }
@@ -116,7 +116,7 @@ class ShallowModule(DetectingModule):
         for loss in LOSSES:
             for group in groups:
                 losses = [getattr(arm, "loss", None) for arm in group.arms.values()]
-                self._arms[group.name, loss] = [i for i, own in enumerate(losses) if own == loss]
+                self._arms[group.name, loss] = [i for i, used in enumerate(losses) if used == loss]
             require(
                 stage != "fit" or any(self._arms[group.name, loss] for group in groups),
                 f"No training attack has the loss '{loss}'. Give one `loss: [ace, kl, fr, gini]`.",
@@ -136,17 +136,19 @@ class ShallowModule(DetectingModule):
         return self.log_loss(torch.stack(list(losses.values())).sum(), batch)
 
     def detector_log_odds(self, images: Tensor) -> dict[str, Tensor]:
-        """Each detector's log-odds [N] for images [N, C, H, W]."""
+        """Return each detector's log-odds [N] for images [N, C, H, W]."""
         jury = Jury(self.detectors())
         features = jury.extract(jury.observe(self.classifier.to(images.device), images))
-        return {name: own[:, 0] for name, own in features.items()}
+        return {name: column[:, 0] for name, column in features.items()}
 
     def _losses(self, batch: LogitBatch) -> dict[str, Tensor]:
-        """Balanced binary cross-entropy. Masks keep every weight in the graph, which DDP needs."""
+        """Return balanced binary cross-entropy. Masks keep every weight in the graph, for DDP."""
         losses = {}
         for loss, network in self.network.items():
             arms = self._arms[batch.group, loss]
-            fooled, logits = (_picked(own, arms) for own in (batch.fooled, batch.variant_logits))
+            fooled, logits = (
+                _picked(values, arms) for values in (batch.fooled, batch.variant_logits)
+            )
             counts = fooled & batch.correct[:, None]
             missed = F.softplus(-network(logits.float()).float())
             alarms = F.softplus(network(batch.logits.float()).float())
@@ -156,5 +158,5 @@ class ShallowModule(DetectingModule):
 
 
 def _picked(values: Tensor, arms: Sequence[int]) -> Tensor:
-    """`values[:, arms]`, which would send the list to a GPU and wait for it."""
+    """Return `values[:, arms]`, without sending the list to a GPU and waiting for it."""
     return torch.cat([values[:, :0], *(values[:, arm, None] for arm in arms)], 1)

@@ -62,11 +62,11 @@ class WitnessModule(Tuning, Classifying):
         return network.train()
 
     def detector(self) -> Witness:
-        """A detector around a frozen copy of the network."""
+        """Return a detector around a frozen copy of the network."""
         return Witness(self.network)
 
     def forward(self, x: Tensor) -> Tensor:
-        """The witness's logits [N, classes] of images [N, C, H, W] in [0, 1]."""
+        """Return the witness's logits [N, classes] of images [N, C, H, W] in [0, 1]."""
         return self.network(x)
 
     def numbered(self, batch: Any, loader: int = 0) -> Any:

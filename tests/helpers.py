@@ -13,6 +13,11 @@ import numpy as np
 import torch
 
 from advjury.cli import main
+from advjury.data.load_data import load_data
+from advjury.data.load_model import ModelConfig, load_model
+from advjury.experiment.config.layers import read_experiment
+from advjury.experiment.config.read import read_config
+from advjury.experiment.prepare import prepare
 from advjury.support.storage import read_tensors
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +27,7 @@ ADVJURY = [sys.executable, "-m", "advjury"]
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        "advjury.experiment.pipeline",
+        "advjury.experiment.api",
         "advjury.cli.modules",
         "sklearn.linear_model",
         "torch._dynamo",
@@ -33,6 +38,17 @@ _FORKS.set_forkserver_preload(
 
 def smoke(out, *changes):
     return ["run", "smoke", "--out", out, "--set", "trainer.accelerator=cpu", *changes]
+
+
+def prepared(name, *assignments):
+    """The `Setup` of a bundled experiment."""
+    return prepare(read_config(name, read_experiment(name, (), assignments)))
+
+
+def load_both(data, *arguments, **settings):
+    """The model that these settings name, and the splits of `data` for it."""
+    model = load_model(ModelConfig(*arguments, **settings), data.sources)
+    return model, load_data(data, data.sources, model)
 
 
 def command(*arguments):

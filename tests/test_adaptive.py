@@ -12,12 +12,10 @@ from advjury.attacks import PGD, SelectivePGD
 from advjury.datamodules import ImageDataModule
 from advjury.errors import InputError
 from advjury.evaluation.adaptive import adaptive_rows, checks
-from advjury.experiment.config.layers import read_experiment
-from advjury.experiment.pipeline import Pipeline
 from advjury.lightning_modules import ClassifierModule
 from advjury.support.storage import read_json, read_tensors
 from advjury.tables import ScoreTable
-from tests.helpers import command, forked, read_csv
+from tests.helpers import command, forked, prepared, read_csv
 
 SETTINGS = {
     "base": "smoke",
@@ -76,7 +74,7 @@ def test_the_stronger_attacks_evade_more_at_the_guards_own_threshold(adaptive_ru
 
 def test_a_saved_guard_is_attacked_as_in_the_run(adaptive_run):
     guard, table = Guard.load(adaptive_run), table_of(adaptive_run)
-    batch = Pipeline("smoke", read_experiment("smoke")).experiment.data["test"].batch(slice(30))
+    batch = prepared("smoke").splits["test"].batch(slice(30))
     x, y = batch.images, batch.labels
     verdict = guard(SelectivePGD(eps=0.3, steps=25)(guard, x, y))
     evaded = ((verdict.label != y) & ~verdict.rejected).float().mean()

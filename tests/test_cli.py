@@ -8,11 +8,9 @@ import yaml
 from advjury import configs
 from advjury.cli.modules import read_command
 from advjury.datamodules import Data
-from advjury.experiment.config.layers import read_experiment
-from advjury.experiment.pipeline import Pipeline
 from advjury.support.storage import fingerprint
 from advjury.support.yaml_files import read_yaml
-from tests.helpers import ROOT, command
+from tests.helpers import ROOT, command, prepared
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"]])
@@ -103,11 +101,11 @@ def test_mistakes_stop_before_any_work(arguments, message, tmp_path, monkeypatch
 
 
 def test_the_demo_covers_both_protocols():
-    demo = Pipeline("demo", read_experiment("demo"))
-    suites = {evaluation.suite.name: evaluation.suite for evaluation in demo.evaluations}
+    demo = prepared("demo").config
+    suites = {evaluation.suite.name: evaluation.suite for evaluation in demo.suites}
     assert len(suites["mead"].groups) >= 3 and suites["dss"].protocol == "dss"
     assert [group.name for group in suites["adaptive"].groups] == ["linf-0.2", "linf-0.3"]
-    assert {"agree", "dss", "fusion"} <= set(demo.roster.names)
+    assert {"agree", "dss", "fusion"} <= set(demo.detectors.names)
 
 
 def test_a_sweep_trial_gets_its_settings_and_its_own_folder(smoke_run, monkeypatch):
@@ -152,9 +150,7 @@ def test_run_and_fit_explain_a_mistake_alike(section, mistake, tmp_path, monkeyp
 
 
 def test_run_and_fit_read_fractions(tmp_path):
-    settings = read_experiment("smoke", [], ["data.fit=64/255"])
-    pipeline = Pipeline("smoke", settings)
-    assert pipeline.experiment.data.fit == 64 / 255
+    assert prepared("smoke", "data.fit=64/255").config.data.fit == 64 / 255
     (tmp_path / "a.yaml").write_text("model: {init_args: {momentum: 1/2}}")
     run = read(f"-c classifier -c {tmp_path}/a.yaml --model.lr 8/255 --data.images.fit 1/4")
     assert (run.module.hparams.lr, run.module.hparams.momentum) == (8 / 255, 0.5)

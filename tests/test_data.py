@@ -57,7 +57,7 @@ def test_official_formats(name, tmp_path, monkeypatch):
     batch = data["test"].batch(slice(None))
     np.testing.assert_allclose(batch.images * 255, images[batch.ids], atol=1e-4)
     np.testing.assert_array_equal(batch.labels, labels[batch.ids])
-    assert (len(batch), data.classes) == (20, 100 if name == "cifar100" else 10)
+    assert (len(batch), data.splits.classes) == (20, 100 if name == "cifar100" else 10)
 
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10", "svhn"])

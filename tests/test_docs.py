@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import advjury
 from advjury.attacks import load_suite
 from advjury.datamodules import Data, ImageDataModule
-from advjury.experiment import api, repeats
+from advjury.experiment import api
 from advjury.experiment.config.layers import overlaid, with_bases
 from advjury.support.imports import import_object
 from advjury.support.yaml_files import parse_yaml
@@ -94,16 +94,15 @@ def test_the_readme_lists_every_page():
 
 
 def shrink_every_run(monkeypatch):
-    plan = repeats.plan
+    run = api.run_settings
 
-    def briefly(name, settings):
+    def briefly(name, settings, *rest):
         Path("data").mkdir(exist_ok=True)
         if settings["data"]["source"] in ("mnist", "svhn") or "cifar" in str(settings["data"]):
             write_inputs(settings, Path("data"), monkeypatch)
-        return plan(name, shrunk(settings, "data"))
+        return run(name, shrunk(settings, "data"), *rest)
 
-    for module in (api, repeats):
-        monkeypatch.setattr(module, "plan", briefly)
+    monkeypatch.setattr(api, "run_settings", briefly)
 
 
 @pytest.fixture(scope="module")

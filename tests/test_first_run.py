@@ -13,17 +13,19 @@ from torch import nn
 
 from advjury import Classifier, Guard
 from advjury.attacks import FGSM, PGD, Group
-from advjury.datamodules import Data, SavedClassifier
+from advjury.datamodules import Data
 from advjury.datamodules.cache import AttackCache
 from advjury.detectors import JTLA, KDBU, Mahalanobis
 from advjury.detectors.shallow import shallow_network
 from advjury.errors import InputError
-from advjury.experiment.api import planned
+from advjury.experiment.config.layers import overlaid, read_experiment
+from advjury.experiment.config.read import read_config
+from advjury.experiment.prepare import prepare
 from advjury.networks.layers import find_layers, layouts
 from advjury.networks.loading.classes import match_folders
 from advjury.networks.loading.hubs import look_up
 from advjury.support.records import ImageBatch, LogitBatch
-from tests.helpers import command
+from tests.helpers import command, load_both
 
 
 @pytest.mark.parametrize("model", ["timm/resnet18.a1_in1k", "torchvision:resnet18"])
@@ -112,9 +114,11 @@ def test_hub_models_give_their_librarys_logits(name, tmp_path):
     import transformers
 
     folder = photos(tmp_path, {"n01440764": 10, "n03888257": 10}, side=300)
-    data = Data(str(folder))
-    classifier, file = SavedClassifier(model=name).load(data), folder / "n01440764/0.png"
-    assert sorted(data.folder_names) == [0, 701] and data.label_names[701].startswith("parachute")
+    model, data = load_both(Data(str(folder)), model=name)
+    classifier, file = model.classifier, folder / "n01440764/0.png"
+    assert sorted(data.sources.folder_names) == [0, 701] and data.label_names[701].startswith(
+        "parachute"
+    )
     inputs = transformers.AutoImageProcessor.from_pretrained(name)(
         Image.open(file), return_tensors="pt"
     )
@@ -127,31 +131,32 @@ def test_hub_models_give_their_librarys_logits(name, tmp_path):
 def plan(images, side=8, **sections):
     model = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 9), nn.Linear(9, 3))
     x = torch.rand(images, 3, side, side)
-    return planned("quick", (), (), None, None, model, x, sections)
+    given = read_experiment("quick") | {"classifier": {"model": model}, "data": {"source": x}}
+    return prepare(read_config("quick", overlaid(given, sections)))
 
 
 def test_few_images_are_shared_out_unless_a_size_is_given():
-    data = plan(230, detectors={"lid": {}}).experiment.data
+    data = plan(230, detectors={"lid": {}}).splits
     ids = [data[name].ids.tolist() for name in ("train", "reference", "fit", "calibration", "test")]
     assert list(map(len, ids)) == [50, 30, 60, 40, 50] and len(set(np.concatenate(ids))) == 230
-    assert len(plan(500).experiment.data["calibration"]) == 20
+    assert len(plan(500).splits["calibration"]) == 20
     with pytest.raises(InputError, match="19 or more calibration images, and there are 9"):
-        planned("quick", (), "data.fit=20", None, None, nn.Flatten(), torch.rand(230, 3, 2, 2))
+        plan(230, data={"fit": 20})
 
 
 def test_large_images_take_the_large_values_and_the_users_own_stand():
     large = plan(100, side=130, suites={"adaptive": {"images": 7}})
-    assert [own.suite.images for own in large.evaluations] == [30, 7]
-    assert [own.suite.images for own in plan(100).evaluations] == [200, 50]
+    assert [own.suite.images for own in large.config.suites] == [30, 7]
+    assert [own.suite.images for own in plan(100).config.suites] == [200, 50]
 
 
-def test_all_problems_are_reported_together(capsys):
+def test_all_problems_of_the_settings_are_reported_together_before_any_file(capsys):
     mistakes = ["detectors.nsss={}", "batch_sise=3", "guard.false_alarm_rate=low", "data=nowhere/"]
     mistakes += ["suites.mead.groups.deepfool=deepfoul", "fitting.groups.linf-1.eps=8"]
     assert command("run", "quick", "--set", *mistakes, "classifier=torchvision:resnet18") == 2
     said = capsys.readouterr().err
-    assert "There are 6 problems" in said
-    for hint in ("'nss'", "'batch_size'", "not 'low'", "nowhere/", "'deepfool'", "8/255"):
+    assert "There are 5 problems" in said
+    for hint in ("'nss'", "'batch_size'", "not 'low'", "'deepfool'", "8/255"):
         assert hint in said
 
 

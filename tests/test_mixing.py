@@ -170,7 +170,7 @@ def test_own_attacks_equal_a_wrapped_datamodule_and_the_checkpoint_scores(
     ("module", "loader", "message"),
     [
         (ShallowModule, lambda x, y: DataLoader(TensorDataset(x, y), 8), "`attacks`"),
-        (LiBReModule, lambda x, y: DataLoader(TensorDataset(x, y), 8), "`classifier`"),
+        (LiBReModule, lambda x, y: DataLoader(TensorDataset(x, y), 8), "`classifier=`"),
         (ClassifierModule, lambda x, y: DataLoader(x, 8), r"\(images, labels\)"),
         (ClassifierModule, lambda x, y: DataLoader(TensorDataset(x * 255, y), 8), r"\[0, 1\]"),
         (ClassifierModule, lambda x, y: iter([(x, y)]), "only once"),

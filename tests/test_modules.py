@@ -13,7 +13,8 @@ from PIL import Image
 
 from advjury import configs
 from advjury.cli.modules import read_command
-from advjury.datamodules import AttackedDataModule, Data, ImageDataModule, SavedClassifier
+from advjury.data.load_model import ModelConfig
+from advjury.datamodules import AttackedDataModule, Data, ImageDataModule
 from advjury.errors import InputError
 from advjury.lightning_modules import ClassifierModule, DSSModule, InpainterModule, ShallowModule
 from advjury.lightning_modules.base import Module
@@ -170,7 +171,7 @@ def test_a_checkpoint_cannot_name_code_to_import(home, tmp_path, monkeypatch):
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_training_detectors_leaves_the_classifier_bit_identical(home, precision, accelerator):
     images = Data(str(home / "shapes.npz"))
-    model = build_network("resnet20", images.shape, images.classes).train()
+    model = build_network("resnet20", images.splits.shape, images.splits.classes).train()
     before = copy.deepcopy(model.state_dict())
     attacks = {"groups": {"fgsm": {"attack": "fgsm", "loss": ["ace", "kl", "fr", "gini"]}}}
     data = AttackedDataModule(model, attacks, images=images, batch_size=8, train_images=16)
@@ -187,7 +188,7 @@ def test_training_detectors_leaves_the_classifier_bit_identical(home, precision,
 
 def test_a_standalone_default_trainer_tests_dss(home):
     module = DSSModule.load_from_checkpoint(home / "dss/fit/last.ckpt")
-    classifier = SavedClassifier(str(home / "classifier/fit/last.ckpt"))
+    classifier = ModelConfig(str(home / "classifier/fit/last.ckpt"))
     attacks = {"protocol": "dss", "groups": {"fgsm": {"attack": "fgsm", "eps": 0.25}}}
     data = AttackedDataModule(classifier, attacks, images=Data(str(home / "shapes.npz")))
     (logged,) = Trainer(default_root_dir=home).test(module, data)

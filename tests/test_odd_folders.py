@@ -15,13 +15,14 @@ from PIL import Image, features
 from torch import nn
 
 from advjury import Guard
-from advjury.data.checks import check_order, check_overlap
+from advjury.data.checks import check_accuracy, check_order, check_overlap
 from advjury.data.load_data import SPLITS
-from advjury.datamodules import Data, SavedClassifier
+from advjury.data.load_model import ModelConfig
+from advjury.datamodules import Data
 from advjury.errors import DataWarning, InputError
 from advjury.networks.loading import hubs
 from advjury.support.image_files import Preprocessing
-from tests.helpers import command
+from tests.helpers import command, load_both
 
 WHOLE = {"held_out": 0.99, "fit": 0, "calibration": 0, "reference": 0}
 
@@ -44,25 +45,25 @@ def test_labels_are_the_models_or_something_is_said(seed, tmp_path):
             (tmp_path / name / "0.cr2").write_bytes(b"raw")
         for row in range(3 * (fate == "whole")):
             picture(tmp_path / name / f"{row}.png", 3 * number + row)
-    classifier = SavedClassifier(model=nn.Sequential(nn.Flatten(), nn.Linear(36, 5)))
+    model = nn.Sequential(nn.Flatten(), nn.Linear(36, 5))
     with warnings.catch_warnings(record=True, action="always", category=DataWarning) as said:
-        classifier.load(data := Data(tmp_path, **WHOLE))
+        _, data = load_both(Data(tmp_path, **WHOLE), model=model)
     if "missing" not in fates.values():
-        assert all(names[label] == name for label, name in data.folder_names.items())
+        assert all(names[label] == name for label, name in data.sources.folder_names.items())
     text = " ".join(str(own.message) for own in said)
     assert ("0.cr2" in text) == ("raw" in fates.values())
     assert ("class_names" in text) == ({*fates.values()} != {"whole"})
     with warnings.catch_warnings(action="ignore"):
-        classifier.load(data := Data(tmp_path, class_names=names, **WHOLE))
-    assert all(names[label] == name for label, name in data.folder_names.items())
+        _, data = load_both(Data(tmp_path, class_names=names, **WHOLE), model=model)
+    assert all(names[label] == name for label, name in data.sources.folder_names.items())
 
 
 def test_folder_names_from_a_mac_or_in_another_encoding(tmp_path):
     picture(tmp_path / unicodedata.normalize("NFD", "épée") / "0.png", 0)
     picture(tmp_path / os.fsdecode(b"truck\xe9") / "0.png", 1)
     data = Data(tmp_path, class_names=["truck\\xe9", "épée"], **WHOLE)
-    assert json.dumps(data.folder_names, ensure_ascii=False).encode()
-    assert data.folder_names == {0: "truck\\xe9", 1: "épée"}
+    assert json.dumps(data.sources.folder_names, ensure_ascii=False).encode()
+    assert data.sources.folder_names == {0: "truck\\xe9", 1: "épée"}
 
 
 @pytest.mark.parametrize("kind", ["arrays", "folders", "saved again"])
@@ -82,9 +83,9 @@ def test_images_in_two_splits_are_found_by_content(kind, tmp_path):
         sources["train"] = ((sources["train"][0] * 255).round().byte(), sources["train"][1])
     data = Data(sources["test"], sources["train"], fit=0, calibration=0, reference=0)
     with pytest.warns(DataWarning, match="^7 of the 60 `test` images .* in `train`"):
-        check_overlap(data, ["train", "test"])
+        check_overlap(data.splits, ["train", "test"])
     with warnings.catch_warnings(action="error"):
-        check_overlap(Data(sources["test"]), SPLITS)
+        check_overlap(Data(sources["test"]).splits, SPLITS)
 
 
 LAYOUTS = {  # where the training and the unseen images of a class are; whether those are labelled
@@ -153,13 +154,18 @@ def test_folders_in_another_order_than_the_models_are_refused(tmp_path):
         Image.fromarray(np.uint8(np.arange(12) == label)[None] * (200 + row)).save(
             tmp_path / f"{label}/{row}.png"
         )
-    saved = SavedClassifier(model=nn.Flatten(), outputs="logits")
+    settings = {"model": nn.Flatten(), "outputs": "logits"}
+
+    def accuracy(data):
+        model, splits = load_both(data, **settings)
+        return check_accuracy(ModelConfig(**settings), model.classifier, splits)
+
     sizes = WHOLE | {"held_out": 96, "calibration": 95}
     names = [*map(str, range(10)), "11", "10"]
     with pytest.raises(InputError, match=r"for 10 \(11\) it says 11; for 11 \(10\) it says 10"):
-        saved.check_accuracy(saved.load(data := Data(tmp_path, class_names=names, **sizes)), data)
+        accuracy(Data(tmp_path, class_names=names, **sizes))
     data = Data(tmp_path, class_names=list(map(str, range(12))), **sizes)
-    assert saved.check_accuracy(saved.load(data), data) == 1
+    assert accuracy(data) == 1
     confused = torch.arange(12).repeat(8)
     check_order(confused, confused.clamp(max=8), {})  # a weak classifier is no wrong order
 
@@ -179,9 +185,9 @@ def test_timms_crop_modes(mode, size, monkeypatch, tmp_path):
     coarse = np.random.default_rng(0).integers(0, 255, (6, 6, 3), np.uint8)
     image = Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
     image.save(tmp_path / "0.png")
-    (data := Data(tmp_path)).prepare_for(entry.wishes)
+    preprocessing = Data(tmp_path).sources.preprocessing(entry.wishes)
     theirs = timm.data.create_transform(**config, normalize=False)(image) / 255
-    torch.testing.assert_close(data.preprocessing.read(image), theirs, atol=2 / 255, rtol=0)
+    torch.testing.assert_close(preprocessing.read(image), theirs, atol=2 / 255, rtol=0)
 
 
 def test_an_upload_is_read_like_its_file(tmp_path):

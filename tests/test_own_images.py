@@ -10,9 +10,11 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
-from advjury.datamodules import Data, SavedClassifier, folders
+from advjury.data import folders
+from advjury.datamodules import Data
 from advjury.errors import InputError
 from advjury.support.image_files import Preprocessing, find_images
+from tests.helpers import load_both
 
 WHOLE = {"held_out": 12, "fit": 0, "calibration": 0, "reference": 0}
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 6, 8, 3), dtype=np.uint8)
@@ -64,7 +66,7 @@ def test_kinds_of_file(kind, tmp_path):
     image.save(tmp_path / "a.png", **options)
     found = Preprocessing(3, 6, 8, crop=0.5).read(tmp_path / "a.png")
     torch.testing.assert_close(found, expected.expand(3, 6, 8))
-    assert Data(tmp_path).shape[1:] == (6, 8)
+    assert Data(tmp_path).sources.preprocessing({}).shape[1:] == (6, 8)
 
 
 def test_crop_and_stretch():
@@ -113,7 +115,7 @@ def test_class_names_as_editors_save_them(tmp_path, encoding):
     root = write_folder(tmp_path / "set", ("ant", "bée", "cat"))
     (tmp_path / "names.txt").write_text("cat\n\n bée \nant\n", encoding=encoding)
     data = Data(root, class_names=str(tmp_path / "names.txt"), **WHOLE)
-    assert data.folder_names == {0: "cat", 1: "bée", 2: "ant"}
+    assert data.sources.folder_names == {0: "cat", 1: "bée", 2: "ant"}
 
 
 def test_split_folders_share_one_class_order(tmp_path):
@@ -127,7 +129,7 @@ def test_split_folders_share_one_class_order(tmp_path):
 def test_mixed_sizes(tmp_path):
     for row in range(12):
         Image.new("L" if row % 2 else "RGB", (20 + row, 40), "white").save(tmp_path / f"{row}.jpg")
-    assert Data(tmp_path).shape == (3, 25, 25)
+    assert Data(tmp_path).sources.preprocessing({}).shape == (3, 25, 25)
     pixels = Data(tmp_path, size=[4, 7], channels=1, **WHOLE)["test"].pixels
     assert torch.equal(pixels, torch.ones(12, 1, 4, 7))
 
@@ -164,7 +166,7 @@ def test_sources_in_python(source, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     data = Data(source, **WHOLE)
     assert_holds_everything(data["test"])
-    assert data.classes == 3 and len(json.dumps(data.describe())) < 600
+    assert data.splits.classes == 3 and len(json.dumps(data.describe())) < 600
 
 
 def test_npy_files_are_mapped(tmp_path):
@@ -186,19 +188,19 @@ def test_a_large_dataset_starts_without_a_full_read():
     assert batch.labels.tolist() == LABELS[batch.ids % 12].tolist()
     assert images.fingerprint() == before
     dataset.targets = np.resize(LABELS, 100_000)
-    assert Data(Subset(dataset, range(5, 90_000))).classes == 3 and dataset.reads < 200
+    assert Data(Subset(dataset, range(5, 90_000))).splits.classes == 3 and dataset.reads < 200
 
 
 def test_unlabelled_images_take_the_predictions(tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(144, 50))
-    data = Data(write_folder(tmp_path, ("", "", "")), **WHOLE)
+    given = Data(write_folder(tmp_path, ("", "", "")), **WHOLE)
     with pytest.raises(InputError, match="no labels"):
-        data["test"].batch(slice(2))
-    SavedClassifier(model=model).load(data)
+        given["test"].batch(slice(2))
+    _, data = load_both(given, model=model)
     assert_holds_everything(data["test"], model(FLOATS).argmax(1).numpy())
     before = data["test"].fingerprint()
-    SavedClassifier(model=model, mean=[0.5]).load(data)
+    _, data = load_both(given, model=model, mean=[0.5])
     assert_holds_everything(data["test"], model(FLOATS - 0.5).argmax(1).numpy())
     assert data.classes == 50 and data["test"].fingerprint() != before
 

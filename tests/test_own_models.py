@@ -14,12 +14,14 @@ from PIL import Image
 from torch import nn
 from torchvision import models
 
-from advjury.datamodules import Data, SavedClassifier
+from advjury.data.checks import check_accuracy
+from advjury.data.load_model import ModelConfig
+from advjury.datamodules import Data
 from advjury.errors import InputError
-from advjury.networks import build_network
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block, find_layers
 from advjury.networks.loading.models import ModelSpec, own_network
+from tests.helpers import load_both
 
 X = torch.rand(40, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 Named = namedtuple("Named", "features logits")
@@ -52,7 +54,7 @@ def own_folder(tmp_path, monkeypatch):
 
 
 def load(source=X, **settings):
-    return SavedClassifier(**settings).load(Data(source))
+    return load_both(Data(source), **settings)[0].classifier
 
 
 def logits_of(network, x=X):
@@ -142,8 +144,8 @@ def test_a_whole_pickled_model_needs_the_flag():
 def test_any_output_becomes_logits(classes, finish, settings):
     network, data = Net(classes, finish), Data(X)
     network.head.bias.data.fill_(0.5)  # a single logit then looks like a probability
-    saved = SavedClassifier(model=network, **settings)
-    classifier, z = saved.load(data), logits_of(network)
+    model, data = load_both(data, model=network, **settings)
+    classifier, z = model.classifier, logits_of(network)
     expected = z.softmax(1) if classes > 1 else torch.cat([1 - z.sigmoid(), z.sigmoid()], 1)
     logits, hidden = classifier.with_hidden(X, ["layer2"])
     torch.testing.assert_close(logits.softmax(1), expected)
@@ -152,10 +154,10 @@ def test_any_output_becomes_logits(classes, finish, settings):
     candidates = CandidateNetwork(classifier, find_block(classifier, X), 2)
     assert candidates(X, torch.zeros(1, 40, dtype=torch.long))[0].shape == logits.shape
 
-    spec = ModelSpec(**json.loads(json.dumps(dataclasses.asdict(saved.spec(data)))))
+    spec = ModelSpec(**json.loads(json.dumps(dataclasses.asdict(model.spec))))
     again = Net(classes, finish)
     again.load_state_dict(spec.weights(classifier))
-    assert spec == saved.spec(data) and torch.equal(spec.classifier(again)(X), classifier(X))
+    assert spec == model.spec and torch.equal(spec.classifier(again)(X), classifier(X))
     assert spec.classifier(again).fingerprint() == classifier.fingerprint()
 
 
@@ -196,7 +198,7 @@ def test_import_paths_and_changed_code(tmp_path):
 def test_a_networks_code_has_the_hash_that_the_first_release_stored(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.6.0")  # torch's own layers count by it
     network = nn.Sequential(nn.Flatten(), nn.Linear(192, 3))
-    assert SavedClassifier(model=network).spec(Data(X)).code == "555b91fbfe8c7a37"
+    assert load_both(Data(X), model=network)[0].spec.code == "555b91fbfe8c7a37"
 
 
 @pytest.mark.parametrize("kind", [Net, Rigid])
@@ -205,16 +207,16 @@ def test_exported_with_a_static_batch(kind):
     program = torch.export.export(network, (X[:2].clone(),))
     torch.export.save(program, "net.pt2")
     torch.testing.assert_close(load(model=program.module())(X), Net.forward(network, X))
-    saved = SavedClassifier(model="net.pt2")
-    classifier, x = saved.load(data).train(), X[:7].clone().requires_grad_()
+    model, _ = load_both(data, model="net.pt2")
+    classifier, x = model.classifier.train(), X[:7].clone().requires_grad_()
     expected = Net.forward(network, x)
     torch.testing.assert_close(classifier(x), expected)
     gradients = [torch.autograd.grad(z[:, 0].sum(), x) for z in (classifier(x), expected)]
     torch.testing.assert_close(*gradients)
     assert find_layers(classifier, X) == (("layer1", "layer2") if kind is Net else ())
     again = own_network("net.pt2")
-    again.load_state_dict(saved.spec(data).weights(classifier))
-    assert saved.spec(data).classifier(again).fingerprint() == classifier.fingerprint()
+    again.load_state_dict(model.spec.weights(classifier))
+    assert model.spec.classifier(again).fingerprint() == classifier.fingerprint()
     assert classifier.double()(X.double()).dtype == torch.float64
 
 
@@ -236,13 +238,13 @@ def test_named_architectures_take_their_classes_from_the_checkpoint(name):
     x = torch.rand(20, 3, 32, 32)
     network = ModelSpec(name, (3, 32, 32), 7).network().eval()
     torch.save(network.state_dict(), "a.pt")
-    data, saved = Data((x, torch.arange(20) % 2)), SavedClassifier("a.pt", name)
-    classifier, spec = saved.load(data), saved.spec(data)
+    model, data = load_both(Data((x, torch.arange(20) % 2)), "a.pt", name)
+    classifier, spec = model.classifier, model.spec
     assert data.classes == spec.classes == 7 and (spec.mean is None) == (name == "resnet20")
     torch.testing.assert_close(classifier(x), network(classifier.normalize(x)))
     spec.network().load_state_dict(spec.weights(classifier))
     with pytest.raises(InputError, match="up to 19, but the classifier has 7"):
-        saved.load(Data((x, torch.arange(20))))
+        load_both(Data((x, torch.arange(20))), "a.pt", name)
 
 
 def test_published_weights_bring_their_preprocessing(tmp_path, monkeypatch):
@@ -253,9 +255,8 @@ def test_published_weights_bring_their_preprocessing(tmp_path, monkeypatch):
     picture = Image.fromarray(noise).resize((410, 300))
     for number in range(10):
         picture.save(tmp_path / f"{number}.bmp")
-    data = Data(tmp_path)
-    classifier = SavedClassifier(architecture="torchvision:squeezenet1_1").load(data)
-    x = classifier.normalize(data["test"].batch(slice(1)).images)
+    model, data = load_both(Data(tmp_path), architecture="torchvision:squeezenet1_1")
+    x = model.classifier.normalize(data["test"].batch(slice(1)).images)
     torch.testing.assert_close(x[0], weights.transforms()(picture), rtol=0, atol=0.02)
     assert data["test"].labels[0] == published(x).argmax()
 
@@ -279,8 +280,8 @@ def test_accuracy_near_chance_stops():
 
     def accuracy(labels, **settings):
         data = Data((x / 2, labels), calibration=0.5)
-        saved = SavedClassifier(model=model, **settings)
-        return saved.check_accuracy(saved.load(data), data)
+        loaded, splits = load_both(data, model=model, **settings)
+        return check_accuracy(ModelConfig(model=model, **settings), loaded.classifier, splits)
 
     assert accuracy(labels) == 1
     assert accuracy((labels + 1) % 3, min_accuracy=0) == 0
@@ -292,9 +293,6 @@ def test_accuracy_near_chance_stops():
         accuracy((torch.arange(300) < 30).long(), mean=[-9, 0, 0])
 
 
-def test_an_untrained_architecture_has_a_spec():
-    saved, data = SavedClassifier(architecture="resnet20"), Data((X, torch.arange(40) % 5))
-    assert not saved.given and repr(saved.spec(data).network()) == repr(
-        build_network("resnet20", (3, 8, 8), 5)
-    )
-    assert json.dumps(SavedClassifier(model=Net()).describe()).count("<Net>") == 1
+def test_settings_say_whether_they_name_weights():
+    assert not ModelConfig(architecture="resnet20").given and ModelConfig(model=Net()).given
+    assert json.dumps(ModelConfig(model=Net()).describe()).count("<Net>") == 1

@@ -24,7 +24,11 @@ def run(*arguments, **options):
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_adds_one_name_and_runs_elsewhere(source, tmp_path):
     clone, site, work = (tmp_path / name for name in ("clone", "site", "work"))
-    leftovers = shutil.ignore_patterns(".*", "runs", "data", "build", "*.egg-info", "__pycache__")
+    anywhere = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+
+    def leftovers(folder, names):
+        return anywhere(folder, names) | ({"data"} if folder == str(ROOT) else set())
+
     shutil.copytree(ROOT, clone, symlinks=True, ignore=leftovers)
     pip, offline = (
         [sys.executable, "-m", "pip"],

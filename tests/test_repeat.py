@@ -10,10 +10,9 @@ import pytest
 from rich.console import Console
 
 from advjury.errors import InputError
-from advjury.experiment.repeats import repeated
+from advjury.experiment.repeats import print_spread, repeated, spread_rows
 from advjury.experiment.runner import Runner
-from advjury.experiment.spread import print_spread, spread_rows
-from advjury.experiment.stages.score import Scoring
+from advjury.experiment.stages import evaluate
 from tests.helpers import command, forked, read_csv, signal_at, smoke
 
 KEY = "suites.dss.eps"
@@ -90,7 +89,7 @@ def test_repeats_resume_and_agree_on_any_number_of_devices(smoke_copy, monkeypat
     out = smoke_copy.with_name("repeats")
     arguments = smoke(out, *SMALL, "reuse=run")
     with monkeypatch.context() as patch:
-        patch.setattr(Scoring, "jobs", signal_at(Scoring, "jobs", 2, signal.SIGTERM))
+        patch.setattr(evaluate, "open_suite", signal_at(evaluate, "open_suite", 2, signal.SIGTERM))
         assert command(*arguments) == 143
     assert [path.parent.name for path in out.glob("*/results.csv")] == ["eps-0.3"]
     first = (out / "eps-0.3/results.csv").stat().st_mtime_ns
@@ -116,6 +115,8 @@ def test_repeats_resume_and_agree_on_any_number_of_devices(smoke_copy, monkeypat
     assert "±" in root.output and "±" not in other.output
 
     # A changed setting, stopped early, must not leave the old spread standing.
-    monkeypatch.setattr(Scoring, "jobs", signal_at(Scoring, "jobs", 1, signal.SIGTERM))
+    monkeypatch.setattr(
+        evaluate, "open_suite", signal_at(evaluate, "open_suite", 1, signal.SIGTERM)
+    )
     assert command(*arguments, "suites.dss.images=20") == 143
     assert not (out / "spread.csv").exists()

@@ -12,12 +12,21 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
 import advjury
-from advjury.datamodules import Data, SavedClassifier
+from advjury.datamodules import Data
 from advjury.detectors import Custom, Mahalanobis
 from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.support import storage
-from tests.helpers import Signal, assert_same_run, command, forked, read_csv, signal_at, smoke
+from tests.helpers import (
+    Signal,
+    assert_same_run,
+    command,
+    forked,
+    load_both,
+    read_csv,
+    signal_at,
+    smoke,
+)
 
 
 def stamps(out):
@@ -166,7 +175,7 @@ def test_edited_helpers_and_attributes_change_the_hashes(tmp_path):
     network = nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
     for offset in ([0.0], [0.3], torch.zeros(1), torch.ones(1)):
         network.offset = offset
-        hashes.add(SavedClassifier(model=network).load(Data()).fingerprint())
+        hashes.add(load_both(Data(), model=network)[0].classifier.fingerprint())
     assert len(hashes) == 6
 
 

@@ -14,19 +14,12 @@ from advjury import configs
 from advjury.attacks import load_suite
 from advjury.errors import InputError
 from advjury.experiment.config.detectors import Roster
-from advjury.experiment.config.layers import (
-    Experiment,
-    by_size,
-    evaluations,
-    overlaid,
-    read_experiment,
-    with_bases,
-)
+from advjury.experiment.config.layers import overlaid, read_experiment, with_bases
+from advjury.experiment.config.read import read_config
+from advjury.experiment.config.suites import by_size, read_evaluations
 from advjury.experiment.repeats import repeated
-from advjury.experiment.stages.sections import ClassifierSection, trainings
 from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import build_network
-from advjury.support.settings import build
 from tests.helpers import write_shapes
 from tests.test_data import write_official
 
@@ -44,10 +37,14 @@ def read(name):
     return by_size(read_experiment(name), "small")
 
 
+def evaluations(settings):
+    return read_evaluations(settings, Roster(settings.get("detectors")).listed, "small")
+
+
 def suites_of(settings):
     """The groups of each suite in the results."""
     groups = {}
-    for evaluation in evaluations(settings["suites"]):
+    for evaluation in evaluations(settings):
         name, own = evaluation.suite.name, [group.name for group in evaluation.suite.groups]
         groups[name] = own
         if source := evaluation.transfer_from:
@@ -63,15 +60,13 @@ def test_settings_parse_and_published_figures_name_what_is_run(name, tmp_path, m
     monkeypatch.chdir(tmp_path)
     if witness := settings.get("witness", {}).get("checkpoint"):
         Path(witness).parent.mkdir()
-        Path(witness).touch()
+        torch.save({}, witness)
     for own in repeated(settings).values() if settings.get("repeat") else [settings]:
-        experiment = build(Experiment, own, "")
-        load_suite(experiment.fitting or "mixture")
-        ClassifierSection(experiment)
-        for training in trainings(experiment, Roster(experiment.detectors)).values():
+        experiment = read_config(name, own | {"trainer": None})
+        for training in experiment.trainings.values():
             saved = {key: v for key, v in training.arguments.items() if key not in UNSAVED}
-            assert training.module.hparams == saved
-    suites, detectors = suites_of(settings), set(Roster(experiment.detectors).names)
+            assert training.new_module().hparams == saved
+    suites, detectors = suites_of(settings), set(experiment.detectors.names)
     for values in experiment.study.sweeps.values():
         assert values.keys() <= detectors
     full = name.startswith(("agree-", "dss-"))  # a reduced study may leave some out
@@ -131,7 +126,7 @@ def shrunk(settings, data_dir, side=None):
             e.suite.name: thinned(e.suite, [e.transfer_from])
             | {key: value for key, value in vars(e).items() if key != "suite"}
             | {"binarization": min(1, e.binarization)}
-            for e in evaluations(settings["suites"])
+            for e in evaluations(settings)
         }
         or False,
         "fitting": fitting and thinned(load_suite(fitting), fit_on),
@@ -189,7 +184,7 @@ def test_a_few_batches_of_every_experiment(name, tmp_path, monkeypatch):
     cells = {(suite, group) for suite, own in suites_of(settings).items() for group in own}
     assert {(row["suite"], row["cell"]) for row in rows} == cells
     assert suites_of(settings).keys() == suites_of(read(name)).keys()
-    for evaluation in evaluations(settings["suites"]):
+    for evaluation in evaluations(settings):
         judged = {row["detector"] for row in rows if row["suite"] == evaluation.suite.name}
         assert judged >= set(evaluation.detectors or Roster(settings["detectors"]).names)
     metric = "auroc_mean" if settings["repeat"] else "auroc"

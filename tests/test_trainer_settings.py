@@ -15,8 +15,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import advjury
 from advjury.cli.modules import read_command
 from advjury.errors import InputError
-from advjury.experiment.api import planned
+from advjury.experiment.config.layers import read_experiment
 from advjury.experiment.config.trainer import read_trainer
+from advjury.experiment.repeats import repeated
 from tests.helpers import command, forked, read_csv, smoke
 
 SMALL = ["suites.mead.only=[l2-2]", "suites.dss=false", "detectors.dss=false"]
@@ -150,7 +151,7 @@ def test_synced_layers_get_their_class_back(tmp_path):
     flags = ["--model.architecture=resnet20", "--data.batch_size=4", "--trainer.max_epochs=1"]
     flags += [f"--out={tmp_path}", f"--trainer.callbacks={__name__}.Syncing"]
     single = read_command("fit", [*FIT[1:], *flags])
-    single.module.build(single.data.images.shape, single.data.images.classes)  # as a run does
+    single.module.build(single.data.splits.shape, single.data.splits.classes)  # as a run does
     single.run("fit")
     layers = [own for own in single.module.modules() if hasattr(own, "running_mean")]
     assert {type(own) for own in layers} == {torch.nn.BatchNorm2d}
@@ -175,18 +176,17 @@ def test_training_for_longer_keeps_the_earlier_metrics(tmp_path):
 
 
 def test_python_takes_what_the_command_line_takes(tmp_path, monkeypatch):
-    monkeypatch.setattr("advjury.experiment.pipeline.Pipeline.run", lambda self, *_: self)
-    monkeypatch.setattr("__main__.__file__", __file__, raising=False)  # xdist's workers have none
+    monkeypatch.setattr("advjury.experiment.api.run_experiment", lambda setup, *_: setup.config)
     flags = {"overlay": "bf16", "set": "classifier.epochs=7", "data_dir": tmp_path, "devices": 2}
     plan = advjury.run("smoke", classifier={"epochs": 1}, trainer={"accelerator": "cpu"}, **flags)
-    assert (plan.hardware.precision, plan.hardware.devices) == ("bf16-mixed", 2)
+    assert (plan.trainer.hardware.precision, plan.trainer.hardware.devices) == ("bf16-mixed", 2)
     assert plan.classifier.length.epochs == 7
-    assert str(plan.experiment.data.data_dir) == str(tmp_path)
+    assert str(plan.data.data_dir) == str(tmp_path)
 
 
 def test_a_repeat_can_vary_the_recipe():
-    repeats = planned("smoke", (), "repeat.trainer.gradient_clip_val=[1, 2]", None, None)
-    assert [read_trainer(own["trainer"]).recipe for own in repeats.runs.values()] == [
+    repeats = repeated(read_experiment("smoke", (), ["repeat.trainer.gradient_clip_val=[1, 2]"]))
+    assert [read_trainer(own["trainer"]).recipe for own in repeats.values()] == [
         {"gradient_clip_val": 1},
         {"gradient_clip_val": 2},
     ]

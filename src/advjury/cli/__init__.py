@@ -66,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 @contextmanager
 def _plain_warnings() -> Iterator[None]:
-    """Those about the data are for the user, who has no use for our line of code."""
+    """Print warnings about the data without our line of code, which is of no use to the user."""
     usual = warnings.formatwarning
 
     def text(message: Any, category: type[Warning], *rest: Any, **more: Any) -> str:
@@ -142,9 +142,9 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
         ("serve", serve, "answer HTTP requests with a guard"),
         ("aggregate", aggregate, "add AGREE to a table of detectors' scores"),
     ):
-        own = commands.add_parser(name, help=purpose, allow_abbrev=False)
-        module.add_arguments(own)
-        own.set_defaults(work=module.run)
+        command = commands.add_parser(name, help=purpose, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(work=module.run)
     for name, purpose in MODULE_COMMANDS.items():
         commands.add_parser(name, help=purpose)
     return parser, commands.choices

@@ -119,7 +119,7 @@ def _check_probabilities(table: "ScoreFile", raw: set[str]) -> None:
 def _calibrate(
     table: "ScoreFile", signs: dict[str, int], path: Path | None
 ) -> tuple[dict[str, "np.ndarray"], str]:
-    """The raw columns' log-odds, and in words where the scaling came from."""
+    """Return the raw columns' log-odds, and in words where the scaling came from."""
     if not signs:
         return {}, "none"
     from advjury.scorefiles.calibration import FOLDS, cross_validated, from_file

@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> None:
         verdict = guard(torch.stack([read(path) for path in batch]))
         counts.update(verdict.rejected.tolist())
         for row, (path, label) in enumerate(zip(batch, verdict.label.tolist(), strict=True)):
-            objected = [name for name, own in verdict.objected.items() if own[row]]
+            objected = [name for name, flags in verdict.objected.items() if flags[row]]
             yield {
                 "file": os.fsencode(path).decode(errors="backslashreplace"),
                 "label": label,
@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
                 "score": float(verdict.score[row]),
                 "rejected": bool(verdict.rejected[row]),
                 **({"objected": ", ".join(objected)} if len(verdict.objected) > 1 else {}),
-                "members": {name: float(own[row]) for name, own in verdict.members.items()},
+                "members": {name: float(scores[row]) for name, scores in verdict.members.items()},
                 "confidence": float(verdict.confidence[row]),
             }
 

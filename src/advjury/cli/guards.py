@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def add_guard(parser: argparse.ArgumentParser, device: bool = True) -> None:
-    """The argument GUARD, and the options that `loader` reads."""
+    """Declare the argument GUARD, and the options that `loader` reads."""
     parser.add_argument("guard", type=Path, metavar="GUARD", help="a run's guard folder")
     parser.add_argument(
         "--model", metavar="IMPORT_PATH", help="your own model's class, or .pt2 file"
@@ -34,7 +34,9 @@ def add_guard(parser: argparse.ArgumentParser, device: bool = True) -> None:
 
 
 def loader(options: argparse.Namespace, rate: float | None) -> Callable[[], "Guard"]:
-    """What opens the guard at this false-alarm `rate`, also in another process."""
+    """Return a function that opens the guard at this false-alarm `rate`, also in another process."""
+    import torch
+
     from advjury.guard import Guard
 
     for member in options.member:
@@ -45,7 +47,7 @@ def loader(options: argparse.Namespace, rate: float | None) -> Callable[[], "Gua
 
 
 def false_alarm_rate(options: argparse.Namespace) -> float | None:
-    """The one that was asked for, if any."""
+    """Return the rate that was asked for, if any."""
     from advjury.support.settings import parse_number
 
     if (text := options.false_alarm_rate) is None:
@@ -54,7 +56,7 @@ def false_alarm_rate(options: argparse.Namespace) -> float | None:
 
 
 def image_files(given: list[Path]) -> list[Path]:
-    """Those in these files and folders, with a warning of any that are left out."""
+    """Return the images in these files and folders, and warn of any that are left out."""
     from advjury.support.image_files import describe_skipped, find_images
 
     skipped: list[Path] = []

@@ -34,10 +34,10 @@ _INCIDENTAL = (
 )
 _READING = ("data_dir", "num_workers")
 # What a stage's key holds in place of these settings when they are not set.
-_UNSET = {
-    "model.init_args.architecture": (lightning_modules.ClassifierModule, DEFAULT_ARCHITECTURE),
-    "data.init_args.images.resize": (datamodules.ImageDataModule, "crop"),
-}
+_UNSET = (
+    ("model.init_args.architecture", lightning_modules.ClassifierModule, DEFAULT_ARCHITECTURE),
+    ("data.init_args.images.resize", datamodules.ImageDataModule, "crop"),
+)
 _BASES: dict[str, Any] = {"model": LightningModule, "data": LightningDataModule}
 
 
@@ -74,9 +74,9 @@ def read_command(command: str, arguments: list[str]) -> SingleRun:
         whole = parser.parse_args(rest, parser.parse_object({"model": model, "data": data}))
         made = parser.instantiate(options)
         module, datamodule = make_model(), make_data()
-        for key, (kind, stored) in _UNSET.items():
-            if whole.get(key, "") is None and (
-                isinstance(module, kind) or isinstance(datamodule, kind)
+        for key, kind, stored in _UNSET:
+            if whole.get(key, "") is None and any(
+                isinstance(o, kind) for o in (module, datamodule)
             ):
                 whole[key] = stored
         plain = json.loads(parser.dump(whole, format="json"))
@@ -133,7 +133,7 @@ def _parser(command: str) -> LightningArgumentParser:
 
 
 def _take(arguments: list[str], pattern: str) -> tuple[list[tuple[str, str]], list[str]]:
-    """The flags that match `pattern`, each with its value, and all the other words."""
+    """Return the flags that match `pattern`, each with its value, and all the other words."""
     taken, rest, words = [], [], iter(arguments)
     for word in words:
         flag, equals, text = word.partition("=")
@@ -150,7 +150,7 @@ def _take(arguments: list[str], pattern: str) -> tuple[list[tuple[str, str]], li
 
 
 def _settings(section: dict[str, Any]) -> dict[str, Any]:
-    """What decides the weights. An option that is off does not, nor where or how images are read."""
+    """Return what decides the weights, without options that are off, or how images are read."""
     values = dict(section.get("init_args", {}))
     if isinstance(values.get("images"), dict):
         values["images"] = {k: v for k, v in values["images"].items() if k not in _READING}

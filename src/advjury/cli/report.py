@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
 
     runs = [Run.load(folder) for folder in folders]
     require(
-        len(runs) == 1 or all(own.chosen for own in runs),
+        len(runs) == 1 or all(each.chosen for each in runs),
         "A run without detectors cannot be compared. Use `--table accuracy` on each.",
     )
     report = outline(runs[0]) if len(runs) == 1 else compare(runs)

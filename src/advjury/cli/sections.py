@@ -65,7 +65,7 @@ class Section:
             self._changes.append(_Change(key.removeprefix("init_args."), value, typed))
 
     def checked(self) -> tuple[dict[str, Any], Callable[[], Any]]:
-        """The section in plain values, with `8/255` as a number, and a function that makes it."""
+        """Return the section in plain values, with `8/255` as a number, and a function that makes it."""
         factory, where = self.factory, self.where
         if factory is None:
             raise InputError(f"{where}.class_path is missing. Add it, or give --{where} CLASS.")
@@ -77,8 +77,8 @@ class Section:
         # Objects, such as a backbone or an optimiser, keep LightningCLI's notation and its parser.
         special = {_parameter(change) for change in changes if _is_special(change)}
         # It also allows null whatever the type, which a user's own class may count on.
-        is_own = not is_bundled(factory)
-        nulls = {change.key for change in changes if change.value is None and is_own}
+        is_users = not is_bundled(factory)
+        nulls = {change.key for change in changes if change.value is None and is_users}
         ours = {
             name: parameter
             for name, parameter in _annotated(factory, nulls).items()
@@ -140,7 +140,7 @@ def _family(base: type) -> Iterator[type]:
 def _parser(
     factory: Callable[..., Any], where: str, skip: set[Any] | None = None
 ) -> tuple[jsonargparse.ArgumentParser, list[str]]:
-    """A parser for `factory`, and its parameters, with those that `**kwargs` is passed on to."""
+    """Return a parser for `factory`, and its parameters, with those that `**kwargs` is passed on to."""
     parser = jsonargparse.ArgumentParser(exit_on_error=False, allow_abbrev=False)
     options: dict[str, Any] = {"skip": skip, "fail_untyped": False, "sub_configs": True}
     if inspect.isclass(factory):
@@ -151,7 +151,7 @@ def _parser(
 
 
 def _annotated(factory: Callable[..., Any], optional: set[str]) -> dict[str, inspect.Parameter]:
-    """The parameters of a function, or of a class and its parents, with their types resolved."""
+    """Return the parameters of a function, or of a class and its parents, with their types resolved."""
     owners = reversed(getattr(factory, "__mro__", ()))
     functions = [vars(owner).get("__init__") for owner in owners] or [factory]
     found = {}
@@ -173,7 +173,7 @@ def _with_signature(
     theirs: Sequence[str],
     unchecked: Mapping[str, Any],
 ) -> Callable[..., Any]:
-    """`factory` as `build` is to see it: `ours` have their types, and `theirs` take anything."""
+    """Return `factory` as `build` is to see it: `ours` have their types, and `theirs` take anything."""
 
     def call(**values: Any) -> Any:
         return factory(**values, **unchecked)
@@ -189,7 +189,7 @@ def _is_dataclass(hint: Any) -> bool:
 
 
 def _is_plain(hint: Any, inside: bool = False) -> bool:
-    """Whether `build` takes every value of this type. `inside` a list or mapping, pydantic does."""
+    """Return whether `build` takes every value of this type. `inside` a collection, pydantic does."""
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if _is_dataclass(hint):
         return not inside and all(map(_is_plain, typing.get_type_hints(hint).values()))
@@ -205,7 +205,7 @@ def _is_plain(hint: Any, inside: bool = False) -> bool:
 
 
 def _is_special(change: _Change) -> bool:
-    """Whether it is written as only LightningCLI allows: an object, `key+`, a file or `.inf`."""
+    """Return whether only LightningCLI reads `change`: an object, `key+`, a file or `.inf`."""
     key, value, _ = change
     is_file = isinstance(value, str) and value.endswith(_FILES)
     is_infinite = isinstance(value, float) and math.isinf(value)
@@ -222,7 +222,7 @@ def _flag(where: str, change: _Change) -> str:
 
 
 def _given(changes: list[_Change], parameters: Mapping[str, inspect.Parameter]) -> dict[str, Any]:
-    """The changes as one mapping. A dataclass is changed field by field, from its default."""
+    """Return the changes as one mapping. A dataclass is changed field by field, from its default."""
     hints = {name: parameter.annotation for name, parameter in parameters.items()}
     given: dict[str, Any] = {}
     for name, parameter in parameters.items():

@@ -52,12 +52,12 @@ class ArrayStore(Store):
 
 
 def stacked(images: list[Tensor], preprocessing: Preprocessing) -> Tensor:
-    """[N, C, H, W], also for N = 0."""
+    """Stack the images as [N, C, H, W], also for N = 0."""
     return torch.stack(images) if images else torch.empty(0, *preprocessing.shape, device="cpu")
 
 
 def as_array(values: Any) -> np.ndarray:
-    """An array, from a tensor on any device or from lists."""
+    """Return an array, from a tensor on any device or from lists."""
     if isinstance(values, Tensor):
         return (values.float() if values.is_floating_point() else values).numpy(force=True)
     try:
@@ -67,7 +67,7 @@ def as_array(values: Any) -> np.ndarray:
 
 
 def channels_first(pixels: np.ndarray) -> np.ndarray:
-    """A view [N, C, H, W]."""
+    """Return a view [N, C, H, W]."""
     require(
         pixels.ndim in (3, 4) and pixels.size and pixels.dtype.kind in "uif",
         "Images must be numbers of shape [N, H, W], [N, H, W, C] or [N, C, H, W], "
@@ -80,7 +80,7 @@ def channels_first(pixels: np.ndarray) -> np.ndarray:
 
 
 def plain_pixels(pixels: np.ndarray) -> Tensor:
-    """A copy as uint8, or as float32 in [0, 1]. Any other range is refused."""
+    """Return a copy as uint8, or as float32 in [0, 1]. Any other range is refused."""
     low, high = float(pixels.min(initial=np.iinfo(np.int8).max)), float(pixels.max(initial=0))
     found = f"Pixels range from {low:.4g} to {high:.4g}"
     if pixels.dtype.kind != "f":
@@ -97,7 +97,7 @@ def plain_pixels(pixels: np.ndarray) -> Tensor:
 
 
 def class_indices(given: Any, count: int) -> Tensor:
-    """Labels [count], from indices [count] or [count, 1], or from one-hot rows."""
+    """Return labels [count], from indices [count] or [count, 1], or from one-hot rows."""
     labels = as_array(given)
     if labels.shape == (count, 1):
         labels = labels[:, 0]
@@ -114,7 +114,7 @@ def class_indices(given: Any, count: int) -> Tensor:
 
 
 def read_named(arrays: Mapping[str, Any]) -> tuple[Store | None, Store]:
-    """The training images, if any are set apart, and the others, from arrays with usual names."""
+    """Return the training images, if any are set apart, and the others, from arrays with usual names."""
     keys = {str(key).lower(): key for key in arrays}
     held = ", ".join(map(str, keys.values())) or "nothing"
 
@@ -145,13 +145,13 @@ def read_named(arrays: Mapping[str, Any]) -> tuple[Store | None, Store]:
 
 
 def read_npz(path: Path) -> tuple[Store | None, Store]:
-    """As `read_named`."""
+    """Return what `read_named` finds in an .npz file."""
     with naming(path), np.load(path, allow_pickle=False) as file:
         return read_named(file)
 
 
 def read_npy(path: Path, labels: Path | None = None) -> Store:
-    """Mapped images. Labels are looked for beside them: y_test.npy for x_test.npy, and so on."""
+    """Map the images. Labels are looked for beside them: y_test.npy for x_test.npy, and so on."""
     words = path.stem.split("_")
     siblings = (
         path.with_stem("_".join([*words[:place], key, *words[place + 1 :]]))

@@ -75,10 +75,8 @@ def _too_few(sources: Sources, classes: int) -> Sources:
     """Warn that class folders are missing. If empty ones make them up, count those too."""
     found = sources.class_folders
     every = sorted({*found, *(name for store in sources.folders for name in store.classes)})
-    message = (
-        f"There are {len(found)} class folders for a classifier of {classes} classes, so they "
-    )
-    message += f"are taken as its classes 0 to {len(found) - 1}."
+    message = f"There are {len(found)} class folders for a classifier of {classes} classes, so "
+    message += f"they are taken as its classes 0 to {len(found) - 1}."
     if len(every) == classes:
         sources, empty = label_folders(sources, every), sorted(set(every) - set(found))
         message = f"The folders {', '.join(empty[:5])} hold no images, and are counted as classes."

@@ -53,26 +53,26 @@ class FolderStore(Store):
 
 
 def read_folder(root: Path) -> tuple[Store | None, Store]:
-    """The images of `train/`, if there is also a `test/` or `val/`, and the others."""
+    """Return the images of `train/`, if there is also a `test/` or `val/`, and the others."""
     train, other = read_layout(root)
     return train and FolderStore(train), FolderStore(other)
 
 
 def read_class_names(path: Path) -> list[str]:
-    """One on each line that is not empty."""
+    """Return a name for each line that is not empty."""
     too_large = f"'{path}' is over 100 MB, too large for class names. Is it the right file?"
     lines = read_text(path, _MOST_NAME_BYTES, too_large).splitlines()
     return [line.strip() for line in lines if line.strip()]
 
 
 def picture_shape(image: Image.Image) -> Shape:
-    """(C, H, W), with 1 channel for grey and 3 for anything else."""
+    """Return (C, H, W), with 1 channel for grey and 3 for anything else."""
     grey = image.mode in ("1", "L", "LA", "F") or image.mode.startswith("I")
     return 1 if grey else 3, image.height, image.width
 
 
 def normal_name(name: str) -> str:
-    """A name in one Unicode form, whichever system saved it, and with stray bytes escaped."""
+    """Return a name in one Unicode form, whichever system saved it, and with stray bytes escaped."""
     return unicodedata.normalize("NFC", os.fsencode(str(name)).decode(errors="backslashreplace"))
 
 
@@ -88,7 +88,7 @@ def _shape(file: Path, decode: bool) -> Shape:
 
 
 def _sample(file: Path) -> int:
-    """With its size, a file's middle tells it from others, and spares reading it whole."""
+    """Hash a file's middle. With its size, that tells it from others without reading it whole."""
     with suppress(OSError), file.open("rb") as opened:
         opened.seek(max(0, file.stat().st_size // 2 - 8192))
         return hash(opened.read(16384))

@@ -36,15 +36,15 @@ class Listing(NamedTuple):
 
 
 def read_layout(root: Path) -> tuple[Listing | None, Listing]:
-    """The training images, if others are set apart from them, and those others."""
+    """Return the training images, if others are set apart from them, and those others."""
     skipped: list[Path] = []
     if not (files := find_images([root], skipped)):
         raise InputError(_no_images(root, skipped))
     if skipped:
         _warn(f"In '{root}', {describe_skipped(skipped)}")
-    home, own = root, files
-    while not (splits := _splits(parts := _parts(home, own))) and len(parts) == 1:
-        ((name, own),) = parts.items()
+    home, inside = root, files
+    while not (splits := _splits(parts := _parts(home, inside))) and len(parts) == 1:
+        ((name, inside),) = parts.items()
         home = home / name
     if not splits or 2 * sum(map(len, parts.values())) < len(files):
         return None, _listing(root, files)
@@ -53,7 +53,7 @@ def read_layout(root: Path) -> tuple[Listing | None, Listing]:
     if not (unseen := [found[kind] for kind in _UNSEEN if kind in found]):
         assert train is not None
         return None, train
-    other = max(unseen, key=lambda own: len(set(own.names)) > 1)  # labelled first
+    other = max(unseen, key=lambda listing: len(set(listing.names)) > 1)  # labelled first
     if train and len(set(other.names)) == 1 and other.names[0] not in train.folders:
         other = other._replace(names=[], folders=[])  # such as `test/unknown`
     return train, other
@@ -68,7 +68,7 @@ def _parts(root: Path, files: list[Path]) -> dict[str, list[Path]]:
 
 
 def _splits(parts: dict[str, list[Path]]) -> dict[str, str]:
-    """By kind, the folders that are splits. `train` may also be a class, and so may `bullet_train`."""
+    """Return the folders that are splits, by kind. `train` may be a class, as `bullet_train` is."""
     matches = {
         name: _SPLIT.fullmatch(name.lower()) for name in sorted(parts, key=len, reverse=True)
     }
@@ -102,13 +102,15 @@ def _listing(root: Path, files: list[Path]) -> Listing:
                 f"'{root}' holds the one folder '{name}', so the {len(inner)} folders in that are not "
                 f"taken as classes. If they are, set the source to '{root / name}'."
             )
-    nested = [(file, name) for name, own in parts.items() for file in own]
-    folders = [own.name for own in root.iterdir() if own.is_dir() and not is_hidden(own.name)]
+    nested = [(file, name) for name, inside in parts.items() for file in inside]
+    folders = [path.name for path in root.iterdir() if path.is_dir() and not is_hidden(path.name)]
     return Listing(root, [file for file, _ in nested], [name for _, name in nested], folders)
 
 
 def _unlabelled(root: Path, files: list[Path]) -> Listing:
-    if tables := sorted(own.name for own in root.iterdir() if _LABEL_FILE.match(own.name.lower())):
+    if tables := sorted(
+        path.name for path in root.iterdir() if _LABEL_FILE.match(path.name.lower())
+    ):
         _warn(
             f"The labels in '{root / tables[0]}' are not read, so the classifier's predictions stand "
             "in. To use them, sort the images into class folders, or pass a Dataset."

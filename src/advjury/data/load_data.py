@@ -98,6 +98,9 @@ class SplitNeeds(NamedTuple):
     unneeded: Set[str] = frozenset()  # these splits then get no images
 
 
+NO_NEEDS = SplitNeeds()
+
+
 @dataclass(frozen=True, eq=False)
 class Splits:
     """A data set's splits, sized and labelled for one classifier.
@@ -152,10 +155,7 @@ def open_sources(data: Data) -> Sources:
 
 
 def load_data(
-    data: Data,
-    sources: Sources,
-    model: LoadedModel | None = None,
-    needs: SplitNeeds = SplitNeeds(),  # noqa: B008 (immutable)
+    data: Data, sources: Sources, model: LoadedModel | None = None, needs: SplitNeeds = NO_NEEDS
 ) -> Splits:
     """Split the images. `model` gives their default size, their classes and any missing labels."""
     class_names, note = model.class_names if model else (), ""
@@ -179,13 +179,11 @@ def load_data(
         if data.shuffle:
             generator = torch.Generator().manual_seed(data.seed)
             ids = torch.randperm(store.count, generator=generator, device="cpu")
-        return Images(store, ids, preprocessing, model and _missing_labels(store, model))
+        return Images(store, ids, preprocessing, _missing_labels(store, model) if model else None)
 
     train = None if sources.train is None else shuffled(sources.train)
-    images, classes = (
-        _split(data, train, shuffled(sources.unseen), few),
-        model and model.spec.classes,
-    )
+    images = _split(data, train, shuffled(sources.unseen), few)
+    classes = model.spec.classes if model else None
     return Splits(images, sources, preprocessing, classes, label_names, notes)
 
 

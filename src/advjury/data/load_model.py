@@ -89,10 +89,10 @@ class ModelConfig:
 
     def describe(self) -> dict[str, Any]:
         """Return the settings as plain values. A module appears as its class."""
-        is_module = isinstance(self.model, nn.Module)
-        return plain(
-            vars(self) | ({"model": f"<{type(self.model).__name__}>"} if is_module else {})
+        shown = (
+            f"<{type(self.model).__name__}>" if isinstance(self.model, nn.Module) else self.model
         )
+        return plain(vars(self) | {"model": shown})
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ _CHUNK = 32  # images at a time, where many are read for their labels alone
 
 
 def spread(total: int, count: int) -> list[int]:
-    """Up to `count` evenly spaced rows of `total`."""
+    """Return up to `count` evenly spaced rows of `total`."""
     count = min(total, count)
     return [step * total // count for step in range(count)]
 
@@ -41,23 +41,23 @@ class Store(ABC):
 
     @abstractmethod
     def pixels(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
-        """[N, C, H, W] as uint8, or as floats in [0, 1]."""
+        """Return these images [N, C, H, W] as uint8, or as floats in [0, 1]."""
 
     @abstractmethod
     def identity(self, rows: Tensor) -> Any:
-        """Tensors or plain values that change when these images do, without a full read."""
+        """Return tensors or plain values that change when these images do, without a full read."""
 
     def contents(self, rows: Tensor) -> list[Hashable]:
-        """Equal for copies of a file, and found without decoding it. Empty if there are no files."""
+        """Return values that are equal for copies of a file, without decoding it, if there are files."""
         return []
 
     def labels(self, rows: Tensor) -> Tensor:
-        """[N], of a store that has labels."""
+        """Return the labels [N] of a store that has some."""
         assert self.known_labels is not None
         return self.known_labels[rows]
 
     def given_labels(self, rows: Tensor) -> Tensor | None:
-        """The labels that `identity` does not already stand for."""
+        """Return the labels that `identity` does not already stand for."""
         return self.labels(rows)
 
 
@@ -69,7 +69,7 @@ class Predictions:
         self._labels = torch.full((count,), UNKNOWN, device="cpu")
 
     def of(self, images: "Images", floats: Tensor | None) -> Tensor:
-        """Labels [N]. `floats` [N, C, H, W] are the images' pixels, if they are at hand."""
+        """Return the labels [N]. `floats` [N, C, H, W] are the images' pixels, if they are at hand."""
         missing = (self._labels[images.ids] == UNKNOWN).nonzero()[:, 0]
         for rows in missing.split(_CHUNK) if len(missing) else ():
             x = images[rows].floats if floats is None else floats[rows]
@@ -79,7 +79,7 @@ class Predictions:
 
 @torch.no_grad()
 def predict(classifier: Classifier, x: Tensor) -> Tensor:
-    """The classes [N] of images [N, C, H, W], on the CPU wherever the classifier is."""
+    """Return the classes [N] of images [N, C, H, W], on the CPU wherever the classifier is."""
     return classifier(x.to(classifier.normalize.mean.device), eager=True).argmax(1).cpu()
 
 
@@ -100,36 +100,36 @@ class Images:
 
     @property
     def pixels(self) -> Tensor:
-        """[N, C, H, W] as uint8 or floats in [0, 1]. This reads all of them."""
+        """Read all the images [N, C, H, W], as uint8 or as floats in [0, 1]."""
         return self.store.pixels(self.ids, self.preprocessing)
 
     @property
     def labels(self) -> Tensor:
-        """[N]."""
+        """Return the labels [N]."""
         return self.labels_of(None)
 
     @property
     def given_labels(self) -> Tensor | None:
-        """`labels`, if they are known without reading an image."""
+        """Return `labels`, if they are known without reading an image."""
         return None if self.store.known_labels is None else self.store.given_labels(self.ids)
 
     @property
     def floats(self) -> Tensor:
-        """`pixels` in [0, 1]."""
+        """Return `pixels` in [0, 1]."""
         return _floats(self.pixels)
 
     def batch(self, rows: Tensor | slice) -> ImageBatch:
-        """These rows as float images."""
+        """Return these rows as float images."""
         chosen = self[rows]
         floats = chosen.floats
         return ImageBatch(chosen.ids, chosen.labels_of(floats), floats)
 
     def batches(self, size: int) -> Iterator[ImageBatch]:
-        """All of them, `size` at a time."""
+        """Yield all the images, `size` at a time."""
         return (self.batch(slice(start, start + size)) for start in range(0, len(self), size))
 
     def held_on(self, device: torch.device) -> "Held | None":
-        """A copy on a GPU, of images that are in memory and take a quarter of its room at most."""
+        """Return a copy on a GPU, if the images are in memory and fit in a quarter of its room."""
         if device.type != "cuda" or not self.store.in_memory:
             return None
         if len(self) * self[:1].pixels.nbytes > torch.cuda.mem_get_info(device)[0] // 4:
@@ -137,7 +137,7 @@ class Images:
         return Held(*(tensor.to(device) for tensor in (self.ids, self.labels, self.pixels)))
 
     def fingerprint(self) -> str:
-        """A hash of the content or, where that would need a full read, of what identifies it."""
+        """Hash the content or, where that would need a full read, what identifies it."""
         unlabelled = self.store.known_labels is None
         labels = self._predictions().version if unlabelled else self.store.given_labels(self.ids)
         as_kept = self.store.prepared and set(self.store.shapes) == {self.preprocessing.shape}
@@ -145,7 +145,7 @@ class Images:
         return fingerprint(self.store.identity(self.ids), labels, self.ids, *changes)
 
     def labels_of(self, floats: Tensor | None) -> Tensor:
-        """`labels`, given the `floats` from which they may have to be predicted."""
+        """Return `labels`, given the `floats` from which they may have to be predicted."""
         if self.store.known_labels is None:
             return self._predictions().of(self, floats)
         return self.store.labels(self.ids)
@@ -167,7 +167,7 @@ class Held(NamedTuple):
     pixels: Tensor
 
     def batch(self, rows: Tensor) -> ImageBatch:
-        """These rows as float images."""
+        """Return these rows as float images."""
         return ImageBatch(self.ids[rows], self.labels[rows], _floats(self.pixels[rows]))
 
 

@@ -114,7 +114,7 @@ def _hash(image: Any) -> str:
 
 
 def _targets(dataset: Any, sample: dict[int, int | None]) -> Tensor | None:
-    """All labels without a read, if the Dataset lists them and they match the items sampled."""
+    """Return all labels without a read, if the Dataset lists them and they match the items sampled."""
     if isinstance(dataset, Subset):
         rows = torch.as_tensor(dataset.indices, device="cpu")
         whole = _targets(dataset.dataset, {int(rows[row]): sample[row] for row in sample})

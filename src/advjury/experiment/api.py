@@ -6,6 +6,7 @@ from typing import Any
 
 from advjury import configs
 from advjury.errors import unknown
+from advjury.evaluation.results import Row
 from advjury.experiment.config.layers import changed, overlaid, read_experiment, with_bases
 from advjury.experiment.config.read import read_config
 from advjury.experiment.pipeline import run_experiment
@@ -70,9 +71,7 @@ def run(
     return run_settings(name, settings, Path(out or Path("runs", name)), logger)
 
 
-def run_settings(
-    name: str, settings: dict[str, Any], out: Path, logger: str
-) -> list[dict[str, Any]]:
+def run_settings(name: str, settings: dict[str, Any], out: Path, logger: str) -> list[Row]:
     """Check the settings, load what they name, and run the stages."""
     if settings.get("repeat"):
         return run_repeats(name, settings, out, logger)

@@ -20,7 +20,7 @@ class Setup:
     """An experiment with all that it names loaded and checked. Nothing is trained or written yet.
 
     Args:
-        config: Its suites are sized for the images, and hold their surrogates.
+        config: The settings, with the suites sized for the images and their surrogates loaded.
         model: The classifier that the experiment names, or the one that training starts from.
         classifier_module: The module that is to train it, if any.
         named_models: The second classifiers that training sections name, by section.

@@ -87,12 +87,12 @@ class Stage:
 
     @property
     def result(self) -> str:
-        """What later stages list among their inputs."""
+        """Return what later stages list among their inputs."""
         assert self.outputs is not None
         return fingerprint(self.outputs)
 
     def tensors(self) -> dict[str, Tensor]:
-        """What `work` returned, on whichever rank and in whichever run."""
+        """Return what `work` returned, on whichever rank and in whichever run."""
         return read_tensors(self.folder / self.files[0])[0]
 
     def save(self) -> None:
@@ -291,7 +291,7 @@ def _record(path: Path) -> dict[str, Any] | None:
 
 
 def _stage_record(folder: Path) -> dict[str, Any] | None:
-    """None also for one that parses, but is not what `Stage.save` wrote."""
+    """Return the folder's record, unless it is missing or is not what `Stage.save` wrote."""
     record = _record(folder / _RECORD) or {}
     kinds: dict[str, Any] = {
         "settings": dict,
@@ -309,7 +309,7 @@ def _finishes(record: Mapping[str, Any] | None, stage: Stage) -> bool:
 
 
 def _finished_work(folder: Path, stage: Stage) -> tuple[dict[str, Any] | None, dict[str, bytes]]:
-    """The record and files of `stage` in another run's `folder`, if they are readable and whole."""
+    """Return the record and files of `stage` in another run's `folder`, if they are whole."""
     with suppress(OSError, InputError):
         record = read_json(folder / _RECORD)
         if _finishes(record, stage) and all(

@@ -30,7 +30,7 @@ class Hardware:
         accelerator: `auto` takes CUDA if there is a GPU that works, else the CPU.
         devices: On each node; -1 is all GPUs. By default one, or as many as torchrun or SLURM started.
         num_nodes: By default one, or as many as torchrun or SLURM started.
-        precision: Of training. That of attacks is the classifier's `precision`.
+        precision: The precision of training. That of attacks is the classifier's `precision`.
     """
 
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
@@ -39,7 +39,7 @@ class Hardware:
     precision: Literal["32-true", "32", "bf16-mixed", "16-mixed"] = "32-true"
 
     def resolved(self) -> "Hardware":
-        """With every setting decided, and checked against what is there."""
+        """Return a copy with every setting decided, and checked against what is there."""
         gpus = torch.cuda.device_count()
         cuda = self.accelerator in ("gpu", "cuda") or (self.accelerator == "auto" and gpus > 0)
         require(gpus or not cuda, "No CUDA GPU was found. Set trainer.accelerator to cpu.")
@@ -87,8 +87,8 @@ class Hardware:
         launchers.follow_parent()
         cluster, devices = launchers.cluster(), self.devices or 1
         size = devices * (self.num_nodes or 1)
-        own = cluster.node_rank() * devices + cluster.local_rank()
-        rank = cluster.global_rank() if launchers.started() else own
+        place = cluster.node_rank() * devices + cluster.local_rank()
+        rank = cluster.global_rank() if launchers.started() else place
         port = int(os.environ.setdefault("MASTER_PORT", str(cluster.main_port)))
         line = lifeline.Lifeline(cluster.main_address, port, rank, size)
         try:
@@ -109,26 +109,26 @@ class Hardware:
 
     @contextmanager
     def tuned(self) -> Iterator[None]:
-        """The process-wide settings of a run, which end with it."""
+        """Apply the process-wide settings of a run, which end with it."""
         gpus = [self.device] if self.accelerator == "cuda" else []
         numbers = arithmetic(self.device, tf32=None)
         with lifeline.held(), numbers, torch.random.fork_rng(gpus):
             yield
 
     def trainer_arguments(self) -> dict[str, Any]:
-        """What every Trainer of the run is given."""
+        """Return what every Trainer of the run is given."""
         plugins = [launchers.cluster(), AtomicCheckpointIO()]
         return self._placement(_TrainerGpus) | {"precision": self.precision, "plugins": plugins}
 
     @property
     def device(self) -> torch.device:
-        """This rank's, once it is launched."""
+        """Return this rank's device, once it is launched."""
         if self.accelerator != "cuda":
             return torch.device("cpu")
         return torch.device("cuda", torch.cuda.current_device() if self._distributed else 0)
 
     def describe(self) -> dict[str, str]:
-        """Versions and hardware, for the report."""
+        """Return versions and hardware, for the report."""
         cpu = f"{platform.machine()} CPU, {counted(torch.get_num_threads(), 'thread')}"
         name = torch.cuda.get_device_name(0) if self.accelerator == "cuda" else cpu
         versions = {package: version(package) for package in ("advjury", "torch", "lightning")}

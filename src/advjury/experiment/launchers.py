@@ -31,14 +31,14 @@ class _Step(SLURMEnvironment):
         return super().main_address
 
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
-        """`Hardware.resolved` has."""
+        """Check nothing, since `Hardware.resolved` has done so."""
 
     @staticmethod
     def _validate_srun_variables() -> None: ...
 
 
 def started() -> tuple[int, int] | None:
-    """The processes on each node, and the nodes, that torchrun or srun has started."""
+    """Return the processes on each node, and the nodes, that torchrun or srun has started."""
     env = os.environ
     if TorchElasticEnvironment.detect():
         devices = int(env["LOCAL_WORLD_SIZE"])
@@ -56,7 +56,7 @@ def started() -> tuple[int, int] | None:
 
 
 def cluster() -> ClusterEnvironment:
-    """The same, for Lightning."""
+    """Return Lightning's description of the launcher."""
     if TorchElasticEnvironment.detect():
         return TorchElasticEnvironment()
     return _Step(auto_requeue=False) if started() else LightningEnvironment()
@@ -66,8 +66,8 @@ def abandon(error: Exception) -> None:
     """Tell the other ranks of an error that came before this one joined them."""
     with suppress(DistError):
         if not lifeline.Lifeline.used and started():
-            own = cluster()
-            place = (own.main_address, own.main_port, own.global_rank(), own.world_size())
+            world = cluster()
+            place = (world.main_address, world.main_port, world.global_rank(), world.world_size())
             lifeline.Lifeline(*place, wait=lifeline.GRACE)
         if lifeline.Lifeline.current:
             lifeline.Lifeline.current.leave(error, wait=lifeline.GRACE)

@@ -23,10 +23,10 @@ RUN_ID = "wandb.json"
 
 
 def check_loggers(kind: str, trainer: TrainerSettings) -> None:
-    """A process has one open W&B run, so the user's would end with the first stage."""
-    own = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
+    """Refuse two W&B loggers: a process has one open run, so the user's would end with a stage."""
+    has_wandb = any(isinstance(logger, WandbLogger) for logger in trainer.loggers)
     require(
-        not (own and kind == "wandb" and trainer.scope is not None),
+        not (has_wandb and kind == "wandb" and trainer.scope is not None),
         "trainer.logger holds a WandbLogger already. Leave out either that or --logger wandb.",
     )
 
@@ -37,7 +37,7 @@ class Dashboards:
     Args:
         kind: `csv`, `wandb` or `tensorboard`.
         config: The run's resolved settings.
-        trainer: It holds the user's own loggers, which all stages share.
+        trainer: The settings with the user's own loggers, which all stages share.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Dashboards:
 
     @contextmanager
     def open(self, stage: Stage) -> Iterator[list[Logger]]:
-        """The loggers of `stage`. Other ranks get one that writes nothing."""
+        """Yield the loggers of `stage`. Other ranks get one that writes nothing."""
         loggers: list[Logger] = [CsvLogger(stage.folder)]
         if ranks.rank() == 0 and self.kind == "tensorboard":
             loggers.append(
@@ -56,13 +56,16 @@ class Dashboards:
             )
         if ranks.rank() == 0 and self.kind == "wandb":
             loggers.append(WandbLogger(experiment=self._start_wandb(stage)))
-        own, scope = self.trainer.loggers, self.trainer.scope
+        users, scope = self.trainer.loggers, self.trainer.scope
         if scope is not None:
-            own = [Prefixed(logger, f"{scope}{stage.name}/") for logger in own]
-            loggers, own = [*loggers, *own], []  # the evaluation has no Trainer to finalize them
+            users = [Prefixed(logger, f"{scope}{stage.name}/") for logger in users]
+            loggers, users = (
+                [*loggers, *users],
+                [],
+            )  # the evaluation has no Trainer to finalize them
         failed = True
         try:
-            yield [*loggers, *own]
+            yield [*loggers, *users]
             failed = False
         finally:
             for logger in loggers:

@@ -118,7 +118,7 @@ class SingleRun:
 
 
 def _start(checkpoint: Path, extends: bool) -> dict[str, bytes]:
-    """The files that a fit starts with: the logs that led to `checkpoint`, and lastly itself."""
+    """Return the files that a fit starts with: the logs that led to `checkpoint`, and lastly itself."""
     home = checkpoint.parent
     logs = [home / "metrics.csv"] if checkpoint.name in (LAST, PREVIOUS) else []
     if extends:  # a branch would write over the later steps on the dashboards

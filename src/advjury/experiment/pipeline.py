@@ -16,10 +16,8 @@ from advjury.support import ranks
 
 def run_experiment(setup: Setup, out: Path, logger: str) -> list[Row]:
     """Run or resume in the folder `out`. Rank zero gets the rows of `results.csv`."""
-    config = setup.config
-    with running(
-        out, config.trainer, logger, config.describe(), config.checkpoint_seconds
-    ) as runner:
+    config, settings = setup.config, setup.config.describe()
+    with running(out, config.trainer, logger, settings, config.checkpoint_seconds) as runner:
         runner.folder.reuse(config.reuse or [])
         for note in setup.notes:
             runner.console.print(note)

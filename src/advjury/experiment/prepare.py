@@ -1,7 +1,6 @@
 """Loading an experiment's classifier and images, and suiting its settings to them."""
 
 from dataclasses import replace
-from typing import cast
 
 from torch import nn
 
@@ -16,9 +15,11 @@ from advjury.experiment.config.suites import by_size, read_evaluations, read_fit
 from advjury.experiment.context import Setup
 from advjury.experiment.dry_run import dry_run, guard_without_attacks
 from advjury.experiment.stages.fit import MOST_NATURALS
-from advjury.experiment.stages.train import accuracy_note, untrained_network
+from advjury.experiment.stages.train import accuracy_note, built_module
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks.habits import copied
+from advjury.networks.replica import Replica
+from advjury.support.settings import build
 
 _FEW_IMAGES = 50  # in the calibration split
 _MOST_SMALL_PIXELS = 128 * 128
@@ -28,11 +29,9 @@ def prepare(config: Config) -> Setup:
     """Load all that `config` names, and try it out. Any problem is raised before anything is written."""
     section, sources, module = config.classifier, config.data.sources, None
     if section.trains:
-        if isinstance(given := section.model.model, nn.Module):  # the caller's stays as it is
-            section = replace(
-                section, arguments=section.arguments | {"model": copied(given) or given}
-            )
-        module = cast(ClassifierModule, section.new_module())
+        given = section.model.model  # a module of the caller's stays as it is
+        copy = {"model": copied(given) or given} if isinstance(given, nn.Module) else {}
+        module = build(ClassifierModule, section.arguments | copy, "classifier")
         splits = load_data(config.data, sources, module.load_model(sources))
         module.build(splits.shape, splits.classes, config.seed)
         model, accuracy = LoadedModel(module.frozen(), module.spec), []
@@ -54,10 +53,12 @@ def prepare(config: Config) -> Setup:
                 named[name] = load_second_model(training.model, splits, name)
     problems.report()
 
-    networks = {
-        name: untrained_network(training, splits, config.seed, model.classifier, named.get(name))
-        for name, training in config.trainings.items()
-    }
+    networks: dict[str, nn.Module] = {}
+    for name, training in config.trainings.items():
+        if name in named:
+            networks[name] = Replica(named[name].classifier, splits.shape, named[name].spec)
+        else:
+            networks[name] = built_module(training, splits, config.seed, model.classifier).network
     jury = config.detectors.assemble(networks)
     notes += dry_run(config, splits, model.classifier.cpu(), jury) + accuracy
     if config.detectors.names and not config.fitting.groups:

@@ -69,7 +69,7 @@ def _reuse(settings: Mapping[str, Any], runs: Iterable[str], out: Path) -> list[
 
 
 def repeated(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each run's settings. Several keys change in step, and the first names the runs."""
+    """Return each run's settings. Several keys change in step, and the first names the runs."""
     lists = dict(_dotted(settings["repeat"], "repeat"))
     first, names = next(iter(lists.items()))
     for key, values in lists.items():
@@ -98,7 +98,7 @@ def repeated(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _dotted(section: Any, where: str) -> Iterator[tuple[str, list[Any]]]:
-    """The lists by dotted key. `--set repeat.data.seed=[0,1]` arrives as nested mappings."""
+    """Yield the lists by dotted key. `--set repeat.data.seed=[0,1]` arrives as nested mappings."""
     if isinstance(section, Mapping) and section:
         for key, inner in section.items():
             yield from _dotted(inner, f"{where}.{key}")
@@ -113,7 +113,7 @@ def _dotted(section: Any, where: str) -> Iterator[tuple[str, list[Any]]]:
 
 
 def spread_rows(runs: Mapping[str, Sequence[Row]]) -> list[Row]:
-    """A row for each suite, group and detector, from each named run's rows of `results.csv`."""
+    """Return a row for each suite, group and detector, from each named run's rows of `results.csv`."""
     cells: dict[tuple[str, str, str], dict[str, Row]] = {}
     for run, rows in runs.items():
         for row in rows:
@@ -136,7 +136,7 @@ def spread_rows(runs: Mapping[str, Sequence[Row]]) -> list[Row]:
 
 
 def print_spread(console: Console, spread: Sequence[Row], runs: Mapping[str, Run]) -> None:
-    """For each suite: every group's spread, and then each run's mean over the groups."""
+    """Print, for each suite, every group's spread and then each run's mean over the groups."""
     attacked = {(t.suite, t.group): targets(t) for run in runs.values() for t in run.adaptive}
     for suite in dict.fromkeys(row["suite"] for row in spread):
         rows = [  # an attack that is aimed at another detector says nothing of this one
@@ -187,7 +187,7 @@ def _known(values: Iterable[float]) -> list[float]:
 
 
 def _moments(values: Iterable[float]) -> tuple[float, float]:
-    """The mean and the sample standard deviation, without the NaNs of groups with no positives."""
+    """Return the mean and the sample standard deviation, without groups that have no positives."""
     known = _known(values)
     return mean_known(known), stdev(known) if len(known) > 1 else math.nan
 

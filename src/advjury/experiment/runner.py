@@ -41,11 +41,11 @@ class Runner:
 
     @property
     def console(self) -> Console:
-        """Prints on rank zero only."""
+        """Return the console, which prints on rank zero only."""
         return self.folder.console
 
     def open(self, stage: Stage) -> Stage:
-        """`stage` with its folder, where it has to be known beforehand whether it is finished."""
+        """Return `stage` with its folder, where it has to be known beforehand whether it is finished."""
         return stage if hasattr(stage, "folder") else self.folder.open(stage)
 
     def run(self, stage: Stage, again: bool = False) -> Stage:
@@ -66,7 +66,7 @@ class Runner:
         return stage
 
     def trainer(self, stage: Stage, callbacks: Sequence[Callback] = (), **settings: Any) -> Trainer:
-        """A Trainer that works in the stage's folder and stops cleanly on a signal."""
+        """Return a Trainer that works in the stage's folder and stops cleanly on a signal."""
         callbacks = [*callbacks, StageProgress(stage.name, self.console)]
         checkpoints = any(isinstance(callback, Checkpointing) for callback in callbacks)
         defaults: dict[str, Any] = {
@@ -134,7 +134,7 @@ def running(
 
 @contextmanager
 def _keeping_batch_norms(module: LightningModule) -> Iterator[None]:
-    """After syncing, Lightning leaves layers of its own class, which later stages do not know."""
+    """Put the batch norms back. After syncing, Lightning leaves a class that stages do not know."""
     layers = {n: layer for n, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
     yield
     for name, other in list(module.named_modules()):

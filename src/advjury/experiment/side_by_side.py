@@ -27,7 +27,7 @@ class Task(NamedTuple):
 
 
 def fit_heads(tasks: Sequence[Task], title: str, console: Console) -> None:
-    """`Detector.fit` for each task. A head gets the same weights in any process."""
+    """Do `Detector.fit` for each task. A head gets the same weights in any process."""
     costs = [task.detector.head.seconds(len(task.features)) for task in tasks]
     workers = max(1, min(joblib.cpu_count(), sum(cost > 0 for cost in costs)))
     saving = sum(costs) - max([*costs, sum(costs) / workers])
@@ -38,7 +38,7 @@ def fit_heads(tasks: Sequence[Task], title: str, console: Console) -> None:
         states = _elsewhere(away, workers)
         for done, task in enumerate(tasks, 1):
             with on_the_fitting_suite(task.name):
-                if any(task is own for own in away):
+                if any(task is other for other in away):
                     task.detector.head.load_state_dict(next(states))
                     task.detector.calibration = task.features.new_empty(0)
                 else:

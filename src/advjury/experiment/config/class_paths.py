@@ -12,21 +12,21 @@ from advjury.support.imports import import_object
 
 
 def importable(value: Any) -> Any:
-    """`value` with each `class_path` imported, since jsonargparse would miss the user's files."""
+    """Return `value` with each `class_path` imported, since jsonargparse would miss the user's files."""
     if isinstance(value, list | tuple):
         return [importable(item) for item in value]
     if not isinstance(value, Mapping):
         return value
-    own = {key: importable(item) for key, item in value.items()}
-    if re.search("[.:]", path := str(own.get("class_path", ""))):
+    imported = {key: importable(item) for key, item in value.items()}
+    if re.search("[.:]", path := str(imported.get("class_path", ""))):
         kind = import_object(path)
         if ":" in path:
-            own["class_path"] = f"{kind.__module__}.{kind.__qualname__}"
-    return own
+            imported["class_path"] = f"{kind.__module__}.{kind.__qualname__}"
+    return imported
 
 
 def short_error(error: BaseException, parser: jsonargparse.ArgumentParser) -> InputError:
-    """jsonargparse's many lines as one, with a suggestion for a mistyped key."""
+    """Return jsonargparse's many lines as one, with a suggestion for a mistyped key."""
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, InputError):

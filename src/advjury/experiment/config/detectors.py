@@ -42,7 +42,7 @@ class Hardening:
         self._arms()
 
     def group(self, name: str, detector: str, target: Target) -> Group:
-        """The attacks, ready to run against `target`."""
+        """Return the attacks, ready to run against `target`."""
         arms = self._arms().items()
         return Group(name, {n: replace(a, against=detector).aimed_at(target) for n, a in arms})
 
@@ -69,20 +69,20 @@ class Entry:
 
     @property
     def described(self) -> dict[str, Any]:
-        """Its settings as plain values, for a stage's key."""
+        """Return the settings as plain values, for a stage's key."""
         harden = {} if self.harden is None else {"harden": asdict(self.harden)}
         return plain(
             {"kind": self.spec.kind, **self.spec.settings, "fit_on": self.fit_on, **harden}
         )
 
     def version(self, detector: Detector) -> str:
-        """A hash of the settings and outside code that its features depend on."""
+        """Return a hash of the settings and outside code that its features depend on."""
         spec = self.spec
         return fingerprint(plain({"kind": spec.kind, **spec.without_head()}), *spec.code(detector))
 
 
 class Roster:
-    """The checked section. Members that a fusion or an aggregate names join with their default settings."""
+    """The checked section. Members that a fusion or an aggregate names join with their defaults."""
 
     def __init__(self, section: Any) -> None:
         self.entries: dict[str, Entry] = {}
@@ -102,11 +102,11 @@ class Roster:
 
     @property
     def listed(self) -> list[str]:
-        """Those that the section names itself."""
+        """Return the detectors that the section names itself."""
         return list(self._given)
 
     def assemble(self, networks: Mapping[str, nn.Module]) -> Jury:
-        """Unfitted detectors around the networks that these training sections made."""
+        """Return unfitted detectors around the networks that these training sections made."""
         made: dict[str, Detector] = {}
         for name, entry in self.entries.items():
             needs = entry.spec.trained_network
@@ -186,7 +186,7 @@ class Roster:
         return Aggregate("veto", tuple(names), shares=tuple(part / sum(parts) for part in parts))
 
     def _members(self, members: Any, where: str, joined: bool = False) -> list[str]:
-        """Their names. Only if `joined` may they be made of others' features, as a fusion is."""
+        """Add the members and return their names. Only if `joined` may one of them be a fusion."""
         defaults: Mapping[str, Any] = VETO_MEMBERS if joined else {}
         if isinstance(members, str):
             if members not in PRESETS:

@@ -16,14 +16,14 @@ _SHORT = {"data": "source", "classifier": "architecture"}
 def read_experiment(
     source: str, overlays: Iterable[str] = (), assignments: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """An experiment's mapping, under its overlays and then its `KEY=VALUE` assignments."""
+    """Return an experiment's mapping, under its overlays and then its `KEY=VALUE` assignments."""
     return changed(_layered(configs.locate(source, "experiments")), overlays, assignments)
 
 
 def changed(
     settings: dict[str, Any], overlays: Iterable[str | Path] = (), assignments: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """`settings` under the overlays, and then the `KEY=VALUE` assignments."""
+    """Return `settings` under the overlays, and then the `KEY=VALUE` assignments."""
     for overlay in overlays:
         settings = overlaid(settings, _layered(configs.locate(overlay, "overlays")))
     for assignment in assignments:
@@ -37,7 +37,7 @@ def changed(
 
 
 def named_entries(section: Any, where: str, may_be_empty: bool = False) -> dict[str, Any]:
-    """A mapping, or a list of names, as names and their settings. `false` removes an entry."""
+    """Return a mapping, or a list of names, as names and their settings. `false` removes an entry."""
     entries = _as_mapping(section)
     if not isinstance(entries, Mapping):
         raise InputError(f"{where} must list names, or map names to settings, not {section!r}.")
@@ -69,7 +69,7 @@ def _layered(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
 def with_bases(
     given: Mapping[str, Any], beside: Path | None = None, children: tuple[Path, ...] = ()
 ) -> dict[str, Any]:
-    """`given` on top of its `base`. A study describes one set-up, and so is not inherited."""
+    """Return `given` on top of its `base`. A study describes one set-up, and so is not inherited."""
 
     def read(name: Any) -> dict[str, Any]:
         return _layered(configs.locate(str(name), "experiments", beside=beside), children)
@@ -90,7 +90,7 @@ def with_bases(
 
 
 def _published(lenders: Mapping[str, Any], suites: Any) -> dict[str, Any]:
-    """Other experiments' published figures, for the suites that this one has too."""
+    """Return other experiments' published figures, for the suites that this one has too."""
     entries = named_entries(suites, "suites")
     names = {*entries}
     for name, entry in entries.items():
@@ -111,13 +111,13 @@ def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _spelt_out(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`data` and `classifier` may be just a source and a name."""
+    """Expand `data` and `classifier` where they are just a source and a name."""
     short = (key for key in _SHORT if isinstance(settings.get(key), str | Path))
     return {**settings, **{key: {_SHORT[key]: str(settings[key])} for key in short}}
 
 
 def assigned(settings: Any, key: str, value: Any) -> dict[str, Any]:
-    """`settings` with `value` at the dotted `key`. Existing keys may hold dots themselves."""
+    """Return `settings` with `value` at the dotted `key`. Existing keys may hold dots themselves."""
     settings = {"base": settings} if isinstance(settings, str) else _as_mapping(settings)
     settings = dict(settings) if isinstance(settings, Mapping) else {}
     known = [name for name in map(str, settings) if f"{key}.".startswith(f"{name}.")]

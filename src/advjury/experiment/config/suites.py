@@ -44,14 +44,14 @@ class Evaluation:
 
 def read_fitting(settings: Mapping[str, Any], has_detectors: bool, size: str) -> Suite:
     """Return the suite that heads are fitted on, for images of this `size`."""
-    section = by_size(settings.get("fitting", "mixture"), size) if has_detectors else False
+    section: Any = by_size(settings.get("fitting", "mixture"), size) if has_detectors else False
     return Suite("none", ()) if section is False else load_suite(section, "fitting")
 
 
 def read_evaluations(
     settings: Mapping[str, Any], detectors: Sequence[str], size: str
 ) -> list[Evaluation]:
-    """Read `suites`, for images of this `size`. An entry without `base` or `groups` is a bundled suite."""
+    """Read `suites` for images of this `size`. An entry without `base` or `groups` is bundled."""
     section, found, problems = by_size(settings.get("suites", False), size), [], Problems()
     for name, entry in ({} if section is False else named_entries(section, "suites")).items():
         with problems.noted():
@@ -81,7 +81,7 @@ def _evaluation(name: str, given: Any) -> Evaluation:
 
 
 def by_size(section: Any, size: str) -> Any:
-    """`section`, where each `{small: ..., large: ...}` has become its value for this `size`."""
+    """Return `section`, where each `{small: ..., large: ...}` has become its value for this `size`."""
     if isinstance(section, list):
         return [by_size(item, size) for item in section]
     if not isinstance(section, Mapping):
@@ -100,7 +100,7 @@ def by_size(section: Any, size: str) -> Any:
 
 
 def _singly(suite: Suite) -> Suite:
-    """Each arm as a group of its own. The attack cache knows an arm in any group."""
+    """Return each arm as a group of its own. The attack cache knows an arm in any group."""
     groups = (
         replace(group, name=f"{group.name}-{name}", arms={name: arm})
         if len(group.arms) > 1
@@ -118,7 +118,7 @@ def adaptive_arms(suite: Suite) -> list[Adaptive]:
 
 
 def _against_each(suite: Suite, detectors: Sequence[str]) -> Suite:
-    """`suite`, where an adaptive arm that names no detector becomes one arm for each of these."""
+    """Return `suite`, where an adaptive arm that names no detector becomes one arm for each of these."""
 
     def expanded(group: Group) -> Group:
         arms: dict[str, Attack] = {}

@@ -65,10 +65,10 @@ class TrainerSettings:
         placement = {key: given[key] for key in HARDWARE if key in given}
         refuse_mps(placement.get("accelerator", ""))
         self.hardware = build(Hardware, placement, "trainer").resolved()
-        own = {k: v for k, v in given.items() if k not in HARDWARE and v != _PARAMETERS[k].default}
-        self.loggers = _listed(own.pop("logger", None))
-        self.callbacks = _listed(own.pop("callbacks", None))
-        plugins, strategy = _listed(own.pop("plugins", None)), own.pop("strategy", "ddp")
+        rest = {k: v for k, v in given.items() if k not in HARDWARE and v != _PARAMETERS[k].default}
+        self.loggers = _listed(rest.pop("logger", None))
+        self.callbacks = _listed(rest.pop("callbacks", None))
+        plugins, strategy = _listed(rest.pop("plugins", None)), rest.pop("strategy", "ddp")
         require(
             strategy in _DDP or (isinstance(strategy, DDPStrategy) and _in_place(strategy)),
             f"trainer.strategy must be one of {', '.join(_DDP)}, or a DDPStrategy that neither "
@@ -76,21 +76,21 @@ class TrainerSettings:
         )
         if (self.hardware.devices or 1) * (self.hardware.num_nodes or 1) == 1:
             strategy = "ddp"  # which the hardware turns into none
-            own.pop("sync_batchnorm", None)
+            rest.pop("sync_batchnorm", None)
         require(
-            "sync_batchnorm" not in own or self.hardware.accelerator == "cuda",
+            "sync_batchnorm" not in rest or self.hardware.accelerator == "cuda",
             "PyTorch syncs batch norm on GPUs only. Leave trainer.sync_batchnorm out on a CPU.",
         )
-        self._rehearse(own)
-        own |= {"plugins": plugins} if plugins else {}
-        self.others = own | ({} if strategy == "ddp" else {"strategy": strategy})
-        self.recipe = {key: own[key] for key in _RECIPE if key in own}
+        self._rehearse(rest)
+        rest |= {"plugins": plugins} if plugins else {}
+        self.others = rest | ({} if strategy == "ddp" else {"strategy": strategy})
+        self.recipe = {key: rest[key] for key in _RECIPE if key in rest}
         """What changes the weights, as plain values. Empty unless the user set any."""
         if acting := [each for each in self.callbacks if type(each) not in _OBSERVERS]:
             self.recipe["callbacks"] = [f"{_name(each)} {identify(each)}" for each in acting]
 
     def arguments(self, stage: str) -> dict[str, Any]:
-        """For a Trainer, without the loggers. In a run, no stage sees the state of another."""
+        """Return a Trainer's arguments but the loggers. In a run, no stage sees another's state."""
         if self.scope is None:
             return self.others | {"callbacks": list(self.callbacks)}
         copies = [_for_stage(deepcopy(each), self.scope + stage) for each in self.callbacks]
@@ -105,9 +105,9 @@ class TrainerSettings:
             )
 
     def describe(self) -> dict[str, Any]:
-        """What was set beside the hardware, with objects by the name of their class."""
+        """Return what was set beside the hardware, with objects by the name of their class."""
         lists = {"callbacks": self.callbacks, "logger": self.loggers}
-        return self.others | {key: list(map(_name, own)) for key, own in lists.items() if own}
+        return self.others | {key: list(map(_name, items)) for key, items in lists.items() if items}
 
     def _rehearse(self, arguments: Mapping[str, Any]) -> None:
         """Let Lightning find fault now, before any process is started or file written."""
@@ -123,7 +123,7 @@ class TrainerSettings:
         alone: dict[str, Any] = {"accelerator": "cpu", "devices": 1, "logger": False}
         alone |= {"plugins": LightningEnvironment(), "enable_progress_bar": False}
         try:
-            own = self.callbacks if self.scope is None else deepcopy(self.callbacks)
+            tried = self.callbacks if self.scope is None else deepcopy(self.callbacks)
         except (TypeError, RuntimeError) as error:
             raise InputError(
                 f"Each stage gets a copy of trainer.callbacks, which fails: {first_line(error)}. "
@@ -131,31 +131,31 @@ class TrainerSettings:
             ) from None
         try:
             with quiet_lightning():
-                Trainer(**arguments, **alone, callbacks=list(own))
+                Trainer(**arguments, **alone, callbacks=list(tried))
         except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
             raise InputError(f"In trainer: {first_line(error)}.") from None
 
 
 def read_trainer(section: Any, scope: str = "") -> TrainerSettings:
-    """An experiment's section, with objects as they are or as `class_path` and `init_args`."""
+    """Read an experiment's section, with objects as they are or as `class_path` and `init_args`."""
     require(isinstance(section, Mapping | None), "trainer must hold `key: value` settings.")
     section = {key: value for key, value in (section or {}).items() if value is not None}
-    own = {key: value for key, value in section.items() if key not in HARDWARE}
-    for key in own.keys() - _IN_RUNS:
+    rest = {key: value for key, value in section.items() if key not in HARDWARE}
+    for key in rest.keys() - _IN_RUNS:
         if key not in _PARAMETERS:
             raise InputError(f"In trainer: {unknown('key', key, [*HARDWARE, *_IN_RUNS])}")
         remedy = _REMEDIES.get(key, "Leave it out, or train the module with `advjury fit`.")
         raise InputError(f"A run decides trainer.{key} for each of its stages. {remedy}")
-    if (named := own.get("logger")) in ("csv", "wandb", "tensorboard"):
+    if (named := rest.get("logger")) in ("csv", "wandb", "tensorboard"):
         raise InputError(f"trainer.logger takes a Lightning logger. Give --logger {named}.")
-    for key, value in own.items():
+    for key, value in rest.items():
         many = key in ("callbacks", "logger")
         section[key] = [_made(key, each) for each in _listed(value)] if many else _made(key, value)
     return TrainerSettings(section, scope)
 
 
 def _made(key: str, value: Any) -> Any:
-    """One value, or one item of a list, as `fit`'s parser makes it."""
+    """Return one value, or one item of a list, as `fit`'s parser makes it."""
     kind = _KINDS.get(key, ())
     if isinstance(value, kind):
         return value  # jsonargparse would copy it, which starts a WandbLogger's run
@@ -178,7 +178,7 @@ def _made(key: str, value: Any) -> Any:
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Each of a run's many Trainers would repeat its banner, and advice that does not apply."""
+    """Keep a run's many Trainers from repeating their banner, and advice that does not apply."""
     names = ("lightning.pytorch", "lightning.fabric")
     levels = {name: logging.getLogger(name).level for name in names}
     with warnings.catch_warnings():
@@ -212,7 +212,7 @@ def _for_stage(callback: Callback, stage: str) -> Callback:
 
 
 def _in_place(strategy: DDPStrategy) -> bool:
-    """Whether it works in the processes that are already there, and keeps whole weights."""
+    """Return whether `strategy` works in the processes that are there, and keeps whole weights."""
     return strategy._start_method == "popen" and not isinstance(strategy, DeepSpeedStrategy)
 
 

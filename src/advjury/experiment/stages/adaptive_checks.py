@@ -4,7 +4,6 @@ the attacks."""
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from advjury.detectors.target import JuryTarget
 from advjury.evaluation.adaptive import VERY_LARGE
 from advjury.evaluation.binarization import trial
 from advjury.evaluation.operating import trade_off
+from advjury.evaluation.results import Row
 from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
 from advjury.experiment.stages.features import Version, open_features
@@ -26,10 +26,8 @@ from advjury.experiment.stages.score import OpenSuite
 from advjury.support.storage import fingerprint
 
 
-def witness_alone(
-    context: Context, fitted: FittedJury, opened: OpenSuite, guard: str
-) -> list[dict[str, Any]]:
-    """For each budget, the `trade_off` of the guard's witness as the classifier, rejecting by margin.
+def witness_alone(context: Context, opened: OpenSuite, guard: str) -> list[Row]:
+    """Return each budget's `trade_off` for the guard's witness as the classifier, rejecting by margin.
 
     It gets an attack of its own, on the same images, as long as the longest on the guard.
     """
@@ -61,10 +59,8 @@ def witness_alone(
     return curves
 
 
-def binarization(
-    context: Context, fitted: FittedJury, opened: OpenSuite, guard: str
-) -> list[dict[str, Any]]:
-    """The test's counts, plain and inverted, over the first images and each L∞ budget."""
+def binarization(context: Context, fitted: FittedJury, opened: OpenSuite, guard: str) -> list[Row]:
+    """Return the test's counts, plain and inverted, over the first images and each L∞ budget."""
     runner, classifier, evaluation = context.runner, context.classifier, opened.evaluation
     # The paper's attack is not meant to be strong, and feature matching needs real classes.
     budgets = {
@@ -108,7 +104,7 @@ def binarization(
 
 
 def _aimed(suite: Suite, guard: str) -> Iterator[tuple[Group, list[Adaptive]]]:
-    """The groups that attack the guard within one ball that leaves an image recognisable."""
+    """Yield the groups that attack the guard within one ball that leaves an image recognisable."""
     for group in suite.groups:
         arms = [a for a in group.arms.values() if isinstance(a, Adaptive) and a.against == guard]
         if len(balls := {arm.ball for arm in arms}) == 1:

@@ -68,7 +68,7 @@ def _drift(suite: str, table: FeatureTable, spaces: dict[str, Tensor]) -> Drift:
 def _trace(
     table: FeatureTable, member: Traceable, classifier: Classifier, device: torch.device, turn: int
 ) -> list[Trace]:
-    """The first example, counting from `turn`, whose 8-bit attack changes the prediction."""
+    """Return the first example, counting from `turn`, whose 8-bit attack changes the prediction."""
     for versions in table.examples.roll(-turn, 0):
         x = versions.to(device) / 255
         predicted = classifier(x).argmax(1)

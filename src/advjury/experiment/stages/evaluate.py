@@ -31,14 +31,12 @@ def evaluate(
     config, runner, classifier = context.config, context.runner, context.classifier
     if not config.suites:
         print_guard(runner.console, guard)
-        runner.console.print(
-            f"No attack was tried on it.\n\nGuard:   {runner.folder.path / 'guard'}"
-        )
+        runner.console.print("No attack was tried on it.\n")
+        runner.console.print(f"Guard:   {runner.folder.path / 'guard'}")
         return []
     detector, described = guard.get("detector", ""), config.describe()
-    suites = [
-        open_suite(context, fitted, *aim(context, fitted, e, detector)) for e in config.suites
-    ]
+    aimed = [aim(context, fitted, evaluation, detector) for evaluation in config.suites]
+    suites = [open_suite(context, fitted, evaluation, jury) for evaluation, jury in aimed]
     inputs = {
         "features": fingerprint([job.stage.key for suite in suites for job in suite.jobs]),
         "fitted detectors": fingerprint(fitted.hashes),
@@ -48,9 +46,8 @@ def evaluate(
 
     for suite in suites if ranks.rank() == 0 else ():
         if left := [job for job in suite.jobs if not job.stage.finished]:
-            runner.console.print(
-                f"{suite.evaluation.suite.name}: {forecast(left, suite.jury, pace)}"
-            )
+            size = forecast(left, suite.jury, pace)
+            runner.console.print(f"{suite.evaluation.suite.name}: {size}")
 
     def measure(stage: Stage) -> None:
         x = pace.batch.images
@@ -74,10 +71,9 @@ def evaluate(
         stage.work = measure
         about: dict[str, Any] = {"name": config.name, "guard": guard, "study": asdict(config.study)}
         about["settings"] = described
-        for key, check in (("witness_alone", witness_alone), ("binarization", binarization)):
-            about[key] = [
-                row for suite in suites for row in check(context, fitted, suite, detector)
-            ]
+        about["witness_alone"] = [r for s in suites for r in witness_alone(context, s, detector)]
+        trials = (binarization(context, fitted, suite, detector) for suite in suites)
+        about["binarization"] = [row for rows in trials for row in rows]
         about |= read_json(runner.run(stage).folder / _COSTS)
         ranks.on_root(partial(publisher.finish, about))
     return publisher.rows or publisher.accuracies

@@ -58,9 +58,8 @@ def batch_size(context: Context) -> int:
     It follows from the images' shape alone, so results do not depend on the card.
     """
     size = context.config.batch_size
-    return (
-        size * max(1, _pass_size(context) // (4 * size)) if context.device.type != "cpu" else size
-    )
+    fitting = 1 if context.device.type == "cpu" else _pass_size(context) // (4 * size)
+    return size * max(1, fitting)
 
 
 def sample_batch(context: Context) -> ImageBatch:

@@ -27,15 +27,12 @@ _CLOSE = 0.005  # about the sampling error of an AUROC on some hundred images
 def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
     """Write the guard, unless that is done, and return what the report says of it."""
     config, runner, splits = context.config, context.runner, context.splits
-    classifier, settings, candidates = (
-        context.classifier,
-        config.guard,
-        config.candidates(fitted.jury),
-    )
+    classifier, settings = context.classifier, config.guard
+    candidates = config.candidates(fitted.jury)
     tested = splits["test"][: settings.images]
     inputs = {
         "classifier": classifier.fingerprint(),
-        "calibration images": fitted.naturals_hash,
+        "calibration images": fitted.naturals.result,
         "test images": tested.fingerprint(),
     }
     for name, result in fitted.hashes.items():
@@ -54,9 +51,7 @@ def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
         trainer.validate(module, TableDataModule(_calibration_tables(fitted)), verbose=False)
 
     def write(stage: Stage) -> None:
-        figures = (
-            {} if settings.detector else _figures(context, fitted, candidates, validation.means)
-        )
+        figures = {} if settings.detector else _figures(context, fitted, validation.means)
         name = settings.detector or chosen(figures, candidates)
         scores = fitted.natural_scores(candidates.behind(name))[name]
         with runner.console.status("guard"), candidates.behind(name).on(device) as jury:
@@ -88,7 +83,7 @@ def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
 
 
 def chosen(figures: Mapping[str, Mapping[str, float]], candidates: Jury) -> str:
-    """The best by the mean of its `figures`, or else the best veto with a witness that comes close.
+    """Return the candidate with the best mean figure, or a veto with a witness that comes close.
 
     No attack here knows the guard, and against one that does, a witness must not be outvoted.
     """
@@ -109,10 +104,11 @@ def _calibration_tables(fitted: FittedJury) -> list[FeatureTable]:
 
 
 def _figures(
-    context: Context, fitted: FittedJury, candidates: Jury, seen: Mapping[str, float]
+    context: Context, fitted: FittedJury, seen: Mapping[str, float]
 ) -> dict[str, dict[str, float]]:
-    """Each candidate's mean AUROC on the calibration split: as fitted, and with each group's attack
-    families left out of the fit. That is NaN where the fitting suite has too few families."""
+    """Return each candidate's mean AUROC on the calibration split: as fitted, and with each group's
+    attack families left out of the fit. That is NaN where the fitting suite has too few families."""
+    candidates = context.config.candidates(fitted.jury)
     by_families: dict[frozenset[str], list[FeatureTable]] = {}
     for table in _calibration_tables(fitted):
         by_families.setdefault(frozenset(map(family, table.arms)), []).append(table)

@@ -126,7 +126,7 @@ class Scoring:
         if source is not None:
             inputs["fitting features"] = source.stage.result
         elif self.jury.detectors:
-            inputs["natural images"] = fitted.naturals_hash
+            inputs["natural images"] = fitted.naturals.result
             inputs |= {f"detector {name}": fitted.hashes[name] for name in self.jury.detectors}
 
         def write(stage: Stage) -> None:
@@ -158,11 +158,11 @@ class Scoring:
         source: FeatureJob | None,
         left_out: frozenset[str],
     ) -> dict[str, Any]:
+        config = self.context.config
+
         def trained_on(name: str) -> list[Arm]:
-            needs = self.context.config.detectors.entries[name].spec.trained_network
-            if not (
-                needs and (training := self.context.config.trainings[needs.section]).curriculum
-            ):
+            needs = config.detectors.entries[name].spec.trained_network
+            if needs is None or not (training := config.trainings[needs.section]).curriculum:
                 return []
             return [_UNKNOWN] if training.checkpoint else describe_arms(training.curriculum.all)
 

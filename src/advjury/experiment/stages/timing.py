@@ -28,7 +28,7 @@ _BACKWARD = 1.5  # detectors' gradients cost more than a network's
 
 
 def seconds_per_image(work: Callable[[], object], x: Tensor) -> float:
-    """The faster of two runs; the first also warms up."""
+    """Time the faster of two runs of `work`; the first also warms up."""
     times = []
     for _ in range(2):
         start = time.perf_counter()
@@ -41,7 +41,7 @@ def seconds_per_image(work: Callable[[], object], x: Tensor) -> float:
 
 
 def detector_costs(juries: Sequence[Jury], classifier: Classifier, x: Tensor) -> dict[str, float]:
-    """Seconds an image for each detector's features, with the classifier pass if it needs one."""
+    """Time each detector's features of one image, with the classifier pass if it needs one."""
     costs: dict[str, float] = {}
     measured: dict[frozenset[str], float] = {}
     for jury in juries:
@@ -62,7 +62,7 @@ class Pace:
     """Seconds for one image of each kind of work, measured on `batch` when they are first asked for.
 
     Args:
-        jury: It need not be trained or fitted, which changes no cost.
+        jury: The detectors, which need not be trained or fitted: that changes no cost.
     """
 
     def __init__(self, classifier: Classifier, jury: Jury, batch: ImageBatch) -> None:
@@ -108,10 +108,8 @@ class Pace:
                 return self.features([against]) * (_BACKWARD if arm.needs_gradient else 1)
             return self.float32_seconds if arm.needs_float32 else self.search_seconds
 
-        arms = group.arms.values()
-        return self.float32_seconds + sum(
-            arm.passes * one_pass(arm) + self.float32_seconds for arm in arms
-        )
+        arms, judging = group.arms.values(), self.float32_seconds
+        return judging + sum(arm.passes * one_pass(arm) + judging for arm in arms)
 
     def group(self, group: Group, names: Iterable[str], noise: bool) -> float:
         """Return the seconds of the group's attacks, and of these detectors on each version."""
@@ -127,7 +125,7 @@ def _duration(work: float) -> str:
 
 
 def forecast(jobs: Sequence[FeatureJob], jury: Jury, pace: Pace) -> str:
-    """The size of these groups, and their time if no attack stops early."""
+    """Return the size of these groups, and their time if no attack stops early."""
     arms, images = sum(len(job.group.arms) for job in jobs), len(jobs[0].data.selection("test"))
     each = sum(pace.group(job.group, jury.members, job.data.attacker.noise) for job in jobs)
     return (
@@ -171,9 +169,7 @@ def estimate_run(setup: Setup, pace: Pace) -> str:
 
 def _training_seconds(setup: Setup, training: Training, pace: Pace) -> float:
     images, x = len(setup.splits["train"][: training.length.images]), pace.batch.images
-    if (
-        training.curriculum
-    ):  # attacks are made once, and cost far more than learning from their logits
+    if training.curriculum:  # attacks are made once, and cost far more than learning from them
         return images * pace.attacks(training.curriculum.all)
     named = setup.named_models.get(training.name)
     classifier = named.classifier if named else pace.classifier

@@ -9,7 +9,6 @@ from torch import nn
 from advjury.attacks import Group, Suite
 from advjury.data.checks import check_accuracy
 from advjury.data.load_data import Splits
-from advjury.data.load_model import LoadedModel
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.errors import require
 from advjury.experiment.config.training import Training
@@ -83,15 +82,6 @@ def train_networks(context: Context) -> tuple[dict[str, nn.Module], dict[str, st
             module.network.spec = named.spec  # type: ignore[assignment]
         networks[name] = module.network
     return networks, hashes
-
-
-def untrained_network(
-    training: Training, splits: Splits, seed: int, classifier: Classifier, named: LoadedModel | None
-) -> nn.Module:
-    """Return a section's network as it starts, so that settings can be tried before any training."""
-    if named:
-        return Replica(named.classifier, splits.shape, named.spec)
-    return built_module(training, splits, seed, classifier).network
 
 
 def built_module(training: Training, splits: Splits, seed: int, classifier: Classifier) -> Module:

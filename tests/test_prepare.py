@@ -1,0 +1,57 @@
+"""The way from settings to a `Setup`."""
+
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+from advjury.data.load_data import Data
+from advjury.errors import InputError
+from advjury.experiment.config.layers import read_experiment
+from advjury.experiment.config.read import read_config
+from advjury.experiment.prepare import prepare
+from advjury.lightning_modules import ClassifierModule
+from tests.helpers import load_both, prepared
+
+
+def test_reading_opens_neither_images_nor_the_classifier():
+    changes = ["data=nowhere/", "classifier.checkpoint=none.pt"]
+    config = read_config("smoke", read_experiment("smoke", (), changes))
+    with pytest.raises(InputError, match="nowhere/"):
+        prepare(config)
+
+
+def test_problems_with_what_is_loaded_are_listed_together():
+    surrogate = "suites.mead.groups.other={attack: pgd, surrogate: {checkpoint: none.pt}}"
+    with pytest.raises(InputError, match=r"(?s)2 problems.*calibration images.*none\.pt"):
+        prepared("smoke", "guard.false_alarm_rate=0.001", surrogate)
+
+
+def test_a_model_changes_neither_the_data_nor_its_sources(tmp_path):
+    for name in ("a", "c"):
+        (tmp_path / name).mkdir()
+        for number in range(10):
+            Image.new("L", (2, 2), number).save(tmp_path / name / f"{number}.png")
+    (tmp_path / "b").mkdir()
+    data, model = Data(tmp_path), nn.Sequential(nn.Flatten(), nn.Linear(4, 3))
+    with pytest.warns(match="b hold no images"):
+        _, splits = load_both(data, model=model)
+    assert splits.classes == 3 and splits["train"].labels.unique().tolist() == [0, 2]
+    assert data.splits.classes == 2 and data["train"].labels.unique().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [({}, "squash"), ({"resize": "crop"}, "crop"), ({"crop": 0.9}, "crop")],
+)
+def test_resize_is_the_classifiers_unless_it_or_crop_is_set(given, expected):
+    sources = Data(torch.rand(10, 1, 4, 4), **given).sources
+    assert sources.preprocessing({"resize": "squash"}).resize == expected
+    assert sources.preprocessing({}).resize == "crop"
+
+
+def test_an_unset_architecture_is_lenet_also_in_the_key():
+    unset, named = (prepared("smoke", f"classifier.architecture={a}") for a in ("null", "lenet"))
+    assert unset.config.classifier.describe() == named.config.classifier.describe()
+    assert unset.model.classifier.fingerprint() == named.model.classifier.fingerprint()
+    assert ClassifierModule().hparams["architecture"] == "lenet"
