@@ -134,7 +134,7 @@ def test_only_its_own_files_name_a_bundled_detector():
     allowed = {
         "registry.py",
         "__init__.py",
-        "scrutiny.py",
+        "adaptive_checks.py",
     }  # which rejects a witness's small margins
     found = []
     for folder in ("src/advjury", "callbacks", "datamodules", "lightning_modules"):
