@@ -102,7 +102,7 @@ class EvaluationBatches:
 
     @property
     def spare(self) -> bool:
-        """Whether the batches run out before this rank's last step."""
+        """Return whether the batches run out before this rank's last step."""
         return (len(self) - 1) * ranks.world_size() + ranks.rank() >= len(self.rows) * self.rounds
 
     def __iter__(self) -> Iterator[Step]:

@@ -160,7 +160,7 @@ class ClassifierModule(Classifying):
 
     @property
     def _bundled(self) -> bool:
-        """Then the network is written for channels-last memory too."""
+        """Return whether the network is a bundled one, which is written for channels-last memory too."""
         plain = type(self).forward is ClassifierModule.forward
         return plain and self.hparams["architecture"] in ARCHITECTURES
 

@@ -35,7 +35,6 @@ def add_guard(parser: argparse.ArgumentParser, device: bool = True) -> None:
 
 def loader(options: argparse.Namespace, rate: float | None) -> Callable[[], "Guard"]:
     """Return a function that opens the guard at this false-alarm `rate`, also in another process."""
-    import torch
 
     from advjury.guard import Guard
 

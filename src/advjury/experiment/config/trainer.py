@@ -19,8 +19,8 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
 from advjury.errors import InputError, first_line, require, unknown
 from advjury.experiment.config.class_paths import importable, short_error
-from advjury.support.devices import refuse_mps
 from advjury.experiment.hardware import Hardware
+from advjury.support.devices import refuse_mps
 from advjury.support.identity import identify
 from advjury.support.settings import build
 
