@@ -30,14 +30,14 @@ def behaviours(classifier: Classifier, shape: Sequence[int]) -> dict[str, list[i
 def arm_behaviours(group: Group, classifier: Classifier, shape: Sequence[int]) -> dict[str, Any]:
     """Return what a key takes from users' attacks. They attack a small smooth network, since they would
     magnify a real one's rounding."""
-    sources = {name: arm.option("surrogate") for name, arm in group.arms.items()}
+    sources = {name: arm.surrogate for name, arm in group.arms.items()}
     sources = {
         name: model for name, model in sources.items() if model is not None and not model.known_code
     }
     found = {
         f"{name}'s surrogate{SUFFIX}": model.behaviour(shape) for name, model in sources.items()
     }
-    if not (users := {name: arm for name, arm in group.arms.items() if arm.uses_own_code}):
+    if not (users := {name: arm for name, arm in group.arms.items() if arm.uses_user_code}):
         return found
     x = probes(shape, device := classifier.normalize.mean.device)
     with seeded(0, torch.device("cpu")), torch.inference_mode(False), torch.device("cpu"):

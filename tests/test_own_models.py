@@ -20,7 +20,7 @@ from advjury.datamodules import Data
 from advjury.errors import InputError
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block, find_layers
-from advjury.networks.loading.models import ModelSpec, own_network
+from advjury.networks.loading.models import ModelSpec, user_network
 from tests.helpers import load_both
 
 X = torch.rand(40, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -187,7 +187,7 @@ def test_import_paths_and_changed_code(tmp_path):
     )
     (tmp_path / "widths.py").write_text("WIDTH = 192")
     (tmp_path / "my_nets.py").write_text(code % "Tanh")
-    torch.save(own_network("my_nets:make", {"classes": 5}).state_dict(), "a.pt")
+    torch.save(user_network("my_nets:make", {"classes": 5}).state_dict(), "a.pt")
     settings = {"checkpoint": "a.pt", "init_args": {"classes": 5}}
     first, second = (load(model=path, **settings) for path in ("my_nets.make", "my_nets.py:make"))
     assert torch.equal(first(X), second(X)) and first.fingerprint() == second.fingerprint()
@@ -214,7 +214,7 @@ def test_exported_with_a_static_batch(kind):
     gradients = [torch.autograd.grad(z[:, 0].sum(), x) for z in (classifier(x), expected)]
     torch.testing.assert_close(*gradients)
     assert find_layers(classifier, X) == (("layer1", "layer2") if kind is Net else ())
-    again = own_network("net.pt2")
+    again = user_network("net.pt2")
     again.load_state_dict(model.spec.weights(classifier))
     assert model.spec.classifier(again).fingerprint() == classifier.fingerprint()
     assert classifier.double()(X.double()).dtype == torch.float64

@@ -30,7 +30,7 @@ from advjury.detectors import (
     LiBRe,
     Mahalanobis,
     Margin,
-    squeezers,
+    squeezing,
 )
 from advjury.detectors.heads import Logistic
 from advjury.detectors.kernel import DeepKernel
@@ -111,7 +111,7 @@ def test_svm_head_is_a_rising_line_of_scikit_learns_decision(examples):
 def test_median_equals_scipys(size):
     x = torch.rand(2, 3, 6, 5)
     expected = ndimage.median_filter(x.numpy(), (1, 1, size, size), mode="reflect")
-    np.testing.assert_array_equal(squeezers.median_filter(x, size), expected)
+    np.testing.assert_array_equal(squeezing.median_filter(x, size), expected)
 
 
 def test_an_attacked_median_keeps_its_values_and_shares_gradients_among_ties():
@@ -119,7 +119,7 @@ def test_an_attacked_median_keeps_its_values_and_shares_gradients_among_ties():
     padded = nn.functional.pad(x, (1, 0, 1, 0), "replicate")
     a, b, c, d = (padded[..., i : i + 6, j : j + 5] for j, i in np.ndindex(2, 2))
     expected = a.maximum(b).minimum(c.maximum(d)).maximum(a.minimum(b).maximum(c.minimum(d)))
-    found, weights = squeezers.median_filter(x, 2), torch.randn_like(x)
+    found, weights = squeezing.median_filter(x, 2), torch.randn_like(x)
     np.testing.assert_array_equal(found.detach(), ndimage.median_filter(x.detach(), (1, 1, 2, 2)))
     torch.testing.assert_close(*(torch.autograd.grad(y, x, weights) for y in (found, expected)))
 
@@ -133,14 +133,14 @@ def test_non_local_means_matches_a_loop_over_pixels():
         near = patches[i : i + 5, j : j + 5]
         weights = np.exp(-((near - near[2, 2]) ** 2).mean((2, 3)) / 80**2)
         expected[i, j] = np.average(near[..., 1, 1], weights=weights) / 255
-    close(squeezers.non_local_means(x, 5, 3, 80)[0, 0], expected)
+    close(squeezing.non_local_means(x, 5, 3, 80)[0, 0], expected)
 
 
 def test_non_local_means_on_colour_removes_faint_noise_and_keeps_edges():
     clean = torch.tensor([0.8, 0.5, 0.3]).reshape(1, 3, 1, 1).repeat(1, 1, 12, 12)
     clean[..., 6:] = 1 - clean[..., 6:]
     noisy = clean + 0.004 * torch.randn_like(clean)
-    error = squeezers.non_local_means(noisy, 13, 3, 2) - clean
+    error = squeezing.non_local_means(noisy, 13, 3, 2) - clean
     assert error.norm() < 0.4 * (noisy - clean).norm()
 
 

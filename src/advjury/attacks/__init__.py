@@ -1,4 +1,4 @@
-"""Attacks: frozen settings that are called as `attack(classifier, x, y)`."""
+"""An attack is a set of frozen settings, and is called as `attack(classifier, x, y)`."""
 
 from advjury.attacks.adaptive import AdaptiveSquare, Penalised
 from advjury.attacks.apgd import APGD

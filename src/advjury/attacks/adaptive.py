@@ -1,4 +1,4 @@
-"""Attacks that know a detector: what they share, the one of AGREE's paper, and one by queries."""
+"""Adaptive attacks know a detector. Here are their base class, AGREE's attack and a black-box one."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
@@ -19,48 +19,49 @@ from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks
 from advjury.support.identity import identify
+from advjury.support.imports import is_bundled
 
-_TIER = 2000  # more than asinh spans in float64
+_MERIT_GAP = 2000  # more than asinh spans in float64
 
 
 class Reading(NamedTuple):
-    """What a detector makes of N images, in float64 and with gradients."""
+    """A reading holds a detector's outputs for N images, in float64 and with gradients."""
 
     score: Tensor
-    """[N]."""
+    """The score [N] rises with suspicion."""
     votes: Tensor
-    """[N, K]: the log-odds of an aggregate's members, or else the detector's own."""
+    """The votes [N, K] are the log-odds of an aggregate's members, or of the single detector."""
     features: Tensor
-    """[N, F]: those of all its members."""
+    """The features [N, F] are those of all the detector's members."""
     smooth: Tensor
-    """[N]: the score or, for a veto, a soft maximum that every member has a part in."""
+    """The smooth score [N] is the score or, for a veto, a soft maximum over the members."""
 
 
 class Target(Protocol):
-    """A fitted detector as its attacker sees it. `detectors.target` has the implementation."""
+    """A target is a fitted detector as its attacker sees it. `detectors.target` implements it."""
 
     floor: float
-    """The lowest score of a natural image. Going below it gains nothing."""
+    """The floor is the lowest score of a natural image. Going below it gains nothing."""
     version: str
-    """A hash of all that decides its readings."""
+    """The version is a hash of all that decides the detector's readings."""
 
     def move(self, device: torch.device) -> None: ...
 
     def read(
         self, classifier: Classifier, images: Tensor, logits: Tensor, draws: int, label: int = 0
     ) -> Reading:
-        """A random detector is averaged over `draws`, which differ for each `label`."""
+        """Return the outputs, for a random detector averaged over `draws` that follow `label`."""
 
     def opinion(self, images: Tensor, logits: Tensor) -> Tensor:
-        """Logits [N, classes]: its witnesses', or else the classifier's `logits`."""
+        """Return the logits [N, classes] of the detector's witnesses, or else `logits`."""
 
     def guides(self, classifier: Classifier) -> tuple[Tensor, Reading]:
-        """The logits and the reading of some natural images."""
+        """Return the logits and the reading of some natural images."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Adaptive(Attack):
-    """An attack on a classifier and a detector together. Call it as `attack(guard, x, y)`.
+    """An adaptive attack aims at a classifier and a detector. Call it as `attack(guard, x, y)`.
 
     Args:
         against: The detector's name. By default the one that decides in the guard; in an
@@ -77,16 +78,14 @@ class Adaptive(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("draws")
-        require(
-            self.option("surrogate") is None, "An attack that knows the guard takes no surrogate."
-        )
+        require(self.surrogate is None, "An attack that knows the guard takes no surrogate.")
 
     @property
     def reads_logits(self) -> bool:
         return True  # also where a gradient attack is the other base
 
     def aimed_at(self, target: Target) -> Self:
-        """This attack, ready to be run on the classifier alone."""
+        """Return this attack with its detector attached, ready to run on the classifier alone."""
         return dataclasses.replace(self, _target=target)
 
     @property
@@ -100,9 +99,10 @@ class Adaptive(Attack):
 
     @property
     def inputs(self) -> dict[str, Any]:
-        key = "detector" if "target" in self.options else "target"
-        own = {} if self._target is None else {key: self._target.version}
-        return own | (super().inputs if self._bundled else {"code": identify(type(self))})
+        key = "target" if self.target is None else "detector"
+        hashes = {} if self._target is None else {key: self._target.version}
+        code = super().inputs if is_bundled(type(self)) else {"code": identify(type(self))}
+        return hashes | code
 
     @property
     def stack_key(self) -> Hashable:
@@ -124,8 +124,8 @@ class Adaptive(Attack):
     def search_stacked(cls, arms: Sequence[Self], problem: Problem) -> Tensor:
         (arm,) = arms
         arm.detector.move(problem.x.device)
-        chunks = Chunks(max(2, problem.chunks.size // 2))  # a detector holds many passes' graphs
-        return arm.search(dataclasses.replace(problem, chunks=chunks))
+        halved = Chunks(max(2, problem.chunks.size // 2))  # a detector holds many passes' graphs
+        return arm.search(dataclasses.replace(problem, chunks=halved))
 
     def _read(self, problem: Problem, images: Tensor, logits: Tensor, label: int = 0) -> Reading:
         return self.detector.read(problem.classifier, images, logits, self.draws, label)
@@ -133,7 +133,7 @@ class Adaptive(Attack):
     def _score(
         self, problem: Problem, images: Tensor, logits: Tensor, wanted: Tensor, label: int = 0
     ) -> Tensor:
-        """The score [N] where `wanted` [N], and 0 elsewhere: detectors cost more than a sync."""
+        """Return the score [N] where `wanted` [N], else 0. A detector costs more than a sync."""
         scores, rows = logits.new_zeros(len(logits), dtype=torch.float64), wanted.nonzero()[:, 0]
         if not len(rows):
             return scores
@@ -141,27 +141,36 @@ class Adaptive(Attack):
             (rows,), self._read(problem, images[rows], logits[rows], label).score
         )
 
+    def _merit_objective(self, problem: Problem) -> Objective:
+        """Return `_merit` as an objective, which scores only the misclassified images."""
+
+        def value(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
+            part = problem[rows]
+            return self._merit(part, logits, self._score(part, images, logits, part.fooled(logits)))
+
+        return value
+
     def _merit(self, problem: Problem, logits: Tensor, score: Tensor) -> Tensor:
-        """[N]: any wrong prediction ranks above any right one, and then a lower score does.
+        """Return a rank [N] that puts any misclassification first, and then a lower score.
 
         It is above 0 once nothing is left to gain.
         """
         fooled, lead = problem.fooled(logits), losses.lead(logits, problem.goals).double()
         score = score.nan_to_num(torch.inf)
-        merit = torch.where(fooled, -score.asinh(), lead.asinh() - _TIER) - _TIER
+        merit = torch.where(fooled, -score.asinh(), lead.asinh() - _MERIT_GAP) - _MERIT_GAP
         return merit.masked_fill(fooled & (score < self.detector.floor), torch.inf)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Penalised(Adaptive, PGD):
-    """AGREE's adaptive attack (B.3.1): PGD on ℓ + α·Σₖ BCE(dₖ, t). It returns the last step.
+    """AGREE's adaptive attack (B.3.1) is PGD on ℓ + α·Σₖ BCE(dₖ, t). It returns the last step.
 
     dₖ are the log-odds of an aggregate's members, or those of the one detector. t is 1 while the
     image is misclassified, so until then the second term pushes towards "adversarial". Both terms
     are per image; in the authors' code α is in effect α / 500 for all losses but `ace`.
 
     Args:
-        alpha: α.
+        alpha: The weight α of the penalty.
         natural: Push towards "natural" throughout.
     """
 
@@ -178,16 +187,15 @@ class Penalised(Adaptive, PGD):
             penalty = F.softplus(torch.where(wrong[:, None], -votes, votes)).sum(1)
             if (loss := canonical(self.loss)) not in list(losses.LOSSES):
                 return aim(loss, problem)(images, logits, rows) + self.alpha * penalty
-            return (
-                losses.unscaled(loss, logits, labels, problem.logits[rows]) + self.alpha * penalty
-            )
+            fooling = losses.unscaled(loss, logits, labels, problem.logits[rows])
+            return fooling + self.alpha * penalty
 
         return value
 
 
 @dataclass(frozen=True, kw_only=True)
 class AdaptiveSquare(Adaptive, Square):
-    """Square, which first fools the classifier and then lowers the score while that holds.
+    """This Square attack first fools the classifier, and then lowers the score while that holds.
 
     It needs no gradient of either, so it also shows where gradients mislead.
     """
@@ -201,11 +209,7 @@ class AdaptiveSquare(Adaptive, Square):
         return self.queries
 
     def objective(self, problem: Problem) -> Objective:
-        def value(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
-            part = problem[rows]
-            return self._merit(part, logits, self._score(part, images, logits, part.fooled(logits)))
-
-        return value
+        return self._merit_objective(problem)
 
     def _finished(self, problem: Problem) -> Tensor:
         return torch.zeros_like(problem.correct)

@@ -1,4 +1,4 @@
-"""Auto-PGD: projected gradient ascent that chooses its own step size."""
+"""Auto-PGD is projected gradient ascent that chooses its own step size."""
 
 import itertools
 from dataclasses import dataclass, replace
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import losses, norms
-from advjury.attacks.base import USUAL_EPS, Attack
-from advjury.attacks.loops import repeat
+from advjury.attacks.base import Bounded
+from advjury.attacks.graphs import repeat
 from advjury.attacks.norms import select
 from advjury.attacks.objectives import NAMES, aim, read_loss
 from advjury.attacks.problem import Aim, Objective, Problem, in_turn
@@ -19,16 +19,14 @@ from advjury.support.runtime import per_row
 
 
 @dataclass(frozen=True, kw_only=True)
-class APGD(Attack):
-    """APGD (Croce and Hein, 2020, algorithm 1; for L1, Croce and Hein, 2021).
+class APGD(Bounded):
+    """APGD follows Croce and Hein (2020, algorithm 1) and, for L1, Croce and Hein (2021).
 
     It takes every step and returns the last misclassified iterate. An image that it cannot fool,
     or that is misclassified already, comes back unchanged.
 
     Args:
-        norm: `inf`, `2` or `1`.
-        eps: The budget.
-        steps: Of each run.
+        steps: How many steps each run takes.
         loss: As for `FGSM`, or `targeted`: DLR towards each of the likeliest wrong classes in turn.
         restarts: Runs from new random starts, for the images that are not fooled yet.
         targets: How many of the likeliest wrong classes `targeted` tries in turn.
@@ -38,8 +36,6 @@ class APGD(Attack):
     needs_gradient: ClassVar[bool] = True
     tolerates_bfloat16: ClassVar[bool] = True
 
-    norm: str = "inf"
-    eps: float = USUAL_EPS
     steps: int = 100
     loss: Any = "ce"
     restarts: int = 1
@@ -51,16 +47,12 @@ class APGD(Attack):
         object.__setattr__(self, "loss", read_loss(self.loss, (*NAMES, "targeted")))
 
     @property
-    def effort(self) -> str:
-        return f"{self.steps} steps"
-
-    @property
     def passes(self) -> float:
         runs = self.restarts * (self.targets if self.loss == "targeted" else 1)
         return (2 * self.steps + 1) * (1 + (runs - 1) / 4)
 
     def objective(self, problem: Problem, rank: int) -> Objective:
-        """What the steps raise. `rank` counts the targets from 0."""
+        """Return the objective that the steps raise. `rank` counts the targets from 0."""
         if self.loss != "targeted" or problem.targets is not None:
             return aim("dlr" if self.loss == "targeted" else self.loss, problem)
         dlr = losses.steady_dlr if problem.searcher.rough else losses.dlr
@@ -77,22 +69,22 @@ class APGD(Attack):
         objective, x = self.objective(problem, rank), problem.x
         if self.norm != "1":
             start = x + self.eps * norms.random_direction(x, self.norm, problem.draws)
-            path = _with_momentum(problem, objective, start, self.norm, self.eps, self.steps)
-            return _successes(problem, path)
+            state = _momentum_run(problem, objective, start, self.norm, self.eps, self.steps)
+            return _successes(problem, state)
         # As in AutoAttack, two larger balls come first, and only the last one's successes count.
         start = x + problem.draws.normal(*x.shape[1:])
         warm_up = 3 * self.steps // 10
         for radius in (3 * self.eps, 2 * self.eps) if warm_up else ():
-            path = _sparse(problem, objective, start, radius, warm_up, radius < 3 * self.eps)
-            start = path["best"]
+            state = _sparse_run(problem, objective, start, radius, warm_up, radius < 3 * self.eps)
+            start = state["best"]
         steps = self.steps - 2 * warm_up
-        path = _sparse(problem, objective, start, self.eps, steps, warm_up > 0)
-        return _successes(problem, path)
+        state = _sparse_run(problem, objective, start, self.eps, steps, warm_up > 0)
+        return _successes(problem, state)
 
 
 @dataclass(frozen=True)
 class _Move(Step):
-    """Its state is a run's current point, its best so far, and its last success."""
+    """This is APGD's step. Its state holds a run's current point, best point and last success."""
 
     rows: ClassVar[Literal["some"]] = "some"
 
@@ -133,13 +125,13 @@ class _Move(Step):
         }
 
 
-def _successes(problem: Problem, path: State) -> Tensor:
+def _successes(problem: Problem, state: State) -> Tensor:
     """Return each last success. Where rounding hid any, float32 judges the run's best point."""
-    found = path["found"]
+    found = state["found"]
     if not problem.searcher.rough:
         return found
     if len(rows := (found == problem.x).flatten(1).all(1).nonzero()[:, 0]):
-        exact, best = problem.in_float32()[rows], path["best"][rows]
+        exact, best = problem.in_float32()[rows], state["best"][rows]
         with exact.searcher.arithmetic(best.device):
             found = found.index_put(
                 (rows,), select(exact.fooled(exact.predict(best)), best, exact.x)
@@ -147,72 +139,74 @@ def _successes(problem: Problem, path: State) -> Tensor:
     return found
 
 
-def _started(problem: Problem, objective: Objective, start: Tensor, eps: float) -> State:
+def _initial_state(problem: Problem, objective: Objective, start: Tensor, eps: float) -> State:
     start = problem.visible(start)
     value, gradient, logits = problem.gradient(start, objective)
-    path = dict.fromkeys(("previous", "point", "best"), start)
-    path |= {"value": value, "best value": value, "gradient": gradient, "best gradient": gradient}
+    state = dict.fromkeys(("previous", "point", "best"), start)
+    state |= {"value": value, "best value": value, "gradient": gradient, "best gradient": gradient}
     radius = start.new_full((len(start),), eps)
     found = select(problem.fooled(logits), start, problem.x)
-    return path | {"found": found, "eps": radius, "rises": torch.zeros_like(radius)}
+    return state | {"found": found, "eps": radius, "rises": torch.zeros_like(radius)}
 
 
-def _moved(
-    move: _Move, problem: Problem, objective: Objective, path: State, span: range, steps: int
+def _take_steps(
+    move: _Move, problem: Problem, objective: Objective, state: State, span: range, steps: int
 ) -> State:
-    """`path` after the `span` of a run's `steps`, which count from 1."""
+    """Return the state after the `span` of a run's `steps`, which count from 1."""
 
-    def kind(step: int) -> _Move:
+    def variant_at(step: int) -> _Move:
         return replace(move, first=step == 1 and move.norm != "1", last=step == steps)
 
-    for own, alike in itertools.groupby(span, kind):
-        planned = 1 if own.first or own.last else steps
-        path = repeat(own, problem, objective, path, len(list(alike)), planned)
-    return path
+    for variant, alike in itertools.groupby(span, variant_at):
+        planned = 1 if variant.first or variant.last else steps
+        state = repeat(variant, problem, objective, state, len(list(alike)), planned)
+    return state
 
 
-def _back_to_best(path: State, rows: Tensor) -> State:
-    point = select(rows, path["best"], path["point"])
-    return path | {
+def _back_to_best(state: State, rows: Tensor) -> State:
+    point = select(rows, state["best"], state["point"])
+    return state | {
         "point": point,
-        "gradient": select(rows, path["best gradient"], path["gradient"]),
+        "gradient": select(rows, state["best gradient"], state["gradient"]),
     }
 
 
-def _with_momentum(
+def _momentum_run(
     problem: Problem, objective: Objective, start: Tensor, norm: str, eps: float, steps: int
 ) -> State:
-    path = _started(problem, objective, norms.confine(start, problem.x, norm, eps), eps)
-    path["length"] = 2 * path["eps"]
-    gap, shrink, shortest = (max(int(share * steps), 1) for share in (0.22, 0.03, 0.06))
+    state = _initial_state(problem, objective, norms.confine(start, problem.x, norm, eps), eps)
+    state["length"] = 2 * state["eps"]
+    interval, shrink, shortest = (max(int(share * steps), 1) for share in (0.22, 0.03, 0.06))
     halved, taken = torch.ones_like(problem.correct), 0
     while taken < steps:
-        checked_value, span = path["best value"], range(taken + 1, min(taken + gap, steps) + 1)
-        path = _moved(_Move(norm), problem, objective, path, span, steps)
-        halved = (path["rises"] <= 0.75 * gap) | (~halved & (path["best value"] <= checked_value))
-        path = _back_to_best(path, halved)
-        path["length"] = torch.where(halved, path["length"] / 2, path["length"])
-        path["rises"] = torch.zeros_like(path["rises"])
-        taken, gap = taken + gap, max(gap - shrink, shortest)
-    return path
+        earlier_best = state["best value"]
+        span = range(taken + 1, min(taken + interval, steps) + 1)
+        state = _take_steps(_Move(norm), problem, objective, state, span, steps)
+        stuck = ~halved & (state["best value"] <= earlier_best)
+        halved = (state["rises"] <= 0.75 * interval) | stuck
+        state = _back_to_best(state, halved)
+        state["length"] = torch.where(halved, state["length"] / 2, state["length"])
+        state["rises"] = torch.zeros_like(state["rises"])
+        taken, interval = taken + interval, max(interval - shrink, shortest)
+    return state
 
 
-def _sparse(
+def _sparse_run(
     problem: Problem, objective: Objective, start: Tensor, eps: float, steps: int, warm: bool
 ) -> State:
     x, gap = problem.x, max(int(0.04 * steps), 1)
-    path = _started(problem, objective, norms.project_l1(start, x, eps), eps)
+    state = _initial_state(problem, objective, norms.project_l1(start, x, eps), eps)
 
     def support() -> Tensor:
-        return (path["best"] != x).flatten(1).sum(1)
+        return (state["best"] != x).flatten(1).sum(1)
 
-    used = support() if warm else torch.full_like(path["eps"], x[0].numel())
-    path |= {"length": path["eps"], "moved": used / 1.5 if warm else used / 5}
+    changed_count = support() if warm else torch.full_like(state["eps"], x[0].numel())
+    state |= {"length": state["eps"], "moved": changed_count / 1.5 if warm else changed_count / 5}
     for taken in range(0, steps, gap):
         span = range(taken + 1, min(taken + gap, steps) + 1)
-        path = _moved(_Move("1"), problem, objective, path, span, steps)
-        before, used = used, support()
-        sparser = used < 0.95 * before
-        length = torch.where(sparser, eps, (path["length"] / 1.5).clamp(min=eps / 10))
-        path = _back_to_best(path, sparser) | {"length": length, "moved": used / 1.5}
-    return path
+        state = _take_steps(_Move("1"), problem, objective, state, span, steps)
+        earlier_count, changed_count = changed_count, support()
+        sparser = changed_count < 0.95 * earlier_count
+        length = torch.where(sparser, eps, (state["length"] / 1.5).clamp(min=eps / 10))
+        state = _back_to_best(state, sparser) | {"length": length, "moved": changed_count / 1.5}
+    return state

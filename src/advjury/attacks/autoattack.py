@@ -1,4 +1,4 @@
-"""AutoAttack: four attacks in turn."""
+"""AutoAttack runs four attacks in turn."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from advjury.attacks.apgd import APGD
-from advjury.attacks.base import USUAL_EPS, Attack
+from advjury.attacks.base import Attack, Bounded
 from advjury.attacks.fab import FAB
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, in_turn
@@ -14,25 +14,21 @@ from advjury.attacks.square import Square
 
 
 @dataclass(frozen=True, kw_only=True)
-class AutoAttack(Attack):
-    """The standard AutoAttack (Croce and Hein, 2020): APGD-CE, targeted APGD, targeted FAB, Square.
+class AutoAttack(Bounded):
+    """AutoAttack (Croce and Hein, 2020) runs APGD-CE, targeted APGD, targeted FAB and Square.
 
     Each gets the images that are still classified correctly. For L1, APGD-CE has five restarts and
     targeted APGD at most five targets (Croce and Hein, 2021). Failures come back unchanged.
 
     Args:
-        norm: `inf`, `2` or `1`.
-        eps: The budget.
-        steps: Of each run of APGD and FAB.
+        steps: How many steps each run of APGD and FAB takes.
         targets: How many of the likeliest wrong classes the targeted attacks try.
-        queries: Square's.
+        queries: How many queries Square may make.
     """
 
     family: ClassVar[str] = "autoattack"
     needs_gradient: ClassVar[bool] = True
 
-    norm: str = "inf"
-    eps: float = USUAL_EPS
     steps: int = 100
     targets: int = 9
     queries: int = 5000
@@ -53,11 +49,11 @@ class AutoAttack(Attack):
     def search(self, problem: Problem) -> Tensor:
         *searches, square = self._stages()
 
-        def last(part: Problem) -> Tensor:
+        def square_successes(part: Problem) -> Tensor:
             found = square.search(part)
             return select(part.fooled(part.predict(found)), found, part.x)
 
-        return in_turn(problem, [*(stage.search for stage in searches), last])
+        return in_turn(problem, [*(stage.search for stage in searches), square_successes])
 
     def _stages(self) -> list[Attack]:
         shared: dict[str, Any] = {"norm": self.norm, "eps": self.eps, "steps": self.steps}

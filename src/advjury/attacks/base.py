@@ -1,4 +1,4 @@
-"""What every attack shares: checked inputs, gradients, seeded draws and an enforced budget."""
+"""Every attack shares checked inputs, gradients, seeded draws and an enforced budget."""
 
 import dataclasses
 import re
@@ -6,7 +6,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from torch import Tensor
@@ -19,25 +19,18 @@ from advjury.attacks.running import Outcome, predict, run_stacked
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.support.identity import identify
+from advjury.support.imports import is_bundled
 from advjury.support.limits import check_limits
 from advjury.support.runtime import check_images, input_gradients, per_row
 from advjury.support.settings import parse_number, plain
 
 # A bare model is copied for a call with so many passes of each image or, on a CPU, of all together.
 _REPAYS_COPYING, _REPAYS_COPYING_ON_CPU = 100, 300
-
-
-class _Usual(float):
-    """A default that can be told from the same number, given."""
-
-
-USUAL_EPS: float = _Usual(8 / 255)
-"""As an attack's default `eps`: the usual budget in its norm, for 32×32 colour images."""
-_USUAL_BUDGETS = {"inf": 8 / 255, "2": 0.5, "1": 12.0}
+_USUAL_BUDGETS = {"inf": 8 / 255, "2": 0.5, "1": 12.0}  # for 32×32 colour images
 
 
 def optional(default: Any) -> Any:
-    """A setting that enters keys and random draws only where it is used."""
+    """Return a field that enters keys and random draws only where it differs from `default`."""
     return dataclasses.field(default=default, metadata={"optional": True})
 
 
@@ -47,7 +40,7 @@ class StalledAttackWarning(UserWarning):
 
 @dataclass(frozen=True, kw_only=True)
 class Attack(ABC):
-    """Settings of an attack. Subclasses write `search`.
+    """An attack holds its settings. Subclasses write `search`.
 
     Random draws depend on `seed`, the other settings and each image's pixels, and on nothing else.
 
@@ -59,20 +52,20 @@ class Attack(ABC):
     """
 
     family: ClassVar[str]
-    """The attack's name in suites."""
+    """The family is the attack's name in suites."""
     seeks_boundary: ClassVar[bool] = True
-    """Its search asks what is misclassified, so float32 has to confirm a lower precision's answer."""
+    """The search asks what is misclassified, so float32 has to confirm a lower precision's answer."""
     needs_float32: ClassVar[bool] = False
-    """It never searches in a lower precision."""
+    """The attack never searches in a lower precision."""
     tolerates_bfloat16: ClassVar[bool] = False
-    """Its search was measured to lose nothing in bfloat16. That holds for no user's code."""
+    """The search was measured to lose nothing in bfloat16. That holds for no user's code."""
     needs_gradient: ClassVar[bool] = False
-    """It cannot work without the classifier's gradient."""
+    """The attack cannot work without the classifier's gradient."""
 
-    takes_target: ClassVar[bool] = True
-    """Its search follows `problem.targets`. A user's subclass has to say so itself."""
+    takes_target: ClassVar[bool] = False
+    """The search follows `problem.targets`."""
     takes_mask: ClassVar[bool] = True
-    """Its search reaches the classifier only through the problem, which applies the mask."""
+    """The search reaches the classifier only through the problem, which applies the mask."""
 
     seed: int = 0
     target: int | str | None = optional(None)
@@ -81,32 +74,32 @@ class Attack(ABC):
 
     @abstractmethod
     def search(self, problem: Problem) -> Tensor:
-        """Candidates shaped like `problem.x`. Autograd is off outside `problem.gradient`."""
+        """Return candidates shaped like `problem.x`. Autograd is off outside `problem.gradient`."""
 
     @property
     def stack_key(self) -> Hashable:
-        """Attacks with the same key, unless it is None, can go to `search_stacked` together."""
+        """Return a key that attacks share if they can go to `search_stacked` together, or None."""
         return None
 
     @classmethod
     def search_stacked(cls, arms: Sequence[Self], problem: Problem) -> Tensor:
-        """As `search`, where `problem` holds the same images once for each of `arms`, in turn."""
+        """Search for all `arms` at once. `problem` holds the same images once for each, in turn."""
         (arm,) = arms
         return arm.search(problem)
 
     @property
     def ball(self) -> tuple[str | None, float | None]:
-        """The norm that measures this attack, and its budget; None where it has none."""
+        """Return the norm that measures this attack, and its budget. Either may be None."""
         return getattr(self, "norm", None), getattr(self, "eps", None)
 
     @property
     def effort(self) -> str:
-        """The steps or queries allowed, as text for result tables."""
-        return ""
+        """Return the steps or queries allowed, as text for result tables."""
+        return f"{self.steps} steps" if hasattr(self, "steps") else ""
 
     @property
     def passes(self) -> float:
-        """Roughly what one image costs, in forward passes. A gradient counts as two.
+        """Return roughly what one image costs, in forward passes. A gradient counts as two.
 
         For attacks that stop at success it is a guess for an undefended classifier.
         """
@@ -114,51 +107,49 @@ class Attack(ABC):
 
     @property
     def reads_logits(self) -> bool:
-        """Whether its search needs `problem.logits`, which cost a pass."""
+        """Return whether the search needs `problem.logits`, which cost a pass."""
         return True
 
     @property
     def options(self) -> dict[str, Any]:
-        """The `optional` settings that are in use. A subclass's own of the same name is none."""
+        """Return the `optional` settings that are in use."""
         fields = (f for f in dataclasses.fields(self) if f.metadata.get("optional"))
         return {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
 
-    def option(self, name: str) -> Any:
-        """One of `options`, or None."""
-        return self.options.get(name)
-
     def describe(self) -> dict[str, Any]:
-        """The settings as a suite would give them."""
+        """Return the settings as a suite would give them."""
         fields = (f for f in dataclasses.fields(self) if not f.name.startswith("_"))
-        given = {f.name: getattr(self, f.name) for f in fields if not f.metadata.get("optional")}
-        given |= self.options
-        if "surrogate" in self.options:
-            given["surrogate"] = True  # `inputs` says which
-        if self._own_loss:
-            given["loss"] = plain(given["loss"])
-        return {"attack": self.family} | given
+        settings = {f.name: getattr(self, f.name) for f in fields if not f.metadata.get("optional")}
+        settings |= self.options
+        if self.surrogate is not None:
+            settings["surrogate"] = True  # `inputs` says which
+        if self._user_loss:
+            settings["loss"] = plain(settings["loss"])
+        return {"attack": self.family} | settings
+
+    @property
+    def draw_labels(self) -> list[tuple[str, Any]]:
+        """Return the settings that seed the draws. More restarts begin alike, so never do worse."""
+        skipped = {"restarts"} & self.options.keys()
+        return sorted(pair for pair in self.describe().items() if pair[0] not in skipped)
 
     @property
     def inputs(self) -> dict[str, Any]:
-        """Hashes of what else decides its images, beside the settings and the classifier."""
-        code = self._own_loss if self._bundled else self
+        """Return hashes of the user's code and the surrogate, which also decide the images."""
+        code = self._user_loss if is_bundled(type(self)) else self
         inputs = {} if code is None else {"code": identify(code)}
-        if isinstance(source := self.option("surrogate"), Classifier):
-            inputs["surrogate"] = source.fingerprint()
+        if isinstance(self.surrogate, Classifier):
+            inputs["surrogate"] = self.surrogate.fingerprint()
         return inputs
 
     @property
-    def _bundled(self) -> bool:
-        return type(self).__module__.startswith("advjury.")
-
-    @property
-    def _own_loss(self) -> Any:
+    def _user_loss(self) -> Any:
         return loss if callable(loss := vars(self).get("loss")) else None
 
     @property
-    def uses_own_code(self) -> bool:
-        """Whether it is a user's, and so is also known by what it does."""
-        return not self._bundled or self._own_loss is not None
+    def uses_user_code(self) -> bool:
+        """Return whether the attack runs a user's code, whose outputs are then hashed too."""
+        return not is_bundled(type(self)) or self._user_loss is not None
 
     def __call__(
         self,
@@ -180,21 +171,17 @@ class Attack(ABC):
         check_images(x)
         on_cpu = x.is_cpu and len(x) * self.passes >= _REPAYS_COPYING_ON_CPU
         wrap = Classifier.of if on_cpu or self.passes >= _REPAYS_COPYING else Classifier.following
-        for given in (classifier, self.option("surrogate")):
-            if isinstance(given, Classifier):
-                given.warn_if_stale()
+        for model in (classifier, self.surrogate):
+            if isinstance(model, Classifier):
+                model.warn_if_stale()
         classifier = wrap(classifier)
         if len(x) == 0:
             return x.detach().clone()
-        wanted = target if target is not None else self.option("target")
-        y, targets, logits = self._aims(classifier, x.detach(), y, wanted)
-        if targets is None and mask is None:
-            images, stalled = self.run(classifier, x, y, logits)
-        else:
-            allowed = None if mask is None else mask_of(mask, x)
-            images, stalled = run_stacked(
-                [self], classifier, x, y, logits, targets=targets, mask=allowed
-            )[0]
+        target = self.target if target is None else target
+        y, targets, logits = self._labels_and_targets(classifier, x.detach(), y, target)
+        mask = None if mask is None else mask_of(mask, x)
+        outcomes = run_stacked([self], classifier, x, y, logits, targets=targets, mask=mask)
+        images, stalled = outcomes[0]
         if stalled.any():
             goals = torch.as_tensor(y, device=x.device).long() if targets is None else ~targets
             if count := int((stalled & ~reached(predict(classifier, images), goals)).sum()):
@@ -205,10 +192,10 @@ class Attack(ABC):
                 warnings.warn(message, StalledAttackWarning, stacklevel=2)
         return images
 
-    def _aims(
+    def _labels_and_targets(
         self, classifier: Classifier, x: Tensor, y: Tensor | None, target: Any
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The labels and targets [N], and the logits if those needed them."""
+        """Return the labels and targets [N], and the clean logits if those needed them."""
         if y is not None and target is None:
             return y, None, None
         with input_gradients(x.device):
@@ -217,9 +204,8 @@ class Attack(ABC):
         return y, None if target is None else targets_of(target, x, y, logits, self.seed), logits
 
     def targets_for(self, x: Tensor, y: Tensor, logits: Tensor) -> Tensor | None:
-        """[N]: what its `target` means for images with these labels and clean logits."""
-        target = self.option("target")
-        return None if target is None else targets_of(target, x, y, logits, self.seed)
+        """Return the classes [N] that `target` means for these labels and clean logits."""
+        return None if self.target is None else targets_of(self.target, x, y, logits, self.seed)
 
     def run(
         self,
@@ -229,16 +215,15 @@ class Attack(ABC):
         logits: Tensor | None = None,
         ids: Tensor | None = None,
     ) -> Outcome:
-        """As a call, but reuses the clean `logits` and returns stalls instead of warning.
+        """Attack as a call does, but reuse the clean `logits` and return stalls without warning.
 
         `ids` [N] are the images' places in their data set, 0 to N − 1 by default.
         """
         return run_stacked([self], classifier, x, y, logits, ids)[0]
 
-    def _check_aims(self, targeted: bool, masked: bool = False) -> None:
-        says = self._bundled or "takes_target" in vars(type(self))
+    def _check_target_and_mask(self, targeted: bool, masked: bool = False) -> None:
         require(
-            not targeted or (says and self.takes_target),
+            not targeted or self.takes_target,
             f"The attack '{self.family}' has no targeted form. Leave `target` out.",
         )
         require(
@@ -261,7 +246,6 @@ class Attack(ABC):
 
     def __post_init__(self) -> None:
         """Accept `8/255` for any float and `Linf` for a norm; refuse negative numbers."""
-        usual = vars(self).get("eps") is USUAL_EPS
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
             if value is None and field.default is None:
@@ -275,16 +259,34 @@ class Attack(ABC):
                 whole = isinstance(value, int) and not isinstance(value, bool) and value >= 0
                 require(whole, f"{name} must be a whole number, 0 or more, not {value!r}.")
             object.__setattr__(self, name, value)
-        if usual:
-            object.__setattr__(self, "eps", _USUAL_BUDGETS[vars(self)["norm"]])
-        if self._bundled:
+        if is_bundled(type(self)):
             check_limits(vars(self))
-        if "target" in self.options:
+        if self.target is not None:
             check_target(self.target)
-            self._check_aims(targeted=True)
-        require(self.option("eot") != 0, "eot must be above 0. Raise it or leave it out.")
-        if callable(source := self.option("surrogate")):
-            object.__setattr__(self, "surrogate", Classifier.of(source))
+            self._check_target_and_mask(targeted=True)
+        self._require_positive("eot")
+        if callable(self.surrogate):
+            object.__setattr__(self, "surrogate", Classifier.of(self.surrogate))
         norm, eps = self.ball
         if norm == "inf" and eps is not None and eps > 1:
             raise InputError(f"eps={eps:g} exceeds the pixel range [0, 1]. Write {eps:g}/255.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bounded(Attack):
+    """A bounded attack always has a budget, and searches the ball of that radius.
+
+    Args:
+        norm: The ball's norm is `inf`, `2` or `1`.
+        eps: The budget, in pixels of [0, 1]. By default it goes by norm: 8/255, 0.5 or 12.
+    """
+
+    takes_target: ClassVar[bool] = True
+
+    norm: str = "inf"
+    eps: float = cast(float, None)  # a number once the attack is made
+
+    def __post_init__(self) -> None:
+        if self.eps is None:
+            object.__setattr__(self, "eps", _USUAL_BUDGETS[norms.parse_norm(self.norm)])
+        super().__post_init__()

@@ -1,4 +1,4 @@
-"""Carlini and Wagner's attacks: Adam on the logit margin, in a tanh box."""
+"""Carlini and Wagner's attacks run Adam on the logit margin, in a tanh box."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
-from advjury.attacks.loops import repeat
+from advjury.attacks.graphs import repeat
 from advjury.attacks.losses import lead
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Aim, Problem, Unfinished
@@ -21,12 +21,12 @@ from advjury.support.runtime import per_row
 # The box ends where tanh reaches this, not at 1, where a saturated pixel could never move again.
 _EDGE = 0.9
 _LIMIT = math.atanh(_EDGE)
-_FASTEST = 0.3  # of the automatic learning rates
+_MAX_RATE = 0.3  # of the automatic learning rates
 
 
 @dataclass(frozen=True, kw_only=True)
 class CarliniWagner(Attack):
-    """Carlini and Wagner (2017, section VI). Returns the closest success, or the clean image.
+    """This attack (Carlini and Wagner, 2017, VI) returns the closest success, or the clean image.
 
     With m = z_y − max z_k, L2 minimises ‖δ‖² + c·max(m + κ, 0) and searches c for each image.
     L∞ lowers m inside a box of radius τ, which is the paper's penalty Σ max(|δ_i| − τ, 0) taken as
@@ -37,16 +37,17 @@ class CarliniWagner(Attack):
     Args:
         norm: `2` or `inf`.
         eps: For L∞, the fixed box. For L2, successes beyond it do not count.
-        steps: Of each round.
+        steps: How many steps each round takes.
         rounds: How many values of c or τ are tried.
-        c: Its first value. By default four times what a linear model would need.
+        c: The first value of c. By default four times what a linear model would need.
         confidence: κ, the lead that a wrong class needs.
-        learning_rate: Adam's. By default it suits `steps` and, for L2, the image's linearised
+        learning_rate: Adam's rate. By default it suits `steps` and, for L2, the image's linearised
             distance, so that short runs work on any data; in a fixed box it is 0.01.
     """
 
     family: ClassVar[str] = "cw"
     needs_gradient: ClassVar[bool] = True
+    takes_target: ClassVar[bool] = True
 
     norm: str = "2"
     eps: float | None = None
@@ -84,7 +85,7 @@ class CarliniWagner(Attack):
         return found
 
     def _l2(self, problem: Problem) -> Tensor:
-        x, aim, step = problem.x, Aim(lead, (problem.goals,)), _Closer(self.confidence)
+        x, aim, step = problem.x, Aim(lead, (problem.goals,)), _L2Step(self.confidence)
         distance = x.new_full((len(x),), torch.inf)
         too_small, enough = x.new_zeros(len(x)), distance
         value, gradient, _ = problem.gradient(x, aim)
@@ -95,28 +96,25 @@ class CarliniWagner(Attack):
             state |= _box(torch.zeros_like(x), torch.ones_like(x), x)
             state |= {"c": c, "rate": rate, "succeeded": torch.zeros_like(problem.correct)}
             # Every round starts at the clean image, whose gradient is known.
-            first = state | {"x": x, "y": problem.goals, "now": schedule[:, 0]}
-            seen = Seen(step.propose(first), value, gradient, problem.logits, clearance)
-            state |= step.update(first, seen)
+            first_state = state | {"x": x, "y": problem.goals, "now": schedule[:, 0]}
+            seen = Seen(step.propose(first_state), value, gradient, problem.logits, clearance)
+            state |= step.update(first_state, seen)
             state = repeat(step, problem, aim, state, schedule[:, 1:], self.rounds * self.steps)
             enough = torch.where(state["succeeded"], c, enough)
             too_small = torch.where(state["succeeded"], too_small, c)
             c = torch.where(enough.isfinite(), (too_small + enough) / 2, (c * 10).clamp(max=1e10))
             if self.learning_rate is None:
-                rate = torch.where(enough.isfinite(), rate, (2 * rate).clamp(max=_FASTEST))
+                rate = torch.where(enough.isfinite(), rate, (2 * rate).clamp(max=_MAX_RATE))
         best = state["best"]
         return best if self.eps is None else select(state["distance"] <= self.eps, best, x)
 
     def _first_guess(self, problem: Problem, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """c [N] and the learning rate [N]. A linear model's δ is (m + κ)·g / ‖g‖², at c = 2‖δ‖ / ‖g‖."""
-        missing = (
-            self.confidence
-            - lead(problem.logits, problem.goals)
-            + problem.clearance(problem.logits)
-        )
+        """Return c and the learning rate [N]. If linear, δ = (m + κ)·g / ‖g‖² at c = 2‖δ‖ / ‖g‖."""
+        clean_lead = lead(problem.logits, problem.goals)
+        missing = self.confidence - clean_lead + problem.clearance(problem.logits)
         reach = (missing.to(gradient.dtype) / norms.size(gradient, "2") ** 2).nan_to_num(1, 1, 1)
         c = 8 * reach
-        rate = (25 / self.steps * reach * norms.size(gradient, "inf")).clamp(1e-5, _FASTEST)
+        rate = (25 / self.steps * reach * norms.size(gradient, "inf")).clamp(1e-5, _MAX_RATE)
         return (
             c if self.c is None else torch.full_like(c, self.c),
             rate if self.learning_rate is None else torch.full_like(c, self.learning_rate),
@@ -138,28 +136,28 @@ class CarliniWagner(Attack):
         return best
 
     def _inside(self, problem: Problem, start: Tensor, radius: Tensor) -> Tensor:
-        """The first success within `radius` [N] in L∞, or the clean image."""
-        x, left = problem.x, Unfinished(problem)
+        """Return the first success within `radius` [N] in L∞, or the clean image."""
+        x, unfinished = problem.x, Unfinished(problem)
         reach = per_row(radius, x)
         state = {"done": torch.zeros_like(problem.correct), "found": x}
         state |= _box((x - reach).clamp(min=0), (x + reach).clamp(max=1), start)
         rate = self.learning_rate or (0.01 if self._fixed_box else 6 / self.steps)
         falling = [1 if self._fixed_box else _cosine(n / self.steps) for n in range(self.steps)]
         schedule = _schedule(x, [rate * share for share in falling])
-        step, taken, planned = _Inside(self.confidence), 0, round(self.passes / 2)
+        step, taken, planned = _LinfStep(self.confidence), 0, round(self.passes / 2)
         while taken < self.steps:
-            state = dict(zip(state, left.drop(taken, *state.values()), strict=True))
-            if not left:
+            state = dict(zip(state, unfinished.drop(taken, *state.values()), strict=True))
+            if not unfinished:
                 break
-            part, until = left.problem, left.next_drop(taken)
+            part, until = unfinished.problem, unfinished.next_drop(taken)
             turns = schedule[: len(part), taken:until]
             state = repeat(step, part, Aim(lead, (part.goals,)), state, turns, planned)
             taken = until
-        return left.finish(state["found"])
+        return unfinished.finish(state["found"])
 
 
 def _box(low: Tensor, high: Tensor, start: Tensor) -> State:
-    """Adam's state on w, for the image centre + scale·tanh(w) between `low` and `high`."""
+    """Return Adam's state on w, for the image centre + scale·tanh(w) between `low` and `high`."""
     centre, scale = (low + high) / 2, (high - low) / (2 * _EDGE)
     w = ((start - centre) / scale.clamp(min=1e-30)).clamp(-_EDGE, _EDGE).atanh()
     zeros = torch.zeros_like(w)
@@ -167,7 +165,7 @@ def _box(low: Tensor, high: Tensor, start: Tensor) -> State:
 
 
 def _schedule(x: Tensor, rates: Sequence[float]) -> Tensor:
-    """[N, steps, 2]: each rate over the bias of Adam's mean, and the bias of its mean square."""
+    """Return [N, steps, 2]: each rate over the bias of Adam's mean, and the bias of its square."""
     rows = [(rate / (1 - 0.9**n), 1 - 0.999**n) for n, rate in enumerate(rates, 1)]
     return x.new_tensor(rows).expand(len(x), -1, -1)
 
@@ -190,7 +188,7 @@ class _Adam(Step):
 
 
 @dataclass(frozen=True)
-class _Closer(_Adam):
+class _L2Step(_Adam):
     rows: ClassVar[Literal["some"]] = "some"
 
     def update(self, state: State, seen: Seen) -> State:
@@ -207,7 +205,7 @@ class _Closer(_Adam):
 
 
 @dataclass(frozen=True)
-class _Inside(_Adam):
+class _LinfStep(_Adam):
     rows: ClassVar[Literal["fewer"]] = "fewer"
 
     def update(self, state: State, seen: Seen) -> State:

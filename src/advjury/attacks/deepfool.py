@@ -1,4 +1,4 @@
-"""DeepFool: repeated jumps to the nearest linearised boundary."""
+"""DeepFool jumps repeatedly to the nearest linearised boundary."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -15,7 +15,7 @@ from advjury.support.runtime import per_row
 
 @dataclass(frozen=True, kw_only=True)
 class DeepFool(Attack):
-    """DeepFool (Moosavi-Dezfooli et al., 2016, algorithm 2). Stops at the first success.
+    """DeepFool (Moosavi-Dezfooli et al., 2016, algorithm 2) stops at the first success.
 
     With f_k = z_k − z_y and w_k its gradient, a step is |f_k|·w_k / ‖w_k‖² for the k with the
     smallest |f_k| / ‖w_k‖. Unlike the paper it stays in [0, 1], and leaves out of w_k the values
@@ -23,13 +23,14 @@ class DeepFool(Attack):
 
     Args:
         norm: `2` or `inf`.
-        steps: At most.
+        steps: The most steps that an image takes.
         overshoot: The share by which each step is lengthened.
         candidates: How many wrong classes, the likeliest at the current point, are considered.
     """
 
     family: ClassVar[str] = "deepfool"
     needs_gradient: ClassVar[bool] = True
+    takes_target: ClassVar[bool] = True
 
     norm: str = "2"
     steps: int = 50
@@ -42,36 +43,32 @@ class DeepFool(Attack):
         require(self.norm != "1", "DeepFool works in norm 2 or inf. For norm 1, use FAB.")
 
     @property
-    def effort(self) -> str:
-        return f"{self.steps} steps"
-
-    @property
     def passes(self) -> float:
         return min(self.steps, 4) * (2 + self.candidates)
 
     def search(self, problem: Problem) -> Tensor:
-        left = Unfinished(problem)
+        unfinished = Unfinished(problem)
         point, logits, done = problem.x, problem.logits, ~problem.correct
         for _ in range(self.steps):
             # A step costs many passes, so waiting for the device after each one pays.
-            done, point, logits = left.drop(0, done, point, logits)
-            if not left:
+            done, point, logits = unfinished.drop(0, done, point, logits)
+            if not unfinished:
                 break
-            rivals = left.problem.rivals(logits, self.candidates)
-            gap, normal = nearest_boundary(left.problem, point, rivals, self.norm, boxed=True)
+            rivals = unfinished.problem.rivals(logits, self.candidates)
+            gap, normal = nearest_boundary(unfinished.problem, point, rivals, self.norm, boxed=True)
             direction = norms.ascent(normal, self.norm)
             rate = (direction * normal).flatten(1).sum(1)
             length = (gap.abs() / rate).nan_to_num(0, 0, 0) * (1 + self.overshoot)
             point = (point + per_row(length, point) * direction).clamp(0, 1)
-            logits = left.problem.predict(point)
-            done = left.problem.fooled(logits)
-        return left.finish(point)
+            logits = unfinished.problem.predict(point)
+            done = unfinished.problem.fooled(logits)
+        return unfinished.finish(point)
 
 
 def nearest_boundary(
     problem: Problem, point: Tensor, classes: Tensor, norm: str, boxed: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """z_k − z_y [N] and its gradient, for the k of `classes` [N, K] with the nearest boundary.
+    """Return z_k − z_y [N] and its gradient, for the k of `classes` [N, K] that is nearest.
 
     With `boxed`, values that cannot rise or fall any further inside [0, 1] have no gradient.
     """

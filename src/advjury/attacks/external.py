@@ -1,4 +1,4 @@
-"""Other people's attacks as arms of a suite."""
+"""This module wraps other people's attacks as arms of a suite."""
 
 import functools
 import inspect
@@ -23,7 +23,7 @@ from advjury.support.settings import parse_number, plain
 
 @dataclass(frozen=True, kw_only=True)
 class Custom(Attack):
-    """Any callable as an attack. It gets copies of the classifier and the images.
+    """This attack runs any callable, on copies of the classifier and the images.
 
     Torch's, NumPy's and Python's generators are seeded from `seed` and the batch, and restored
     afterwards. So, unlike the built-in attacks, its draws depend on the rest of the batch.
@@ -40,7 +40,6 @@ class Custom(Attack):
 
     family: ClassVar[str] = "custom"
     needs_float32: ClassVar[bool] = True
-    takes_target: ClassVar[bool] = False
     takes_mask: ClassVar[bool] = False
 
     function: Any
@@ -51,57 +50,59 @@ class Custom(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.eps is None or self.norm, "eps needs a norm. Add `norm: inf`, 2 or 1.")
-        target = self._target()
+        function = self._resolved_function()
         require(
-            callable(target),
+            callable(function),
             f"An attack must be callable as (model, x, y), but {self.function!r:.60} is not.",
         )
-        if inspect.isclass(target) or inspect.isfunction(target):
+        if inspect.isclass(function) or inspect.isfunction(function):
             try:
-                inspect.signature(target).bind_partial(**self._arguments())
+                inspect.signature(function).bind_partial(**self._arguments())
             except TypeError as error:
-                raise InputError(f"{_name(target)} {error}. Check init_args.") from None
+                raise InputError(f"{_qualified_name(function)} {error}. Check init_args.") from None
         # An installed function counts by name, but the values that it closes over are settings.
-        enclosed = inspect.getclosurevars(target).nonlocals if inspect.isfunction(target) else None
+        is_function = inspect.isfunction(function)
+        enclosed = inspect.getclosurevars(function).nonlocals if is_function else None
         # Taken now, since an attack object may keep notes on itself as it runs.
-        object.__setattr__(self, "_contents", identify([target, enclosed, self.init_args]))
+        object.__setattr__(self, "_contents", identify([function, enclosed, self.init_args]))
 
     @property
     def effort(self) -> str:
-        return _name(self._target())
+        return _qualified_name(self._resolved_function())
 
     @property
     def passes(self) -> float:
         return 100
 
     @property
-    def uses_own_code(self) -> bool:
+    def uses_user_code(self) -> bool:
         return True
 
     def describe(self) -> dict[str, Any]:
-        own = {"function": self.effort, "init_args": plain(self.init_args)}
-        return super().describe() | own | {"contents": vars(self)["_contents"]}
+        settings = {"function": self.effort, "init_args": plain(self.init_args)}
+        return super().describe() | settings | {"contents": vars(self)["_contents"]}
 
     def search(self, problem: Problem) -> Tensor:
         x, normalize = problem.x, problem.classifier.normalize
         statistics = (normalize.mean, normalize.std) if normalize.active else ()
         model = Classifier(problem.classifier.model, *statistics)
         with seeded(derive_seed(problem.draws.keys.tolist()), x.device), torch.enable_grad():
-            found = self._bound(model)(x.clone(), problem.y.clone())
-        if isinstance(found, np.ndarray):
-            found = torch.from_numpy(found.copy())
-        if not isinstance(found, Tensor) or found.shape != x.shape or not found.is_floating_point():
-            got = f"{found.dtype} {list(found.shape)}" if isinstance(found, Tensor) else type(found)
+            attacked = self._bound(model)(x.clone(), problem.y.clone())
+        if isinstance(attacked, np.ndarray):
+            attacked = torch.from_numpy(attacked.copy())
+        is_tensor = isinstance(attacked, Tensor)
+        if not is_tensor or attacked.shape != x.shape or not attacked.is_floating_point():
+            got = f"{attacked.dtype} {list(attacked.shape)}" if is_tensor else type(attacked)
             raise InputError(
                 f"{self.effort} must return float images of shape {list(x.shape)}, not {got}. "
                 "Wrap it in a function that does."
             )
-        found = found.detach().to(x)
+        attacked = attacked.detach().to(x)
         # They are replaced by the clean image, which must not pass for robustness.
-        problem.stalls += ~found.flatten(1).isfinite().all(1)
-        return found
+        problem.stalls += ~attacked.flatten(1).isfinite().all(1)
+        return attacked
 
-    def _target(self) -> Any:
+    def _resolved_function(self) -> Any:
         return import_object(self.function) if isinstance(self.function, str) else self.function
 
     def _arguments(self) -> dict[str, Any]:
@@ -109,37 +110,35 @@ class Custom(Attack):
             fraction = isinstance(value, str) and re.fullmatch(r"[\d.]+ ?/ ?[\d.]+", value)
             return parse_number(value, name) if fraction else value
 
-        target = self._target()
-        named = inspect.isclass(target) or inspect.isfunction(target)
-        takes = self.eps is not None and named and "eps" in inspect.signature(target).parameters
+        function = self._resolved_function()
+        named = inspect.isclass(function) or inspect.isfunction(function)
+        takes = self.eps is not None and named and "eps" in inspect.signature(function).parameters
         given = ({"eps": self.eps} if takes else {}) | (self.init_args or {})
         return {name: number(name, value) for name, value in given.items()}
 
     def _bound(self, model: nn.Module) -> Callable[[Tensor, Tensor], Any]:
-        target, arguments = self._target(), self._arguments()
-        if inspect.isclass(target):
-            kind: Any = target
-            method = kind.forward if issubclass(kind, nn.Module) else kind.__call__
-            factory: Callable[..., Any] = target
-            if _positional(method) == 3:  # self, x and y
+        function, arguments = self._resolved_function(), self._arguments()
+        if inspect.isclass(function):
+            factory: Any = function
+            method = factory.forward if issubclass(factory, nn.Module) else factory.__call__
+            if _count_positional(method) == 3:  # self, x and y
                 return factory(model, **arguments)
-            target, arguments = factory(**arguments), {}
-        holds_a_model = (
-            _positional(target.forward if isinstance(target, nn.Module) else target) == 2
-        )
-        return functools.partial(target, *([] if holds_a_model else [model]), **arguments)
+            function, arguments = factory(**arguments), {}
+        call = function.forward if isinstance(function, nn.Module) else function
+        holds_a_model = _count_positional(call) == 2
+        return functools.partial(function, *([] if holds_a_model else [model]), **arguments)
 
 
 def as_attack(arm: Any) -> Attack:
-    """`arm` itself if it is an `Attack`; otherwise wrapped in `Custom`."""
+    """Return `arm` itself if it is an `Attack`, and otherwise wrapped in `Custom`."""
     return arm if isinstance(arm, Attack) else Custom(function=arm)
 
 
-def _positional(function: Callable[..., Any]) -> int:
+def _count_positional(function: Callable[..., Any]) -> int:
     kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
     return sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
 
 
-def _name(value: Any) -> str:
+def _qualified_name(value: Any) -> str:
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{named.__module__}.{named.__qualname__}"

@@ -1,4 +1,4 @@
-"""The fast adaptive boundary attack: the smallest perturbation in L∞, L2 or L1."""
+"""The fast adaptive boundary attack seeks the smallest perturbation in L∞, L2 or L1."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +20,7 @@ _MAX_BIAS, _OVERSHOOT, _RETREAT = 0.1, 1.05, 0.9
 
 @dataclass(frozen=True, kw_only=True)
 class FAB(Attack):
-    """FAB (Croce and Hein, 2020, algorithm 1). Returns the closest success, or the clean image.
+    """FAB (Croce and Hein, 2020, algorithm 1) returns the closest success, or the clean image.
 
     Each step linearises the nearest boundary, projects both the iterate and the clean image onto
     it inside [0, 1], and mixes the two. In place of the paper's final search, the result is
@@ -29,7 +29,7 @@ class FAB(Attack):
     Args:
         norm: `inf`, `2` or `1`.
         eps: If given, only successes within it count, and an image stops at the first run with one.
-        steps: Of each run.
+        steps: How many steps each run takes.
         candidates: How many of the likeliest wrong classes are considered.
         targeted: Make one run for each candidate, instead of one that differentiates them all.
         restarts: Runs after the first start at random, at half the best distance.
@@ -37,6 +37,7 @@ class FAB(Attack):
 
     family: ClassVar[str] = "fab"
     needs_gradient: ClassVar[bool] = True
+    takes_target: ClassVar[bool] = True
 
     norm: str = "inf"
     eps: float | None = None
@@ -48,10 +49,6 @@ class FAB(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("candidates", "restarts")
-
-    @property
-    def effort(self) -> str:
-        return f"{self.steps} steps"
 
     @property
     def passes(self) -> float:
@@ -99,7 +96,7 @@ class FAB(Attack):
 
 
 def _pull_back(problem: Problem, point: Tensor) -> Tensor:
-    """The closest success that bisection finds on the last tenth of the way to `point`."""
+    """Return the closest success that bisection finds on the last tenth of the way to `point`."""
     x, best = problem.x, point
     scale = x.new_ones(len(x))
     for halving in range(1, 6):

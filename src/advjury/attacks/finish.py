@@ -1,4 +1,4 @@
-"""Confirming in float32 what a search found in a lower precision."""
+"""This module confirms in float32 what a search found in a lower precision."""
 
 import warnings
 from typing import Any, ClassVar, Protocol
@@ -13,7 +13,9 @@ from advjury.networks.agreement import FallbackWarning
 STRETCHES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1)
 
 
-class _Arm(Protocol):
+class Confirmable(Protocol):
+    """Confirming a result needs this much of an `Attack`."""
+
     seeks_boundary: ClassVar[bool]
 
     @property
@@ -24,17 +26,17 @@ class _Arm(Protocol):
     def _enforce(self, candidates: Tensor, x: Tensor) -> Tensor: ...
 
 
-def finished(arm: _Arm, problem: Problem, found: Tensor) -> Tensor:
-    """`found` [N, C, H, W], with each success that float32 denies mended or searched for again.
+def confirmed(arm: Confirmable, problem: Problem, found: Tensor) -> Tensor:
+    """Return `found` [N, C, H, W], with each success that float32 denies mended or searched anew.
 
-    So is each image on which a 16-bit search overflowed or lost its gradient.
+    An image on which a 16-bit search overflowed or lost its gradient is also searched anew.
     """
-    device, half = found.device, problem.searcher.precision.endswith("float16")
-    if not half and not arm.seeks_boundary:
+    device, in_16_bits = found.device, problem.searcher.precision.endswith("float16")
+    if not in_16_bits and not arm.seeks_boundary:
         return found
     exact = problem.in_float32()
-    stalls = problem.stalls[problem.places] * half
-    again = broken = stalls > 0
+    stalls = problem.stalls[problem.places] * in_16_bits
+    repeated = broken = stalls > 0
     if arm.seeks_boundary or broken.any():
         with problem.searcher.arithmetic(device):
             logits = problem.predict(found)
@@ -43,8 +45,8 @@ def finished(arm: _Arm, problem: Problem, found: Tensor) -> Tensor:
         broken = (broken & ~claimed) | (stalls >= OVERFLOW) | ~logits.amax(1).isfinite()
         with exact.searcher.arithmetic(device):
             found, denied = _stretched(arm, exact, found, claimed & arm.seeks_boundary)
-        again = broken | denied
-    rows = again.nonzero()[:, 0]
+        repeated = broken | denied
+    rows = repeated.nonzero()[:, 0]
     if not len(rows):
         return found
     part = exact[rows]
@@ -61,8 +63,10 @@ def finished(arm: _Arm, problem: Problem, found: Tensor) -> Tensor:
     return found
 
 
-def _stretched(arm: _Arm, exact: Problem, found: Tensor, claimed: Tensor) -> tuple[Tensor, Tensor]:
-    """Lengthen each `claimed` [N] perturbation until it is clear; also which still do not fool."""
+def _stretched(
+    arm: Confirmable, exact: Problem, found: Tensor, claimed: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Lengthen each `claimed` [N] perturbation until it fools. Also return which [N] do not."""
     found, denied = found.clone(), torch.zeros_like(claimed)
     rows = claimed.nonzero()[:, 0]
     # A transform cannot be lengthened.

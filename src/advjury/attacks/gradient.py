@@ -1,4 +1,4 @@
-"""FGSM, BIM and PGD: one loop of projected gradient ascent."""
+"""FGSM, BIM and PGD share one loop of projected gradient ascent."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -8,24 +8,23 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import norms
-from advjury.attacks.base import USUAL_EPS, Attack, optional
-from advjury.attacks.loops import repeat
+from advjury.attacks.base import Bounded, optional
+from advjury.attacks.graphs import repeat
 from advjury.attacks.losses import LOSSES, lead, steering
 from advjury.attacks.objectives import CHEAP, aim, canonical, read_loss
 from advjury.attacks.problem import Aim, Objective, Problem
 from advjury.attacks.steps import Seen, State, Step
 from advjury.errors import require
+from advjury.support.imports import is_bundled
 from advjury.support.runtime import per_row
 
 
 @dataclass(frozen=True, kw_only=True)
-class _GradientAttack(Attack):
+class _GradientAttack(Bounded):
     seeks_boundary: ClassVar[bool] = False
     needs_gradient: ClassVar[bool] = True
     tolerates_bfloat16: ClassVar[bool] = True
 
-    norm: str = "inf"
-    eps: float = USUAL_EPS
     loss: Any = "ace"
     random_start: bool = False
     sparsity: float | None = None
@@ -43,7 +42,7 @@ class _GradientAttack(Attack):
 
     @property
     def _schedule(self) -> tuple[int, float]:
-        """The number of steps and their length."""
+        """Return the number of steps and their length."""
         return 1, self.eps
 
     @property
@@ -52,31 +51,36 @@ class _GradientAttack(Attack):
 
     @property
     def reads_logits(self) -> bool:
-        return not self._bundled or not (callable(self.loss) or self.loss in CHEAP)
+        return not is_bundled(type(self)) or not (callable(self.loss) or self.loss in CHEAP)
 
     @property
     def stack_key(self) -> Hashable:
-        names = ("search", "objective", "_once")
-        own = any(getattr(type(self), n) is not getattr(_GradientAttack, n) for n in names)
-        plain = not own and not self.options and canonical(self.loss) in list(LOSSES)
-        return (_GradientAttack, self.norm, self.sparsity) if plain else None
+        methods = ("search", "objective", "_once")
+        overridden = any(getattr(type(self), m) is not getattr(_GradientAttack, m) for m in methods)
+        stackable = not overridden and not self.options and canonical(self.loss) in list(LOSSES)
+        return (_GradientAttack, self.norm, self.sparsity) if stackable else None
 
     def objective(self, problem: Problem) -> Objective:
-        """What the steps raise."""
+        """Return the objective that the steps raise."""
         return aim(self.loss, problem)
 
     def search(self, problem: Problem) -> Tensor:
-        found, restarts = self._once(problem), self.option("restarts") or 1
-        logits = problem.predict(found) if restarts > 1 else problem.logits
-        for restart in range(1, restarts):
+        found = self._once(problem)
+        logits = problem.predict(found) if self.restarts > 1 else problem.logits
+        for restart in range(1, self.restarts):
             if not len(rows := (~problem.fooled(logits)).nonzero()[:, 0]):
                 break
             part = problem[rows].fork("restart", restart)
             tried = replace(self, random_start=True)._once(part)
-            new = part.predict(tried)
-            better = lead(new, part.goals) > lead(logits[rows], part.goals)
-            found[rows[better]], logits[rows[better]] = tried[better], new[better]
+            new_logits = part.predict(tried)
+            better = lead(new_logits, part.goals) > lead(logits[rows], part.goals)
+            found[rows[better]], logits[rows[better]] = tried[better], new_logits[better]
         return found
+
+    def _start(self, problem: Problem) -> Tensor:
+        if not self.random_start:
+            return problem.x
+        return norms.random_point(problem.x, self.norm, self.eps, problem.draws)
 
     def _once(self, problem: Problem) -> Tensor:
         return _ascend([self], problem)
@@ -90,13 +94,10 @@ def _ascend(arms: Sequence[_GradientAttack], problem: Problem) -> Tensor:
     """Run arms of one norm side by side; each leaves the stack after its last step."""
     count, first = len(problem) // len(arms), arms[0]
     parts = [problem[index * count : (index + 1) * count] for index in range(len(arms))]
-    points = [
-        norms.random_point(part.x, arm.norm, arm.eps, part.draws) if arm.random_start else part.x
-        for arm, part in zip(arms, parts, strict=True)
-    ]
+    points = [arm._start(part) for arm, part in zip(arms, parts, strict=True)]
     places = torch.arange(len(problem), device=problem.x.device).split(count)
 
-    def each(values: Sequence[float], like: Tensor) -> Tensor:
+    def per_arm(values: Sequence[float], like: Tensor) -> Tensor:
         return torch.cat([like.new_full((count,), value) for value in values])
 
     ends, taken = sorted({arm._schedule[0] for arm in arms}), 0
@@ -106,14 +107,13 @@ def _ascend(arms: Sequence[_GradientAttack], problem: Problem) -> Tensor:
         if first.stack_key is None or problem.targets is not None:
             objective = first.objective(stack)
         else:
-            kinds = each(
-                [list(LOSSES).index(canonical(arms[index].loss)) for index in live], stack.y
-            )
-            objective = Aim(steering, (stack.y, stack.logits, stack.rounding, kinds))
+            names = [canonical(arms[index].loss) for index in live]
+            loss_ids = per_arm([list(LOSSES).index(name) for name in names], stack.y)
+            objective = Aim(steering, (stack.y, stack.logits, stack.rounding, loss_ids))
         state = {
             "point": torch.cat([points[index] for index in live]),
-            "eps": each([arms[index].eps for index in live], stack.x),
-            "length": each([arms[index]._schedule[1] for index in live], stack.x),
+            "eps": per_arm([arms[index].eps for index in live], stack.x),
+            "length": per_arm([arms[index]._schedule[1] for index in live], stack.x),
         }
         step = _Ascent(first.norm, first.sparsity)
         state = repeat(step, stack, objective, state, until - taken, planned=ends[-1])
@@ -140,11 +140,9 @@ class _Ascent(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class FGSM(_GradientAttack):
-    """One step of size `eps` (Goodfellow et al., 2015).
+    """FGSM takes one step of size `eps` (Goodfellow et al., 2015).
 
     Args:
-        norm: `inf`, `2` or `1`.
-        eps: The budget, in pixels of [0, 1].
         loss: `ce` (or `ace`), `dlr`, `margin`, `kl`, `fr`, `gini`, or a function `(logits, y) -> [N]`
             to raise, or its import path.
         random_start: Start at a random point of the ball, as MEAD does.
@@ -159,11 +157,11 @@ class FGSM(_GradientAttack):
 
 @dataclass(frozen=True, kw_only=True)
 class BIM(_GradientAttack):
-    """Repeated small steps from the clean image (Kurakin et al., 2017); returns the last.
+    """BIM takes small steps from the clean image (Kurakin et al., 2017), and returns the last.
 
     Args:
-        steps: How many.
-        step_size: Their length in the attack's norm; `eps / 4` by default.
+        steps: How many steps it takes.
+        step_size: A step's length in the attack's norm; `eps / 4` by default.
     """
 
     family: ClassVar[str] = "bim"
@@ -172,17 +170,13 @@ class BIM(_GradientAttack):
     step_size: float | None = None
 
     @property
-    def effort(self) -> str:
-        return f"{self.steps} steps"
-
-    @property
     def _schedule(self) -> tuple[int, float]:
         return self.steps, self.eps / 4 if self.step_size is None else self.step_size
 
 
 @dataclass(frozen=True, kw_only=True)
 class PGD(BIM):
-    """BIM from a random start (Madry et al., 2018)."""
+    """PGD is BIM from a random start (Madry et al., 2018)."""
 
     family: ClassVar[str] = "pgd"
 

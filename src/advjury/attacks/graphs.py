@@ -1,6 +1,7 @@
-"""Steps as CUDA graphs, compiled where that pays, and used only if a probe finds them sound."""
+"""This module repeats a search's step, on a GPU as a CUDA graph that a probe has found sound."""
 
 import functools
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advjury.attacks.problem import Aim, Problem
+from advjury.attacks.problem import Aim, Objective, Problem
 from advjury.attacks.steps import Reading, State, Step, conclude, proposed, take, turns
 from advjury.errors import first_line
 from advjury.networks.agreement import (
@@ -22,16 +23,59 @@ from advjury.networks.agreement import (
 )
 from advjury.networks.precision import Searcher
 from advjury.support.behaviour import probes
-from advjury.support.capturing import capturing
 from advjury.support.chunks import evict, free_memory, out_of_memory
 
 _WORTH_RECORDING, _WORTH_COMPILING = 5, 50  # planned steps
 _MOST_RECORDINGS, _MOST_MEMORY = 96, 1 / 4  # of what would be free without them
 _WARM_UPS = 3
-_FEWEST_ROWS = 64
+_MIN_ROWS = 64
 _COMPILING = "compiling"  # among a searcher's failures
 
 _lock = threading.RLock()  # a graph has one set of buffers
+
+
+def repeat(
+    step: Step,
+    problem: Problem,
+    objective: Objective,
+    state: State,
+    times: int | Tensor,
+    planned: int,
+) -> State:
+    """Return `state` after some steps. A chunk takes them all at once, and so stays in cache.
+
+    The step also finds the clean images as `x`, their goals as `y`, and any `mask`.
+
+    Args:
+        times: A number of steps, or a schedule [N, times, F] whose values each step finds as `now`.
+        planned: How often the whole search takes this step, which decides what it is worth.
+    """
+    if next(turns(times), None) is None:
+        return state
+    full_state = state | {"x": problem.x, "y": problem.goals, "stalls": torch.zeros_like(problem.y)}
+    full_state |= {} if problem.mask is None else {"mask": problem.mask}
+    changed: list[str] = []
+
+    def work(rows: slice) -> tuple[Tensor, ...]:
+        part = {name: tensor[rows] for name, tensor in full_state.items()}
+        schedule = times if isinstance(times, int) else times[rows]
+
+        measure = functools.partial(problem.measure, objective=objective, rows=rows)
+        changes = None
+        if isinstance(objective, Aim):
+            aim = Aim(objective.function, tuple(column[rows] for column in objective.columns))
+            changes = replayed(step, problem, aim, part, schedule, planned)
+        if changes is None:
+            changes = {}
+            for now in turns(schedule):
+                changes = take(step, part | changes | now, measure, problem.searcher)[0]
+        changed[:] = changes
+        return tuple(changes.values())
+
+    results = problem.chunks.map(work, len(problem))
+    changes = dict(zip(changed, results, strict=True))
+    problem.stalls.index_add_(0, problem.places, changes.pop("stalls"))
+    return state | changes
 
 
 def replayed(
@@ -75,8 +119,8 @@ def _padded(count: int, step: Step, compile: bool) -> int:
     """Round up a number of rows that varies, since each size is recorded and compiled anew."""
     if step.rows == "all":
         return count
-    power = max(_FEWEST_ROWS, 1 << (count - 1).bit_length())
-    coarse = compile or step.rows == "fewer" or power == _FEWEST_ROWS
+    power = max(_MIN_ROWS, 1 << (count - 1).bit_length())
+    coarse = compile or step.rows == "fewer" or power == _MIN_ROWS
     return power if coarse else count + -count % (power // 8)
 
 
@@ -89,18 +133,18 @@ def _recording(
     compile: bool,
 ) -> "_Recording | None":
     """Return the step's graph, recorded now if need be. A failure leads to the next slower form."""
-    kept, failures, kind = searcher.recordings, searcher.failures, (type(step), loss)
+    recordings, failures, kind = searcher.recordings, searcher.failures, (type(step), loss)
     shapes = tuple((name, tensor.shape[1:], tensor.dtype) for name, tensor in state.items())
     while True:
         compile = compile and _COMPILING not in failures
         key = compile, kind, step, size, shapes
         if kind in failures or key in failures:
             return None
-        if recording := kept.pop(key, None):
-            return kept.setdefault(key, recording)  # last, as the one most recently used
+        if recording := recordings.pop(key, None):
+            return recordings.setdefault(key, recording)  # last, as the one most recently used
         try:
-            kept[key] = recording = _Recording(step, searcher, loss, state, size, compile)
-            _trim(kept, state["x"].device)
+            recordings[key] = recording = _Recording(step, searcher, loss, state, size, compile)
+            _trim(recordings, state["x"].device)
             return recording
         except Exception as error:  # compilers and users' models raise errors of many kinds
             if not out_of_memory(error):
@@ -121,17 +165,19 @@ def _give_up(failure: Any, searcher: Searcher, cause: str) -> None:
             del searcher.recordings[key]
 
 
-def _trim(kept: dict[Any, "_Recording"], device: torch.device) -> None:
+def _trim(recordings: dict[Any, "_Recording"], device: torch.device) -> None:
     """Drop the graphs that were used longest ago, until the rest are few and small enough."""
-    sizes = {key: sum(t.nbytes for t in graph.buffers.values()) for key, graph in kept.items()}
+    sizes = {
+        key: sum(t.nbytes for t in graph.buffers.values()) for key, graph in recordings.items()
+    }
     allowed = _MOST_MEMORY * (free_memory(device) + sum(sizes.values()))
     for key in list(sizes)[:-1]:
         if len(sizes) > _MOST_RECORDINGS or sum(sizes.values()) > allowed:
-            del sizes[key], kept[key]
+            del sizes[key], recordings[key]
 
 
 class _Recording:
-    """One step on `size` rows. Its graph reads the buffers, and writes its changes back to them."""
+    """A recording is one step on `size` rows. Its graph reads the buffers and writes them back."""
 
     graph: torch.cuda.CUDAGraph
 
@@ -150,24 +196,24 @@ class _Recording:
         assert searcher.network is not None
         network, device = searcher.network, state["x"].device
 
-        def whole(network: Network) -> tuple[State, Reading]:
+        def take_step(network: Network) -> tuple[State, Reading]:
             return take(
                 step, entries, functools.partial(_measure, network, loss, columns), searcher
             )
 
         self.probe_logits = _probe_logits(searcher, state["x"])
         self._load(state)
-        expected = whole(network)[1]
+        expected = take_step(network)[1]
         fast = functools.partial(_compiled(_call), network) if compile else network
         readings: list[Reading] = []
         self.changed: list[str] = []
 
         def work() -> None:
-            changes, reading = whole(fast)
+            changes, reading = take_step(fast)
             self.changed[:] = changes
             # An entry may be another's buffer, which is about to be overwritten.
-            held = {buffer.data_ptr() for buffer in buffers.values()}
-            fresh = [t.clone() if t.data_ptr() in held else t for t in changes.values()]
+            addresses = {buffer.data_ptr() for buffer in buffers.values()}
+            fresh = [t.clone() if t.data_ptr() in addresses else t for t in changes.values()]
             readings[:] = [reading]
             for name, tensor in zip(changes, fresh, strict=True):
                 buffers[name].copy_(tensor)
@@ -186,8 +232,10 @@ class _Recording:
         rounding = torch.float16 if searcher.rough else getattr(network, "dtype", torch.float32)
         flaw = disagreement(next(responses), next(responses), rounding)
         # The same pass for both, since its rounding may tip a step's choices.
-        right = conclude(step, before, found, searcher.scale, searcher.clearance)
-        if flaw or not all(_alike(buffers[name], tensor) for name, tensor in right.items()):
+        expected_state = conclude(step, before, found, searcher.scale, searcher.clearance)
+        if flaw or not all(
+            _alike(buffers[name], tensor) for name, tensor in expected_state.items()
+        ):
             raise ArithmeticError(f"beside the eager step, {flaw or 'its result differs'}")
 
     def run(self, state: State, times: int | Tensor) -> State:
@@ -218,7 +266,7 @@ def _measure(
 
 
 def _alike(found: Tensor, expected: Tensor) -> bool:
-    """Equal up to rounding, but for the few values at which a comparison tips."""
+    """Return whether two tensors agree up to rounding, but for a few values where a test tips."""
     close = torch.isclose(found.double(), expected.double(), 1e-3, 1e-5, equal_nan=True)
     return bool(close.double().mean() >= 0.98)
 
@@ -239,7 +287,7 @@ def _records(device: torch.device) -> bool:
 
 
 def _capture(work: Callable[[], None], device: torch.device, others: Sequence[Any]) -> Any:
-    """`work` as a graph. It shares its scratch memory with `others`, as none run at once."""
+    """Return `work` as a graph. It shares scratch memory with `others`, as none run at once."""
     stream = _side_stream(device)
     with torch.cuda.device(device):
         stream.wait_stream(torch.cuda.current_stream())
@@ -254,7 +302,7 @@ def _capture(work: Callable[[], None], device: torch.device, others: Sequence[An
         graph, pool = torch.cuda.CUDAGraph(), others[0].pool() if others else None
         # After a failed capture, torch's own block would leave this thread on the side stream.
         recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
-        with capturing(), torch.cuda.stream(stream), recording:
+        with _isolated_capture(), torch.cuda.stream(stream), recording:
             work()
     return graph
 
@@ -274,3 +322,21 @@ def _refusing_to_wait() -> Iterator[None]:
             yield
         finally:
             torch.cuda.set_sync_debug_mode(before)
+
+
+@contextmanager
+def _isolated_capture() -> Iterator[None]:
+    """Make a graph take cuBLAS's workspace from its own memory, and pause the garbage collector.
+
+    Every Trainer frees the usual workspaces, into which the graph would go on writing. A dead graph
+    that the collector met during the capture would invalidate it.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+        if collecting:
+            gc.enable()

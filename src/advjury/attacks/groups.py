@@ -1,4 +1,4 @@
-"""A group of attacks that hit the same images: one cell of MEAD's table."""
+"""A group holds attacks that hit the same images. It is one cell of MEAD's table."""
 
 import dataclasses
 from collections.abc import Hashable, Mapping
@@ -22,7 +22,7 @@ from advjury.support.settings import plain
 
 @dataclass(frozen=True)
 class Group:
-    """Named attacks, the arms, that are all run on each image.
+    """A group's arms are named attacks that are all run on each image.
 
     Args:
         arms: A callable `(model, x, y) -> x_adv` is wrapped in `Custom`.
@@ -39,7 +39,7 @@ class Group:
 
     @property
     def budget(self) -> str:
-        """Norms, radii and effort as text, such as `Linf 0.03125; fgsm, pgd 20 steps`."""
+        """Return the norms, radii and effort as text, such as `Linf 0.03125; fgsm, pgd 20 steps`."""
         balls = (arm.ball for arm in self.arms.values())
         radii = (
             f"L{norm} {'unbounded' if eps is None else format(eps, '.4g')}"
@@ -47,17 +47,17 @@ class Group:
             if norm
         )
         efforts = (f"{arm.family} {arm.effort}".strip() for arm in self.arms.values())
-        options = (text for arm in self.arms.values() for text in _options(arm))
+        options = (text for arm in self.arms.values() for text in _option_texts(arm))
         parts = (", ".join(dict.fromkeys(texts)) for texts in (radii, efforts, options))
         return "; ".join(filter(None, (*parts, "8-bit" if self.quantize else "")))
 
     def describe(self) -> dict[str, Any]:
-        """Everything that decides this group's images, as plain values."""
+        """Return everything that decides this group's images, as plain values."""
         arms = {name: plain(arm.describe()) | arm.inputs for name, arm in self.arms.items()}
         return {"arms": arms, "quantize": self.quantize}
 
     def seeded(self, *labels: object) -> "Group":
-        """The same attacks with other random draws."""
+        """Return the same attacks with other random draws."""
         arms = {
             name: dataclasses.replace(arm, seed=derive_seed(arm.seed, *labels))
             for name, arm in self.arms.items()
@@ -132,12 +132,12 @@ class Group:
         for names in stacks.values():
             arms = [self.arms[name] for name in names]
             run = run_stacked if self._shared is None else self._shared.run
-            found = run(arms, classifier, batch.images, batch.labels, logits, batch.ids)
-            outcomes.update(zip(names, found, strict=True))
+            stack_outcomes = run(arms, classifier, batch.images, batch.labels, logits, batch.ids)
+            outcomes.update(zip(names, stack_outcomes, strict=True))
         return [outcomes[name] for name in self.arms]
 
 
-def _options(arm: Attack) -> list[str]:
+def _option_texts(arm: Attack) -> list[str]:
     texts = {
         "target": "target {}",
         "restarts": "{} restarts",
@@ -148,7 +148,7 @@ def _options(arm: Attack) -> list[str]:
 
 
 def noisy_copy(attack: Attack, x: Tensor, attacked: Tensor) -> Tensor:
-    """`x` plus random noise as large as each image's perturbation, clipped to [0, 1].
+    """Return `x` plus random noise as large as each image's perturbation, clipped to [0, 1].
 
     Size is measured in the attack's norm, or in L2 where it has none. The noise is uniform for L∞,
     Gaussian for L2 and Laplacian for L1.

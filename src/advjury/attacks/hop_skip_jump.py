@@ -1,4 +1,4 @@
-"""HopSkipJump: a walk along the decision boundary that sees only the predicted class."""
+"""HopSkipJump walks along the decision boundary, and sees only the predicted class."""
 
 import math
 from collections.abc import Callable
@@ -20,14 +20,14 @@ from advjury.support.runtime import per_row
 
 _STARTS, _TARGETED_STARTS = 100, 30
 _HALVINGS = 12  # of a jump, before it is given up
-# Of the distance to the clean image. In 10 bits, a narrow probe would measure rounding error alone.
+# Shares of the distance to the clean image. In 10 bits, a narrow probe measures only rounding error.
 _PROBE_RADIUS, _ROUGH_PROBE_RADIUS = 0.01, 0.2
 _PROBES_AT_ONCE = 16  # fixed, so that the draws and their sum do not depend on the batch
 
 
 @dataclass(frozen=True, kw_only=True)
 class HopSkipJump(Attack):
-    """HopSkipJump (Chen et al., 2020, algorithm 2). Returns the closest success that it saw.
+    """HopSkipJump (Chen et al., 2020, algorithm 2) returns the closest success that it saw.
 
     Step t estimates the boundary's normal from `probes`·√t random directions (equation 16), jumps
     ‖δ‖/√t along it, halves the jump until it is misclassified, and bisects back to the boundary.
@@ -38,13 +38,14 @@ class HopSkipJump(Attack):
 
     Args:
         norm: `2` or `inf`.
-        steps: At most.
-        probes: At the first step.
-        max_probes: At any step.
+        steps: The most steps that an image takes.
+        probes: How many directions the first step tries.
+        max_probes: The most directions that any step tries.
         queries: If given, no image is asked about more often.
     """
 
     family: ClassVar[str] = "hop"
+    takes_target: ClassVar[bool] = True
 
     norm: str = "2"
     steps: int = 50
@@ -75,12 +76,12 @@ class HopSkipJump(Attack):
     def _walk(self, problem: Problem) -> Tensor:
         result = problem.x.clone()
         limit = torch.iinfo(torch.long).max if self.queries is None else self.queries
-        finish = 2 + len(STRETCHES) if problem.searcher.rough else 0
-        allowance = torch.full_like(problem.y, max(0, limit - finish))
+        reserved = 2 + len(STRETCHES) if problem.searcher.rough else 0
+        allowance = torch.full_like(problem.y, max(0, limit - reserved))
         tries = _STARTS if problem.targets is None else _TARGETED_STARTS
         start, found, allowance = _first_success(problem, allowance, _noise, tries, problem.x)
         if problem.targets is not None and len(lost := problem[~found]):
-            start[~found] = examples = _of_the_target(lost)
+            start[~found] = examples = _target_examples(lost)
             found[~found] = lost.fooled(lost.predict(examples))
         rows = found.nonzero()[:, 0]
         if not len(rows):
@@ -94,10 +95,10 @@ class HopSkipJump(Attack):
         for step in range(1, self.steps + 1):
             # The last step takes what probes are left, after a reserve for its jump.
             probes = (allowance - bisections - 2).clamp(0, self._probes(step))
-            most = int(probes.max())
-            if most == 0:
+            max_probes = int(probes.max())
+            if max_probes == 0:
                 break
-            normal = _normal(problem.fork("probes", step), point, probes, most)
+            normal = _normal(problem.fork("probes", step), point, probes, max_probes)
             normal = normal if problem.mask is None else normal * problem.mask
             length = norms.size(point - x, self.norm) / math.sqrt(step)
             jump = per_row(length, x) * norms.ascent(normal, self.norm)
@@ -114,7 +115,7 @@ class HopSkipJump(Attack):
     def _bisect(
         self, problem: Problem, far: Tensor, count: int, allowance: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The misclassified side of the boundary between `far` and the clean image."""
+        """Return the misclassified side of the boundary between `far` and the clean image."""
         x, point = problem.x, far
         scale, radius = x.new_ones(len(x)), norms.size(far - x, "inf")
         for halving in range(1, count + 1):
@@ -133,17 +134,17 @@ def _probe_radius(problem: Problem) -> float:
 
 
 def _noise(problem: Problem, attempt: int, point: Tensor) -> Tensor:
-    """Uniform noise: first in each pixel, then in blocks of changing size."""
+    """Return uniform noise: first in each pixel, then in blocks of changing size."""
     channels, *size = point.shape[1:]
     blocks = [max(side >> attempt % 6, 1) for side in size]
     noise = problem.draws.fork("start", attempt).uniform(channels, *blocks).to(point.dtype)
     return problem.visible(F.interpolate(noise, size))
 
 
-def _of_the_target(problem: Problem) -> Tensor:
-    """Images that are well inside their target classes. A zero gradient here is no stall."""
-    own = replace(problem, stalls=problem.stalls.clone())
-    return problem.visible(PGD(eps=1, steps=50, step_size=0.02).search(own))
+def _target_examples(problem: Problem) -> Tensor:
+    """Return images that are well inside their target classes. A zero gradient here is no stall."""
+    uncounted = replace(problem, stalls=problem.stalls.clone())
+    return problem.visible(PGD(eps=1, steps=50, step_size=0.02).search(uncounted))
 
 
 def _halved(problem: Problem, attempt: int, point: Tensor, jump: Tensor) -> Tensor:
@@ -158,40 +159,41 @@ def _first_success(
     point: Tensor,
     *state: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's first misclassified proposal or else `point`; which had one; the queries left."""
-    left, allowance = Unfinished(problem), allowance.clone()
+    """Return each row's first success or else `point`, which rows had one, and the queries left."""
+    unfinished, allowance = Unfinished(problem), allowance.clone()
     found, done = torch.zeros_like(allowance, dtype=torch.bool), allowance <= 0
     rows, rest = torch.arange(len(point), device=point.device), list(state)
     for attempt in range(attempts):
-        done, point, rows, *rest = left.drop(attempt, done, point, rows, *rest)
-        if not left:
+        done, point, rows, *rest = unfinished.drop(attempt, done, point, rows, *rest)
+        if not unfinished:
             break
-        candidate = propose(left.problem, attempt, point, *rest)
-        fooled = left.problem.fooled(left.problem.predict(candidate)) & ~done
+        candidate = propose(unfinished.problem, attempt, point, *rest)
+        fooled = unfinished.problem.fooled(unfinished.problem.predict(candidate)) & ~done
         allowance[rows] -= (~done).long()
         found[rows] |= fooled
         point, done = select(fooled, candidate, point), done | fooled | (allowance[rows] <= 0)
-    return left.finish(point), found, allowance
+    return unfinished.finish(point), found, allowance
 
 
-def _normal(problem: Problem, point: Tensor, probes: Tensor, most: int) -> Tensor:
-    """Σ (φ_b − mean φ)·u_b over `probes` [N] directions u_b, where φ_b = ±1 is the outcome."""
+def _normal(problem: Problem, point: Tensor, probes: Tensor, max_probes: int) -> Tensor:
+    """Return Σ (φ_b − mean φ)·u_b over `probes` [N] directions u_b with outcomes φ_b = ±1."""
     radius = _probe_radius(problem) * norms.size(point - problem.x, "2")
-    signed, plain = torch.zeros_like(point), torch.zeros_like(point)
+    signed, unsigned = torch.zeros_like(point), torch.zeros_like(point)
     balance = torch.zeros_like(radius)
-    for first in range(0, most, _PROBES_AT_ONCE):
-        count = min(_PROBES_AT_ONCE, most - first)
+    for first in range(0, max_probes, _PROBES_AT_ONCE):
+        count = min(_PROBES_AT_ONCE, max_probes - first)
         # Random signs lie on the sphere as they are, and cost less than Gaussian draws.
         signs = problem.draws.fork(first).signs(count, *point.shape[1:]).to(point.dtype)
         reach = per_row(radius, signs) / math.sqrt(point[0].numel())
         tried = torch.addcmul(point[:, None], reach, signs).clamp_(0, 1)
         logits = problem.predict(tried.flatten(0, 1)).unflatten(0, (len(point), count))
         fooled = torch.stack([problem.fooled(one) for one in logits.unbind(1)], 1)
-        counts = torch.arange(first, first + count, device=point.device) < probes[:, None]
-        outcomes = (fooled.to(point.dtype) * 2 - 1) * counts
-        weights = torch.stack([outcomes, counts.to(point.dtype)], 1)
+        counted = torch.arange(first, first + count, device=point.device) < probes[:, None]
+        outcomes = (fooled.to(point.dtype) * 2 - 1) * counted
+        weights = torch.stack([outcomes, counted.to(point.dtype)], 1)
         sums = (weights @ tried.sub_(point[:, None]).flatten(2)).unflatten(2, point.shape[1:])
-        signed, plain, balance = signed + sums[:, 0], plain + sums[:, 1], balance + outcomes.sum(1)
+        signed, unsigned = signed + sums[:, 0], unsigned + sums[:, 1]
+        balance = balance + outcomes.sum(1)
     # Centring a unanimous answer would leave nothing.
     mean = torch.where(balance.abs() < probes, balance / probes.clamp(min=1), 0)
-    return signed - per_row(mean, point) * plain
+    return signed - per_row(mean, point) * unsigned

@@ -1,4 +1,4 @@
-"""Checking what an attack is given beside the images: labels, targets and a mask."""
+"""This module checks what an attack is given beside the images: labels, targets and a mask."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ def check_target(target: Any) -> None:
 
 
 def classes_of(given: Any, logits: Tensor, what: str = "Labels") -> Tensor:
-    """Int64 [N] on the device of `logits` [N, classes]."""
+    """Return class indices as int64 [N], on the device of `logits` [N, classes]."""
     count, classes = logits.shape
     y = torch.as_tensor(given, device=logits.device)
     if y.shape != (count,) or y.is_floating_point():
@@ -38,7 +38,7 @@ def classes_of(given: Any, logits: Tensor, what: str = "Labels") -> Tensor:
 
 
 def targets_of(target: Any, x: Tensor, y: Tensor, logits: Tensor, seed: int) -> Tensor:
-    """[N] from one class, one for each image, or a rule, which never picks the label."""
+    """Return targets [N] from one class, one for each image, or a rule that avoids the label."""
     if not isinstance(target, str):
         given = torch.as_tensor(target, device=y.device)
         return classes_of(given.expand(len(y)) if given.ndim == 0 else given, logits, "Targets")
@@ -50,7 +50,7 @@ def targets_of(target: Any, x: Tensor, y: Tensor, logits: Tensor, seed: int) -> 
 
 
 def mask_of(given: Any, x: Tensor) -> Tensor:
-    """Bool, shaped like `x` [N, C, H, W]."""
+    """Return the mask as booleans, shaped like `x` [N, C, H, W]."""
     mask = torch.as_tensor(given, device=x.device)
     require(
         mask.dtype == torch.bool or ((mask == 0) | (mask == 1)).all(),
@@ -60,9 +60,9 @@ def mask_of(given: Any, x: Tensor) -> Tensor:
         n in (1, m) for n, m in zip(mask.shape[::-1], x.shape[::-1], strict=False)
     )
     # With as many images as channels, [N, H, W] would silently be taken for [C, H, W].
-    clear = mask.ndim != 3 or len(mask) == 1 or len(mask) != len(x)
+    unambiguous = mask.ndim != 3 or len(mask) == 1 or len(mask) != len(x)
     require(
-        fits and clear,
+        fits and unambiguous,
         f"A mask {list(mask.shape)} does not fit images {list(x.shape)}. Give it the shape [H, W], "
         "[N, 1, H, W] or [1, C, H, W].",
     )

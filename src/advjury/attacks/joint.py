@@ -1,4 +1,4 @@
-"""A targeted attack on the classifier and on every member of a guard at once."""
+"""The joint attack targets the classifier and every member of a guard at once."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -12,12 +12,12 @@ from advjury.attacks.problem import Problem
 from advjury.attacks.selective import _Descent
 from advjury.support.runtime import with_gradient_of
 
-_MUCH_FLAT = 0.1  # of an image's pixels
+_MIN_FLAT_SHARE = 0.1  # of an image's pixels
 
 
 @dataclass(frozen=True, kw_only=True)
 class JointPGD(_Descent):
-    """For each of several wrong classes, PGD towards that class and, once it leads, to a lower score.
+    """This attack runs PGD towards each of several wrong classes, and then to a lower score.
 
     A veto's score is taken as the soft maximum of its members', so that all are attacked together
     and the worst one most. Momentum blends the two aims, whatever their gradients' sizes. The other
@@ -27,7 +27,7 @@ class JointPGD(_Descent):
     left alone. Any noise there gives it away, and signed steps never return to exactly none.
 
     Args:
-        steps: For each class.
+        steps: How many steps it takes towards each class.
         targets: How many classes: a witness's likeliest wrong ones, or else the classifier's.
     """
 
@@ -49,20 +49,16 @@ class JointPGD(_Descent):
         return 2 * self.steps * self.targets
 
     def search(self, problem: Problem) -> Tensor:
-        def likeliest(rows: slice) -> tuple[Tensor]:
+        def opinion(rows: slice) -> tuple[Tensor]:
             return (self.detector.opinion(problem.x[rows], problem.logits[rows]),)
 
-        def as_it_is(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
-            part = problem[rows]
-            return self._merit(part, logits, self._score(part, images, logits, part.fooled(logits)))
-
-        classes = problem.rivals(problem.chunks.map(likeliest, len(problem))[0], self.targets)
-        best, merit = problem.x, problem.evaluate(problem.x, as_it_is)[0]
+        classes = problem.rivals(problem.chunks.map(opinion, len(problem))[0], self.targets)
+        best, merit = problem.x, problem.evaluate(problem.x, self._merit_objective(problem))[0]
         best, merit = self._towards(classes, problem, best, merit)
 
         flat = _flat(problem.x)
         mask = ~flat.expand_as(problem.x) if problem.mask is None else problem.mask & ~flat
-        again = (flat.flatten(1).float().mean(1) >= _MUCH_FLAT) & mask.flatten(1).any(1)
+        again = (flat.flatten(1).float().mean(1) >= _MIN_FLAT_SHARE) & mask.flatten(1).any(1)
         if len(rows := again.nonzero()[:, 0]):
             spared = replace(problem, mask=mask)[rows]
             found, _ = self._towards(classes[rows], spared, best[rows], merit[rows])
@@ -72,7 +68,7 @@ class JointPGD(_Descent):
     def _towards(
         self, classes: Tensor, problem: Problem, best: Tensor, merit: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The `best` points and their `merit` [N], after a descent to each of `classes` [N, K]."""
+        """Return the `best` points and their `merit` [N] after descents to `classes` [N, K]."""
         for turn, wanted in enumerate(classes.unbind(1)):
             # The search reads its class from the clean logits, which follow the rows that are left.
             aimed = replace(problem, logits=F.one_hot(wanted, problem.logits.shape[1]).to(best))
@@ -86,15 +82,15 @@ class JointPGD(_Descent):
             behind = losses.lead(logits, wanted[rows]).double()
             loss, score = behind, torch.full_like(behind, 1e300)
             if len(arrived := (behind < 0).nonzero()[:, 0]):
-                seen = self._read(problem, images[arrived], logits[arrived], step)
-                loss = loss.index_put((arrived,), seen.smooth)
-                score = score.index_put((arrived,), seen.score)
+                reading = self._read(problem, images[arrived], logits[arrived], step)
+                loss = loss.index_put((arrived,), reading.smooth)
+                score = score.index_put((arrived,), reading.score)
             return with_gradient_of(-loss, score)
 
         return problem.gradient(point, objective)
 
 
 def _flat(x: Tensor) -> Tensor:
-    """[N, 1, H, W] bool: the pixels of `x` [N, C, H, W] whose neighbours all have their colour."""
+    """Return which pixels [N, 1, H, W] of `x` have the colour of all their neighbours."""
     spread = F.max_pool2d(x, 3, 1, 1) + F.max_pool2d(-x, 3, 1, 1)
     return (spread == 0).all(1, keepdim=True)

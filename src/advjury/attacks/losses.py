@@ -1,4 +1,4 @@
-"""The four objectives of MEAD (AGREE, equations 2 to 5), per image and to be maximised.
+"""MEAD's four objectives (AGREE, equations 2 to 5) are per image, and are maximised.
 
 With q the softmax at the attacked image, each loss's gradient in the logits is a positive multiple
 of q − t for some distribution t. On a confident prediction that difference underflows, so the
@@ -15,21 +15,21 @@ from torch import Tensor
 from advjury.support.runtime import with_gradient_of
 
 Loss = Callable[..., Tensor]
-"""(logits [N, C], labels [N], clean logits [N, C], and optionally their rounding [N]) -> [N]."""
+"""A loss maps logits [N, C], labels [N], clean logits and optionally their rounding to [N]."""
 
 ROUNDING = 1e-4  # of a logit, between two float32 passes over the same image
 Rounding = float | Tensor
 
 
 def ace(logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUNDING) -> Tensor:
-    """Adversarial cross-entropy, −log q_y (equation 2)."""
+    """Return the adversarial cross-entropy, −log q_y (equation 2)."""
     log_q = _log_softmax(logits)
     value = _value("ace", log_q, labels, log_q)
     return value + _towards(logits, log_q, _log_one_hot(labels, log_q))
 
 
 def kl(logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUNDING) -> Tensor:
-    """Σ p log(p / q), with p the clean softmax (equation 3). See `_off_the_plateau`."""
+    """Return Σ p log(p / q), with p the clean softmax (equation 3). See `_off_the_plateau`."""
     log_q, log_p = _log_softmax(logits), _log_softmax(clean)
     log_t = _off_the_plateau(log_p, log_q, log_p, rounding)
     return _value("kl", log_q, labels, log_p) + _towards(logits, log_q, log_t)
@@ -38,14 +38,14 @@ def kl(logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUND
 def fisher_rao(
     logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUNDING
 ) -> Tensor:
-    """2 arccos Σ √(p q) (equation 4). See `_off_the_plateau`."""
+    """Return 2 arccos Σ √(p q) (equation 4). See `_off_the_plateau`."""
     log_q, log_p = _log_softmax(logits), _log_softmax(clean)
     log_t = _off_the_plateau(_log_root(log_q, log_p), log_q, log_p, rounding)
     return _value("fr", log_q, labels, log_p) + _towards(logits, log_q, log_t)
 
 
 def gini(logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUNDING) -> Tensor:
-    """Gini impurity, 1 − √Σq² (equation 5)."""
+    """Return the Gini impurity, 1 − √Σq² (equation 5)."""
     log_q = _log_softmax(logits)
     value = _value("gini", log_q, labels, log_q)
     return value + _towards(logits, log_q, (2 * log_q).log_softmax(1))
@@ -55,31 +55,31 @@ LOSSES: dict[str, Loss] = {"ace": ace, "kl": kl, "fr": fisher_rao, "gini": gini}
 
 
 def steering(
-    logits: Tensor, labels: Tensor, clean: Tensor, rounding: Tensor, kinds: Tensor
+    logits: Tensor, labels: Tensor, clean: Tensor, rounding: Tensor, loss_ids: Tensor
 ) -> Tensor:
-    """Zero, with the gradient of each row's own loss. `kinds` [N] are places in `LOSSES`.
+    """Return zeros with the gradient of each row's loss. `loss_ids` [N] index `LOSSES`.
 
     Arms with different losses thus share one step, and one CUDA graph.
     """
-    log_q, log_p, kinds = _log_softmax(logits), _log_softmax(clean), kinds[:, None]
-    log_t = torch.where(kinds == 1, log_p, _log_root(log_q, log_p))
+    log_q, log_p, loss_ids = _log_softmax(logits), _log_softmax(clean), loss_ids[:, None]
+    log_t = torch.where(loss_ids == 1, log_p, _log_root(log_q, log_p))
     log_t = _off_the_plateau(log_t, log_q, log_p, rounding)
-    log_t = torch.where(kinds == 0, _log_one_hot(labels, log_q), log_t)
-    return _towards(logits, log_q, torch.where(kinds == 3, (2 * log_q).log_softmax(1), log_t))
+    log_t = torch.where(loss_ids == 0, _log_one_hot(labels, log_q), log_t)
+    return _towards(logits, log_q, torch.where(loss_ids == 3, (2 * log_q).log_softmax(1), log_t))
 
 
 def towards(logits: Tensor, targets: Tensor) -> Tensor:
-    """log q_t: the cross-entropy of a targeted attack."""
+    """Return log q_t, which is minus the cross-entropy of the target."""
     return -ace(logits, targets, logits)
 
 
 def unscaled(loss: str, logits: Tensor, labels: Tensor, clean: Tensor) -> Tensor:
-    """One of `LOSSES` with its true gradient, for a sum in which the gradient's length matters."""
+    """Return one of `LOSSES` with its true gradient, for a sum in which that length matters."""
     return _value(loss, logits.double().log_softmax(1), labels, _log_softmax(clean))
 
 
 def lead(logits: Tensor, goals: Tensor) -> Tensor:
-    """max z_k − z_y over k ≠ y: above 0 where the prediction is wrong.
+    """Return max z_k − z_y over k ≠ y, which is above 0 where the prediction is wrong.
 
     Each of `goals` [N] is a label y or, for a target t, the negative ~t. Its lead is z_t − max z_k.
     """
@@ -89,24 +89,21 @@ def lead(logits: Tensor, goals: Tensor) -> Tensor:
 
 
 def reached(logits: Tensor, goals: Tensor) -> Tensor:
-    """[N] bool: the prediction is wrong or, for a goal ~t, is t."""
+    """Return whether [N] each prediction is wrong or, for a goal ~t, is t."""
     predicted = logits.argmax(1)
     return torch.where(goals < 0, predicted == ~goals, predicted != goals)
 
 
 def dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
-    """Difference of logits ratio (Croce and Hein, 2020, equations 6 and 7), towards `targets` [N].
+    """Return the difference of logits ratio (Croce and Hein, 2020, equations 6 and 7).
 
     With too few classes for the denominator (3, or 4 with targets) it is the numerator alone.
     """
-    logits = logits.double()
+    logits, ranks = logits.double(), 3 if targets is None else 4
     if targets is None:
-        gap, ranks = lead(logits, labels), 3
+        gap = lead(logits, labels)
     else:
-        gap, ranks = (
-            (logits.gather(1, targets[:, None]) - logits.gather(1, labels[:, None]))[:, 0],
-            4,
-        )
+        gap = (logits.gather(1, targets[:, None]) - logits.gather(1, labels[:, None]))[:, 0]
     if logits.shape[1] < ranks:
         return gap
     top = logits.topk(ranks).values
@@ -114,7 +111,7 @@ def dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor
 
 
 def steady_dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
-    """`dlr`, with each row's gradient scaled to about 1. Near a tie it would overflow float16."""
+    """Return `dlr` with each row's gradient scaled to about 1, so that float16 cannot overflow."""
     value = dlr(logits, labels, targets)
     ranks = 3 if targets is None else 4
     if logits.shape[1] < ranks:
@@ -147,7 +144,7 @@ def _off_the_plateau(log_t: Tensor, log_q: Tensor, log_p: Tensor, rounding: Roun
 
 
 def _towards(logits: Tensor, log_q: Tensor, log_t: Tensor) -> Tensor:
-    """Zero [N], with a gradient in `logits` along q − t."""
+    """Return zeros [N], with a gradient in `logits` along q − t."""
     top = log_q.argmax(1, keepdim=True)
     log_q, log_t = log_q.scatter(1, top, -torch.inf), log_t.scatter(1, top, -torch.inf)
     scale = torch.maximum(log_q, log_t).amax(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""The geometry of each norm: sizes, steepest steps, random points and projections."""
+"""This module has the geometry of each norm: sizes, steepest steps, random points and projections."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from advjury.support.randomness import Draws
 from advjury.support.runtime import per_row
 
 Radius = float | Tensor
-"""One radius for all images, or one each [N]."""
+"""A radius is one number for all images, or one for each [N]."""
 
 
 DUAL = {"inf": "1", "2": "2", "1": "inf"}
@@ -18,7 +18,7 @@ _BISECTIONS = 20
 
 
 def parse_norm(value: Any) -> str:
-    """`"inf"`, `"2"` or `"1"`, from any usual spelling such as `Linf`, `L2` or `2.0`."""
+    """Return `"inf"`, `"2"` or `"1"`, from any usual spelling such as `Linf`, `L2` or `2.0`."""
     text = str(value).strip().lower().removeprefix("l").lstrip("_-.").removesuffix(".0")
     norm = {"infinity": "inf", "∞": "inf"}.get(text, text)
     if norm not in ("inf", "2", "1"):
@@ -27,7 +27,7 @@ def parse_norm(value: Any) -> str:
 
 
 def size(delta: Tensor, norm: str) -> Tensor:
-    """The norm [N] of each row of `delta` [N, ...]."""
+    """Return the norm [N] of each row of `delta` [N, ...]."""
     rows = delta.flatten(1)
     if norm == "2":
         return torch.linalg.vector_norm(rows, dim=1)
@@ -35,19 +35,19 @@ def size(delta: Tensor, norm: str) -> Tensor:
 
 
 def unit(delta: Tensor, norm: str) -> Tensor:
-    """Each row scaled to norm 1. Zero rows stay zero, and tiny ones do not underflow."""
+    """Return each row scaled to norm 1. Zero rows stay zero, and tiny ones do not underflow."""
     tiny = torch.finfo(delta.dtype).tiny
     delta = delta / per_row(size(delta, "inf").clamp(min=tiny), delta)
     return delta / per_row(size(delta, norm).clamp(min=tiny), delta)
 
 
 def ascent(gradient: Tensor, norm: str) -> Tensor:
-    """A step of norm 1 along `gradient`: its sign for L∞, else its direction (dense for L1)."""
+    """Return a step of norm 1 along `gradient`: its sign for L∞, else its direction (dense for L1)."""
     return gradient.sign() if norm == "inf" else unit(gradient, norm)
 
 
 def sparse_ascent(gradient: Tensor, point: Tensor, count: Tensor) -> Tensor:
-    """A step of L1 norm 1, shared equally by each row's `count` [N] steepest values.
+    """Return a step of L1 norm 1, shared equally by each row's `count` [N] steepest values.
 
     Values that [0, 1] already stops at `point` are passed over (Tramèr and Boneh, 2019).
     """
@@ -59,12 +59,12 @@ def sparse_ascent(gradient: Tensor, point: Tensor, count: Tensor) -> Tensor:
 
 
 def room(point: Tensor, direction: Tensor) -> Tensor:
-    """How far each value of `point` can go inside [0, 1], in the direction of that sign."""
+    """Return how far each value of `point` can go inside [0, 1], in the direction of that sign."""
     return torch.where(direction > 0, 1 - point, point)
 
 
 def random_direction(x: Tensor, norm: str, draws: Draws) -> Tensor:
-    """A random perturbation of norm 1, shaped like `x`."""
+    """Return a random perturbation of norm 1, shaped like `x`."""
     shape = x.shape[1:]
     if norm == "inf":
         noise = draws.uniform(*shape) * 2 - 1
@@ -76,7 +76,7 @@ def random_direction(x: Tensor, norm: str, draws: Draws) -> Tensor:
 
 
 def random_point(x: Tensor, norm: str, eps: Radius, draws: Draws) -> Tensor:
-    """A random start: uniform in the ball for L∞ and L2, at radius ε√U for L1 as in MEAD."""
+    """Return a random start: uniform in the ball for L∞ and L2, at radius ε√U for L1 as in MEAD."""
     if norm == "inf":
         delta = draws.uniform(*x.shape[1:]).to(x.dtype) * 2 - 1
     else:
@@ -101,7 +101,7 @@ def confine(point: Tensor, x: Tensor, norm: str, eps: Radius) -> Tensor:
 
 
 def project_l1(point: Tensor, x: Tensor, eps: Radius) -> Tensor:
-    """The nearest point to `point` inside both [0, 1] and the L1 ball around `x`.
+    """Return the nearest point to `point` inside both [0, 1] and the L1 ball around `x`.
 
     With u = point − x it is x + sign(u)·clamp(|u| − λ, 0, room), for the smallest λ ≥ 0 that fits
     the budget (Croce and Hein, 2021). The norm is piecewise linear in λ, so bisection and one
@@ -126,7 +126,7 @@ def project_l1(point: Tensor, x: Tensor, eps: Radius) -> Tensor:
 
 
 def to_hyperplane(point: Tensor, normal: Tensor, change: Tensor, norm: str) -> Tensor:
-    """The shortest move from `point`, inside [0, 1], whose product with `normal` is `change` [N].
+    """Return the shortest move inside [0, 1] whose product with `normal` is `change` [N].
 
     Where the box allows no such move, it is the one that comes closest (Croce and Hein, 2020).
     """
@@ -178,7 +178,7 @@ def to_8_bits(images: Tensor, x: Tensor, norm: str | None, eps: float | None) ->
 
 
 def select(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
-    """`chosen` in the `rows` [N] that are true, and `other` in the rest."""
+    """Return `chosen` in the `rows` [N] that are true, and `other` in the rest."""
     return torch.where(per_row(rows, chosen), chosen, other)
 
 

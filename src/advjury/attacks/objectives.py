@@ -1,4 +1,4 @@
-"""From an attack's `loss` to what its steps raise."""
+"""This module turns an attack's `loss` into the objective that its steps raise."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from advjury.support.imports import import_object
 
 NAMES = ("ce", "dlr", "margin", *losses.LOSSES)
 CHEAP = ("ce", "ace", "dlr", "margin")
-"""Those that need no clean logits. Only they, and a user's own, have a targeted form."""
+"""These losses need no clean logits. Only they, and a user's, have a targeted form."""
 
 
 def read_loss(loss: Any, names: tuple[str, ...] = NAMES) -> Any:
-    """One of `names`, or a user's function, which may be given by its import path."""
+    """Return one of `names`, or a user's function, which may be given by its import path."""
     if isinstance(loss, str) and loss not in names and {".", ":"} & set(loss):
         loss = import_object(loss)
     if not callable(loss) and loss not in names:
@@ -26,12 +26,12 @@ def read_loss(loss: Any, names: tuple[str, ...] = NAMES) -> Any:
 
 
 def canonical(loss: Any) -> Any:
-    """`ce` is MEAD's `ace`."""
+    """Return the loss under the name that `LOSSES` has for it: `ce` is MEAD's `ace`."""
     return "ace" if loss == "ce" else loss
 
 
 def aim(loss: Any, problem: Problem) -> Objective:
-    """The objective for a name or for a function `(logits, y) -> [N]`.
+    """Return the objective for a name or for a function `(logits, y) -> [N]`.
 
     Towards a target, that is minus the loss with the target as the label.
     """
@@ -48,7 +48,7 @@ def aim(loss: Any, problem: Problem) -> Objective:
 
 @dataclass(frozen=True)
 class _CustomLoss:
-    """A user's loss. It is no `Aim`, since a graph would freeze whatever Python values it reads."""
+    """This wraps a user's loss. It is no `Aim`, since a graph would freeze the values it reads."""
 
     function: Callable[[Tensor, Tensor], Tensor]
     classes: Tensor
@@ -66,8 +66,8 @@ class _CustomLoss:
                 "the batch, so it cannot hold data of its own for each image. For TRADES, use `kl`."
             ) from error
         if not isinstance(value, Tensor) or value.shape != classes.shape:
-            found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            returned = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise InputError(
-                f"The loss must give one value for each image, not {found}. Use `reduction='none'`."
+                f"The loss must give one value for each image, not {returned}. Use `reduction='none'`."
             )
         return -value if self.lowered else value

@@ -1,4 +1,4 @@
-"""A batch under attack: the only way in which a search reaches the classifier."""
+"""A problem is a batch under attack, and the only way in which a search reaches the classifier."""
 
 import dataclasses
 import itertools
@@ -15,17 +15,17 @@ from advjury.support.chunks import Chunks
 from advjury.support.randomness import Draws
 
 Objective = Callable[[Tensor, Tensor, slice], Tensor]
-"""(images [n, C, H, W], their logits [n, classes], their rows in the problem) -> [n], to maximise."""
+"""An objective maps images [n, C, H, W], their logits and their rows to values [n] to maximise."""
 
 OVERFLOW = 1 << 32
-"""What a non-finite pass adds to `stalls`. A zero gradient adds 1."""
+"""A non-finite pass adds this much to `stalls`. A zero gradient adds 1."""
 
 _STEPS_BETWEEN_SYNCS = 8
 
 
 @dataclass(frozen=True)
 class Aim:
-    """An `Objective` that reads only logits and `columns` [N, ...], so that a graph can hold it."""
+    """An aim is an `Objective` of the logits and `columns` [N, ...] alone, which a graph can hold."""
 
     function: Callable[..., Tensor]
     columns: tuple[Tensor, ...]
@@ -36,7 +36,7 @@ class Aim:
 
 @dataclass
 class Problem:
-    """The images to attack, with what a search needs to know about them.
+    """A problem holds the images to attack, with what a search needs to know about them.
 
     Its methods take one point [N, C, H, W] for each row, work in chunks and in the search's
     precision, and return no graph.
@@ -44,26 +44,26 @@ class Problem:
 
     classifier: Classifier
     x: Tensor
-    """[N, C, H, W], float32 or better."""
+    """The clean images [N, C, H, W] are in float32 or better."""
     y: Tensor
-    """[N]."""
+    """The labels [N] are class indices."""
     logits: Tensor
-    """[N, classes] at `x`."""
+    """The clean logits [N, classes] are those at `x`."""
     ids: Tensor
-    """[N]: each image's place in its data set."""
+    """The ids [N] are the images' places in their data set."""
     draws: Draws
     chunks: Chunks
     stalls: Tensor
-    """Counts of zero or non-finite gradients, shared with every part of the whole problem."""
+    """These counts of zero or non-finite gradients are shared by all parts of a problem."""
     places: Tensor
-    """[N]: where each row counts in `stalls`."""
+    """The places [N] say where each row counts in `stalls`."""
     searcher: Searcher = field(default_factory=Searcher)
     targets: Tensor | None = None
-    """[N]: the classes that a targeted attack has to reach."""
+    """The targets [N] are the classes that a targeted attack has to reach."""
     mask: Tensor | None = None
-    """[N, C, H, W] bool. Where it is false, the classifier sees `x` whatever the point."""
+    """Where the mask [N, C, H, W] is false, the classifier sees `x` whatever the point."""
     eot: int = 1
-    """How many passes of a random model are averaged."""
+    """So many passes of a random model are averaged."""
 
     def __len__(self) -> int:
         return len(self.x)
@@ -76,7 +76,7 @@ class Problem:
         )
 
     def fork(self, *labels: object) -> "Problem":
-        """The same images with other random draws."""
+        """Return the same images with other random draws."""
         return dataclasses.replace(self, draws=self.draws.fork(*labels))
 
     def in_float32(self) -> "Problem":
@@ -85,39 +85,39 @@ class Problem:
 
     @property
     def goals(self) -> Tensor:
-        """[N]: the labels or the targets, as `losses.lead` takes them."""
+        """Return the labels or the targets [N], as `losses.lead` takes them."""
         return self.y if self.targets is None else ~self.targets
 
     @property
     def correct(self) -> Tensor:
-        """[N] bool: the clean image is classified correctly or, with a target, not as that."""
+        """Return whether [N] each clean image is classified correctly, or not as its target."""
         return ~losses.reached(self.logits, self.goals)
 
     def visible(self, point: Tensor, rows: slice = slice(None)) -> Tensor:
-        """`point`, of these rows, as far as the mask lets it differ from `x`."""
+        """Return `point`, of these rows, with the pixels of `x` outside the mask."""
         return point if self.mask is None else torch.where(self.mask[rows], point, self.x[rows])
 
     @property
     def rounding(self) -> Tensor:
-        """[N] float64: by how much a logit of the clean image may differ in the search's passes."""
+        """Return by how much [N], in float64, a clean logit may differ in the search's passes."""
         if self.searcher.rough:
             return self.clearance(self.logits).double()
         return torch.full_like(self.y, losses.ROUNDING, dtype=torch.float64)
 
     def clearance(self, logits: Tensor) -> Tensor:
-        """[N]: the lead that a wrong class needs to be more than rounding error."""
+        """Return the lead [N] that a wrong class needs to be more than rounding error."""
         return clearance(logits, self.searcher.clearance)
 
     def fooled(self, logits: Tensor, confidence: float = 0) -> Tensor:
-        """[N] bool: a wrong class, or the target, leads by more than `confidence`."""
+        """Return whether [N] a wrong class, or the target, leads by more than `confidence`."""
         return losses.lead(logits, self.goals) > confidence + self.clearance(logits)
 
     def lead(self, images: Tensor, logits: Tensor, rows: slice) -> Tensor:
-        """The objective max z_k − z_y over k ≠ y, or the target's lead."""
+        """Return the objective max z_k − z_y over k ≠ y, or the target's lead."""
         return losses.lead(logits, self.goals[rows])
 
     def rivals(self, logits: Tensor, count: int) -> Tensor:
-        """[N, at most `count`]: the wrong classes with the highest logits, in order; or the target."""
+        """Return the likeliest wrong classes [N, at most `count`] in order, or else the target."""
         if self.targets is not None:
             return self.targets[:, None]
         ranked = logits.topk(min(count + 1, logits.shape[1])).indices
@@ -125,28 +125,28 @@ class Problem:
         return ranked.gather(1, label_last[:, :-1])
 
     def forward(self, images: Tensor, eager: bool = False) -> Tensor:
-        """One pass, with its graph. Ask for `eager` to take more than one gradient."""
+        """Return the logits with their graph. Ask for `eager` to take more than one gradient."""
         if self.eot == 1:
             return self._pass(images, eager)
         return torch.stack([self._pass(images, eager) for _ in range(self.eot)]).mean(0)
 
     def measure(self, images: Tensor, objective: Objective, rows: slice) -> tuple[Tensor, Tensor]:
-        """The objective and the logits of these rows, with their graph, as means over `eot` passes."""
+        """Return these rows' objective and logits, with their graph, averaged over `eot` passes."""
         logits = [self._pass(images) for _ in range(self.eot)]
-        values = [objective(images, own, rows) for own in logits]
+        values = [objective(images, draw, rows) for draw in logits]
         if self.eot == 1:
             return values[0], logits[0]
         return torch.stack(values).mean(0), torch.stack(logits).mean(0)
 
     def predict(self, points: Tensor) -> Tensor:
-        """Logits [M, classes] for any number of images. Under a mask, each row's come together."""
+        """Return the logits [M, classes] of any images. Under a mask, each row's are adjacent."""
         if self.mask is not None:
-            each = points.unflatten(0, (len(self), -1))
-            points = torch.where(self.mask[:, None], each, self.x[:, None]).flatten(0, 1)
+            by_row = points.unflatten(0, (len(self), -1))
+            points = torch.where(self.mask[:, None], by_row, self.x[:, None]).flatten(0, 1)
         return self.chunks.map(lambda rows: (self.forward(points[rows]),), len(points))[0]
 
     def evaluate(self, point: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
-        """The objective [N] and the logits at `point`."""
+        """Return the objective [N] and the logits at `point`."""
 
         def work(rows: slice) -> tuple[Tensor, ...]:
             return self.measure(self.visible(point[rows], rows), objective, rows)
@@ -155,7 +155,7 @@ class Problem:
         return value, logits
 
     def gradient(self, point: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
-        """The objective [N], its finite gradient and the logits at `point`."""
+        """Return the objective [N], its finite gradient and the logits at `point`."""
 
         @torch.enable_grad()
         def work(rows: slice) -> tuple[Tensor, ...]:
@@ -168,7 +168,7 @@ class Problem:
         return value, self._checked(gradient), logits
 
     def linearise(self, point: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """z_k − z_y [N, K] for `classes` [N, K], less the clearance; and its gradients [N, K, ...].
+        """Return z_k − z_y [N, K] for `classes` [N, K], less the clearance, and its gradients.
 
         For a target, y is the best other class.
         """
@@ -180,7 +180,7 @@ class Problem:
             gaps = logits.gather(1, classes[rows]) - logits.gather(1, self.y[rows, None])
             if self.targets is not None:
                 gaps = self.lead(images, logits, rows)[:, None]
-            slopes = [differentiate(gap, images, scale, again=True) for gap in gaps.unbind(1)]
+            slopes = [differentiate(gap, images, scale, retain=True) for gap in gaps.unbind(1)]
             return (gaps - 2 * self.clearance(logits)[:, None]).detach(), torch.stack(slopes, 1)
 
         gaps, slopes = self.chunks.map(work, len(point))
@@ -192,34 +192,34 @@ class Problem:
         return self.searcher.network(images)
 
     def _checked(self, gradient: Tensor) -> Tensor:
-        gradient, useless = usable(gradient, self.searcher.scale)
-        self.stalls.index_add_(0, self.places, useless)
+        gradient, stalls = usable(gradient, self.searcher.scale)
+        self.stalls.index_add_(0, self.places, stalls)
         return gradient
 
 
 def clearance(logits: Tensor, share: float) -> Tensor:
-    """[N]: that `share` of each row's largest finite logit."""
+    """Return that `share` [N] of each row's largest finite logit."""
     return share * logits.abs().nan_to_num(0, 0, 0).amax(1)
 
 
-def differentiate(value: Tensor, images: Tensor, scale: float, again: bool = False) -> Tensor:
-    """`scale` times the gradient of each row's `value` [N] in its image."""
+def differentiate(value: Tensor, images: Tensor, scale: float, retain: bool = False) -> Tensor:
+    """Return `scale` times the gradient of each row's `value` [N] in its image."""
     if not value.requires_grad:
         return torch.zeros_like(images)
     weights = torch.full_like(value, scale)
-    return torch.autograd.grad(value, images, weights, again, materialize_grads=True)[0]
+    return torch.autograd.grad(value, images, weights, retain, materialize_grads=True)[0]
 
 
 def usable(gradient: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """`gradient` [N, ...] made finite and divided by `scale`, and what it adds to `stalls` [N]."""
+    """Return `gradient` [N, ...], finite and divided by `scale`, and its count [N] of stalls."""
     largest = norms.size(gradient, "inf")
     gradient = gradient.contiguous().nan_to_num(0, 0, 0)
-    useless = (largest == 0) + OVERFLOW * ~largest.isfinite()
-    return gradient if scale == 1 else gradient / scale, useless
+    stalls = (largest == 0) + OVERFLOW * ~largest.isfinite()
+    return gradient if scale == 1 else gradient / scale, stalls
 
 
 class Unfinished:
-    """The rows that a search still works on, for searches that stop at success.
+    """This tracks the rows that are left, for searches that stop at success.
 
     Finding those rows makes the host wait for an accelerator, so there it happens only every few
     steps. In between, the search must leave its finished rows as they are.
@@ -243,11 +243,11 @@ class Unfinished:
         return tuple(tensor[keep] for tensor in (done, point, *state))
 
     def next_drop(self, step: int) -> int:
-        """The first step after this one at which `drop` looks for finished rows."""
+        """Return the first step after this one at which `drop` looks for finished rows."""
         return next(n for n in itertools.count(step + 1) if _may_wait(self._rows.device, n))
 
     def finish(self, point: Tensor) -> Tensor:
-        """Every row's result, given the last `point` of those that are left."""
+        """Return every row's result, given the last `point` of those that are left."""
         self._result[self._rows] = point
         return self._result
 

@@ -1,14 +1,14 @@
-"""Running attacks on a batch: in blocks, in the right precision, and within their budgets."""
+"""This module runs attacks on a batch: in blocks, in the right precision and within their budgets."""
 
 import dataclasses
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from advjury.attacks.finish import finished
+from advjury.attacks.finish import Confirmable, confirmed
 from advjury.attacks.graphs import forget_stale
 from advjury.attacks.inputs import classes_of
 from advjury.attacks.problem import Problem
@@ -20,16 +20,38 @@ from advjury.support.chunks import Chunks
 from advjury.support.randomness import Draws, derive_seed, seeded
 from advjury.support.runtime import check_images, input_gradients
 
-if TYPE_CHECKING:
-    from advjury.attacks.base import Attack
-
 _PASSES_PER_BLOCK = 16  # a search holds its state for so many chunks at a time
 # Passes times the bytes that each keeps. Compiling takes a minute, and saves 1 µs for every 4 MB.
 _REPAYS_COMPILING = 2.4e14
 
 
+class Arm(Confirmable, Protocol):
+    """Running a search needs this much of an `Attack`, which documents each member."""
+
+    needs_float32: ClassVar[bool]
+    needs_gradient: ClassVar[bool]
+    tolerates_bfloat16: ClassVar[bool]
+
+    @property
+    def target(self) -> int | str | None: ...
+    @property
+    def eot(self) -> int: ...
+    @property
+    def surrogate(self) -> Any: ...
+    @property
+    def passes(self) -> float: ...
+    @property
+    def reads_logits(self) -> bool: ...
+    @property
+    def uses_user_code(self) -> bool: ...
+    @property
+    def draw_labels(self) -> list[tuple[str, Any]]: ...
+    def targets_for(self, x: Tensor, y: Tensor, logits: Tensor) -> Tensor | None: ...
+    def _check_target_and_mask(self, targeted: bool, masked: bool) -> None: ...
+
+
 class Outcome(NamedTuple):
-    """An attack's images [N, C, H, W], and which of them [N] met a useless gradient."""
+    """An outcome holds the attacked images [N, C, H, W], and which [N] met a useless gradient."""
 
     images: Tensor
     stalled: Tensor
@@ -37,13 +59,13 @@ class Outcome(NamedTuple):
 
 @torch.no_grad()
 def predict(classifier: Classifier, x: Tensor) -> Tensor:
-    """The logits [N, classes] of any number of images, in float32: what judges an attack."""
+    """Return the logits [N, classes] of any number of images in float32, which judges attacks."""
     with arithmetic(x.device, tf32=False):
         return Chunks(classifier.pass_size(x)).map(lambda rows: (classifier(x[rows]),), len(x))[0]
 
 
 def run_stacked(
-    arms: Sequence["Attack"],
+    arms: Sequence[Arm],
     classifier: Classifier,
     x: Tensor,
     y: Tensor,
@@ -53,7 +75,7 @@ def run_stacked(
     targets: Tensor | None = None,
     mask: Tensor | None = None,
 ) -> list[Outcome]:
-    """`Attack.run` for one attack, or for several with the same `stack_key` in one search.
+    """Run one attack, or several with the same `stack_key` in one search.
 
     `trusted` images and labels are not checked, which would make the host wait for a GPU.
     `targets` [N] replace those of the attack's setting, and `mask` is shaped like `x`.
@@ -62,18 +84,18 @@ def run_stacked(
         check_images(x)
     if len(x) == 0:
         return [Outcome(x.detach().clone(), x.new_zeros(0, dtype=torch.bool)) for _ in arms]
-    first, eot = arms[0], arms[0].option("eot") or 1
-    if targets is None and "target" in first.options:
+    first, eot = arms[0], arms[0].eot
+    if targets is None and first.target is not None:
         logits = predict(classifier, x) if logits is None else logits
         targets = first.targets_for(x, classes_of(y, logits), logits)
-    first._check_aims(targets is not None, mask is not None)
-    if (source := first.option("surrogate")) is not None:
-        require(isinstance(source, Classifier), "Outside a run, a surrogate must be a module.")
-        classifier, logits = source.to(x.device), None
+    first._check_target_and_mask(targets is not None, mask is not None)
+    if (surrogate := first.surrogate) is not None:
+        require(isinstance(surrogate, Classifier), "Outside a run, a surrogate must be a module.")
+        classifier, logits = surrogate.to(x.device), None
     with input_gradients(x.device), torch.no_grad(), classifier.held(), ExitStack() as stack:
-        precision = torch.promote_types(x.dtype, torch.float32)
-        clean = x.detach().to(precision, copy=True).contiguous().clamp_(0, 1)
-        draws = [Draws.for_images(clean, _draw_labels(arm)) for arm in arms]
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        clean = x.detach().to(dtype, copy=True).contiguous().clamp_(0, 1)
+        draws = [Draws.for_images(clean, arm.draw_labels) for arm in arms]
         classifier.check(clean, first.needs_gradient, random=eot > 1)
         if eot > 1:
             stack.enter_context(seeded(derive_seed(draws[0].keys.tolist()), x.device))
@@ -83,9 +105,9 @@ def run_stacked(
             _clean_logits(arms, classifier, searcher, clean) if logits is None else logits
         )
         labels = y.clone() if trusted else classes_of(y, clean_logits)
-        if source is not None and targets is not None:
+        if surrogate is not None and targets is not None:
             classes_of(targets, clean_logits, "On the surrogate, targets")
-        sources = torch.arange(len(x), device=x.device) if ids is None else ids.to(x.device)
+        source_ids = torch.arange(len(x), device=x.device) if ids is None else ids.to(x.device)
 
         def work(rows: slice) -> tuple[Tensor, ...]:
             block = clean[rows]
@@ -95,7 +117,7 @@ def run_stacked(
                 x=torch.cat([block] * len(arms)),
                 y=labels[rows].repeat(len(arms)),
                 logits=clean_logits[rows].repeat(len(arms), 1),
-                ids=sources[rows].repeat(len(arms)),
+                ids=source_ids[rows].repeat(len(arms)),
                 draws=Draws(torch.cat([stream.keys[rows] for stream in draws])),
                 chunks=Chunks(size),
                 stalls=torch.zeros_like(places),
@@ -109,10 +131,11 @@ def run_stacked(
                 found = problem.visible(first.search_stacked(arms, problem))
             images = []
             for index, arm in enumerate(arms):
-                own = slice(index * len(block), (index + 1) * len(block))
-                part = arm._enforce(found[own], block)
-                part = finished(arm, problem[own], part) if searcher.rough else part
-                images.append(_round_inwards(part, block, x.dtype))
+                arm_rows = slice(index * len(block), (index + 1) * len(block))
+                attacked = arm._enforce(found[arm_rows], block)
+                if searcher.rough:
+                    attacked = confirmed(arm, problem[arm_rows], attacked)
+                images.append(_round_inwards(attacked, block, x.dtype))
             stalled = problem.stalls > 0
             if problem.mask is not None:  # an empty one leaves no gradient
                 stalled &= problem.mask.flatten(1).any(1)
@@ -122,8 +145,8 @@ def run_stacked(
     return list(map(Outcome, results[: len(arms)], results[len(arms) :]))
 
 
-def _searcher(arms: Sequence["Attack"], classifier: Classifier, x: Tensor) -> Searcher:
-    coarse = all(arm.tolerates_bfloat16 and not arm.uses_own_code for arm in arms)
+def _searcher(arms: Sequence[Arm], classifier: Classifier, x: Tensor) -> Searcher:
+    coarse = all(arm.tolerates_bfloat16 and not arm.uses_user_code for arm in arms)
     searcher = classifier.searcher(x, coarse)
     if not classifier.known_code:
         forget_stale(searcher, x)
@@ -134,16 +157,10 @@ def _searcher(arms: Sequence["Attack"], classifier: Classifier, x: Tensor) -> Se
     return dataclasses.replace(searcher, long=long)
 
 
-def _draw_labels(arm: "Attack") -> list[tuple[str, Any]]:
-    """More restarts begin with the same run, and so never do worse."""
-    skipped = {"restarts"} & arm.options.keys()
-    return sorted(item for item in arm.describe().items() if item[0] not in skipped)
-
-
 def _clean_logits(
-    arms: Sequence["Attack"], classifier: Classifier, searcher: Searcher, x: Tensor
+    arms: Sequence[Arm], classifier: Classifier, searcher: Searcher, x: Tensor
 ) -> Tensor:
-    """On a GPU a pass in float32 costs as much as eight steps, so only a judgement gets one."""
+    """Return the clean logits, in float32 only for a judgement: on a GPU that costs eight steps."""
     if not any(arm.reads_logits for arm in arms):
         return x.new_zeros(len(x), classifier.count_classes(x))
     if arms[0].seeks_boundary or not searcher.rough:

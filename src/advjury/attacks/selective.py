@@ -1,4 +1,4 @@
-"""Gradient attacks on a classifier and a detector together, which return their best step."""
+"""These gradient attacks aim at a classifier and a detector together, and return their best step."""
 
 import math
 from abc import abstractmethod
@@ -10,21 +10,19 @@ from torch import Tensor
 
 from advjury.attacks import losses, norms
 from advjury.attacks.adaptive import Adaptive
-from advjury.attacks.base import USUAL_EPS
+from advjury.attacks.base import Bounded
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Problem, Unfinished
 from advjury.errors import require
 from advjury.support.runtime import per_row, with_gradient_of
 
-_LAST_STEP = 0.02  # of the first
+_LAST_STEP_SHARE = 0.02  # of the first
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Descent(Adaptive):
+class _Descent(Bounded, Adaptive):
     needs_gradient: ClassVar[bool] = True
 
-    norm: str = "inf"
-    eps: float = USUAL_EPS
     steps: int = 100
     step_size: float | None = None
     momentum: float = 0.75
@@ -35,48 +33,44 @@ class _Descent(Adaptive):
         require(self.momentum < 1, f"momentum must be below 1, not {self.momentum:g}.")
 
     @property
-    def effort(self) -> str:
-        return f"{self.steps} steps"
-
-    @property
     def passes(self) -> float:
         return 2 * self.steps
 
     @abstractmethod
     def _probe(self, problem: Problem, point: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
-        """At `point`: the score [N] wherever it is misclassified, the way on, and the logits."""
+        """Return the score [N] where `point` is misclassified, the next direction, and the logits."""
 
     def search(self, problem: Problem) -> Tensor:
         merit = problem.x.new_full((len(problem),), -torch.inf, dtype=torch.float64)
         return self._descend(problem, problem.x, merit)[0]
 
     def _descend(self, problem: Problem, best: Tensor, merit: Tensor) -> tuple[Tensor, Tensor]:
-        """The `best` points so far and their `merit` [N], after one more descent."""
-        left, point = Unfinished(problem), problem.x
+        """Return the `best` points so far and their `merit` [N], after one more descent."""
+        unfinished, point = Unfinished(problem), problem.x
         rows, merits = torch.arange(len(problem), device=merit.device), merit.clone()
         if self.random_start:
             point = norms.random_point(point, self.norm, self.eps, problem.draws)
         velocity = torch.zeros_like(point)
         for step in range(self.steps + 1):
-            state = left.drop(step, merit > 0, best, point, merit, velocity, rows)
+            state = unfinished.drop(step, merit > 0, best, point, merit, velocity, rows)
             _, best, point, merit, velocity, rows = state
-            if not left:
+            if not unfinished:
                 break
-            part = left.problem
+            part = unfinished.problem
             score, direction, logits = self._probe(part, point, step)
-            reached = self._merit(part, logits, score)
-            best = select(reached > merit, part.visible(point), best)
-            merit = reached.maximum(merit)
+            new_merit = self._merit(part, logits, score)
+            best = select(new_merit > merit, part.visible(point), best)
+            merit = new_merit.maximum(merit)
             merits[rows] = merit
             velocity = self.momentum * velocity + norms.unit(direction, "1")
             point = point + self._length(step) * norms.ascent(velocity, self.norm)
             point = norms.confine(point, part.x, self.norm, self.eps)
-        return left.finish(best), merits
+        return unfinished.finish(best), merits
 
     def _length(self, step: int) -> float:
         first = self.eps / 2 if self.step_size is None else self.step_size
         remaining = (1 + math.cos(math.pi * step / max(1, self.steps))) / 2
-        return first * (_LAST_STEP + (1 - _LAST_STEP) * remaining)
+        return first * (_LAST_STEP_SHARE + (1 - _LAST_STEP_SHARE) * remaining)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,10 +81,8 @@ class SelectivePGD(_Descent):
     stops once it is misclassified with a score below that of every natural image.
 
     Args:
-        norm: `inf`, `2` or `1`.
-        eps: The budget.
-        steps: How many.
-        step_size: The first one's length; `eps / 2` by default.
+        steps: How many steps it takes.
+        step_size: The first step's length; `eps / 2` by default.
         momentum: The share of the earlier direction that a step keeps.
         random_start: Start at a random point of the ball.
         confidence: The lead in logits that the wrong class needs before a step goes to the score.
@@ -114,8 +106,7 @@ class SelectivePGD(_Descent):
 
 @dataclass(frozen=True, kw_only=True)
 class OrthogonalPGD(SelectivePGD):
-    """As `SelectivePGD`, but each step's gradient is made orthogonal to the other aim's, so that it
-    does not undo that one (Bryniarski et al., 2021)."""
+    """This `SelectivePGD` keeps each step orthogonal to the other aim (Bryniarski et al., 2021)."""
 
     family: ClassVar[str] = "orthogonal"
 
@@ -127,17 +118,17 @@ class OrthogonalPGD(SelectivePGD):
         _, to_fool, logits = problem.gradient(point, problem.lead)
         score, to_hide, _ = problem.gradient(point, hiding)
         ahead = problem.fooled(logits, self.confidence)
-        own = norms.unit(select(ahead, to_hide, to_fool), "2")
+        pursued = norms.unit(select(ahead, to_hide, to_fool), "2")
         other = norms.unit(select(ahead, to_fool, to_hide), "2")
-        overlap = (own * other).flatten(1).sum(1)
+        overlap = (pursued * other).flatten(1).sum(1)
         # Only a conflict is removed: where the aims agree, projecting would throw progress away.
-        rest = own - per_row(overlap.clamp(max=0), own) * other
-        return score, select(overlap > -0.999, rest, own), logits
+        orthogonal = pursued - per_row(overlap.clamp(max=0), pursued) * other
+        return score, select(overlap > -0.999, orthogonal, pursued), logits
 
 
 @dataclass(frozen=True, kw_only=True)
 class FeatureMatching(_Descent):
-    """Make the logits and the detector's features those of a natural image of another class.
+    """This attack copies the logits and detector features of a natural image of another class.
 
     After Sabour et al. (2016) and Tramèr et al. (2020). That image, the guide, is the least
     suspicious one of the likeliest wrong class. No gradient passes through the detector's head.
@@ -155,19 +146,21 @@ class FeatureMatching(_Descent):
         chosen, guided = order[appeal.argmax(1)], appeal.isfinite().any(1)
 
         def objective(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
-            seen = self._read(problem, images, logits, step)
+            reading = self._read(problem, images, logits, step)
             distance = _distance(logits, guide_logits, chosen[rows])
-            distance = distance + _distance(seen.features, guides.features, chosen[rows])
+            distance = distance + _distance(reading.features, guides.features, chosen[rows])
             shortfall = (-losses.lead(logits, problem.y[rows])).clamp(min=0)
-            distance = torch.where(guided[rows], distance, seen.score * (shortfall == 0))
-            return with_gradient_of(-distance - shortfall, seen.score)
+            distance = torch.where(guided[rows], distance, reading.score * (shortfall == 0))
+            return with_gradient_of(-distance - shortfall, reading.score)
 
         return problem.gradient(point, objective)
 
 
 def _distance(values: Tensor, naturals: Tensor, chosen: Tensor) -> Tensor:
-    """[N]: the root mean square of `values` [N, F] less the `chosen` rows of `naturals` [M, F], in
-    units of the naturals' spread."""
+    """Return the RMS distance [N] of `values` [N, F] from the `chosen` rows of `naturals` [M, F].
+
+    Each column counts in units of the naturals' spread.
+    """
     spread = naturals.std(0, correction=0)
     gaps = (values - naturals[chosen]) / torch.where(spread > 1e-6, spread, 1)
     return (gaps.square().mean(1) + 1e-12).sqrt()

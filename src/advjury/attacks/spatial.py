@@ -1,4 +1,4 @@
-"""The spatial attack: shifts and rotations."""
+"""The spatial attack shifts and rotates images."""
 
 import itertools
 import math
@@ -17,7 +17,7 @@ from advjury.support.limits import check_limit
 
 @dataclass(frozen=True, kw_only=True)
 class Spatial(Attack):
-    """Grid search over shifts and rotations, for each image (Engstrom et al., 2019).
+    """This attack searches a grid of shifts and rotations for each image (Engstrom et al., 2019).
 
     Mild transforms come first, and an image stops at its first success. One that is never fooled
     returns the transform that came closest. A range with a single point is its negative end, as in
@@ -31,6 +31,7 @@ class Spatial(Attack):
     """
 
     family: ClassVar[str] = "spatial"
+    takes_target: ClassVar[bool] = True
 
     rows: float = 3
     columns: float = 3
@@ -53,25 +54,23 @@ class Spatial(Attack):
         return math.ceil(len(self._grid()) / 3)
 
     def search(self, problem: Problem) -> Tensor:
-        left = Unfinished(problem)
+        unfinished = Unfinished(problem)
         point, done = problem.x, torch.zeros_like(problem.correct)
         value = torch.full_like(problem.logits[:, 0], -torch.inf)
         for step, move in enumerate(self._grid()):
-            done, point, value = left.drop(step, done, point, value)
-            if not left:
+            done, point, value = unfinished.drop(step, done, point, value)
+            if not unfinished:
                 break
-            candidate = transform(left.problem.x, *move)
-            lead, logits = left.problem.evaluate(candidate, left.problem.lead)
+            candidate = transform(unfinished.problem.x, *move)
+            lead, logits = unfinished.problem.evaluate(candidate, unfinished.problem.lead)
             better = (lead > value) & ~done
             point, value = select(better, candidate, point), torch.where(better, lead, value)
-            done = done | left.problem.fooled(logits)
-        return left.finish(point)
+            done = done | unfinished.problem.fooled(logits)
+        return unfinished.finish(point)
 
     def _grid(self) -> list[tuple[float, ...]]:
-        ends, counts = (
-            (self.rows, self.columns, self.degrees),
-            (self.shifts, self.shifts, self.angles),
-        )
+        ends = self.rows, self.columns, self.degrees
+        counts = self.shifts, self.shifts, self.angles
         axes = [
             sorted({end * (2 * index / max(count - 1, 1) - 1) for index in range(count)})
             for end, count in zip(ends, counts, strict=True)

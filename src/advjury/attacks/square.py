@@ -1,4 +1,4 @@
-"""Square attack: random search that reads logits and needs no gradient."""
+"""The Square attack is a random search that reads logits and needs no gradient."""
 
 import bisect
 import math
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import losses, norms
-from advjury.attacks.base import USUAL_EPS, Attack
-from advjury.attacks.loops import repeat
+from advjury.attacks.base import Bounded
+from advjury.attacks.graphs import repeat
 from advjury.attacks.norms import select
 from advjury.attacks.problem import Aim, Objective, Problem, Unfinished
 from advjury.attacks.steps import Seen, State, Step
@@ -23,25 +23,21 @@ _DRAWN_AHEAD = 64  # queries; drawing for one alone costs as much as a small mod
 
 
 @dataclass(frozen=True, kw_only=True)
-class Square(Attack):
-    """Square (Andriushchenko et al., 2020, algorithms 1 to 3; for L1, Croce and Hein, 2021).
+class Square(Bounded):
+    """Square follows Andriushchenko et al. (2020) and, for L1, Croce and Hein (2021).
 
     A change to one window is kept if it raises the best wrong class's lead. An image stops at its
-    first success; one that is never fooled returns its best try. Unlike in the authors' code, each
-    image draws its own windows, and they reach every row and column.
+    first success; one that is never fooled returns its best try. Unlike in the authors' code of
+    algorithms 1 to 3, each image draws its own windows, and they reach every row and column.
 
     Args:
-        norm: `inf`, `2` or `1`.
-        eps: The budget.
-        queries: At most, for each image.
+        queries: The most queries that each image gets.
         area: The first windows' share of the image.
         rescale: Fit the schedule of shrinking windows to `queries`, instead of to 10,000.
     """
 
     family: ClassVar[str] = "square"
 
-    norm: str = "inf"
-    eps: float = USUAL_EPS
     queries: int = 5000
     area: float = 0.8
     rescale: bool = True
@@ -59,37 +55,37 @@ class Square(Attack):
         return min(self.queries, 8 * math.sqrt(self.queries))
 
     def objective(self, problem: Problem) -> Objective:
-        """What the search raises. An image is finished once that is above 0."""
+        """Return the objective that the search raises. An image is finished once it is above 0."""
         return Aim(losses.lead, (problem.goals,))
 
     def _finished(self, problem: Problem) -> Tensor:
-        """[N] bool: the images that need no attack."""
+        """Return which images [N] need no attack."""
         return ~problem.correct
 
     def search(self, problem: Problem) -> Tensor:
-        left = Unfinished(problem)
+        unfinished = Unfinished(problem)
         point, done = problem.x, self._finished(problem)
         value = torch.full_like(problem.logits[:, 0], -torch.inf)
-        chance = point.new_empty(len(point), 0)
+        uniform = point.new_empty(len(point), 0)
         sides = [0, *(self._side(query, point) for query in range(1, self.queries))]
         planned, query = Counter(sides), 0
         while query < self.queries:
-            done, point, value, chance = left.drop(query, done, point, value, chance)
-            if not left:
+            done, point, value, uniform = unfinished.drop(query, done, point, value, uniform)
+            if not unfinished:
                 break
-            part, side, drawn = left.problem, sides[query], query % _DRAWN_AHEAD
+            part, side, drawn = unfinished.problem, sides[query], query % _DRAWN_AHEAD
             if drawn == 0:
-                chance = part.draws.fork(query).uniform(_DRAWN_AHEAD, 5 + point.shape[1])
+                uniform = part.draws.fork(query).uniform(_DRAWN_AHEAD, 5 + point.shape[1])
             eps = torch.full_like(value, self.eps, dtype=torch.float64)
             state = {"point": point, "value": value, "done": done, "eps": eps}
             if query == 0:
                 state["start"] = self._start(part.x, eps, part.draws)
-            count = sides[query : left.next_drop(query)].count(side)
-            step, ahead = _Query(self.norm, side), chance[:, drawn : drawn + count]
+            count = sides[query : unfinished.next_drop(query)].count(side)
+            step, ahead = _Query(self.norm, side), uniform[:, drawn : drawn + count]
             state = repeat(step, part, self.objective(part), state, ahead, planned[side])
             point, value, done = state["point"], state["value"], state["done"]
             query += ahead.shape[1]
-        return left.finish(point)
+        return unfinished.finish(point)
 
     def _side(self, query: int, x: Tensor) -> int:
         progress = (query - 1) * 10_000 // self.queries if self.rescale else query - 1
@@ -98,7 +94,7 @@ class Square(Attack):
         return min(side if self.norm == "inf" else max(side, 3) | 1, *x.shape[2:])
 
     def _start(self, x: Tensor, eps: Tensor, draws: Draws) -> Tensor:
-        """Vertical stripes for L∞; otherwise a centred grid of randomly signed bumps."""
+        """Return vertical stripes for L∞, and otherwise a centred grid of randomly signed bumps."""
         _, channels, height, width = x.shape
         if self.norm == "inf":
             return (x + self.eps * draws.signs(channels, 1, width).to(x.dtype)).clamp(0, 1)
@@ -119,7 +115,7 @@ class Square(Attack):
 
 @dataclass(frozen=True)
 class _Query(Step):
-    """Try a change to one window of this `side` or, with 0, the state's `start`."""
+    """A query tries a change to one window of this `side` or, with 0, the state's `start`."""
 
     rows: ClassVar[Literal["fewer"]] = "fewer"
 
@@ -144,21 +140,21 @@ class _Query(Step):
             "done": state["done"] | (better & (seen.value > seen.clearance)),
         }
 
-    def _recolour(self, point: Tensor, x: Tensor, eps: Tensor, chance: Tensor) -> Tensor:
+    def _recolour(self, point: Tensor, x: Tensor, eps: Tensor, uniform: Tensor) -> Tensor:
         """Set one window to ±ε in each channel."""
-        window = _window(x, self.side, chance[:, :2])
+        window = _window(x, self.side, uniform[:, :2])
         clean, current = x.flatten(2).gather(2, window), point.flatten(2).gather(2, window)
-        shift = _signs(chance, x) * per_row(eps.to(x.dtype), clean)
+        shift = _signs(uniform, x) * per_row(eps.to(x.dtype), clean)
         patch = (clean + shift).clamp(0, 1)
         # A proposal that changes nothing would waste its query.
         same = (patch == current).flatten(1).all(1)
         patch = select(same, (clean - shift).clamp(0, 1), patch)
         return point.flatten(2).scatter(2, window, patch).reshape(x.shape)
 
-    def _move_mass(self, point: Tensor, x: Tensor, eps: Tensor, chance: Tensor) -> Tensor:
+    def _move_mass(self, point: Tensor, x: Tensor, eps: Tensor, uniform: Tensor) -> Tensor:
         """Empty one window, and spend what that frees on a bump in another."""
         side, power, channels = self.side, int(self.norm), x.shape[1]
-        receiver, donor = _window(x, side, chance[:, :2]), _window(x, side, chance[:, 2:4])
+        receiver, donor = _window(x, side, uniform[:, :2]), _window(x, side, uniform[:, 2:4])
         delta = (point - x).flatten(2)
         emptied = delta.scatter(2, donor, 0.0).scatter_(2, receiver, 0.0)
         mass, kept = (part.abs().pow(power).sum(2, keepdim=True) for part in (delta, emptied))
@@ -169,8 +165,8 @@ class _Query(Step):
             return norms.unit(windows.flatten(0, 1), self.norm).reshape(windows.shape)
 
         bump = _bump(side, self.norm, x)
-        bumps = torch.where(chance[:, 4, None, None] < 0.5, bump.T.flatten(), bump.flatten())
-        patch = unit(bumps * _signs(chance, x) + unit(delta.gather(2, receiver))) * freed
+        bumps = torch.where(uniform[:, 4, None, None] < 0.5, bump.T.flatten(), bump.flatten())
+        patch = unit(bumps * _signs(uniform, x) + unit(delta.gather(2, receiver))) * freed
         if self.norm == "1":  # too much on purpose: the projection then makes the rest sparser
             patch = patch * channels
         return _spend(emptied.scatter_(2, receiver, patch).reshape(x.shape), x, self.norm, eps)
@@ -182,23 +178,23 @@ def _spend(delta: Tensor, x: Tensor, norm: str, eps: Tensor) -> Tensor:
     return (x + per_row(eps.to(x.dtype), x) * norms.unit(delta, "2")).clamp(0, 1)
 
 
-def _signs(chance: Tensor, x: Tensor) -> Tensor:
-    """[N, C, 1]: −1 or 1 for each channel."""
-    return (chance[:, 5:, None] < 0.5).to(x.dtype) * 2 - 1
+def _signs(uniform: Tensor, x: Tensor) -> Tensor:
+    """Return −1 or 1 for each channel, as [N, C, 1]."""
+    return (uniform[:, 5:, None] < 0.5).to(x.dtype) * 2 - 1
 
 
-def _window(x: Tensor, side: int, chance: Tensor) -> Tensor:
-    """[N, C, side²]: a square's places in each flattened channel, from uniform `chance` [N, 2]."""
+def _window(x: Tensor, side: int, uniform: Tensor) -> Tensor:
+    """Return a square's places [N, C, side²] in each flat channel, from `uniform` draws [N, 2]."""
     _, channels, height, width = x.shape
-    top = (chance[:, 0] * (height - side + 1)).long().clamp_(max=height - side)
-    left = (chance[:, 1] * (width - side + 1)).long().clamp_(max=width - side)
+    top = (uniform[:, 0] * (height - side + 1)).long().clamp_(max=height - side)
+    left = (uniform[:, 1] * (width - side + 1)).long().clamp_(max=width - side)
     offsets = torch.arange(side, device=x.device)
     square = (offsets[:, None] * width + offsets).flatten()
     return ((top * width + left)[:, None, None] + square).expand(-1, channels, -1)
 
 
 def _bump(side: int, norm: str, like: Tensor) -> Tensor:
-    """[side, side] of norm 1: a peak above a trough, each a sum of nested rectangles."""
+    """Return a peak above a trough [side, side] of norm 1, each a sum of nested rectangles."""
 
     def peak(height: int) -> Tensor:
         rows, columns = (torch.arange(n, device=like.device) - n // 2 for n in (height, side))

@@ -1,4 +1,4 @@
-"""One step of a search as pure functions of tensors, which a CUDA graph can hold."""
+"""A search's step is made of pure functions of tensors, so that a CUDA graph can hold it."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -13,59 +13,59 @@ from advjury.attacks.problem import OVERFLOW, clearance, differentiate, usable
 from advjury.networks.precision import Searcher
 
 State = dict[str, Tensor]
-"""Tensors [N, ...], one row for each image."""
+"""A state holds tensors [N, ...] with one row for each image."""
 
 Measure = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""Images [N, C, H, W] -> the objective [N] and the logits."""
+"""A measure maps images [N, C, H, W] to the objective [N] and the logits."""
 
 
 class Seen(NamedTuple):
-    """What the classifier made of a step's `point` [N, C, H, W]."""
+    """This holds the classifier's checked response to a step's `point` [N, C, H, W]."""
 
     point: Tensor
     value: Tensor
-    """[N]: the objective."""
+    """The value [N] is that of the objective."""
     gradient: Tensor
-    """Finite. Only for a step that `differentiates`."""
+    """The gradient is finite. It is meaningful only for a step that `differentiates`."""
     logits: Tensor
     clearance: Tensor
-    """[N]: the lead that counts as a success."""
+    """The clearance [N] is the lead that counts as a success."""
 
     def fooled(self, y: Tensor, confidence: float = 0) -> Tensor:
-        """[N] bool: a class other than `y` [N], or the target ~y, leads by more than `confidence`."""
+        """Return whether [N] a class other than `y`, or the target ~y, leads by over `confidence`."""
         return losses.lead(self.logits, y) > confidence + self.clearance
 
 
 @dataclass(frozen=True)
 class Step:
-    """Propose a point, show it to the classifier, and update the state.
+    """A step proposes a point, shows it to the classifier, and updates the state.
 
     Neither method changes a tensor or reads a value on the host. Equal steps share a CUDA graph, so
     whatever differs between arms or between steps belongs in the state, and not in a field.
     """
 
     rows: ClassVar[Literal["all", "some", "fewer"]] = "all"
-    """It gets a whole batch, most of one, or fewer images as the search goes on."""
+    """The step gets a whole batch, most of one, or fewer images as the search goes on."""
 
     @property
     def differentiates(self) -> bool:
         return True
 
     def propose(self, state: State) -> Tensor:
-        """The point [N, C, H, W] to try."""
+        """Return the point [N, C, H, W] to try."""
         return state["point"]
 
     def shown(self, state: State, point: Tensor) -> Tensor:
-        """What the classifier gets for `point`. The gradient comes back through this."""
+        """Return what the classifier gets for `point`. The gradient comes back through this."""
         return point
 
     def update(self, state: State, seen: Seen) -> State:
-        """The entries of `state` that change. They keep their shapes and types."""
+        """Return the entries of `state` that change. They keep their shapes and types."""
         raise NotImplementedError
 
 
 class Reading(NamedTuple):
-    """A step's pass as it came back, before any check or scaling."""
+    """A reading is a step's pass as it came back, before any check or scaling."""
 
     point: Tensor
     value: Tensor
@@ -85,24 +85,24 @@ def take(step: Step, state: State, measure: Measure, searcher: Searcher) -> tupl
 
 
 def turns(times: int | Tensor) -> Iterator[State]:
-    """What each of so many steps finds beside the state: its part of a schedule [N, times, F]."""
+    """Yield what each step finds beside the state: its part of a schedule [N, times, F]."""
     if isinstance(times, int):
         return itertools.repeat({}, times)
     return ({"now": times[:, turn]} for turn in range(times.shape[1]))
 
 
 def proposed(step: Step, state: State) -> Tensor:
-    """The step's point, within any mask."""
+    """Return the step's point, within any mask."""
     point = step.propose(state)
     return torch.where(state["mask"], point, state["x"]) if "mask" in state else point
 
 
 def conclude(step: Step, state: State, reading: Reading, scale: float, share: float) -> State:
-    """The part of a step that follows its pass."""
+    """Do the part of a step that follows its pass, and return the entries that change."""
     point, value, gradient, logits = reading
     if step.differentiates:
-        gradient, useless = usable(gradient * state["mask"] if "mask" in state else gradient, scale)
+        gradient, stalls = usable(gradient * state["mask"] if "mask" in state else gradient, scale)
     else:
-        useless = OVERFLOW * ~logits.amax(1).isfinite()
+        stalls = OVERFLOW * ~logits.amax(1).isfinite()
     changes = step.update(state, Seen(point, value, gradient, logits, clearance(logits, share)))
-    return {**changes, "stalls": state["stalls"] + useless}
+    return {**changes, "stalls": state["stalls"] + stalls}

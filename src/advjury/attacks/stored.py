@@ -1,4 +1,4 @@
-"""Adversarial images from a file as an arm of a suite."""
+"""This module reads adversarial images from a file, as an arm of a suite."""
 
 import functools
 import zipfile
@@ -23,13 +23,13 @@ from advjury.support.storage import file_hash, read_checkpoint
 class _Contents(NamedTuple):
     images: Tensor
     rows: dict[int, int]
-    """From a source id to its row of `images`."""
+    """This maps a source id to its row of `images`."""
     digest: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class FromFile(Attack):
-    """Images that were attacked elsewhere, matched to their sources by id.
+    """This attack returns images that were attacked elsewhere, matched to their sources by id.
 
     Args:
         path: A `.npz` or `.pt` file with `images` and optionally `ids`, or a `.npy` or `.pt` file
@@ -41,7 +41,6 @@ class FromFile(Attack):
     """
 
     family: ClassVar[str] = "file"
-    takes_target: ClassVar[bool] = False
     takes_mask: ClassVar[bool] = False
     needs_float32: ClassVar[bool] = True
 
@@ -65,7 +64,7 @@ class FromFile(Attack):
         return self.path.name
 
     def describe(self) -> dict[str, Any]:
-        """The file's hash stands in for its path, which decides nothing."""
+        """Return the settings, with the file's hash in place of its path, which decides nothing."""
         settings = super().describe()
         del settings["path"]
         return settings | {"sha256": vars(self)["_contents"].digest}

@@ -1,4 +1,4 @@
-"""Suites: groups of attacks and the protocol that judges them, read from YAML."""
+"""A suite holds groups of attacks and the protocol that judges them, and is read from YAML."""
 
 import itertools
 import math
@@ -32,27 +32,17 @@ from advjury.support.settings import build, merge, plain
 from advjury.support.yaml_files import read_yaml
 
 # A suite's `eps` reaches the first kind only.
-_BOUNDED: tuple[type[Attack], ...] = (
-    FGSM,
-    BIM,
-    PGD,
-    APGD,
-    FAB,
-    Square,
-    AutoAttack,
-    MIFGSM,
-    DIFGSM,
-    TIFGSM,
-)
-_BOUNDED += (Penalised, SelectivePGD, OrthogonalPGD, FeatureMatching, JointPGD, AdaptiveSquare)
+_TAKING_EPS: tuple[type[Attack], ...] = (FGSM, BIM, PGD, APGD, FAB, Square, AutoAttack)
+_TAKING_EPS += (MIFGSM, DIFGSM, TIFGSM)
+_TAKING_EPS += (Penalised, SelectivePGD, OrthogonalPGD, FeatureMatching, JointPGD, AdaptiveSquare)
 _OTHERS: tuple[type[Attack], ...] = (DeepFool, CarliniWagner, HopSkipJump, Spatial, FromFile)
-ATTACKS = {attack.family: attack for attack in _BOUNDED + _OTHERS}
+ATTACKS = {attack.family: attack for attack in _TAKING_EPS + _OTHERS}
 _MOST_ARMS = 1000
 
 
 @dataclass(frozen=True)
 class Suite:
-    """Groups of attacks, and how they are judged. `load_suite` reads one."""
+    """A suite holds groups of attacks, and says how they are judged. `load_suite` reads one."""
 
     name: str
     groups: tuple[Group, ...]
@@ -62,7 +52,7 @@ class Suite:
 
 
 def load_suite(source: str | Path | Mapping[str, Any] | Suite, where: str = "suite") -> Suite:
-    """A suite from a bundled name, a YAML file, or a mapping with the keys of such a file.
+    """Return a suite from a bundled name, a YAML file, or a mapping with the keys of such a file.
 
     A mapping may name another suite as its `base`, and then changes only the keys that it gives.
     """
@@ -78,23 +68,24 @@ def _resolve(source: Any, where: str, depth: int = 0, beside: Path | None = None
         return {"name": path.stem} | _resolve(read_yaml(path), where, depth + 1, path.parent)
     if not isinstance(source, Mapping):
         raise InputError(f"{where} must be a suite's name, file or settings, not {source!r}.")
-    own = {key: value for key, value in source.items() if key != "base"}
-    if beside and isinstance(own.get("groups"), Mapping):
-        own["groups"] = {name: _anchored(arms, beside) for name, arms in own["groups"].items()}
+    settings = {key: value for key, value in source.items() if key != "base"}
+    if beside and isinstance(settings.get("groups"), Mapping):
+        groups = settings["groups"].items()
+        settings["groups"] = {name: _anchored(arms, beside) for name, arms in groups}
     if "base" not in source:
-        return own
+        return settings
     base = _resolve(source["base"], where, depth + 1, beside)
-    if isinstance(own.get("groups"), Mapping) and isinstance(base.get("groups"), Mapping):
-        for name, arms in own["groups"].items():
+    if isinstance(settings.get("groups"), Mapping) and isinstance(base.get("groups"), Mapping):
+        for name, arms in settings["groups"].items():
             if isinstance(arms, Mapping) and "attack" in arms and name in base["groups"]:
                 base["groups"] = {**base["groups"], name: None}  # a new attack inherits no settings
-    return merge(base, own)
+    return merge(base, settings)
 
 
 def _anchored(entry: Any, folder: Path) -> Any:
-    """`entry`, with the paths of its image files taken from the suite's own folder."""
+    """Return `entry`, with the paths of its image files taken from the suite's folder."""
     if isinstance(entry, list):
-        return [_anchored(item, folder) for item in entry]
+        return [_anchored(arm, folder) for arm in entry]
     if isinstance(entry, Mapping) and "attacks" in entry:
         return {**entry, "attacks": _anchored(entry["attacks"], folder)}
     if not isinstance(entry, Mapping) or not isinstance(entry.get("path"), str | list):
@@ -118,17 +109,17 @@ def _suite(
     target: int | str | None = None,
     surrogate: Any = None,
 ) -> Suite:
-    """The keys of a suite file; docs/attacks.md explains them."""
+    """Build a suite from the keys of its file, which docs/attacks.md explains."""
     for wanted in only or ():
         if wanted not in groups:
             raise unknown("group", wanted, groups)
     chosen, problems = list[Group](), Problems()
-    for key, arms in groups.items():
-        if arms is not False and (only is None or key in only):
+    for key, entries in groups.items():
+        if entries is not False and (only is None or key in only):
             with problems.noted():
-                own = _arms(arms, eps, penalised or {}, f"groups.{key}")
-                own = {name: _with_options(arm, target, surrogate) for name, arm in own.items()}
-                chosen.append(Group(key, own, quantize))
+                arms = _arms(entries, eps, penalised or {}, f"groups.{key}")
+                arms = {name: _with_options(arm, target, surrogate) for name, arm in arms.items()}
+                chosen.append(Group(key, arms, quantize))
     problems.report()
     require(chosen, "A suite needs at least one group. Add one under `groups`.")
     require(images is None or images > 0, "images must be at least 1, or left out for all.")
@@ -145,10 +136,10 @@ def _suite(
 def _arms(
     entries: Any, eps: float | None, penalised: dict[str, Any], where: str
 ) -> dict[str, Attack]:
-    """A group's attacks by name. A list in place of a value makes one arm for each item."""
+    """Return a group's attacks by name. A list in place of a value makes one arm for each item."""
     if isinstance(entries, Mapping) and "attacks" in entries:
-        entries, own = build(_with_budget, entries, where)
-        eps = eps if own is None else own
+        entries, group_eps = build(_with_budget, entries, where)
+        eps = eps if group_eps is None else group_eps
     named: list[tuple[str, Attack]] = []
     for entry in entries if isinstance(entries, list | tuple) else [entries]:
         if callable(entry):
@@ -161,8 +152,8 @@ def _arms(
         if settings["attack"] == Penalised.family:
             settings = {**penalised, **settings}
         varied = {key: value for key, value in settings.items() if isinstance(value, list)}
-        for key, items in varied.items():
-            require(items, f"In {where}: `{key}` is an empty list. Give it a value.")
+        for key, choices in varied.items():
+            require(choices, f"In {where}: `{key}` is an empty list. Give it a value.")
         require(
             len(named) + math.prod(map(len, varied.values())) <= _MOST_ARMS,
             f"{where} has over {_MOST_ARMS:,} attacks, counting its lists' combinations. Shorten them.",
@@ -175,23 +166,23 @@ def _arms(
             named.append(("-".join([str(stem or attack.family), *suffixes]), attack))
     require(named, f"{where} has no attacks. Add one, as in `{{attack: pgd}}`.")
 
-    seen: Counter[str] = Counter()
+    name_counts: Counter[str] = Counter()
     arms = {}
     for name, attack in named:
-        seen[name] += 1
-        arms[name if seen[name] == 1 else f"{name}#{seen[name]}"] = attack
+        name_counts[name] += 1
+        arms[name if name_counts[name] == 1 else f"{name}#{name_counts[name]}"] = attack
     return arms
 
 
 def _with_options(arm: Attack, target: Any, surrogate: Any) -> Attack:
-    """A suite's `target` and `surrogate` reach each arm that has none of its own."""
+    """Return `arm` with the suite's `target` and `surrogate`, where it sets none itself."""
     given = {"target": target, "surrogate": surrogate}
     missing = {k: v for k, v in given.items() if v is not None and k not in arm.options}
     return replace(arm, **missing) if missing else arm
 
 
 def _with_budget(attacks: Any, eps: float | None = None) -> tuple[Any, float | None]:
-    """The keys of a group that gives all its attacks one budget."""
+    """Return the keys of a group that gives all its attacks one budget."""
     return attacks, eps
 
 
@@ -200,9 +191,10 @@ def _arm(settings: dict[str, Any], eps: float | None, where: str) -> Attack:
     attack: Any = ATTACKS.get(str(kind).strip().lower())
     if callable(kind) or "." in str(kind):
         attack = import_object(kind) if isinstance(kind, str) else kind
-        own = isinstance(attack, type) and issubclass(attack, Attack) and hasattr(attack, "family")
-        keys = {field.name for field in fields(attack)} if own else set()
-        if not own or not keys >= settings.keys() - {"init_args"}:
+        subclass = isinstance(attack, type) and issubclass(attack, Attack)
+        named = subclass and hasattr(attack, "family")
+        keys = {field.name for field in fields(attack)} if named else set()
+        if not named or not keys >= settings.keys() - {"init_args"}:
             return build(Custom, settings, where, function=kind)
         # Built like a bundled one, so that the budget in the tables is the one that it runs at.
         settings = (settings.pop("init_args", None) or {}) | settings
@@ -210,7 +202,7 @@ def _arm(settings: dict[str, Any], eps: float | None, where: str) -> Attack:
             settings.setdefault("eps", eps)
     if attack is None:
         raise InputError(f"In {where}: {unknown('attack', kind, ATTACKS)}")
-    if eps is not None and attack in _BOUNDED:
+    if eps is not None and attack in _TAKING_EPS:
         settings.setdefault("eps", eps)
     return build(attack, settings, where)
 

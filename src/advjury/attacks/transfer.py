@@ -1,4 +1,4 @@
-"""BIM with momentum, resized inputs and smoothed gradients, whose images carry over to other models."""
+"""These attacks add momentum, resizing and smoothing to BIM, so that they transfer to other models."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.gradient import BIM
-from advjury.attacks.loops import repeat
+from advjury.attacks.graphs import repeat
 from advjury.attacks.problem import Problem
 from advjury.attacks.steps import Seen, State, Step
 from advjury.errors import require
@@ -17,12 +17,12 @@ from advjury.support.runtime import per_row
 
 @dataclass(frozen=True, kw_only=True)
 class MIFGSM(BIM):
-    """Steps along g ← μ·g + ∇ / ‖∇‖₁ (Dong et al., 2018, equation 6); returns the last.
+    """MI-FGSM steps along g ← μ·g + ∇ / ‖∇‖₁ (Dong et al., 2018, equation 6), and returns the last.
 
     `DIFGSM` and `TIFGSM` differ in their defaults alone, which are those of torchattacks.
 
     Args:
-        momentum: μ.
+        momentum: The weight μ of the earlier direction.
         diversity: The chance that a step sees the image shrunk, at a random place on black.
         smallest: The least share of its side that it then keeps.
         kernel: The odd side of the Gaussian that smooths ∇, which spans ±3σ. 1 is none.
@@ -47,32 +47,28 @@ class MIFGSM(BIM):
 
     def _once(self, problem: Problem) -> Tensor:
         x, (steps, length) = problem.x, self._schedule
-        start = (
-            norms.random_point(x, self.norm, self.eps, problem.draws) if self.random_start else x
-        )
         numbers = {"eps": self.eps, "length": length, "momentum": self.momentum}
         state = {name: x.new_full((len(x),), value) for name, value in numbers.items()}
-        state |= {"point": start, "velocity": torch.zeros_like(x)}
+        state |= {"point": self._start(problem), "velocity": torch.zeros_like(x)}
         times = self._windows(problem) if self.diversity and steps else steps
         step = _Transfer(self.norm, self.kernel)
         return repeat(step, problem, self.objective(problem), state, times, steps)["point"].clone()
 
     def _windows(self, problem: Problem) -> Tensor:
-        """[N, steps, 4]: the height, width, top and left of the image in each step."""
+        """Return the height, width, top and left [N, steps, 4] of the image in each step."""
         draws = problem.draws.fork("windows").uniform(self.steps, 4).to(problem.x.dtype)
         shrinks, sizes, places = draws[..., 0] < self.diversity, [], []
         for side, place in zip(problem.x.shape[2:], draws[..., 2:].unbind(-1), strict=True):
             least = max(1, int(side * self.smallest))
-            sizes.append(
-                torch.where(shrinks, (least + draws[..., 1] * (side - least)).floor(), side)
-            )
+            shrunk = (least + draws[..., 1] * (side - least)).floor()
+            sizes.append(torch.where(shrinks, shrunk, side))
             places.append((place * (side - sizes[-1] + 1)).floor())
         return torch.stack([*sizes, *places], -1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DIFGSM(MIFGSM):
-    """Steps on diverse inputs (Xie et al., 2019).
+    """DI-FGSM takes its steps on diverse inputs (Xie et al., 2019).
 
     The paper enlarges the image. Here it is shrunk, so that models of a fixed input size work, and
     each image has its own draws.
@@ -86,7 +82,7 @@ class DIFGSM(MIFGSM):
 
 @dataclass(frozen=True, kw_only=True)
 class TIFGSM(DIFGSM):
-    """Steps along the smoothed gradient (Dong et al., 2019, equation 9), on diverse inputs."""
+    """TI-FGSM also smooths the gradient (Dong et al., 2019, equation 9)."""
 
     family: ClassVar[str] = "ti-fgsm"
 
@@ -120,7 +116,7 @@ class _Transfer(Step):
 
 
 def _shrinking(side: int, size: Tensor, offset: Tensor) -> Tensor:
-    """[N, side, side]: bilinear resizing to `size` [N] and padding, as a product that a graph holds."""
+    """Return a matrix [N, side, side] that resizes bilinearly to `size` [N] and pads."""
     places = torch.arange(side, device=size.device, dtype=size.dtype)
     inner = places - offset[:, None]
     source = ((inner + 0.5) * side / size[:, None] - 0.5).clamp(0, side - 1)
@@ -129,7 +125,7 @@ def _shrinking(side: int, size: Tensor, offset: Tensor) -> Tensor:
 
 
 def _smoothing(side: int, kernel: int, like: Tensor) -> Tensor:
-    """The symmetric matrix [side, side] of the Gaussian along one axis, with zero padding."""
+    """Return the symmetric matrix [side, side] of the Gaussian along one axis, zero-padded."""
     places = torch.arange(side, device=like.device, dtype=like.dtype)
     sigmas = (places[:, None] - places) * (3 / (kernel // 2))
     return (-sigmas.square() / 2).exp() * (sigmas.abs() < 3.001)

@@ -15,7 +15,7 @@ from advjury.errors import InputError, first_line, require
 from advjury.networks import Classifier
 from advjury.networks.habits import copied
 from advjury.networks.loading.hubs import is_published, look_up
-from advjury.networks.loading.models import ModelSpec, own_network, unwrapped
+from advjury.networks.loading.models import ModelSpec, user_network, unwrapped
 from advjury.networks.loading.outputs import Outputs, find_adapter
 from advjury.networks.loading.weights import find_weights, load_weights
 from advjury.networks.precision import Precision
@@ -198,9 +198,9 @@ def _users_network(
         network = unwrapped(model(**init_args or {}))
     elif os.fspath(model).lower().endswith(".pt2"):
         file = find_file(os.fspath(model), sources.data_dir)
-        network, code = own_network(str(file), init_args), file_hash(file)
+        network, code = user_network(str(file), init_args), file_hash(file)
     else:
-        network = unwrapped(own_network(os.fspath(model), init_args))
+        network = unwrapped(user_network(os.fspath(model), init_args))
     if path:
         load_weights(network, checkpoint, path, config.checkpoint_key)
     preferred = _preferring(getattr(network, "exported_shape", None))

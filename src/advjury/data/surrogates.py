@@ -29,7 +29,7 @@ def with_surrogates(suite: Suite, splits: Splits) -> Suite:
     loaded: dict[str, Classifier] = {}
 
     def ready(arm: Attack) -> Attack:
-        given = arm.option("surrogate")
+        given = arm.surrogate
         if given is None or isinstance(given, Classifier):
             return arm
         if repr(given) not in loaded:

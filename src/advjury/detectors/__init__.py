@@ -1,8 +1,7 @@
-"""Detectors of adversarial images, behind one interface."""
+"""This package has the detectors of adversarial images, behind one interface."""
 
-from advjury.detectors.base import Detector
+from advjury.detectors.base import Detector, TrainedNetwork
 from advjury.detectors.custom import Custom
-from advjury.detectors.description import TrainedNetwork
 from advjury.detectors.dss import DSS
 from advjury.detectors.eps import EPS
 from advjury.detectors.fusion import Fusion

@@ -1,4 +1,4 @@
-"""AGREE (equation 10) in closed form, its reference solver, and simpler rules to compare with.
+"""This module has AGREE (equation 10) in closed form, its reference solver, and simpler rules.
 
 Equation 10 is the capacity of a channel with two outputs, so only the smallest probability a and
 the largest b carry weight. With H the binary entropy, logit(q) = (H(a) − H(b)) / (b − a).
@@ -22,24 +22,24 @@ _TINY = 1e-300  # stands in for a probability of zero, where the true gradient i
 
 
 def agree(probabilities: Any, solver: Solver = "closed-form") -> Tensor:
-    """The aggregate probability [...] of K detectors' probabilities [..., K].
+    """Return the aggregate probability [...] of K detectors' probabilities [..., K].
 
     The closed form is exact and differentiable, with finite gradients at 0, 1 and equal members.
     `solver="slsqp"` solves each image with SciPy, as the paper does, and has no gradient.
     Probabilities very near 1 collapse into ties; `agree_log_odds` does not.
     """
-    given = _checked(probabilities, solver)
+    members = _checked(probabilities, solver)
     if solver == "slsqp":
-        return (_slsqp_weights(given) * given).sum(-1).detach().to(given.dtype)
-    low, high = given.amin(-1).double(), given.amax(-1).double()
+        return (_slsqp_weights(members) * members).sum(-1).detach().to(members.dtype)
+    low, high = members.amin(-1).double(), members.amax(-1).double()
     logs = ((p + _TINY).log() for p in (low, high, 1 - low, 1 - high))
     q = F.logsigmoid(_capacity_log_odds(*logs)).exp()
     # Exactly within [a, b], and equal to them where they meet, but with the formula's gradient.
-    return (q.clamp(low, high).detach() + (q - q.detach())).to(given.dtype)
+    return (q.clamp(low, high).detach() + (q - q.detach())).to(members.dtype)
 
 
 def agree_log_odds(log_odds: Any) -> Tensor:
-    """`agree` with log-odds in [..., K] and out [...], in float64. It never saturates."""
+    """Return `agree` as float64 log-odds [...] from log-odds [..., K]. It never saturates."""
     members = as_tensor(log_odds).double().clamp(-1e300, 1e300)
     _require_members(members)
     low, high = members.amin(-1), members.amax(-1)
@@ -47,41 +47,40 @@ def agree_log_odds(log_odds: Any) -> Tensor:
 
 
 def agree_weights(probabilities: Any, solver: Solver = "closed-form") -> Tensor:
-    """The weights [..., K] of equation 10. Members that tie for an extreme share its weight."""
-    given = _checked(probabilities, solver)
+    """Return the weights [..., K] of equation 10. Members that tie for an extreme share its weight."""
+    checked = _checked(probabilities, solver)
     if solver == "slsqp":
-        return _slsqp_weights(given).to(given.dtype)
-    members = given.double()
+        return _slsqp_weights(checked).to(checked.dtype)
+    members = checked.double()
     low, high = members.amin(-1, keepdim=True), members.amax(-1, keepdim=True)
     apart = high - low > 1e-9 * high
     share = (agree(members)[..., None] - low) / torch.where(apart, high - low, 1)
     share = torch.where(apart, share, 0.5)
     lowest, highest = (members == low).double(), (members == high).double()
     weights = (1 - share) * F.normalize(lowest, 1, -1) + share * F.normalize(highest, 1, -1)
-    return weights.to(given.dtype)
+    return weights.to(checked.dtype)
 
 
 def _capacity_log_odds(a: Tensor, b: Tensor, not_a: Tensor, not_b: Tensor) -> Tensor:
-    """The closed form from the logarithms of a, b, 1 − a and 1 − b, free of cancellation."""
+    """Return the closed form from the logarithms of a, b, 1 − a and 1 − b, free of cancellation."""
     return b - not_a + (_ratio(b - a) - _ratio(not_a - not_b))
 
 
 def _ratio(d: Tensor) -> Tensor:
-    """d / (eᵈ − 1) for d ≥ 0."""
+    """Return d / (eᵈ − 1) for d ≥ 0."""
     safe = d.clamp(1e-6, 700)
     return torch.where(d < 1e-6, 1 - d / 2, safe / torch.expm1(safe))
 
 
 def _slsqp_weights(probabilities: Tensor) -> Tensor:
-    """Maximise the mutual information from uniform weights, to a far tighter tolerance than the
-    paper's defaults."""
+    """Return weights that maximise the mutual information, far more tightly than the paper does."""
     rows = probabilities.detach().cpu().double().reshape(-1, probabilities.shape[-1]).numpy()
     weights = np.array([slsqp(row, ftol=1e-15, maxiter=1000) for row in rows])
     return torch.from_numpy(weights).reshape(probabilities.shape).to(probabilities.device)
 
 
 def slsqp(members: np.ndarray, **options: float) -> np.ndarray:
-    """Equation 10's weights [K] for one image, by SciPy's SLSQP with these `options`."""
+    """Return equation 10's weights [K] for one image, by SciPy's SLSQP with these `options`."""
     from scipy.optimize import minimize
     from scipy.special import entr
 
@@ -106,7 +105,7 @@ def _mean(log_odds: Tensor) -> Tensor:
 
 
 def _trimmed(log_odds: Tensor) -> Tensor:
-    """AGREE without the lowest and the highest member, so no single one decides the result."""
+    """Return AGREE without the lowest and the highest member, so that no single one decides."""
     require(log_odds.shape[-1] >= 3, "A trimmed AGREE needs three or more members. Add some.")
     return agree_log_odds(log_odds.sort(-1).values[..., 1:-1])
 
@@ -117,7 +116,7 @@ RULES: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": _mean,
     "max": lambda log_odds: log_odds.amax(-1),
 }
-"""Aggregators from the members' log-odds [..., K] to log-odds [...]."""
+"""Each rule maps the members' log-odds [..., K] to log-odds [...]."""
 
 
 def _checked(probabilities: Any, solver: str) -> Tensor:

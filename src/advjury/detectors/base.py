@@ -1,37 +1,77 @@
-"""The one interface of all detectors."""
+"""All detectors have this one interface."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from advjury.detectors.description import Described
 from advjury.detectors.heads import FirstFeature, Head, platt
-from advjury.detectors.jury import Jury
 from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
+from advjury.errors import InputError
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks, pieces
+from advjury.support.randomness import Draws, derive_seed
 from advjury.support.runtime import check_images, full_precision
 
 _MOST_ROWS = 4096  # a head's activations for a whole suite would not fit in memory
 
 
-class Detector(Fitted, Described, ABC):
-    """images → `features` → `score` (higher is more suspicious) → `probability`.
+@dataclass(frozen=True)
+class TrainedNetwork:
+    """This says how a run gets a network that a detector takes ready-made.
+
+    Args:
+        section: The name of its training stage. Detectors that give the same one share it.
+        module: The LightningModule that trains it as its `network`, or that class's import path.
+        argument: The detector's argument that takes it.
+        part: The submodule that this detector takes, if not all of it.
+        pretrained: An entry may bring a `network` of its own instead.
+    """
+
+    section: str
+    module: str | type
+    argument: str = "network"
+    part: str = ""
+    pretrained: bool = False
+
+
+class Detector(Fitted, ABC):
+    """A detector maps images to `features`, a `score` that rises with suspicion, and a `probability`.
 
     A detector does not own the classifier, keeps all fitted state in its `state_dict`, and scores
     each image independently of its batch. Subclasses write `extract` and choose a head. One that
     compares with clean images also sets `reference_split` and writes `reference` and `prepare`.
-    `Described` has all that a class can say of itself.
+    The class attributes, and the methods from `member_names` on, tell a run and a guard what a
+    detector needs. Their defaults suit one that is made from plain settings alone.
     """
 
+    reference_split: ClassVar[Literal["train", "reference"] | None] = None
+    """The clean images are the classifier's training images, or ones that it has not seen."""
+    trained_network: ClassVar[TrainedNetwork | None] = None
+    """A detector with a trained network also writes `network_sizes` and `blank_network`."""
+    head_settings: ClassVar[Sequence[str]] = ()
+    """These settings leave the features as they are, so that a change attacks nothing again."""
+    head_module: ClassVar[str | None] = None
+    """This is the import path of a LightningModule that fits the head, if a run is to use one."""
+    gives_log_odds: ClassVar[bool] = False
+    """The network was trained as a detector, so its score needs neither head nor calibration."""
+    takes_members: ClassVar[bool] = False
+    """The argument `members` holds other detectors, which an experiment gives by name."""
+    default_members: ClassVar[str] = "full"
+    """This preset names the members where an experiment gives none."""
+    wraps_code: ClassVar[bool] = False
+    """The settings name a user's code, which a guard never stores. It has a `fingerprint()`."""
+    tolerates_tf32: ClassVar[bool] = False
+    """TF32 was measured to change the AUROC by 0.2 at most, so a run on a GPU may use it."""
+
     calibration: Tensor
-    """Slope and intercept from score to log-odds."""
+    """The calibration is the slope and intercept from score to log-odds."""
     natural_ranks: Tensor
-    """Of a veto's member: the `ranks.knots` of its scores on natural images."""
+    """A veto's member keeps the `ranks.knots` of its scores on natural images here."""
     added_state: ClassVar[Sequence[str]] = ("natural_ranks",)
 
     def __init__(self, head: Head | None = None) -> None:
@@ -42,14 +82,14 @@ class Detector(Fitted, Described, ABC):
 
     @abstractmethod
     def extract(self, seen: Observation) -> Tensor:
-        """Features [N, F], differentiable in the images where the method allows."""
+        """Return features [N, F] that are differentiable in the images where the method allows."""
 
     def hidden_layers(self, classifier: Classifier, images: Tensor) -> Sequence[str]:
-        """The layers that `extract` and `reference` read, so that detectors can share a pass."""
+        """Return the layers that `extract` and `reference` read, so that detectors share a pass."""
         return ()
 
     def reference(self, seen: Observation, labels: Tensor) -> dict[str, Tensor]:
-        """What `prepare` needs from a batch of clean images, as tensors [N, ...]."""
+        """Return what `prepare` needs from a batch of clean images, as tensors [N, ...]."""
         return {}
 
     def prepare(self, rows: Mapping[str, Tensor], labels: Tensor) -> None:
@@ -64,20 +104,26 @@ class Detector(Fitted, Described, ABC):
     ) -> Self:
         """Show clean images `x` [N, C, H, W] with labels `y` [N] to a detector that needs them."""
         check_images(x)
-        jury, wrapped = Jury({"": self}), Classifier.of(classifier)
+        wrapped = Classifier.of(classifier)
 
         def read(rows: Tensor) -> dict[str, Tensor]:
-            return jury.reference(wrapped, x[rows], y[rows.to(y.device)])
+            seen = _observe(self, wrapped, x[rows])
+            with torch.no_grad(), full_precision(x.device):
+                return self.reference(seen, y[rows.to(y.device)])
 
-        jury.prepare(Chunks(batch_size).named(read, torch.arange(len(x), device=x.device)), y)
+        references = Chunks(batch_size).named(read, torch.arange(len(x), device=x.device))
+        prepare_and_keep(self, references, y)
         return self
 
     def features(self, classifier: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Features [N, F] of images `x` [N, C, H, W] in [0, 1]."""
+        """Return the features [N, F] of images `x` [N, C, H, W] in [0, 1]."""
         check_images(x)
-        jury, wrapped = Jury({"": self}), Classifier.of(classifier)
-        chunks = Chunks(max(1, len(x)))
-        return chunks.named(lambda own: jury.extract(jury.observe(wrapped, own)), x)[""]
+        wrapped = Classifier.of(classifier)
+
+        def work(rows: slice) -> tuple[Tensor]:
+            return (extract_features(self, _observe(self, wrapped, x[rows])),)
+
+        return Chunks(max(1, len(x))).map(work, len(x))[0]
 
     def fit(self, features: Tensor, adversarial: Tensor) -> Self:
         """Fit the head on features [N, F] and bool labels [N]. An earlier calibration is dropped."""
@@ -87,18 +133,18 @@ class Detector(Fitted, Described, ABC):
         return self
 
     def score(self, features: Tensor) -> Tensor:
-        """Float64 scores [N] from features [N, F]."""
+        """Return the float64 scores [N] of features [N, F]."""
         with full_precision(features.device):
             return torch.cat([self.head(part) for part in pieces(features, _MOST_ROWS)])
 
     def calibrate(self, features: Tensor, adversarial: Tensor) -> Self:
-        """Platt scaling on held-out examples, which never changes a ranking."""
+        """Fit Platt scaling on held-out examples. It never changes a ranking."""
         with torch.inference_mode(False), torch.no_grad():
             self.calibration = platt(self.score(features), adversarial)
         return self
 
     def log_odds(self, features: Tensor) -> Tensor:
-        """`probability` as log-odds [N], which do not saturate."""
+        """Return `probability` as log-odds [N], which do not saturate."""
         scores = self.score(features)
         if self.head.learns and self.calibration.numel() == 0:
             return scores
@@ -106,25 +152,107 @@ class Detector(Fitted, Described, ABC):
         return scores * self.calibration[0] + self.calibration[1]
 
     def probability(self, features: Tensor) -> Tensor:
-        """The float64 probability [N] that each image is adversarial."""
+        """Return the float64 probability [N] that each image is adversarial."""
         return self.log_odds(features).sigmoid()
 
     def forward(self, classifier: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """Scores [N] of images [N, C, H, W]."""
+        """Return the scores [N] of images [N, C, H, W]."""
         return self.score(self.features(classifier, x))
 
     def redraw(self, seed: int | None = None) -> Self:
-        """Switch to other random draws, if it uses any."""
+        """Switch to other random draws, if the detector uses any."""
         return self
 
     @property
     def is_random(self) -> bool:
-        """Whether its features depend on draws that an attacker does not know."""
+        """Return whether the features depend on draws that an attacker does not know."""
         return type(self).redraw is not Detector.redraw
 
-    def own_state(self) -> dict[str, Tensor]:
-        """Its `state_dict` without its members', which are stored under their own names."""
+    def state_without_members(self) -> dict[str, Tensor]:
+        """Return the `state_dict` without the members', which are stored under their names."""
         state = self.state_dict()
         return {
             k: v for k, v in state.items() if not (self.takes_members and k.startswith("members."))
         }
+
+    def member_names(self) -> Sequence[str]:
+        """Return the names of the detectors whose features, side by side, are this one's."""
+        return ()
+
+    def reference_attacks(self) -> list[dict[str, Any]]:
+        """Return the `attack`, `norm` and `eps` of the attacks that it makes to learn from."""
+        return []
+
+    def adaptation(self, labels: Tensor) -> str:
+        """Return a note on what it does differently for reference images of these `labels` [N]."""
+        return ""
+
+    def second_classifier(self) -> Classifier | None:
+        """Return its classifier that votes on the label, for attackers and reports to consider."""
+        return None
+
+    def network_sizes(self) -> list[Any]:
+        """Return what a guard stores for `blank_network`."""
+        return []
+
+    def network_code(self) -> nn.Module | None:
+        """Return the trained network if that is a user's code.
+
+        Whoever loads the guard passes the class, and `blank_network` gets it as a fourth argument.
+        """
+        return None
+
+    @classmethod
+    def blank_network(
+        cls, sizes: Sequence[Any], classifier: Classifier, state: Mapping[str, Tensor]
+    ) -> nn.Module:
+        """Return the network that the detector's stored `state` is about to be loaded into."""
+        raise NotImplementedError(f"{cls.__name__} has a trained network, and needs blank_network.")
+
+    @classmethod
+    def check_training(
+        cls, settings: Mapping[str, Any], module: Mapping[str, Any], where: str
+    ) -> None:
+        """Refuse `settings` that do not suit the arguments of the `module` that trains its network."""
+
+    @classmethod
+    def with_code(cls, settings: Mapping[str, Any], code: Any) -> dict[str, Any]:
+        """Return stored `settings`, with the caller's `code` for whatever in them names some."""
+        return {**settings, "network": code}
+
+
+class Redrawable:
+    """This mixin uses the same random draws for every image and every call, until `redraw`."""
+
+    seed: int
+
+    def redraw(self, seed: int | None = None) -> Self:
+        """Switch to the draws of `seed`, or to the next ones. The fitted state stays valid."""
+        self.seed = derive_seed(self.seed, "redraw") if seed is None else seed
+        return self
+
+    def _draws(self, device: torch.device) -> Draws:
+        """Return one stream of draws, so that its numbers have shape [1, ...]."""
+        return Draws(torch.zeros(1, dtype=torch.long, device=device)).fork("detector", self.seed)
+
+
+def prepare_and_keep(detector: Detector, rows: Mapping[str, Tensor], labels: Tensor) -> None:
+    """Call the detector's `prepare`, and turn the tensors that it sets into buffers."""
+    with torch.no_grad(), full_precision(labels.device):
+        detector.prepare(rows, labels)
+    detector.keep_tensors(vars(detector))
+
+
+def extract_features(detector: Detector, seen: Observation) -> Tensor:
+    """Return the detector's features [N, F], also if `extract` gives one number for each image."""
+    with full_precision(seen.images.device):
+        features = detector.extract(seen)
+    is_tensor = isinstance(features, Tensor)
+    if is_tensor and features.ndim in (1, 2) and features.shape[0] == seen.images.shape[0]:
+        return features if features.ndim == 2 else features[:, None]
+    returned = list(features.shape) if is_tensor else type(features).__name__
+    raise InputError(f"`extract` must return a tensor [N] or [N, features], not {returned}.")
+
+
+def _observe(detector: Detector, classifier: Classifier, x: Tensor) -> Observation:
+    return Observation(classifier, x, detector.hidden_layers(classifier, x))

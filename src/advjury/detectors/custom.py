@@ -1,4 +1,4 @@
-"""Other people's detectors: a function, an `nn.Module` or a scikit-learn estimator."""
+"""This module wraps other people's detectors: functions, modules and scikit-learn estimators."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ _SCORERS = ("decision_function", "predict_proba", "score_samples", "predict")
 
 
 class Custom(Detector):
-    """Wraps anything that gives each image one number.
+    """This detector wraps anything that gives each image one number.
 
     The only feature [N, 1] is that number, negated if lower is more suspicious. An unfitted
     estimator's features are its flattened input instead, and `fit` fits a clone: on both classes
@@ -64,12 +64,12 @@ class Custom(Detector):
             input in ("images", "logits", "features", "both"),
             "input must be images, logits, features or both.",
         )
-        made = _make(detector, init_args, weights)
-        is_estimator = not isinstance(made, nn.Module) and hasattr(made, "fit")
+        scorer = _make(detector, init_args, weights)
+        is_estimator = not isinstance(scorer, nn.Module) and hasattr(scorer, "fit")
         require(
-            any(hasattr(made, name) for name in _SCORERS) if is_estimator else callable(made),
+            any(hasattr(scorer, name) for name in _SCORERS) if is_estimator else callable(scorer),
             f"The detector must be a function, an nn.Module or an estimator with one of "
-            f"{', '.join(_SCORERS)}, not {type(made).__name__}. (LocalOutlierFactor needs "
+            f"{', '.join(_SCORERS)}, not {type(scorer).__name__}. (LocalOutlierFactor needs "
             "`novelty: true`.)",
         )
         require(
@@ -77,9 +77,11 @@ class Custom(Detector):
             "An estimator's input is images, logits or features.",
         )
         sign = 1 if direction == "higher" else -1
-        super().__init__(_Refitted(made, sign) if is_estimator and not _is_fitted(made) else None)
-        self.detector, self.input, self._sign, self._is_estimator = made, input, sign, is_estimator
-        self._code = identify(made, ignored=self._weights().values())
+        needs_fitting = is_estimator and not _is_fitted(scorer)
+        super().__init__(_Refitted(scorer, sign) if needs_fitting else None)
+        self.detector, self.input = scorer, input
+        self._sign, self._is_estimator = sign, is_estimator
+        self._code = identify(scorer, ignored=self._weights().values())
 
     @classmethod
     def with_code(cls, settings: Mapping[str, Any], code: Any) -> dict[str, Any]:
@@ -88,7 +90,7 @@ class Custom(Detector):
         return {**settings, "detector": code, "weights": None, "init_args": init_args}
 
     def fingerprint(self) -> str:
-        """A hash of the code, the settings and the weights, but not of what `fit` learns."""
+        """Return a hash of the code, the settings and the weights, but not of what `fit` learns."""
         return fingerprint(self._code, self._sign, self.input, self._weights())
 
     def hidden_layers(self, classifier: Classifier, images: Tensor) -> Sequence[str]:
@@ -100,25 +102,25 @@ class Custom(Detector):
 
     def extract(self, seen: Observation) -> Tensor:
         self.hidden_layers(seen.classifier, seen.images)
-        given = getattr(seen, "images" if self.input == "both" else self.input)
+        inputs = getattr(seen, "images" if self.input == "both" else self.input)
         if self.head.learns:
-            return given.flatten(1).float()
+            return inputs.flatten(1).float()
         score = partial(self._score, seen.classifier)
-        if is_attacked(given) and not self._is_estimator:
+        if is_attacked(inputs) and not self._is_estimator:
             with suppress(RuntimeError):  # NumPy refuses a tensor that needs a gradient
-                if (scores := score(given)).requires_grad:
+                if (scores := score(inputs)).requires_grad:
                     return scores[:, None]
-        return estimated(score, given, pixels=self.input in ("images", "both"))[:, None]
+        return estimated(score, inputs, pixels=self.input in ("images", "both"))[:, None]
 
-    def _score(self, classifier: Classifier, given: Tensor) -> Tensor:
+    def _score(self, classifier: Classifier, inputs: Tensor) -> Tensor:
         if self._is_estimator:
-            output = _estimate(self.detector, given.flatten(1))
+            output = _estimate(self.detector, inputs.flatten(1))
         elif self.input == "both":
-            with input_gradients(given.device):
-                output = self.detector(classifier, given.clone())
+            with input_gradients(inputs.device):
+                output = self.detector(classifier, inputs.clone())
         else:
-            output = self.detector(given.clone())  # other detectors share the original
-        return self._sign * _checked(output, given)
+            output = self.detector(inputs.clone())  # other detectors share the original
+        return self._sign * _checked(output, inputs)
 
     def _weights(self) -> dict[str, Any]:
         is_module = isinstance(self.detector, nn.Module)
@@ -126,12 +128,12 @@ class Custom(Detector):
 
 
 class _Refitted(Head):
-    """Stores an estimator's examples instead of a pickle, and fits it again after loading."""
+    """This head stores an estimator's examples instead of a pickle, and refits it after loading."""
 
     examples: Tensor
     adversarial: Tensor
     to_log_odds: Tensor
-    """Slope and intercept. The slope is positive, so the declared direction stands."""
+    """These are a slope and an intercept. The slope is positive, so the direction stands."""
 
     def __init__(self, estimator: Any, sign: int) -> None:
         super().__init__()
@@ -176,21 +178,21 @@ class _Refitted(Head):
 
 
 def _make(detector: Any, init_args: dict[str, Any] | None, weights: str | None) -> Any:
-    made = import_object(detector) if isinstance(detector, str) else detector
+    scorer = import_object(detector) if isinstance(detector, str) else detector
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-        if isinstance(made, type) or init_args is not None:
+        if isinstance(scorer, type) or init_args is not None:
             torch.default_generator.manual_seed(0)  # the same weights in every process
             try:
-                made = made(**(init_args or {}))
+                scorer = scorer(**(init_args or {}))
             except TypeError as error:
                 raise InputError(f"Cannot make {detector}: {error}. Check init_args.") from None
-        if not isinstance(made, nn.Module):
+        if not isinstance(scorer, nn.Module):
             require(weights is None, "Only an nn.Module takes `weights`. Leave them out.")
-            return made
-        made = copy.deepcopy(made).eval().requires_grad_(False)
+            return scorer
+        scorer = copy.deepcopy(scorer).eval().requires_grad_(False)
         if weights is not None:
-            load_weights(made, read_checkpoint(Path(weights)), Path(weights))
-        return made
+            load_weights(scorer, read_checkpoint(Path(weights)), Path(weights))
+        return scorer
 
 
 def _is_fitted(estimator: Any) -> bool:
@@ -217,22 +219,22 @@ def _estimate(estimator: Any, features: Tensor) -> np.ndarray:
     return output[:, 1] if method == "predict_proba" and output.shape[1] == 2 else output
 
 
-def _checked(output: Any, given: Tensor) -> Tensor:
-    """`output` as float64 scores [N] beside the input `given` [N, ...]."""
+def _checked(output: Any, inputs: Tensor) -> Tensor:
+    """Return `output` as float64 scores [N] on the device of `inputs` [N, ...]."""
     try:
         copied = output if isinstance(output, Tensor) else np.array(output, dtype=np.float64)
-        scores = torch.as_tensor(copied, dtype=torch.float64, device=given.device)
+        scores = torch.as_tensor(copied, dtype=torch.float64, device=inputs.device)
     except (TypeError, ValueError, RuntimeError):
         raise InputError(
             f"The detector must return a tensor or an array, not {type(output).__name__}."
         ) from None
     require(
-        scores.shape in ((given.shape[0],), (given.shape[0], 1)),
-        f"The detector must return one score for each of {given.shape[0]} images, not shape "
+        scores.shape in ((inputs.shape[0],), (inputs.shape[0], 1)),
+        f"The detector must return one score for each of {inputs.shape[0]} images, not shape "
         f"{list(scores.shape)}. Reduce its output to [N].",
     )
     if not is_traced(scores) and not scores.isfinite().all():
         raise NonFiniteScoreError(
             "The detector returned NaN or infinity. Clamp its logarithms and divisions."
         )
-    return (scores if given.requires_grad else scores.detach()).flatten()
+    return (scores if inputs.requires_grad else scores.detach()).flatten()

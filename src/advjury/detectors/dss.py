@@ -1,4 +1,4 @@
-"""The dynamically stable system (DSS, Algorithm 1): mask, inpaint, and watch the image drift."""
+"""The dynamically stable system (DSS, Algorithm 1) masks, inpaints, and watches the image drift."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from advjury.attacks.losses import ace
 from advjury.attacks.norms import parse_norm, size
-from advjury.detectors.base import Detector
-from advjury.detectors.description import TrainedNetwork
+from advjury.detectors.base import Detector, TrainedNetwork
 from advjury.detectors.heads import Logistic
 from advjury.detectors.observation import Observation
 from advjury.detectors.surrogates import is_attacked
@@ -19,19 +18,19 @@ from advjury.support.runtime import input_gradients
 
 
 class Loop(NamedTuple):
-    """One loop t. Images are [N, C, H, W] and logits [N, classes]."""
+    """This is the state after one loop t. Images are [N, C, H, W] and logits [N, classes]."""
 
     mask: Tensor
-    """M_t of equation 6: False where the image was disrupted."""
+    """The mask M_t of equation 6 is false where the image was disrupted."""
     generated: Tensor
-    """x̂_t of equation 7, clipped to [0, 1]."""
+    """The generated image is x̂_t of equation 7, clipped to [0, 1]."""
     composed: Tensor
-    """x_t of equation 8."""
+    """The composed image is x_t of equation 8."""
     composed_logits: Tensor
 
 
 class DSS(Detector):
-    """Distances from the input after each loop (equations 10 and 11), and logistic regression.
+    """DSS fits logistic regression to the drift from the input in each loop (equations 10 and 11).
 
     The features are [N, loops × kinds × norms], flattened in that order. The kinds are the composed
     and the generated image's distance in pixels, then the same two in logits.
@@ -83,14 +82,15 @@ class DSS(Detector):
         return Inpainter(*sizes)
 
     def drifts(self, features: Tensor) -> tuple[str, dict[str, Tensor]]:
-        """A norm and, by space, the composed image's distances [..., loops] among `features`."""
+        """Return a norm and, by space, the composed image's distances [..., loops] in `features`."""
         spaces = ("pixel", "logit") if self.space == "both" else (self.space,)
         norm = "2" if "2" in self.norms else self.norms[0]
-        each = features.unflatten(-1, (self.loops, len(spaces), 2, len(self.norms)))
-        return norm, dict(zip(spaces, each[..., 0, self.norms.index(norm)].unbind(-1), strict=True))
+        distances = features.unflatten(-1, (self.loops, len(spaces), 2, len(self.norms)))
+        composed = distances[..., 0, self.norms.index(norm)]
+        return norm, dict(zip(spaces, composed.unbind(-1), strict=True))
 
     def trajectory(self, classifier: Classifier, x: Tensor) -> Iterator[Loop]:
-        """The states after each loop, starting from images `x` [N, C, H, W]."""
+        """Yield the state after each loop, starting from images `x` [N, C, H, W]."""
         require(
             x.shape[1] == self.inpainter.channels,
             f"The inpainter was trained on {self.inpainter.channels} channels, but the images have "
@@ -122,7 +122,7 @@ class DSS(Detector):
 
 
 def _saliency(classifier: Classifier, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits, and G_t of equation 5 up to a positive factor for each image."""
+    """Return the logits, and G_t of equation 5 up to a positive factor for each image."""
     attacked = is_attacked(x)  # then the logits keep their graph
     with input_gradients(x.device):
         point = x if attacked else x.detach().clone().requires_grad_()
@@ -133,7 +133,7 @@ def _saliency(classifier: Classifier, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _keep_mask(gradient: Tensor, ratio: float) -> Tensor:
-    """Equation 6, but always with exactly the share `ratio` disrupted, also under ties."""
+    """Return the mask of equation 6, with exactly the share `ratio` disrupted, also under ties."""
     flat = gradient.flatten(1)
     lowest = flat.topk(max(1, round(ratio * flat.shape[1])), largest=False, sorted=False).indices
     return torch.ones_like(flat, dtype=torch.bool).scatter(1, lowest, False).reshape(gradient.shape)

@@ -1,4 +1,4 @@
-"""The expected perturbation score (Zhang et al., 2023)."""
+"""This module has the expected perturbation score (Zhang et al., 2023)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,13 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from advjury.attacks import FGSM
-from advjury.detectors.base import Detector
-from advjury.detectors.description import TrainedNetwork
+from advjury.detectors.base import Detector, Redrawable, TrainedNetwork
 from advjury.detectors.kernel import DeepKernel
 from advjury.detectors.layered import REFERENCE_FIRST
 from advjury.detectors.numerics import evenly_spaced, finite_log
 from advjury.detectors.observation import Observation
-from advjury.detectors.redrawing import Redrawable
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.networks.denoiser import TIME_LABELS, Denoiser, diffuse, noise_scale
@@ -23,7 +21,7 @@ _LARGEST_SIDE = 64  # bounds the memory that the references take
 
 
 class EPS(Redrawable, Detector):
-    """The distance of S(x) = meanₜ −noise(x_t, t) / σ(t) from that of clean images.
+    """EPS measures how far S(x) = meanₜ −noise(x_t, t) / σ(t) lies from that of clean images.
 
     The paper's score is mean κ(Rᵢ, Rⱼ) + 1 − 2·mean κ(Rᵢ, S(x)) over references Rᵢ. The features
     [N, 2] are −log mean κ(Rᵢ, S(x)), which ranks alike, and the logarithm of S's mean square.
@@ -35,9 +33,9 @@ class EPS(Redrawable, Detector):
             the one that `EPSModule` trained, or a pretrained variance-preserving diffusion model.
         steps: t runs over 0.001, 0.002, ..., steps / 1000.
         references: The most images that are kept to compare with.
-        kernel_steps: Of the kernel's training.
+        kernel_steps: How many steps the kernel is trained for.
         kernel_eps: The budget of the attack that the kernel is trained on.
-        seed: Of the noise, which is the same for every image.
+        seed: The seed of the noise, which is the same for every image.
     """
 
     tolerates_tf32 = True
@@ -47,7 +45,7 @@ class EPS(Redrawable, Detector):
     )
 
     bank: Tensor
-    """[references, C, H, W]: S of clean images."""
+    """The bank [references, C, H, W] holds S of clean images."""
     embedded_bank: Tensor
 
     def __init__(
@@ -107,18 +105,19 @@ class EPS(Redrawable, Detector):
 
     def extract(self, seen: Observation) -> Tensor:
         self.require_fitted(self.bank, REFERENCE_FIRST)
-        s = self._expected(seen.images)
+        expected = self._expected(seen.images)
         require(
-            s.shape[1:] == self.bank.shape[1:],
+            expected.shape[1:] == self.bank.shape[1:],
             f"EPS was fitted on maps of shape {list(self.bank.shape[1:])}, but these images give "
-            f"{list(s.shape[1:])}. Use images of the same size, or fit it again.",
+            f"{list(expected.shape[1:])}. Use images of the same size, or fit it again.",
         )
-        log_kernel = self.kernel(s.double(), self.kernel.embed(s), self.bank, self.embedded_bank)
+        embedded = self.kernel.embed(expected)
+        log_kernel = self.kernel(expected.double(), embedded, self.bank, self.embedded_bank)
         score = math.log(len(self.bank)) - log_kernel.logsumexp(1)
-        return torch.stack([score.float(), finite_log(s.square().mean((1, 2, 3)))], 1)
+        return torch.stack([score.float(), finite_log(expected.square().mean((1, 2, 3)))], 1)
 
     def _expected(self, x: Tensor) -> Tensor:
-        """S [N, C, H, W], cropped."""
+        """Return the expected score S [N, C, H, W], cropped."""
         x, draws = x.float(), self._draws(x.device)
         total = torch.zeros_like(x)
         for step in range(1, self.steps + 1):

@@ -1,5 +1,6 @@
-"""One head on the features of several detectors."""
+"""A fusion is one head on the features of several detectors."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from advjury.support.runtime import input_gradients
 
 
 class Joined(Detector):
-    """A head on the features of its `members`, side by side."""
+    """This detector has one head on the features of its `members`, side by side."""
 
     takes_members = True
 
@@ -35,19 +36,18 @@ class Joined(Detector):
         return self.names
 
     def hidden_layers(self, classifier: Classifier, images: Tensor) -> Sequence[str]:
-        return [
-            name for member in self._each() for name in member.hidden_layers(classifier, images)
-        ]
+        members = self._detectors()
+        return [name for member in members for name in member.hidden_layers(classifier, images)]
 
     def extract(self, seen: Observation) -> Tensor:
-        return torch.cat([member.extract(seen).double() for member in self._each()], 1)
+        return torch.cat([member.extract(seen).double() for member in self._detectors()], 1)
 
-    def _each(self) -> list[Detector]:
+    def _detectors(self) -> list[Detector]:
         return [member for member in self.members if isinstance(member, Detector)]
 
 
 class Fusion(Joined):
-    """The members' features side by side, from one shared classifier pass.
+    """A fusion learns from its members' features, which come from one shared classifier pass.
 
     With `head="logistic"` and two members this is the feature combination of DSS's Table 1.
     Members' own heads are not used, but those that compare with clean images must have seen them.
@@ -55,8 +55,8 @@ class Fusion(Joined):
     Args:
         members: Detectors by name.
         head: A small `network`, or `logistic` regression.
-        width: Of the network's two hidden layers.
-        epochs: Of its training.
+        width: The width of the network's two hidden layers.
+        epochs: How many epochs the network is trained for.
         c: The inverse strength of logistic regression's L2 penalty. A small one spreads the weight
             over the members, which carries over better to attacks that were not fitted on.
     """
@@ -74,7 +74,7 @@ class Fusion(Joined):
 
 
 class Squashing(Head):
-    """A head on standardised features. Those that are never negative enter as logarithms."""
+    """This head standardises its features. Features that are never negative enter as logarithms."""
 
     floor: Tensor
     mean: Tensor
@@ -98,7 +98,7 @@ class Squashing(Head):
 
 
 class Network(Squashing):
-    """The mean log-odds of a few small networks, trained side by side on balanced batches."""
+    """This head averages the log-odds of a few small networks, trained on balanced batches."""
 
     _ENSEMBLE, _BATCH, _LR, _DECAY, _DROPOUT = 4, 128, 3e-3, 0.1, 0.1
 
@@ -130,11 +130,7 @@ class Network(Squashing):
     def _train(self, x: Tensor, adversarial: Tensor) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
         weights = []
-        for inputs, outputs in (
-            (x.shape[1], self.width),
-            (self.width, self.width),
-            (self.width, 1),
-        ):
+        for inputs, outputs in itertools.pairwise([x.shape[1], self.width, self.width, 1]):
             weight = torch.randn(self._ENSEMBLE, inputs, outputs, generator=generator)
             weights += [weight / math.sqrt(inputs), torch.zeros(self._ENSEMBLE, 1, outputs)]
         weights = [weight.requires_grad_() for weight in weights]
@@ -144,9 +140,8 @@ class Network(Squashing):
         classes, half = (x[~adversarial], x[adversarial]), (self._ENSEMBLE, self._BATCH // 2)
         targets = torch.cat([torch.zeros(half), torch.ones(half)], 1)
         for _ in range(steps):
-            batch = torch.cat(
-                [c[torch.randint(len(c), half, generator=generator)] for c in classes], 1
-            )
+            drawn = [side[torch.randint(len(side), half, generator=generator)] for side in classes]
+            batch = torch.cat(drawn, 1)
             # Dropping inputs stops the head from leaning on whichever member suits the mixture.
             kept = torch.rand(batch.shape, generator=generator) >= self._DROPOUT
             log_odds = _log_odds(batch * kept / (1 - self._DROPOUT), weights)
@@ -158,7 +153,7 @@ class Network(Squashing):
 
 
 def _log_odds(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """[ensemble, N] from inputs [N, F], or [ensemble, N, F]."""
+    """Return each network's log-odds [ensemble, N] for inputs [N, F] or [ensemble, N, F]."""
     for layer in range(0, len(weights), 2):
         x = (F.relu(x) if layer else x) @ weights[layer] + weights[layer + 1]
     return x[..., 0]
@@ -166,7 +161,7 @@ def _log_odds(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
 
 @contextmanager
 def _one_thread() -> Iterator[None]:
-    """Sums depend on the number of threads, which depends on the number of processes."""
+    """Run a block on one thread, since sums depend on the threads, and those on the processes."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -14,13 +14,13 @@ _SMALLEST_SLOPE = 1e-3
 
 
 class Head(Fitted, ABC):
-    """Maps features [N, F] to float64 scores [N]. A head that learns returns log-odds."""
+    """A head maps features [N, F] to float64 scores [N]. One that learns returns log-odds."""
 
     learns: ClassVar[bool] = True
 
     @property
     def needs_attacks(self) -> bool:
-        """Whether it learns from attacked images, and not from natural ones alone."""
+        """Return whether the head learns from attacked images, and not from natural ones alone."""
         return self.learns
 
     @property
@@ -33,14 +33,14 @@ class Head(Fitted, ABC):
         """Fit afresh, deterministically, on features [N, F] and bool labels [N]."""
 
     def seconds(self, examples: int) -> float:
-        """Roughly how long `fit` takes, if that is worth another process; otherwise 0."""
+        """Return roughly how long `fit` takes, if that is worth another process; otherwise 0."""
         return 0
 
 
 def fitted_state(
     head: Head, features: Tensor, adversarial: Tensor
 ) -> dict[str, Tensor] | InputError:
-    """What a worker process does with a head. Its error is returned, to be raised in its turn."""
+    """Fit a head in a worker, and return its state, or an error for the caller to raise in turn."""
     try:
         head.fit(features, adversarial)
     except InputError as error:
@@ -49,7 +49,7 @@ def fitted_state(
 
 
 class FirstFeature(Head):
-    """For detectors whose first feature already is their score."""
+    """This head serves detectors whose first feature already is their score."""
 
     learns: ClassVar[bool] = False
 
@@ -61,7 +61,7 @@ class FirstFeature(Head):
 
 
 class Logistic(Head):
-    """Logistic regression on standardised features, with both classes weighted equally.
+    """This head is logistic regression on standardised features, with both classes weighted alike.
 
     Args:
         c: The inverse strength of the L2 penalty, as scikit-learn's `C`.
@@ -95,21 +95,21 @@ class Logistic(Head):
 
 
 def platt(scores: Tensor, adversarial: Tensor) -> Tensor:
-    """The slope and intercept from float64 `scores` [N] to log-odds, for equally likely classes.
+    """Return the slope and intercept from float64 `scores` [N] to log-odds, for equally likely classes.
 
     The slope is kept positive, so that no ranking changes. Scores that point the wrong way are not
     flipped; their probability stays close to one half.
     """
     line = Logistic()
     line.fit(scores[:, None], adversarial)
-    least = _SMALLEST_SLOPE / scores.std().clamp(min=1e-12)
-    if line.weight[0] >= least:
+    min_slope = _SMALLEST_SLOPE / scores.std().clamp(min=1e-12)
+    if line.weight[0] >= min_slope:
         return torch.cat([line.weight, line.bias])
-    return torch.stack([least, -least * scores.mean()])
+    return torch.stack([min_slope, -min_slope * scores.mean()])
 
 
 def standardisation(features: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and standard deviation; 1 for a constant column."""
+    """Return each column's mean and standard deviation; 1 for a constant column."""
     std, mean = torch.std_mean(features, 0, correction=0)
     return mean, torch.where(std > 1e-12 * mean.abs().clamp(min=1), std, 1.0)
 

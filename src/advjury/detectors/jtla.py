@@ -1,4 +1,4 @@
-"""Joint statistical testing across layers (Raghuram et al., 2021)."""
+"""JTLA is joint statistical testing across layers (Raghuram et al., 2021)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ _CHUNK = 64
 
 
 class JTLA(LayeredDetector):
-    """Are the labels of an image's neighbours typical of its predicted class, or of another?
+    """JTLA tests whether an image's neighbours are typical of its predicted class, or of another.
 
     In each layer, the label counts n of the k cosine-nearest references give the statistic
     T_c = Σⱼ nⱼ·log(nⱼ / kπ_cj). Each layer and each pair of layers gives a p-value, and they are
@@ -45,9 +45,9 @@ class JTLA(LayeredDetector):
 
     centre: Tensor
     projection: Tensor
-    """[all widths, dimensions]: each layer's principal axes, padded with zeros."""
+    """The projection [all widths, dimensions] holds each layer's principal axes, zero-padded."""
     bank: Tensor
-    """[L, references, dimensions], of unit length."""
+    """The bank [L, references, dimensions] holds the references' unit vectors."""
     bank_labels: Tensor
 
     def __init__(
@@ -100,7 +100,7 @@ class JTLA(LayeredDetector):
         return with_gradient_of(self._strangeness(points, seen.logits), features)
 
     def _strangeness(self, points: Tensor, logits: Tensor) -> Tensor:
-        """A smooth stand-in for each feature: how few near references have the predicted class."""
+        """Return a smooth stand-in for each feature: how few near references share the prediction."""
         weights = (points @ self.bank.mT / _SOFTNESS).softmax(2)
         peers = logits.argmax(1, keepdim=True) == self.bank_labels
         layers = -((weights * peers).sum(2).T + 1e-30).log()
@@ -111,42 +111,39 @@ class JTLA(LayeredDetector):
         counts = _counts(self._neighbours(points @ self.bank.mT), logits.shape[1])
         classes = torch.arange(logits.shape[1], device=logits.device)
         predicted = (logits.argmax(1, keepdim=True) == classes)[..., None]
-        own = (self._fused(self.by_prediction(counts)) * predicted).sum(1)
+        as_predicted = (self._fused(self.by_prediction(counts)) * predicted).sum(1)
         rivals = self._fused(self.by_label(counts))
         # A class without references has p-values of 1 and must not win by them.
         barred = predicted | ~torch.isin(classes, self.bank_labels)[:, None]
         rival = rivals.where(~barred, rivals.amin(1, keepdim=True)).amax(1)
-        terms = torch.stack([rival, -own], 2)
+        terms = torch.stack([rival, -as_predicted], 2)
         return torch.cat([terms[:, 0].sum(1, keepdim=True), terms.flatten(1)], 1).float()
 
     def _fused(self, p: Tensor) -> Tensor:
-        """log q, then each single layer's log p, from p-values [N, classes, tests]."""
+        """Return log q, then each single layer's log p, from p-values [N, classes, tests]."""
         harmonic = self.combine == "harmonic"
         fused = -p.reciprocal().mean(2).log() if harmonic else p.log().sum(2)
         return torch.cat([fused[..., None], p[..., : len(self.bank)].log()], 2)
 
     def _vectors(self, seen: Observation, by_layout: bool = True) -> list[Tensor]:
-        hidden = (
-            super()._vectors(seen, by_layout)
-            if self.hidden_layers(seen.classifier, seen.images)
-            else []
-        )
+        has_layers = self.hidden_layers(seen.classifier, seen.images)
+        hidden = super()._vectors(seen, by_layout) if has_layers else []
         return [F.adaptive_avg_pool2d(seen.images, _INPUT_GRID).flatten(1), *hidden, seen.logits]
 
     def _embedded(self, vectors: list[Tensor]) -> Tensor:
-        """[L, N, dimensions], of unit length."""
+        """Return the layers' vectors as unit vectors [L, N, dimensions] of principal components."""
         widths = self.widths.tolist()
         parts = zip(vectors, self.centre.split(widths), self.projection.split(widths), strict=True)
         return F.normalize(torch.stack([(z - centre) @ axes for z, centre, axes in parts]), dim=2)
 
     def _neighbours(self, similarities: Tensor) -> Tensor:
-        """Their labels [N, L, k], from similarities [L, N, references]."""
+        """Return the neighbours' labels [N, L, k], from similarities [L, N, references]."""
         k = self.neighbours or math.ceil(len(self.bank_labels) ** 0.4)
         return self.bank_labels[similarities.topk(k).indices].transpose(0, 1)
 
 
 def _counts(neighbours: Tensor, classes: int) -> Tensor:
-    """Float64 [N, L, classes], from labels [N, L, k]."""
+    """Return the float64 count [N, L, classes] of each class among the labels [N, L, k]."""
     ones = torch.ones_like(neighbours, dtype=torch.float64)
     return ones.new_zeros(*neighbours.shape[:2], classes).scatter_add(2, neighbours, ones)
 
@@ -156,25 +153,25 @@ def _observed(counts: Tensor) -> Tensor:
 
 
 class _MultinomialTest(Fitted):
-    """How typical label counts are of each group of references."""
+    """This test says how typical label counts are of each group of references."""
 
     groups: Tensor
-    """[references] int64."""
+    """The groups [references] are int64 class indices."""
     log_rates: Tensor
-    """log π [L, groups, classes]."""
+    """The rates [L, groups, classes] are log π."""
     statistics: Tensor
-    """[references, L]: each reference's T within its own group."""
+    """The statistics [references, L] are each reference's T within its group."""
 
     def __init__(self) -> None:
         super().__init__()
         self.declare("groups", "log_rates", "statistics")
 
     def fit(self, neighbours: Tensor, groups: Tensor, classes: int) -> None:
-        """From the references' neighbours' labels [references, L, k] and groups [references]."""
-        own = torch.eye(classes, dtype=torch.float64, device=groups.device)
+        """Fit on the references' neighbours' labels [references, L, k] and groups [references]."""
+        identity = torch.eye(classes, dtype=torch.float64, device=groups.device)
         cells = (groups[:, None, None] * classes + neighbours).unbind(1)
         totals = torch.stack([layer.flatten().bincount(minlength=classes**2) for layer in cells])
-        totals = totals.view(-1, classes, classes) + (0.1 / classes + 0.9 * own)
+        totals = totals.view(-1, classes, classes) + (0.1 / classes + 0.9 * identity)
         self.groups, self.log_rates = groups.clone(), (totals / totals.sum(2, keepdim=True)).log()
         statistics = []
         for labels, group in zip(neighbours.split(_CHUNK), groups.split(_CHUNK), strict=True):
@@ -183,11 +180,11 @@ class _MultinomialTest(Fitted):
         self.statistics = torch.cat(statistics)
 
     def statistic(self, counts: Tensor) -> Tensor:
-        """T [N, groups, L]."""
+        """Return the statistic T [N, groups, L]."""
         return _observed(counts)[:, None] - torch.einsum("nlc,lgc->ngl", counts, self.log_rates)
 
     def forward(self, counts: Tensor) -> Tensor:
-        """P-values [N, groups, tests]: first the single layers, then their pairs."""
+        """Return p-values [N, groups, tests], first of the single layers and then of their pairs."""
         _, layers, classes = counts.shape
         beyond = self.statistics >= self.statistic(counts)[:, self.groups] - _TIE
         first, second = torch.triu_indices(layers, layers, 1, device=counts.device)

@@ -1,58 +1,55 @@
-"""Detectors that work together: the one way from images to scores."""
+"""A jury holds detectors that work together, and is the one way from images to their scores."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from advjury.detectors.aggregation import RULES
+from advjury.detectors.base import Detector, extract_features, prepare_and_keep
 from advjury.detectors.observation import Observation
 from advjury.detectors.ranks import surprise
-from advjury.errors import InputError
 from advjury.networks import Classifier
 from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import by_version
 from advjury.support.runtime import full_precision
 
-if TYPE_CHECKING:
-    from advjury.detectors.base import Detector
-
 Columns = dict[str, Tensor]
-"""By name, one row for each image."""
+"""Columns are named tensors with one row for each image."""
 
 
 @dataclass(frozen=True)
 class Aggregate:
-    """A rule of `aggregation.RULES`, or `veto`, over named members; over all if `members` is None."""
+    """An aggregate applies a rule of `RULES`, or `veto`, to its `members`, by default to all."""
 
     rule: str
     members: tuple[str, ...] | None = None
     calibrated: bool = True
-    """False takes the members' scores as log-odds, as the paper does with its shallow detectors."""
+    """If false, the members' scores count as log-odds, as the paper's shallow detectors' do."""
     shares: tuple[float, ...] | None = None
-    """A veto's: each member's part of the false alarms. They sum to 1."""
+    """A veto's shares are each member's part of the false alarms. They sum to 1."""
 
     @property
     def vetoes(self) -> bool:
         return self.rule == "veto"
 
     def describe(self) -> dict[str, Any]:
-        """As plain values."""
+        """Return the settings as plain values."""
         return {key: value for key, value in vars(self).items() if key != "shares" or self.vetoes}
 
 
 class Jury(nn.Module):
-    """Named members, fusions of their features, and aggregates of their scores.
+    """A jury holds named members, fusions of their features, and aggregates of their scores.
 
-    It checks no input and owns no classifier. The first that it meets is the one it is bound to.
+    It checks no input and owns no classifier, but binds itself to the first that it meets.
     """
 
     def __init__(
-        self, detectors: Mapping[str, "Detector"], aggregates: Mapping[str, Aggregate] | None = None
+        self, detectors: Mapping[str, Detector], aggregates: Mapping[str, Aggregate] | None = None
     ) -> None:
         super().__init__()
         self.detectors, self.aggregates = dict(detectors), dict(aggregates or {})
@@ -61,28 +58,28 @@ class Jury(nn.Module):
 
     @property
     def names(self) -> list[str]:
-        """Of all detectors and aggregates."""
+        """Return the names of all detectors and aggregates."""
         return [*self.detectors, *self.aggregates]
 
     @property
     def scorers(self) -> list[str]:
-        """`names`, without the members whose heads were never fitted and that only lend features."""
+        """Return `names`, without members that only lend features and have no fitted head."""
         lent = {part for name in self.detectors for part in self.members_of(name)}
         return [n for n in self.names if n not in lent or self.detectors[n].head.is_fitted]
 
     @property
-    def members(self) -> dict[str, "Detector"]:
-        """The detectors that look at images themselves."""
-        return {name: own for name, own in self.detectors.items() if not self.members_of(name)}
+    def members(self) -> dict[str, Detector]:
+        """Return the detectors that look at images themselves."""
+        return {name: self.detectors[name] for name in self.detectors if not self.members_of(name)}
 
     def members_of(self, name: str) -> list[str]:
-        """Those of this jury that a fusion or an aggregate is made of; none for a member."""
+        """Return the names that a fusion or an aggregate is made of. A member has none."""
         if name in self.aggregates:
             return list(self.aggregates[name].members or self.members)
         return [part for part in self.detectors[name].member_names() if part in self.detectors]
 
     def subset(self, names: Iterable[str]) -> "Jury":
-        """These, with the members that they name. An aggregate of all takes whichever remain."""
+        """Return a jury of `names` and their members. An aggregate of all takes whichever remain."""
         wanted = set(names)
         for name in wanted & self.aggregates.keys():
             wanted |= set(self.aggregates[name].members or ())
@@ -94,7 +91,7 @@ class Jury(nn.Module):
         )
 
     def behind(self, name: str) -> "Jury":
-        """All that the score `name` draws on."""
+        """Return the jury of all that the score `name` draws on."""
         return self.subset([name, *self.members_of(name)])
 
     @contextmanager
@@ -111,7 +108,7 @@ class Jury(nn.Module):
         return self
 
     def forward(self, classifier: Classifier, x: Tensor) -> tuple[Tensor, Columns]:
-        """The logits [N, classes] and every score [N] of images [N, C, H, W]."""
+        """Return the logits [N, classes] and every score [N] of images [N, C, H, W]."""
         seen = self.observe(classifier, x)
         scores = self.score(self.extract(seen))
         return seen.logits, scores
@@ -119,37 +116,36 @@ class Jury(nn.Module):
     def observe(
         self, classifier: Classifier, x: Tensor, logits: Tensor | None = None
     ) -> Observation:
-        """The one pass that all members share. It runs when the first asks for it."""
+        """Return the one pass that all members share. It runs when the first asks for it."""
         if not self._layers:
             self.bind(classifier, x)
-        layers = [name for own in self._layers.values() for name in own]
+        layers = [name for member_layers in self._layers.values() for name in member_layers]
         return Observation(classifier, x, layers, logits)
 
     def extract(self, seen: Observation, names: Iterable[str] | None = None) -> Columns:
-        """The features [N, F] of these members, or of all."""
-        with full_precision(seen.images.device):
-            wanted = self.members if names is None else names
-            return {n: _columns(self.detectors[n].extract(seen), seen.images) for n in wanted}
+        """Return the features [N, F] of these members, or of all."""
+        wanted = self.members if names is None else names
+        return {name: extract_features(self.detectors[name], seen) for name in wanted}
 
     def reference(self, classifier: Classifier, x: Tensor, labels: Tensor) -> Columns:
-        """What the members' `prepare` needs of clean images, as `MEMBER/KEY`."""
+        """Return what the members' `prepare` needs of clean images, as `MEMBER/KEY`."""
         seen = self.observe(classifier, x)
         with torch.no_grad(), full_precision(x.device):
-            parts = {name: own.reference(seen, labels) for name, own in self.members.items()}
-        return {f"{name}/{key}": rows for name, own in parts.items() for key, rows in own.items()}
+            return {
+                f"{name}/{key}": rows
+                for name, member in self.members.items()
+                for key, rows in member.reference(seen, labels).items()
+            }
 
     def prepare(self, rows: Mapping[str, Tensor], labels: Tensor) -> None:
         """Fit the members' statistics of clean images, from all batches of `reference` joined."""
         for name, member in self.members.items():
-            own = {
-                k.removeprefix(f"{name}/"): v for k, v in rows.items() if k.startswith(f"{name}/")
-            }
-            with torch.no_grad(), full_precision(labels.device):
-                member.prepare(own, labels)
-            member.keep_tensors(vars(member))
+            keys = [key for key in rows if key.startswith(f"{name}/")]
+            references = {key.removeprefix(f"{name}/"): rows[key] for key in keys}
+            prepare_and_keep(member, references, labels)
 
     def features(self, classifier: Classifier, *versions: Tensor) -> Columns:
-        """Each member's features [N, all V, F] of `versions` [N, V, C, H, W], in passes that fit.
+        """Return each member's features [N, all V, F] of `versions` [N, V, C, H, W], in chunks.
 
         Where attacks search in less than float32, the members that tolerate TF32 use it.
         """
@@ -157,24 +153,24 @@ class Jury(nn.Module):
         rough = sample.is_cuda and classifier.searcher(sample).rough
 
         def read(x: Tensor) -> Columns:
-            found: Columns = {}
+            features: Columns = {}
             for tf32 in (True, False):
-                names = [n for n, own in members.items() if tf32 == (rough and own.tolerates_tf32)]
+                names = [n for n in members if tf32 == (rough and members[n].tolerates_tf32)]
                 with arithmetic(x.device, tf32):
-                    found |= self.extract(self.observe(classifier, x), names)
-            return {name: found[name] for name in members}
+                    features |= self.extract(self.observe(classifier, x), names)
+            return {name: features[name] for name in members}
 
         return by_version(read, *versions, size=classifier.pass_size(sample))
 
     def inputs(self, name: str, features: Mapping[str, Tensor]) -> Tensor:
-        """A detector's features [..., F], from those of the members."""
+        """Return a detector's features [..., F], from those of the members."""
         parts = self.members_of(name)
-        return (
-            torch.cat([features[part].double() for part in parts], -1) if parts else features[name]
-        )
+        if not parts:
+            return features[name]
+        return torch.cat([features[part].double() for part in parts], -1)
 
     def score(self, features: Mapping[str, Tensor]) -> Columns:
-        """Every score [...] from the members' features [..., F], once fitted and calibrated."""
+        """Return every score [...] from the members' features [..., F], once the jury is calibrated."""
         scores, scorers = {}, self.scorers
         for name, detector in self.detectors.items():
             if name in scorers:
@@ -183,7 +179,7 @@ class Jury(nn.Module):
         return scores | self.aggregate(scores, self.log_odds(scores))
 
     def log_odds(self, scores: Mapping[str, Tensor]) -> Columns:
-        """Each calibrated detector's log-odds [...], from its scores."""
+        """Return each calibrated detector's log-odds [...], from its scores."""
         lines = {name: detector.calibration for name, detector in self.detectors.items()}
         return {name: line[0] * scores[name] + line[1] for name, line in lines.items() if len(line)}
 
@@ -193,7 +189,7 @@ class Jury(nn.Module):
         log_odds: Mapping[str, Tensor],
         ranks: Mapping[str, Tensor] | None = None,
     ) -> Columns:
-        """Each aggregate's score [...], from the detectors' scores and log-odds [...]."""
+        """Return each aggregate's score [...], from the detectors' scores and log-odds [...]."""
         combined = {}
         for name, aggregate in self.aggregates.items():
             if aggregate.vetoes:
@@ -207,7 +203,7 @@ class Jury(nn.Module):
     def objections(
         self, name: str, scores: Mapping[str, Tensor], ranks: Mapping[str, Tensor] | None = None
     ) -> Tensor:
-        """[..., K]: log(share / p) for each member of the veto `name`, whose score is their largest.
+        """Return log(share / p) [..., K] for the members of a veto, whose score is the largest.
 
         p is the share of natural images that the member scores as high, by its own or these `ranks`.
         So at any threshold each member raises its share of the false alarms, and none is outvoted.
@@ -216,15 +212,3 @@ class Jury(nn.Module):
         ranks = ranks or {member: self.detectors[member].natural_ranks for member in members}
         pairs = zip(members, shares, strict=True)
         return torch.stack([surprise(scores[n], ranks[n]) + math.log(s) for n, s in pairs], -1)
-
-
-def _columns(features: Any, images: Tensor) -> Tensor:
-    """[N, F], also from one number for each image."""
-    if (
-        isinstance(features, Tensor)
-        and features.ndim in (1, 2)
-        and features.shape[0] == images.shape[0]
-    ):
-        return features if features.ndim == 2 else features[:, None]
-    found = list(features.shape) if isinstance(features, Tensor) else type(features).__name__
-    raise InputError(f"`extract` must return a tensor [N] or [N, features], not {found}.")

@@ -1,4 +1,4 @@
-"""Kernel density and Bayesian uncertainty (Feinman et al., 2017)."""
+"""KDBU combines kernel density and Bayesian uncertainty (Feinman et al., 2017)."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from advjury.detectors.base import Redrawable
 from advjury.detectors.heads import Logistic
 from advjury.detectors.layered import LayeredDetector, is_sparse
 from advjury.detectors.numerics import evenly_spaced, finite_log, squared_distances
 from advjury.detectors.observation import Observation
-from advjury.detectors.redrawing import Redrawable
 from advjury.errors import require
 
 _HELD_OUT = 500
 
 
 class KDBU(Redrawable, LayeredDetector):
-    """The last hidden layer z's density within the predicted class, and variance under dropout.
+    """KDBU reads the last hidden layer z's density in the predicted class, and dropout's variance.
 
     The features [N, 2] go to logistic regression. The first is log(1 − log K), where K is the mean
     of exp(−‖z − zᵢ‖² / 2h²) over the class's training images; it falls as the paper's density
@@ -31,8 +31,8 @@ class KDBU(Redrawable, LayeredDetector):
         layers: Submodules whose pooled outputs, joined, are z; by default the last hidden layer.
         bandwidth: h; by default the one with the best leave-one-out likelihood.
         dropout: The share of z that each sample drops.
-        samples: How many dropout masks.
-        seed: Of the masks, which are the same for every image.
+        samples: How many dropout masks are drawn.
+        seed: The seed of the masks, which are the same for every image.
         c: The head's inverse regularisation strength.
     """
 
@@ -45,7 +45,7 @@ class KDBU(Redrawable, LayeredDetector):
     bank_labels: Tensor
     bandwidth: Tensor
     readout: Tensor
-    """[width, classes]: from a change in z to the change in logits."""
+    """The readout [width, classes] maps a change in z to the change in logits."""
 
     def __init__(
         self,
@@ -89,10 +89,10 @@ class KDBU(Redrawable, LayeredDetector):
 
 def _likeliest_bandwidth(z: Tensor, labels: Tensor) -> float:
     """Search around √(squared distance to the nearest peer / width), the optimum for sparse data."""
-    held = evenly_spaced(torch.arange(len(z), device=z.device), _HELD_OUT)
-    distances = squared_distances(z[held], z)
+    held_out = evenly_spaced(torch.arange(len(z), device=z.device), _HELD_OUT)
+    distances = squared_distances(z[held_out], z)
     # Copies of an image are left out with it, or they would draw the bandwidth to zero.
-    peers = (labels[held, None] == labels) & (distances > 1e-10 * distances.mean())
+    peers = (labels[held_out, None] == labels) & (distances > 1e-10 * distances.mean())
     distances = distances.where(peers, torch.inf)[peers.any(1)]
     require(len(distances), "KDBU needs two different images of some class. Give it more images.")
     distances = distances.topk(int(peers.sum(1).max()), largest=False).values

@@ -1,4 +1,4 @@
-"""The deep kernel of EPS (Liu et al., 2020), trained for the power of a two-sample test."""
+"""The deep kernel of EPS (Liu et al., 2020) is trained for the power of a two-sample test."""
 
 import math
 
@@ -16,7 +16,7 @@ _RATE = 2e-3
 
 
 class DeepKernel(Fitted):
-    """κ(u, v) = [(1 − e)·exp(−‖φu − φv‖² / s₀) + e]·exp(−‖u − v‖² / s) on maps [N, C, H, W].
+    """The kernel is κ(u, v) = [(1 − e)·exp(−‖φu − φv‖² / s₀) + e]·exp(−‖u − v‖² / s).
 
     φ is two convolutions of stride 2, a spatial mean and a linear map. The paper flattens the map
     instead, which takes ten times the examples that are at hand here.
@@ -26,24 +26,24 @@ class DeepKernel(Fitted):
     second: Tensor
     linear: Tensor
     scales: Tensor
-    """log s₀, log s and the log-odds of e."""
+    """The scales are log s₀, log s and the log-odds of e."""
 
     def __init__(self) -> None:
         super().__init__()
         self.declare("first", "second", "linear", "scales")
 
     def embed(self, u: Tensor) -> Tensor:
-        """φu [N, 32]."""
+        """Return the embedding φu [N, 32] of maps `u` [N, C, H, W]."""
         for weight in (self.first, self.second):
             u = F.leaky_relu(F.conv2d(u, weight, stride=2, padding=1), 0.2)
         return u.mean((2, 3)) @ self.linear
 
     def forward(self, u: Tensor, embedded_u: Tensor, v: Tensor, embedded_v: Tensor) -> Tensor:
-        """log κ [N, M], in the precision of `u`, from maps and their embeddings."""
-        deep, plain, floor = self.scales.to(u.dtype)
-        near = -squared_distances(embedded_u.to(u.dtype), embedded_v.to(u.dtype)) / deep.exp()
+        """Return log κ [N, M], in the precision of `u`, from maps and their embeddings."""
+        log_s0, log_s, floor = self.scales.to(u.dtype)
+        near = -squared_distances(embedded_u.to(u.dtype), embedded_v.to(u.dtype)) / log_s0.exp()
         mixed = torch.logaddexp(F.logsigmoid(-floor) + near, F.logsigmoid(floor))
-        return mixed - squared_distances(u.flatten(1), v.flatten(1).to(u.dtype)) / plain.exp()
+        return mixed - squared_distances(u.flatten(1), v.flatten(1).to(u.dtype)) / log_s.exp()
 
     def fit(self, natural: Tensor, attacked: Tensor, steps: int, draws: Draws) -> None:
         """Maximise MMD² / √variance between paired maps [N, C, H, W], by Adam."""

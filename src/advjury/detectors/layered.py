@@ -1,4 +1,4 @@
-"""What the detectors that read hidden layers share."""
+"""This module has the base class of the detectors that read hidden layers."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
@@ -18,12 +18,12 @@ _IMAGES_PER_CLASS = 3
 
 
 def is_sparse(labels: Tensor) -> bool:
-    """Whether too few of `labels` [N] are alike to show how a class varies."""
+    """Return whether too few of `labels` [N] are alike to show how a class varies."""
     return len(labels) < _IMAGES_PER_CLASS * len(labels.unique())
 
 
 class LayeredDetector(Detector):
-    """Compares an image's pooled hidden layers with those of clean images.
+    """This detector compares an image's pooled hidden layers with those of clean images.
 
     Args:
         layers: Names of the classifier's submodules; found automatically by default. Where there
@@ -32,13 +32,13 @@ class LayeredDetector(Detector):
 
     automatic_layers: ClassVar[int] = 5
     models_classes: ClassVar[bool] = False
-    """It has a density for each class, unless their labels are sparse."""
+    """The detector has a density for each class, unless the labels are sparse."""
     added_state = (*Detector.added_state, "by_layout")
 
     widths: Tensor
-    """[L] int64: the size of each layer's vector when it was fitted."""
+    """The widths [L] are the sizes of the layers' vectors when the detector was fitted."""
     by_layout: Tensor
-    """Empty in a state of format 1, which pooled every layer as if its layout were the usual one."""
+    """This is empty in a state of format 1, which pooled every layer as in the usual layout."""
 
     def __init__(self, head: Head | None, layers: Sequence[str] | None) -> None:
         super().__init__(head)
@@ -66,13 +66,13 @@ class LayeredDetector(Detector):
         )
 
     def _vectors(self, seen: Observation, by_layout: bool = True) -> list[Tensor]:
-        """One [N, width] for each layer."""
+        """Return one pooled vector [N, width] for each layer."""
         names = self.hidden_layers(seen.classifier, seen.images)
-        known = layouts(seen.classifier, seen.images, names) if by_layout else [USUAL] * len(names)
-        return list(map(pooled, seen.hidden(names), known)) or [seen.logits]
+        axes = layouts(seen.classifier, seen.images, names) if by_layout else [USUAL] * len(names)
+        return list(map(pooled, seen.hidden(names), axes)) or [seen.logits]
 
     def _references(self, rows: Mapping[str, Tensor], least: int) -> list[Tensor]:
-        """The float64 vectors among `rows`, whose widths are noted."""
+        """Return the float64 vectors among `rows`, whose widths are noted."""
         layers = sum(key.startswith("layer") for key in rows)
         vectors = [rows[f"layer{index}"].double() for index in range(layers)]
         require(
@@ -89,7 +89,7 @@ class LayeredDetector(Detector):
         return vectors
 
     def _queries(self, seen: Observation) -> list[Tensor]:
-        """The float64 vectors of `seen`, which must match the fitted ones."""
+        """Return the float64 vectors of `seen`, which must match the fitted ones."""
         self.require_fitted(self.widths, REFERENCE_FIRST)
         vectors = self._vectors(seen, self.by_layout.numel() > 0)
         widths = [vector.shape[1] for vector in vectors]

@@ -1,12 +1,11 @@
-"""Lightweight Bayesian refinement (Deng et al., 2021)."""
+"""LiBRe is lightweight Bayesian refinement (Deng et al., 2021)."""
 
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from advjury.detectors.base import Detector
-from advjury.detectors.description import TrainedNetwork
+from advjury.detectors.base import Detector, TrainedNetwork
 from advjury.detectors.numerics import finite_log
 from advjury.detectors.observation import Observation
 from advjury.networks import Classifier
@@ -14,7 +13,7 @@ from advjury.networks.candidates import CandidateNetwork
 
 
 class LiBRe(Detector):
-    """How much the candidates of a fine-tuned copy's last block disagree.
+    """LiBRe measures how much the candidates of a fine-tuned copy's last block disagree.
 
     The score is the unbiased variance of the block's output across candidates, averaged over its
     elements. The features [N, 2] are its logarithm, and the same relative to the output's mean

@@ -1,4 +1,4 @@
-"""Local intrinsic dimensionality (Ma et al., 2018)."""
+"""LID is local intrinsic dimensionality (Ma et al., 2018)."""
 
 from collections.abc import Mapping, Sequence
 
@@ -13,7 +13,7 @@ from advjury.errors import require
 
 
 class LID(LayeredDetector):
-    """LID = −k / Σᵢ log(rᵢ / r_k) over the k nearest clean images, and logistic regression.
+    """This fits logistic regression to LID = −k / Σᵢ log(rᵢ / r_k) over the k nearest clean images.
 
     The features are log LID [N, layers], on spatial means as in Lee et al. (2018). The paper takes
     the neighbours from the clean originals of the batch under test, which leaks the label. Here
@@ -21,7 +21,7 @@ class LID(LayeredDetector):
 
     Args:
         layers: Names of the classifier's submodules; five are found by default.
-        neighbours: k.
+        neighbours: The number k of nearest images.
         references: The most images that the bank keeps.
         c: The head's inverse regularisation strength.
     """
@@ -30,7 +30,7 @@ class LID(LayeredDetector):
     reference_split = "reference"
 
     bank: Tensor
-    """[references, all widths]."""
+    """The bank [references, all widths] holds the clean images' vectors."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Distances to class-conditional Gaussians in hidden layers (Lee et al., 2018)."""
+"""This detector measures distances to each class's Gaussian in hidden layers (Lee et al., 2018)."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +16,7 @@ _NULL_VARIANCE = 1e-10  # relative to the largest; below it lies float32's round
 
 
 class Mahalanobis(LayeredDetector):
-    """D = min over classes of ½(z − μ_c)ᵀ P (z − μ_c) in each layer, and logistic regression.
+    """This fits logistic regression to each layer's D = min over c of ½(z − μ_c)ᵀ P (z − μ_c).
 
     z is the layer's spatial mean, and P the pseudo-inverse of the pooled within-class covariance
     of the training images. The features are log D [N, layers], where the paper takes −D. The
@@ -35,9 +35,9 @@ class Mahalanobis(LayeredDetector):
     models_classes = True
 
     whitening: Tensor
-    """Each layer's matrix W [width, width] with WWᵀ = P, flattened and joined."""
+    """This holds each layer's matrix W [width, width] with WWᵀ = P, flattened and joined."""
     centres: Tensor
-    """[classes, all widths]: the class means, whitened."""
+    """The centres [classes, all widths] are the class means, whitened."""
 
     def __init__(
         self, layers: Sequence[str] | None = None, step: float = 0.0, c: float = 1.0
@@ -76,7 +76,7 @@ class Mahalanobis(LayeredDetector):
         return squared_distances(z @ matrix.reshape(widths[layer], -1), centres).amin(1) / 2
 
     def _stepped(self, seen: Observation) -> list[Tensor]:
-        """Each layer's vector after that layer's own input step."""
+        """Return each layer's vector after that layer's own input step."""
         with input_gradients(seen.images.device):
             x = seen.images.detach().clone().requires_grad_()
             gradients = [
@@ -91,7 +91,7 @@ class Mahalanobis(LayeredDetector):
 
 
 def _filled(variances: Tensor, rank: int) -> Tensor:
-    """Rising `variances`, of which the last `rank` were measured. New images vary in the rest too."""
+    """Raise rising `variances` to the least of the last `rank`, as new images vary everywhere."""
     measured = variances[-rank:]
     measured = measured[measured > _NULL_VARIANCE * measured[-1]]
     return variances.clamp(min=measured[0]) if len(measured) else variances

@@ -1,4 +1,4 @@
-"""The control: how close an image is to the classifier's decision boundary."""
+"""The margin is the control: it measures how close an image is to the decision boundary."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from advjury.errors import require
 
 
 class Margin(Detector):
-    """Suspects images whose two largest logits are close. It needs no fitting.
+    """This detector suspects images whose two largest logits are close. It needs no fitting.
 
     It finds attacks that stop at the boundary, and ranks overshooting ones below chance. The
     features are [N, 1 + min(top, classes)]: the score −log(gap), then the largest logits in order.

@@ -1,4 +1,4 @@
-"""How unlike clean images an image's features are. It is fitted on no attack."""
+"""Novelty measures how unlike clean images an image's features are. It is fitted on no attack."""
 
 import math
 import warnings
@@ -16,7 +16,7 @@ _IMAGES_PER_FEATURE = 5  # that each Gaussian needs
 
 
 class Novelty(Joined):
-    """The negative log-density of the members' features, under Gaussians fitted to clean images.
+    """Novelty is the negative log-density of the members' features, under clean images' Gaussians.
 
     It catches large perturbations, of any kind. The features are transformed as in `Fusion`.
 
@@ -36,14 +36,14 @@ class Novelty(Joined):
 
 
 class Density(Squashing):
-    """−log Σₖ πₖ N(z; μₖ, Σₖ), fitted by expectation maximisation to the natural examples alone."""
+    """This head is −log Σₖ πₖ N(z; μₖ, Σₖ), fitted by EM to the natural examples alone."""
 
     centres: Tensor
-    """[K, F]."""
+    """The centres [K, F] are the Gaussians' means."""
     whitening: Tensor
-    """[K, F, F]: W with WWᵀ = Σ⁻¹."""
+    """The whitening matrices W [K, F, F] have WWᵀ = Σ⁻¹."""
     offsets: Tensor
-    """[K]: the logarithm of each weighted Gaussian at its centre."""
+    """The offsets [K] are the logarithms of each weighted Gaussian at its centre."""
 
     def __init__(self, components: int, ridge: float) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class Density(Squashing):
         )
         require(x.isfinite().all(), "Some features are NaN or infinite. Check the classifier.")
         self._fit_scales(x)
-        (images, width) = x.shape
+        images, width = x.shape
         count = min(self.components, max(1, images // (_IMAGES_PER_FEATURE * width)))
         # With hardly more images than features, a covariance has directions that only seem empty.
         ridge = max(self.ridge, (width / images) ** 2)

@@ -1,4 +1,4 @@
-"""Natural scene statistics (Kherchouche et al., 2020). The classifier is never called."""
+"""NSS reads natural scene statistics (Kherchouche et al., 2020), and never calls the classifier."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ _TINY = 1e-20
 
 
 class NSS(Detector):
-    """Asymmetric generalised Gaussians fitted to the locally normalised grey image, and an SVM.
+    """NSS fits asymmetric generalised Gaussians to the locally normalised grey image, then an SVM.
 
     M = (I − μ) / (s + 1/255), with the mean μ and deviation s of a 7×7 Gaussian window. The
     features [N, 18] are M's shape α and mean variance, then α, mean η, left and right variance of
@@ -58,7 +58,7 @@ class NSS(Detector):
 
 
 def _grey(x: Tensor) -> Tensor:
-    """Float64 [N, H, W]; the channels' mean unless there are three."""
+    """Return grey images [N, H, W] in float64. Unless there are three channels, take their mean."""
     if x.shape[1] != len(_LUMA):
         return x.double().mean(1)
     red, green, blue = x.unbind(1)
@@ -66,7 +66,7 @@ def _grey(x: Tensor) -> Tensor:
 
 
 def _normalised(grey: Tensor) -> Tensor:
-    """M [N, H, W]. Band matrices do the blurring, since float64 convolutions are slow."""
+    """Return m [N, H, W]. Band matrices do the blurring, since float64 convolutions are slow."""
     rows, columns = (_blur(side, grey.device) for side in grey.shape[1:])
     mean, power = (rows @ (values @ columns) for values in (grey, grey.square()))
     deviation = (power - mean.square()).clamp(min=_TINY).sqrt()
@@ -75,7 +75,7 @@ def _normalised(grey: Tensor) -> Tensor:
 
 
 def _fit(samples: list[Tensor]) -> Tensor:
-    """α, η, σl² and σr² [N, maps, 4] by matching moments, from each map's values [N, count]."""
+    """Return α, η, σl² and σr² [N, maps, 4] by matching moments of each map's values [N, count]."""
     sums = []
     for values in samples:
         below, above = values.clamp(max=0), values.clamp(min=0)
@@ -101,7 +101,7 @@ def _fit(samples: list[Tensor]) -> Tensor:
 @functools.lru_cache(maxsize=16)
 @torch.inference_mode(False)
 def _blur(side: int, device: torch.device) -> Tensor:
-    """The symmetric matrix [side, side] of the window along one axis, with zero padding."""
+    """Return the symmetric matrix [side, side] of the window along one axis, with zero padding."""
     places = torch.arange(side, dtype=torch.float64, device=device)
     offsets = (places[:, None] - places).abs()
     total = sum(math.exp(-(k**2) / (2 * _SIGMA**2)) for k in range(-_RADIUS, _RADIUS + 1))
@@ -111,7 +111,7 @@ def _blur(side: int, device: torch.device) -> Tensor:
 @functools.cache
 @torch.inference_mode(False)
 def _shape_table(device: torch.device) -> tuple[Tensor, Tensor]:
-    """α and the rising ρ(α) = Γ(2/α)² / (Γ(1/α)·Γ(3/α)), dense enough to invert to 1e-6."""
+    """Return α and the rising ρ(α) = Γ(2/α)² / (Γ(1/α)·Γ(3/α)), dense enough to invert to 1e-6."""
     low, high = map(math.log10, _SHAPES)
     shapes = torch.logspace(low, high, 8192, dtype=torch.float64, device=device)
     return shapes, (2 * (2 / shapes).lgamma() - (1 / shapes).lgamma() - (3 / shapes).lgamma()).exp()

@@ -1,21 +1,21 @@
-"""Small tensor routines that several detectors share."""
+"""These small tensor routines serve several detectors."""
 
 import torch
 from torch import Tensor
 
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    """[N, M] between the rows of `a` [N, D] and `b` [M, D]. Near-duplicates need float64."""
+    """Return the squared distances [N, M] of rows [N, D] and [M, D]. Near copies need float64."""
     norms = a.square().sum(1, keepdim=True) + b.square().sum(1)
     return torch.addmm(norms, a, b.T, alpha=-2).clamp(min=0)
 
 
 def finite_log(values: Tensor, floor: float = 1e-12) -> Tensor:
-    """log(values + floor) of values that are at least zero, as a float32 feature."""
+    """Return log(values + floor) of values that are at least zero, as a float32 feature."""
     return (values + floor).log().float()
 
 
 def evenly_spaced(rows: Tensor, most: int) -> Tensor:
-    """At most `most` of `rows`, from their whole range, since they may be sorted by class."""
+    """Return up to `most` of `rows` from their whole range, since they may be sorted by class."""
     count = min(len(rows), most)
     return rows[torch.arange(count, device=rows.device) * len(rows) // count]

@@ -1,4 +1,4 @@
-"""One classifier pass that all detectors share."""
+"""An observation is one classifier pass that all detectors share."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,11 +9,11 @@ from advjury.networks.layers import find_layers, layouts, pooled
 
 
 class Observation:
-    """Images [N, C, H, W], with the classifier's outputs computed on first use.
+    """An observation holds images [N, C, H, W], and computes the classifier's outputs on demand.
 
     Args:
         layers: Hidden layers that will be asked for, so that one pass records them all.
-        logits: If they are known already.
+        logits: The logits, if they are known already.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Observation:
 
     @property
     def logits(self) -> Tensor:
-        """[N, classes]."""
+        """Return the classifier's logits [N, classes]."""
         if self._logits is None:
             self._observe(())
         assert self._logits is not None
@@ -39,14 +39,14 @@ class Observation:
 
     @property
     def features(self) -> Tensor:
-        """[N, width]: the last hidden layer, pooled. In a model that shows none, the logits."""
+        """Return the last hidden layer, pooled to [N, width], or the logits if the model shows none."""
         names = find_layers(self.classifier, self.images, 1)
         if not names:
             return self.logits
         return pooled(self.hidden(names)[0], layouts(self.classifier, self.images, names)[0])
 
     def hidden(self, layers: Sequence[str]) -> list[Tensor]:
-        """The outputs [N, ...] of the named layers."""
+        """Return the outputs [N, ...] of the named layers."""
         if not self._hidden.keys() >= set(layers):
             self._observe(layers)
         return [self._hidden[name] for name in layers]

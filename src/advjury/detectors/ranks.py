@@ -1,4 +1,4 @@
-"""Scores on one scale: −log p, where p is the share of natural images that score as high."""
+"""This module puts scores on one scale, −log p, where the share p of natural images score as high."""
 
 import math
 
@@ -10,7 +10,7 @@ _TAIL_IMAGES = 5  # the fewest that the tail is estimated from
 
 
 def knots(naturals: Tensor) -> Tensor:
-    """[2, K]: rising scores and their −log p, from the scores [N] of natural images.
+    """Return rising scores and their −log p, as [2, K], from the scores [N] of natural images.
 
     Beyond the 95th percentile, p falls exponentially with the mean excess of the scores there.
     """
@@ -21,13 +21,13 @@ def knots(naturals: Tensor) -> Tensor:
     places = torch.cat([places, beyond.mean()[None]])
     heights = torch.cat([-shares.log(), 1 - shares[-1:].log()])
     # Of tied scores, the first counts. A score that never varies objects as soon as it does.
-    least = 1e-9 * places.abs().max().clamp(min=math.ulp(1.0))
-    steps = least * torch.arange(len(places), device=places.device)
+    min_gap = 1e-9 * places.abs().max().clamp(min=math.ulp(1.0))
+    steps = min_gap * torch.arange(len(places), device=places.device)
     return torch.stack([places + steps, heights])
 
 
 def surprise(scores: Tensor, knots: Tensor) -> Tensor:
-    """−log p [...] of `scores` [...]. It is linear between the knots and beyond them."""
+    """Return −log p [...] of `scores` [...]. It is linear between the knots and beyond them."""
     places, heights = knots
     piece = (scores.detach()[..., None] > places[1:-1]).sum(-1)
     slopes = heights.diff() / places.diff()

@@ -1,4 +1,4 @@
-"""The bundled detectors and aggregates by kind. Stored files name kinds from here, never code."""
+"""The registry lists the bundled detectors and aggregates. Stored files name its kinds, never code."""
 
 from advjury.detectors.base import Detector
 from advjury.detectors.custom import Custom
@@ -56,6 +56,6 @@ PRESETS: dict[str, dict[str, dict]] = {
     "attack-free": {"witness": {}, "novelty": {}},
 }
 VETO_MEMBERS: dict[str, dict] = {"fusion": {"members": "witnessed"}}
-"""Likewise the settings of a veto's members."""
+"""A veto's members get these settings where the experiment does not list them."""
 VETO_SHARES = {"witness": 2.0, "novelty": 0.5}
-"""By kind, where any other has 1. The witness is what holds against an attacker who knows the guard."""
+"""Any other kind has a share of 1. The witness holds against an attacker who knows the guard."""

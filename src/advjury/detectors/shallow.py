@@ -1,4 +1,4 @@
-"""AGREE's shallow detectors (section 4.1): small networks on the classifier's logits."""
+"""AGREE's shallow detectors (section 4.1) are small networks on the classifier's logits."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -6,8 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from advjury.detectors.base import Detector
-from advjury.detectors.description import TrainedNetwork
+from advjury.detectors.base import Detector, TrainedNetwork
 from advjury.detectors.observation import Observation
 from advjury.networks import Classifier
 
@@ -15,20 +14,15 @@ MOST_LOGITS = 100
 
 
 def shallow_network(classes: int, width: int = 256) -> nn.Module:
-    """Raw, unsorted logits [..., classes] → log-odds [...]. It starts at probability one half.
+    """Return a network from raw logits [..., classes] to log-odds [...], which start at 0.
 
     Of more than 100 classes it reads the 100 largest logits, in order. The paper has ten.
     """
     last = nn.Linear(width, 1)
     nn.init.zeros_(last.weight)
     nn.init.zeros_(last.bias)
-    hidden = [
-        _FirstLayer(min(classes, MOST_LOGITS), width),
-        nn.ReLU(),
-        nn.Linear(width, width),
-        nn.ReLU(),
-    ]
-    return nn.Sequential(*hidden, last, nn.Flatten(-2))
+    first = _FirstLayer(min(classes, MOST_LOGITS), width)
+    return nn.Sequential(first, nn.ReLU(), nn.Linear(width, width), nn.ReLU(), last, nn.Flatten(-2))
 
 
 class _FirstLayer(nn.Linear):
@@ -46,7 +40,7 @@ class _FirstLayer(nn.Linear):
 
 
 class Shallow(Detector):
-    """One network that `ShallowModule` trained. Its only feature is its own log-odds."""
+    """This detector is one network that `ShallowModule` trained. Its only feature is the log-odds."""
 
     tolerates_tf32 = True
     gives_log_odds = True
@@ -64,8 +58,8 @@ class Shallow(Detector):
         cls, sizes: Sequence[int], classifier: Classifier, state: Mapping[str, Tensor]
     ) -> nn.Module:
         network = shallow_network(*sizes)
-        own = {k.removeprefix("network."): v for k, v in state.items() if k == "network.0.weight"}
-        network.load_state_dict(own, strict=False)  # which gives it the stored width
+        first = {k.removeprefix("network."): v for k, v in state.items() if k == "network.0.weight"}
+        network.load_state_dict(first, strict=False)  # which gives it the stored width
         return network
 
     def extract(self, seen: Observation) -> Tensor:

@@ -1,4 +1,4 @@
-"""Fitted state that travels in a `state_dict`."""
+"""A detector's fitted state travels in its `state_dict`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -11,10 +11,10 @@ from advjury.support.imports import is_bundled
 
 
 class Fitted(nn.Module):
-    """A module whose buffers are empty until it is fitted, and take their shapes from the data."""
+    """This module's buffers are empty until it is fitted, and take their shapes from the data."""
 
     added_state: ClassVar[Sequence[str]] = ()
-    """Buffers that an earlier format lacks. They stay empty when such a state is loaded."""
+    """An earlier format lacks these buffers. They stay empty when such a state is loaded."""
 
     def declare(self, *names: str) -> None:
         """Register empty buffers, to be assigned when fitting."""
@@ -22,7 +22,7 @@ class Fitted(nn.Module):
             self.register_buffer(name, torch.empty(0, device="cpu"))
 
     def keep_tensors(self, named: Mapping[str, Any]) -> None:
-        """Make buffers of those that a user's class holds, or once held, as plain attributes."""
+        """Make buffers of the tensors that a user's class holds, or once held, as plain attributes."""
         if is_bundled(type(self)):
             return
         for name, value in list(named.items()):
@@ -39,8 +39,8 @@ class Fitted(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        own = (key for key in state_dict if key.startswith(prefix) and "_extra_state" not in key)
-        self.keep_tensors({key.removeprefix(prefix): state_dict[key] for key in own})
+        keys = (key for key in state_dict if key.startswith(prefix) and "_extra_state" not in key)
+        self.keep_tensors({key.removeprefix(prefix): state_dict[key] for key in keys})
         for name in self.added_state:
             state_dict.setdefault(prefix + name, torch.empty(0, device="cpu"))
         for name, buffer in self._buffers.items():
@@ -52,7 +52,7 @@ class Fitted(nn.Module):
 
 
 def migrated(state: Mapping[str, Tensor], module: nn.Module) -> dict[str, Tensor]:
-    """A stored `state` of `module`, with the `added_state` that its format lacked."""
-    parts = ((name, own) for name, own in module.named_modules() if isinstance(own, Fitted))
-    keys = (f"{name}.{key}".lstrip(".") for name, own in parts for key in own.added_state)
+    """Return a stored `state` of `module`, with the `added_state` that its format lacked."""
+    parts = ((name, part) for name, part in module.named_modules() if isinstance(part, Fitted))
+    keys = (f"{name}.{key}".lstrip(".") for name, part in parts for key in part.added_state)
     return {**{key: torch.empty(0, device="cpu") for key in keys}, **state}

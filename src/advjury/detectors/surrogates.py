@@ -1,4 +1,4 @@
-"""Gradients for steps that have none. Values stay exact; only an attacker sees a difference."""
+"""These functions give a gradient to steps that have none. Only an attacker sees a difference."""
 
 from collections.abc import Callable
 
@@ -13,18 +13,18 @@ _RADIUS = 0.1  # of the input's spread: wide enough to cross the steps of a tree
 
 
 def is_attacked(x: Tensor) -> bool:
-    """Whether a gradient in `x` will be asked for."""
+    """Return whether a gradient in `x` will be asked for."""
     return x.requires_grad and torch.is_grad_enabled()
 
 
 def straight_through(step: Callable[..., Tensor], x: Tensor, *settings: float) -> Tensor:
-    """`step(x, *settings)`, differentiated as if it changed nothing (Athalye et al., 2018)."""
+    """Return `step(x, *settings)`, with the identity's gradient (Athalye et al., 2018)."""
     exact = step(x.detach(), *settings)
     return with_gradient_of(x, exact) if is_attacked(x) else exact
 
 
 def estimated(function: Callable[[Tensor], Tensor], x: Tensor, pixels: bool = False) -> Tensor:
-    """`function(x)` [N], with a gradient in `x` [N, ...] from differences along random directions.
+    """Return `function(x)` [N], with a gradient in `x` from differences along random directions.
 
     With `pixels`, the function only sees values in [0, 1].
     """

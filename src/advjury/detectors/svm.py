@@ -1,4 +1,4 @@
-"""A support vector machine as a head: fitted by scikit-learn, scored in torch."""
+"""This support vector machine is a head that scikit-learn fits and torch evaluates."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ _CHUNK = 4096
 
 
 class SVM(Head):
-    """Σᵢ aᵢ·tanh(γ⟨sᵢ, x⟩) on features mapped from their fitting range to [−1, 1].
+    """This head is Σᵢ aᵢ·tanh(γ⟨sᵢ, x⟩), on features mapped from their fitting range to [−1, 1].
 
     Both classes weigh equally, and each is thinned evenly to 2,000 examples. Platt scaling on all
     the fitting examples turns the decision value into log-odds.
@@ -57,7 +57,7 @@ class SVM(Head):
         return self.platt(self._decision(features.double()))
 
     def _decision(self, x: Tensor) -> Tensor:
-        """[N, 1], without the intercept, which Platt scaling absorbs."""
+        """Return the decision value [N, 1] without the intercept, which Platt scaling absorbs."""
         parts = pieces((x - self.centre) * (self.gamma / self.radius), _CHUNK)
         values = [(part @ self.support.T).tanh() @ self.coefficients for part in parts]
         return torch.cat(values)[:, None]

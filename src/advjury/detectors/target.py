@@ -1,4 +1,4 @@
-"""A fitted detector as its attacker sees it."""
+"""A target is a fitted detector as its attacker sees it."""
 
 import copy
 import math
@@ -16,7 +16,7 @@ MOST_GUIDES = 100
 
 
 class JuryTarget:
-    """One detector, fusion or aggregate of a jury, as `attacks.adaptive.Target` describes it.
+    """This is an `attacks.adaptive.Target` for one detector, fusion or aggregate of a jury.
 
     It works on a copy, so an attack changes neither the jury's device nor its draws.
 
@@ -57,8 +57,8 @@ class JuryTarget:
         return Reading(*(torch.stack(parts).mean(0) for parts in zip(*readings, strict=True)))
 
     def opinion(self, images: Tensor, logits: Tensor) -> Tensor:
-        seconds = [member.second_classifier() for member in self._jury.members.values()]
-        votes = [second(images).log_softmax(1) for second in seconds if second is not None]
+        witnesses = [member.second_classifier() for member in self._jury.members.values()]
+        votes = [witness(images).log_softmax(1) for witness in witnesses if witness is not None]
         return torch.stack(votes).sum(0) if votes else logits
 
     @torch.no_grad()

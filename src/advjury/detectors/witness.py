@@ -1,4 +1,4 @@
-"""A robust second classifier, which votes on the first one's label."""
+"""A witness is a robust second classifier, which votes on the first one's label."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advjury.detectors.base import Detector
-from advjury.detectors.description import TrainedNetwork
+from advjury.detectors.base import Detector, TrainedNetwork
 from advjury.detectors.observation import Observation
 from advjury.errors import InputError
 from advjury.networks import Classifier
@@ -18,7 +17,7 @@ from advjury.support.settings import build
 
 
 class Witness(Detector):
-    """The witness's log-odds against the label c that the classifier gave: log Σₖ≠c e^(wₖ − w_c).
+    """The score is the witness's log-odds against the classifier's label c, log Σₖ≠c e^(wₖ − w_c).
 
     A small change fools the classifier but not an adversarially trained network, so the two
     disagree. A large one fools both. The features [N, 2] are the score, and the gap between the
@@ -56,15 +55,11 @@ class Witness(Detector):
     ) -> nn.Module:
         if isinstance(code, Replica):
             return code
-        shape, spec = (
-            tuple(sizes[0]),
-            sizes[1] and build(ModelSpec, sizes[1], "the guard's witness"),
-        )
+        spec = sizes[1] and build(ModelSpec, sizes[1], "the guard's witness")
         if spec:
-            classifier = spec.classifier(
-                spec.network() if code is None else given_network(code, spec)
-            )
-        return Replica(classifier, shape, spec)
+            network = spec.network() if code is None else given_network(code, spec)
+            classifier = spec.classifier(network)
+        return Replica(classifier, tuple(sizes[0]), spec)
 
     def extract(self, seen: Observation) -> Tensor:
         logits, labels = self.network(seen.images).double(), seen.logits.argmax(1, keepdim=True)
@@ -73,7 +68,6 @@ class Witness(Detector):
                 f"The witness has {logits.shape[1]} classes, and the classifier "
                 f"{seen.logits.shape[1]}. Name one with the same classes."
             )
-        against = logits.scatter(1, labels, -torch.inf).logsumexp(1, True) - logits.gather(
-            1, labels
-        )
+        others = logits.scatter(1, labels, -torch.inf).logsumexp(1, True)
+        against = others - logits.gather(1, labels)
         return torch.cat([against, -logits.topk(2).values.diff()], 1).float()

@@ -78,8 +78,8 @@ def create(
         )
         if (network := detector.network_code()) is not None:
             detectors[name]["network_code"], code[name] = True, network
-        elif specs[name].uses_own_code:
-            code[name] = specs[name].own_code
+        elif specs[name].uses_user_code:
+            code[name] = specs[name].user_code
     write(folder, guard, Origin(spec, detectors, list(code), candidates, guard.false_alarm_rate))
     try:
         if code:
@@ -118,7 +118,7 @@ def write(folder: Path, guard: Any, origin: Origin) -> None:
     states = {
         f"{name}/{key}": tensor
         for name, detector in jury.detectors.items()
-        for key, tensor in detector.own_state().items()
+        for key, tensor in detector.state_without_members().items()
     }
     calibration = {"natural_scores": guard.natural_scores}
     calibration |= _probe(guard.classifier, jury, foreign, guard.shape, guard.natural_scores.device)
@@ -159,7 +159,7 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     for kind in {spec.kind for spec in specs.values()} - {*CLASSES, OWN}:
         raise InputError(f"This guard has a detector of kind '{kind}'. Upgrade advjury.")
     networks = [name for name, entry in entries.items() if entry.get("network_code")]
-    foreign = [name for name, spec in specs.items() if spec.uses_own_code or name in networks]
+    foreign = [name for name, spec in specs.items() if spec.uses_user_code or name in networks]
     for name in members.keys() - foreign:
         raise InputError(f"{unknown('own detector', name, foreign)} The guard holds the others.")
     needs = ["`model=` (--model IMPORT_PATH)"] * (model is None and model_spec.architecture is None)
@@ -180,7 +180,7 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     for name, spec in specs.items():
         keys = (key for key in states if key.rpartition("/")[0] == name)
         state = {key.removeprefix(f"{name}/"): states[key] for key in keys}
-        if spec.uses_own_code:
+        if spec.uses_user_code:
             code = members[name]
             spec = spec.with_code(import_object(code) if isinstance(code, str) else code)
         arguments: list[Any] = [entries[name]["sizes"], classifier, state]
@@ -188,7 +188,7 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
         blank_network = spec.cls.blank_network(*arguments) if spec.trained_network else None
         detector = detectors[name] = spec.make(f"the guard's {spec.kind}", detectors, blank_network)
         detector.keep_tensors(state)
-        blank = detector.own_state()  # which leaves a fusion's members out
+        blank = detector.state_without_members()  # which leaves a fusion's members out
         state |= {key: tensor for key, tensor in migrated(state, detector).items() if key in blank}
         check_weights(blank, state, f"{folder / TENSOR_FILES[1]}, for {name}")
         detector.load_state_dict(detector.state_dict() | state)

@@ -1,4 +1,4 @@
-"""Everyday changes to an image, which a guard should not take for attacks."""
+"""Harmless changes are everyday changes to an image, which a guard should not take for attacks."""
 
 import io
 from dataclasses import dataclass, fields
@@ -17,7 +17,7 @@ from advjury.support.settings import build
 
 @dataclass(frozen=True, kw_only=True)
 class Change(Attack):
-    """One change. It is an `Attack` so that it takes the same way to a table of features."""
+    """This is one harmless change. It is an `Attack`, so that it reaches a feature table as one."""
 
     family: ClassVar[str] = "harmless"
     seeks_boundary: ClassVar[bool] = False
@@ -35,7 +35,7 @@ class Change(Attack):
         return f"{abs(self.amount - 1):.0%} {'darker' if self.amount < 1 else 'brighter'}"
 
     def apply(self, x: Tensor) -> Tensor:
-        """Images [N, C, H, W] in [0, 1], changed."""
+        """Return the images `x` [N, C, H, W] in [0, 1] with this change."""
         if self.kind == "noise":
             x = x + self.amount * Draws.for_images(x, "harmless").normal(*x.shape[1:])
         else:
@@ -48,7 +48,7 @@ class Change(Attack):
 
 @dataclass(frozen=True)
 class Harmless:
-    """The `harmless` section.
+    """These are the settings of the `harmless` section.
 
     Args:
         noise: The standard deviation of Gaussian noise.
@@ -70,34 +70,34 @@ class Harmless:
 
     @property
     def changes(self) -> dict[str, Change]:
-        """By label."""
-        found = [Change(kind="noise", amount=self.noise)] if self.noise else []
-        found += [Change(kind="jpeg", amount=self.jpeg)] if self.jpeg else []
+        """Return the changes by their labels."""
+        changes = [Change(kind="noise", amount=self.noise)] if self.noise else []
+        changes += [Change(kind="jpeg", amount=self.jpeg)] if self.jpeg else []
         if self.brightness:
-            found += [Change(kind="brightness", amount=1 + s * self.brightness) for s in (-1, 1)]
-        return {change.label: change for change in found}
+            factors = 1 - self.brightness, 1 + self.brightness
+            changes += [Change(kind="brightness", amount=factor) for factor in factors]
+        return {change.label: change for change in changes}
 
 
 USUAL = Harmless(2 / 255, 75, 0.2)
-"""What a guard's false alarms are always counted on, and the amounts of changes named without one."""
+"""A guard's false alarms are always counted on these amounts, which are also the defaults."""
 
 
 def read_harmless(section: Any) -> Harmless:
-    """From a name, a list of names, or a mapping from names to amounts."""
+    """Return the settings from a name, a list of names, or a mapping from names to amounts."""
     section = [section] if isinstance(section, str) else section or {}
     given = dict.fromkeys(map(str, section)) if isinstance(section, list) else section
     require(isinstance(given, dict), f"harmless must list changes such as noise, not {section!r}.")
     known = [field.name for field in fields(Harmless)]
     for name in given.keys() - known:
         raise unknown("harmless change", name, known)
-    usual = {name: getattr(USUAL, name) for name, v in given.items() if v is None or v is True}
-    return build(
-        Harmless, {name: v for name, v in given.items() if v is not False} | usual, "harmless"
-    )
+    wanted = {name: amount for name, amount in given.items() if amount is not False}
+    usual = [name for name, amount in given.items() if amount is None or amount is True]
+    return build(Harmless, wanted | {name: getattr(USUAL, name) for name in usual}, "harmless")
 
 
 def _jpeg(x: Tensor, quality: int) -> Tensor:
-    """Colour images are compressed whole, and any others channel by channel."""
+    """Return compressed images. Colour ones are compressed whole, and others channel by channel."""
     pixels = (x * 255).round().to("cpu", torch.uint8)
     colour = x.shape[1] == 3
     decoded = []

@@ -1,4 +1,4 @@
-"""Networks in plain torch, and the wrapper that every classifier goes through."""
+"""This package has networks in plain torch, and the wrapper that every classifier goes through."""
 
 from advjury.networks.architectures import ARCHITECTURES, build_network
 from advjury.networks.classifier import Classifier

@@ -1,4 +1,4 @@
-"""The one check that a faster form of a network computes what the network itself does.
+"""This is the one check that a faster form of a network computes what the network itself does.
 
 A folded copy, another memory layout, a lower precision, compiled code and a CUDA graph are all used
 only after `disagreement` has compared their logits and gradients.
@@ -21,7 +21,7 @@ class FallbackWarning(UserWarning):
 
 
 class Response(NamedTuple):
-    """A network's logits [N, classes] for some images, and a gradient [N, ...] through them."""
+    """A response holds the logits [N, classes] of some images, and a gradient [N, ...] of them."""
 
     logits: Tensor
     gradient: Tensor
@@ -29,9 +29,9 @@ class Response(NamedTuple):
 
 class _Tolerance(NamedTuple):
     outputs: float
-    """The largest error, as a share of the largest output."""
+    """This bounds the largest error, as a share of the largest output."""
     gradient: float
-    """The median error of a row, as a share of its length. Rounding flips ReLUs, so it is wider."""
+    """This bounds a row's median error, as a share of its length. Rounding flips ReLUs."""
 
 
 _EXACT = _Tolerance(1e-4, 0.02)
@@ -64,8 +64,8 @@ def disagreement(found: Response, expected: Response, dtype: torch.dtype = torch
         return "it overflows"
     if not same_outputs(found.logits, expected.logits, dtype):
         return "its logits differ"
-    gradient, right = _finite(found.gradient).flatten(1), _finite(expected.gradient).flatten(1)
-    errors = ((gradient - right).norm(dim=1) / right.norm(dim=1))[right.any(1)]
+    gradient, reference = _finite(found.gradient).flatten(1), _finite(expected.gradient).flatten(1)
+    errors = ((gradient - reference).norm(dim=1) / reference.norm(dim=1))[reference.any(1)]
     if len(errors) and errors.median() > _ROUNDED.get(dtype, _EXACT).gradient:
         return "its gradients differ"
     return ""
@@ -88,7 +88,7 @@ def flaw_of(
 
 
 def same_outputs(found: Tensor, expected: Tensor, dtype: torch.dtype = torch.float32) -> bool:
-    """Tell whether two outputs of a network or a layer are equal up to the rounding of `dtype`."""
+    """Return whether two outputs of a network or layer are equal up to the rounding of `dtype`."""
     if found.shape != expected.shape or not found.is_floating_point() or not found.numel():
         return False
     if not torch.equal(found.isfinite(), expected.isfinite()):

@@ -1,4 +1,4 @@
-"""The papers' classifiers, for small images with any number of channels and classes."""
+"""These are the papers' classifiers, for small images with any number of channels and classes."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from advjury.errors import require, unknown
 
 
 def lenet(shape: Sequence[int], classes: int) -> nn.Module:
-    """LeNet-5 (LeCun et al., 1998), with ReLU and max pooling."""
+    """Return LeNet-5 (LeCun et al., 1998), with ReLU and max pooling."""
     channels, *size = shape
     require(min(size) >= 12, f"lenet needs images of 12×12 or more, not {size}. Use resnet20.")
     height, width = ((side // 2 - 4) // 2 for side in size)
@@ -27,7 +27,7 @@ def lenet(shape: Sequence[int], classes: int) -> nn.Module:
 
 
 def vgg19(shape: Sequence[int], classes: int) -> nn.Module:
-    """VGG19 (Simonyan and Zisserman, 2015) as used on CIFAR: batch norm, one linear layer."""
+    """Return VGG19 (Simonyan and Zisserman, 2015) as used on CIFAR: batch norm, one linear layer."""
     stages: OrderedDict[str, nn.Module] = OrderedDict()
     inputs = shape[0]
     for stage, (width, depth) in enumerate([(64, 2), (128, 2), (256, 4), (512, 4), (512, 4)], 1):
@@ -42,7 +42,7 @@ def vgg19(shape: Sequence[int], classes: int) -> nn.Module:
 
 
 def wide_resnet(name: str, shape: Sequence[int], classes: int) -> nn.Module:
-    """ResNet-18 or -50 in CIFAR style: a 3×3 stem with no stride and no max pooling."""
+    """Return ResNet-18 or -50 in CIFAR style: a 3×3 stem with no stride and no max pooling."""
     from torchvision.models import get_model  # slow to import, and seldom needed
 
     network = get_model(name, num_classes=classes)
@@ -52,7 +52,7 @@ def wide_resnet(name: str, shape: Sequence[int], classes: int) -> nn.Module:
 
 
 class SmallResNet(nn.Module):
-    """He et al.'s (2016) CIFAR ResNet with 6·blocks + 2 layers and parameter-free shortcuts."""
+    """This is He et al.'s (2016) CIFAR ResNet: 6·blocks + 2 layers, and parameter-free shortcuts."""
 
     def __init__(self, blocks: int, shape: Sequence[int], classes: int) -> None:
         super().__init__()
@@ -110,6 +110,6 @@ def check_architecture(name: str) -> None:
 
 
 def build_network(architecture: str, shape: Sequence[int], classes: int) -> nn.Module:
-    """An untrained network for images of `shape` (C, H, W)."""
+    """Return an untrained network for images of `shape` (C, H, W)."""
     check_architecture(architecture)
     return ARCHITECTURES[architecture](shape, classes)

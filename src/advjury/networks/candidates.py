@@ -1,4 +1,4 @@
-"""LiBRe's network (Deng et al., 2021): a classifier whose last block exists many times."""
+"""LiBRe's network (Deng et al., 2021) is a classifier whose last block exists many times."""
 
 import copy
 import re
@@ -18,7 +18,7 @@ _CALL: ContextVar[tuple[Tensor | None, list[Tensor]]] = ContextVar("candidates")
 
 
 class CandidateNetwork(nn.Module):
-    """A trainable copy of a classifier, with `candidates` equal copies of one of its blocks.
+    """This is a trainable copy of a classifier, with `candidates` equal copies of one block.
 
     It stays in evaluation mode, so all candidates keep the classifier's batch statistics.
 
@@ -43,10 +43,10 @@ class CandidateNetwork(nn.Module):
 
     @classmethod
     def from_state(cls, classifier: Classifier, state: Mapping[str, Tensor]) -> Self:
-        """The network whose `state_dict` is `state`. The classifier lends its architecture."""
-        found = [m for key in state if (m := re.match(r"model\.(.+)\.candidates\.(\d+)\.", key))]
-        require(found, "The state holds no candidates. Pass a CandidateNetwork's `state_dict()`.")
-        network = cls(classifier, found[0][1], 1 + max(int(match[2]) for match in found))
+        """Return the network whose `state_dict` is `state`. The classifier lends its architecture."""
+        matches = [m for key in state if (m := re.match(r"model\.(.+)\.candidates\.(\d+)\.", key))]
+        require(matches, "The state holds no candidates. Pass a CandidateNetwork's `state_dict()`.")
+        network = cls(classifier, matches[0][1], 1 + max(int(match[2]) for match in matches))
         try:
             network.load_state_dict(state)
         except RuntimeError:
@@ -57,7 +57,7 @@ class CandidateNetwork(nn.Module):
 
     @property
     def candidates(self) -> nn.Module:
-        """The copies of the block."""
+        """Return the copies of the block."""
         return self.model.get_submodule(f"{self.block}.candidates")
 
     def train(self, mode: bool = True) -> Self:
@@ -68,7 +68,7 @@ class CandidateNetwork(nn.Module):
         return self
 
     def forward(self, x: Tensor, choices: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Logits [N, classes] and the block's outputs [M, N, ...] for images [N, C, H, W].
+        """Return the logits [N, classes] and block outputs [M, N, ...] of images [N, C, H, W].
 
         Args:
             choices: [M, N] int64, the candidates for each image; by default all. The layers before

@@ -1,4 +1,4 @@
-"""The one wrapper around the classifier under attack."""
+"""`Classifier` is the one wrapper around the model under attack."""
 
 import itertools
 import weakref
@@ -38,7 +38,7 @@ _EXAMINED: weakref.WeakKeyDictionary[Any, tuple[Any, Speedups]] = weakref.WeakKe
 
 
 class Normalize(nn.Module):
-    """(x − mean) / std, with one value for each channel or one for all."""
+    """This layer computes (x − mean) / std, with one value for each channel or one for all."""
 
     mean: Tensor
     std: Tensor
@@ -67,7 +67,7 @@ class Normalize(nn.Module):
 
 
 class Classifier(nn.Module):
-    """A frozen classifier in evaluation mode: pixels in [0, 1] in, logits out.
+    """A classifier is a frozen model in evaluation mode that maps pixels in [0, 1] to logits.
 
     It works on its own copy of `model`, so the original keeps its mode, weights and gradients,
     and later changes to the original are not seen. Passes run on a second copy, with batch norm
@@ -80,7 +80,7 @@ class Classifier(nn.Module):
         mean, std: The normalisation that `model` expects, if any.
         compile: Always use `torch.compile`, whose first passes are slow. On a GPU, attacks use it
             unasked where they run long enough to repay that.
-        precision: Of attacks' searches: `float16`, `tf32` or `float32`. `auto` is float16 on a GPU.
+        precision: Attacks search in `float16`, `tf32` or `float32`. `auto` is float16 on a GPU.
             On a CPU it is float32 or, with the instructions and for attacks that lose nothing by
             it, bfloat16. Success is judged in float32, as is a call of this module.
         live: Copy nothing, and follow `model` as it trains. Its modes, buffers and gradients stay as
@@ -122,19 +122,19 @@ class Classifier(nn.Module):
 
     @classmethod
     def of(cls, model: Callable[[Tensor], Tensor]) -> "Classifier":
-        """`model` itself if it is already wrapped."""
+        """Return `model` wrapped, or as it is if it is a `Classifier` already."""
         return model if isinstance(model, Classifier) else cls(model)
 
     @classmethod
     def following(cls, model: Callable[[Tensor], Tensor]) -> "Classifier":
-        """As `of`, but live. A model is examined once, however often it comes."""
+        """Return `model` wrapped live. A model is examined once, however often it comes."""
         if isinstance(model, Classifier):
             return model
         classifier = cls(model, live=True)
         if any(t.is_inference() for t in classifier._tensors()):
             return cls(model)  # only a copy of those can be differentiated
-        parts = list(map(id, classifier.model.modules()))[1:]
-        outline = parts, [weight.shape for weight in classifier.model.parameters()]
+        module_ids = list(map(id, classifier.model.modules()))[1:]
+        outline = module_ids, [weight.shape for weight in classifier.model.parameters()]
         with suppress(TypeError):  # not every callable can be a weak key
             if _EXAMINED.get(model, [None])[0] != outline:
                 _EXAMINED[model] = outline, classifier._speedups
@@ -142,11 +142,11 @@ class Classifier(nn.Module):
         return classifier
 
     def warn_if_stale(self) -> None:
-        """Say once that the model has changed since it was copied."""
+        """Warn once if the model has changed since it was copied."""
         self._original.warn_if_changed(self.model)
 
     def held(self) -> AbstractContextManager[None]:
-        """Keeps a borrowed model in evaluation mode through backward passes, which may recompute."""
+        """Keep a borrowed model in evaluation mode through backward passes, which may recompute."""
         return evaluating(self.model) if isinstance(self.model, Borrowed) else nullcontext()
 
     def train(self, mode: bool = True) -> Self:
@@ -168,7 +168,7 @@ class Classifier(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
 
     def forward(self, x: Tensor, *, eager: bool = False) -> Tensor:
-        """Logits [N, classes], in float32 or better, for images [N, C, H, W].
+        """Return the logits [N, classes], in float32 or better, of images [N, C, H, W].
 
         A compiled graph allows one backward pass; ask for `eager` to take more.
         """
@@ -180,11 +180,11 @@ class Classifier(nn.Module):
         return self._logits(run, x)
 
     def plain(self, x: Tensor) -> Tensor:
-        """The logits from `self.model` itself, whose submodules' hooks are then called."""
+        """Return the logits from `self.model` itself, whose submodules' hooks are then called."""
         return self._logits(self.model, self._prepared(x))
 
     def with_hidden(self, x: Tensor, layers: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
-        """The logits and, from the same pass, the outputs of the named submodules of the model."""
+        """Return the logits and, from the same pass, the outputs of the model's named submodules."""
         modules = dict(self.model.named_modules())
         for name in layers:
             if name not in modules:
@@ -208,15 +208,16 @@ class Classifier(nn.Module):
 
     def check(self, x: Tensor, gradients: bool = False, random: bool = False) -> Habits:
         """Refuse a model that cannot be judged on images like `x` [N, C, H, W]. It may be `random`."""
-        (habits := self._habits(self._prepared(x[:1]))).check(gradients, random)
+        habits = self._habits(self._prepared(x[:1]))
+        habits.check(gradients, random)
         return habits
 
     def count_classes(self, x: Tensor) -> int:
-        """The width of its logits on images like `x` [N, C, H, W]."""
-        return self._speedups.kept("classes", x, lambda probe: self.plain(probe).shape[1])
+        """Return the number of logits for images like `x` [N, C, H, W]."""
+        return self._speedups.cached("classes", x, lambda probe: self.plain(probe).shape[1])
 
     def behaviour(self, shape: Sequence[int]) -> list[int]:
-        """A sketch of its logits and gradients on fixed images of `shape` (C, H, W)."""
+        """Return a sketch of the logits and gradients on fixed images of `shape` (C, H, W)."""
         device, weight = self.normalize.mean.device, self._weight()
         step = 1e-3 if weight is None else max(1e-3, 4 * torch.finfo(weight.dtype).eps)
 
@@ -231,23 +232,24 @@ class Classifier(nn.Module):
 
         blank = self.normalize.mean.new_zeros(1, *shape)
         self._variant(self._prepared(blank))  # which forgets the answer if the weights changed
-        return self._speedups.kept("behaviour", blank, make)
+        return self._speedups.cached("behaviour", blank, make)
 
     def pass_size(self, x: Tensor) -> int:
-        """How many images like `x` [N, C, H, W] should go through at once."""
+        """Return how many images like `x` [N, C, H, W] should go through at once."""
         return self._needs(self._prepared(x[:1])).size if x.is_cuda else pass_size(x)
 
     def searcher(self, x: Tensor, tolerates_bfloat16: bool = False) -> Searcher:
         """Return the form in which an attack searches on images like `x` [N, C, H, W]."""
         asked = self.precision
-        coarse = tolerates_bfloat16 and asked == "auto" and x.is_cpu and has_bfloat16_instructions()
-        if not (x.is_cuda or asked == "float16" or coarse):
+        may_round = tolerates_bfloat16 and asked == "auto"
+        use_bfloat16 = may_round and x.is_cpu and has_bfloat16_instructions()
+        if not (x.is_cuda or asked == "float16" or use_bfloat16):
             return Searcher()
         prepared = self._prepared(x[:1])
         # A copy would miss what a subclass or a hook adds, and what changes in a borrowed model.
-        plain = type(self).forward is Classifier.forward and not isinstance(self.model, Borrowed)
+        copyable = type(self).forward is Classifier.forward and not isinstance(self.model, Borrowed)
         hooked = self._forward_hooks or self._forward_pre_hooks
-        variant = self._variant(prepared) if plain and not hooked else None
+        variant = self._variant(prepared) if copyable and not hooked else None
         habits, needs = self._habits(prepared), self._needs(prepared)
 
         def make(probe: Tensor) -> Searcher:
@@ -256,13 +258,13 @@ class Classifier(nn.Module):
                 network = Search(self.normalize, variant, habits, prepared.dtype)
             exact = Searcher(network=network, needs=needs, compile=self._speedups.compile)
             if prepared.dtype != torch.float32:  # the model's own precision stands
-                return Searcher() if coarse else exact
+                return Searcher() if use_bfloat16 else exact
             original = self.plain if network else partial(self, eager=True)
-            if coarse:
+            if use_bfloat16:
                 return in_bfloat16(exact, original, probe)
             return fastest(exact, asked, original, probe)
 
-        return self._speedups.kept(("searcher", asked, variant is None), x, make)
+        return self._speedups.cached(("searcher", asked, variant is None), x, make)
 
     def precisions(self, shape: Sequence[int]) -> list[str]:
         """Return the precision of searches on images (C, H, W), then others whose results will do.
@@ -274,7 +276,7 @@ class Classifier(nn.Module):
         return list(dict.fromkeys([self.searcher(blank, True).precision, *others]))
 
     def fingerprint(self) -> str:
-        """A hash of the weights and the normalisation."""
+        """Return a hash of the weights and the normalisation."""
         return fingerprint(plain_tensors(self.model), self.normalize.mean, self.normalize.std)
 
     def _tensors(self) -> Iterable[Tensor]:
@@ -300,7 +302,7 @@ class Classifier(nn.Module):
     def _needs(self, x: Tensor) -> Needs:
         if not x.is_cuda:
             return Needs()
-        return self._speedups.kept("needs", x, partial(measure_needs, self.model))
+        return self._speedups.cached("needs", x, partial(measure_needs, self.model))
 
     def _logits(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         with full_precision(x.device), arithmetic(x.device, in_tf32(), self._needs(x).cudnn):
@@ -309,9 +311,9 @@ class Classifier(nn.Module):
 
 def _checked(logits: Tensor) -> Tensor:
     if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        returned = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise InputError(
-            f"The model must return logits [N, classes] for two or more classes, not {found}. "
+            f"The model must return logits [N, classes] for two or more classes, not {returned}. "
             "Wrap it in a module that does."
         )
     return logits.to(_at_least_float32(logits.dtype))

@@ -1,4 +1,4 @@
-"""A small stand-in for the diffusion model that EPS takes its scores from."""
+"""The denoiser is a small stand-in for the diffusion model that EPS takes its scores from."""
 
 import torch
 import torch.nn.functional as F
@@ -13,23 +13,23 @@ TIME_LABELS = 999
 
 
 def noise_scale(t: Tensor) -> Tensor:
-    """σ(t) of the variance-preserving diffusion with β from 0.1 to 20 (Song et al., 2021)."""
+    """Return σ(t) of the variance-preserving diffusion with β from 0.1 to 20 (Song et al., 2021)."""
     return (-torch.expm1(-19.9 * t**2 / 2 - 0.1 * t)).sqrt()
 
 
 def diffuse(x: Tensor, t: Tensor, noise: Tensor) -> Tensor:
-    """x_t = √(1 − σ²)·(2x − 1) + σ·noise, for images [N, C, H, W] in [0, 1] and times [N]."""
+    """Return x_t = √(1 − σ²)·(2x − 1) + σ·noise, for images [N, C, H, W] in [0, 1] and times [N]."""
     sigma = per_row(noise_scale(t), x)
     return (1 - sigma**2).sqrt() * (2 * x - 1) + sigma * noise
 
 
 class Denoiser(nn.Module):
-    """Predicts the noise in x_t with a few 3×3 convolutions. It is meant for small t only.
+    """The denoiser predicts the noise in x_t with a few 3×3 convolutions, for small t only.
 
     Args:
-        channels: Of the images.
-        width: Channels of the hidden layers.
-        depth: How many hidden layers.
+        channels: How many channels the images have.
+        width: How many channels the hidden layers have.
+        depth: How many hidden layers there are.
     """
 
     def __init__(self, channels: int, width: int = 32, depth: int = 2) -> None:
@@ -42,7 +42,7 @@ class Denoiser(nn.Module):
         self.out = nn.Conv2d(width, channels, 3, padding=1)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
-        """The noise [N, C, H, W] in x_t [N, C, H, W], at the time labels [N]."""
+        """Return the noise [N, C, H, W] in x_t [N, C, H, W], at the time labels [N]."""
         require(
             x.shape[1] == self.channels,
             f"The denoiser was trained on {self.channels} channels, but the images have "

@@ -1,4 +1,4 @@
-"""Networks that were saved with `torch.export`."""
+"""This module loads networks that were saved with `torch.export`."""
 
 import re
 import zipfile
@@ -8,13 +8,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
+from torch.jit import ScriptModule
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from advjury.errors import InputError, require
 
 
 def exported_network(path: Path) -> nn.Module:
-    """The network in a `.pt2` file, on the CPU, for batches of any size."""
+    """Return the network in a `.pt2` file, on the CPU, for batches of any size."""
     require(path.is_file(), f"There is no file '{path}'. Check the path.")
     unreadable = f"'{path}' is no torch.export file that this torch can read. Export it again."
     require(zipfile.is_zipfile(path), unreadable)
@@ -24,22 +25,23 @@ def exported_network(path: Path) -> nn.Module:
         program = move_to_device_pass(torch.export.load(path), "cpu")
     except Exception:  # the reader raises errors of many kinds
         raise InputError(unreadable) from None
-    whole = FixedBatches(program.module())
+    fixed_batches = FixedBatches(program.module())
     generator = torch.Generator().manual_seed(0)
-    probe = torch.rand(whole.size + 1, *whole.example_shape, generator=generator, device="cpu")
+    shape = fixed_batches.size + 1, *fixed_batches.example_shape
+    probe = torch.rand(shape, generator=generator, device="cpu")
     try:
         # This form has the original's layers, and most graphs work on any batch size.
         network: Any = torch.export.unflatten(program)
         network.check_input_constraints = False
         with torch.no_grad():
             for x in (probe, probe[:1]):
-                torch.testing.assert_close(network(x), whole(x), rtol=1e-3, atol=1e-4)
+                torch.testing.assert_close(network(x), fixed_batches(x), rtol=1e-3, atol=1e-4)
     except Exception:
-        return whole
+        return fixed_batches
     for module in network.modules():  # a deep copy warns of the fake tensors in there
         for node in module.graph.nodes if hasattr(module, "graph") else ():
             node.meta.pop("val", None)
-    network.exported_shape = whole.exported_shape
+    network.exported_shape = fixed_batches.exported_shape
     return network
 
 
@@ -54,9 +56,7 @@ def move_graphs(network: nn.Module, device: torch.device) -> None:
         return device if named else value
 
     for module in network.modules():
-        graph = (
-            None if isinstance(module, torch.jit.ScriptModule) else getattr(module, "graph", None)
-        )
+        graph = None if isinstance(module, ScriptModule) else getattr(module, "graph", None)
         if not isinstance(graph, torch.fx.Graph):
             continue
         for node in graph.nodes:
@@ -72,16 +72,16 @@ def move_graphs(network: nn.Module, device: torch.device) -> None:
 
 
 def _trains(node: torch.fx.Node) -> bool:
-    """Whether this is dropout or batch norm in training mode."""
+    """Return whether this is dropout or batch norm in training mode."""
     if not re.search("dropout|batch_norm", str(node.target)) or not hasattr(node.target, "_schema"):
         return False
     names = (argument.name for argument in node.target._schema.arguments)
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    return bool((given.get("train") and given.get("p")) or given.get("training"))
+    arguments = dict(zip(names, node.args, strict=False)) | node.kwargs
+    return bool((arguments.get("train") and arguments.get("p")) or arguments.get("training"))
 
 
 class FixedBatches(nn.Module):
-    """Runs an exported graph on batches of the one size that it takes."""
+    """This wrapper runs an exported graph on batches of the one size that it takes."""
 
     def __init__(self, graph: torch.fx.GraphModule) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What a model does beside mapping images to logits, found out once on a few images."""
+"""This module probes a model once, on a few images, for behaviour that would mislead an attack."""
 
 import copy
 import threading
@@ -20,24 +20,24 @@ _patching = threading.RLock()
 
 
 class Habits(NamedTuple):
-    """The defaults are those of a well-behaved model."""
+    """These are the findings of a model's probe. The defaults are those of a well-behaved model."""
 
     probabilities: bool = False
     random: bool = False
     mixes_images: bool = False
     """An image's output depends on the others in its batch."""
     needs_two: bool = False
-    """It fails on one image, as after a bare `squeeze()`."""
+    """The model fails on one image, as after a bare `squeeze()`."""
     recomputes: bool = False
-    """It uses re-entrant activation checkpointing, which gives no gradient for the input alone."""
+    """The model uses re-entrant checkpointing, which gives no gradient for the input alone."""
 
     detached: bool = False
-    """Its outputs have no gradient."""
+    """The model's outputs have no gradient."""
     backward_error: str = ""
 
     @property
     def mendable(self) -> bool:
-        """Whether `run` makes a well-behaved model of it."""
+        """Return whether `run` makes a well-behaved model of it."""
         return not (self.random or self.mixes_images or self.detached or self.backward_error)
 
     def check(self, gradients: bool, random: bool = False) -> None:
@@ -59,7 +59,7 @@ class Habits(NamedTuple):
         )
 
     def run(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """`network(x)`, with what can be mended of these habits mended."""
+        """Return `network(x)`, working around those of these findings that allow it."""
         if self.needs_two and len(x) == 1:
             return self.run(network, torch.cat([x, x]))[:1]
         if self.recomputes:
@@ -69,7 +69,7 @@ class Habits(NamedTuple):
 
 
 def log_probabilities(probabilities: Tensor) -> Tensor:
-    """Logits, with a floor far enough above the smallest float that their gradient stays finite."""
+    """Return logits, with a floor far enough above the smallest float for a finite gradient."""
     wide = probabilities.to(torch.promote_types(probabilities.dtype, torch.float32))
     return wide.clamp_min(1e-30).log()
 
@@ -106,7 +106,7 @@ def _detached(model: Callable[[Tensor], Tensor], x: Tensor) -> bool:
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
-    first, second = (own.nan_to_num(0, 0, 0) for own in (first, second))
+    first, second = (output.nan_to_num(0, 0, 0) for output in (first, second))
     tolerance = max(_ROUNDING, 4 * torch.finfo(first.dtype).eps)
     return bool((first - second).abs().max() > tolerance * first.abs().max())
 
@@ -119,22 +119,22 @@ def _fails_alone(model: Callable[[Tensor], Tensor], x: Tensor, classes: int) -> 
 
 @contextmanager
 def _without_checkpointing() -> Iterator[None]:
-    """Checkpointing only saves memory, so another thread that meets this loses nothing else."""
+    """Run a block without checkpointing. Another thread that meets this only uses more memory."""
     with _patching, mock.patch.object(CheckpointFunction, "apply", lambda run, _, *x: run(*x)):
         yield
 
 
 def copied(model: nn.Module) -> nn.Module | None:
-    """A deep copy, or None if the model holds something without one, such as a lock."""
+    """Return a deep copy, or None if the model holds something without one, such as a lock."""
     # Weight norm and pruning keep a weight that is worked out from others, which torch will not copy.
-    held = (value for module in model.modules() for value in vars(module).values())
-    derived = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
+    values = (value for module in model.modules() for value in vars(module).values())
+    derived = {id(t): t.detach().clone() for t in values if isinstance(t, Tensor) and not t.is_leaf}
     with suppress(RuntimeError, TypeError):
         return copy.deepcopy(model, derived)
     return None
 
 
 def plain_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Its `state_dict` without what is no ordinary tensor, such as quantised weights or extra state."""
-    tensors = {name: own for name, own in model.state_dict().items() if isinstance(own, Tensor)}
+    """Return the ordinary tensors of a `state_dict`, without quantised weights or extra state."""
+    tensors = {n: t for n, t in model.state_dict().items() if isinstance(t, Tensor)}
     return {n: t for n, t in tensors.items() if t.layout == torch.strided and not t.is_quantized}

@@ -1,4 +1,4 @@
-"""How a `Classifier` holds a user's model: as a copy, or borrowed."""
+"""A `Classifier` holds a user's model as a copy, or borrows it."""
 
 import itertools
 import warnings
@@ -19,21 +19,19 @@ class StaleSnapshotWarning(UserWarning):
 
 
 def private_copy(model: Callable[[Tensor], Tensor]) -> nn.Module:
-    """A frozen copy or, where there can be none, `model` borrowed."""
-    if isinstance(model, nn.Module):
-        if (duplicate := copied(model)) is None:
-            return Borrowed(model)
-        for parameter in duplicate.parameters():
-            parameter.requires_grad_(False).grad = None
-        for module in duplicate.modules():
-            if isinstance(module, nn.RNNBase):
-                module.flatten_parameters()  # cuDNN wants them in one block, which a copy splits
-        return duplicate
-    return Borrowed(model)
+    """Return a frozen copy or, where there can be none, `model` borrowed."""
+    if not isinstance(model, nn.Module) or (duplicate := copied(model)) is None:
+        return Borrowed(model)
+    for parameter in duplicate.parameters():
+        parameter.requires_grad_(False).grad = None
+    for module in duplicate.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # cuDNN wants them in one block, which a copy splits
+    return duplicate
 
 
 class Borrowed(nn.Module):
-    """A function, or a module that is not copied and is in evaluation mode only while it runs."""
+    """This wraps a function or an uncopied module, which is in evaluation mode only while it runs."""
 
     def __init__(self, inner: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -49,30 +47,30 @@ class Borrowed(nn.Module):
 
 @contextmanager
 def evaluating(model: Borrowed) -> Iterator[None]:
-    """Evaluation mode for a block, after which each submodule has its mode and buffers back."""
+    """Run a block in evaluation mode, and then give each submodule its mode and buffers back."""
     owner = getattr(model.inner, "__self__", None)  # of a method, such as `forward`
     modules = list((owner if isinstance(owner, nn.Module) else model).modules())
     training = [module for module in modules if module.training]
     # Quantisation's observers write to their buffers in any mode.
-    writers = (own for own in modules if isinstance(own, ObserverBase | FakeQuantizeBase))
-    buffers = [(own._buffers, dict(own._buffers.items())) for own in writers]
+    writers = (module for module in modules if isinstance(module, ObserverBase | FakeQuantizeBase))
+    buffers = [(module._buffers, dict(module._buffers.items())) for module in writers]
     for module in training:
         module.training = False
-    for held, originals in buffers:
+    for current, originals in buffers:
         for name, tensor in originals.items():
-            held[name] = None if tensor is None else tensor.clone()
+            current[name] = None if tensor is None else tensor.clone()
     try:
         yield
     finally:
         for module in training:
             module.training = True
-        for held, originals in buffers:
+        for current, originals in buffers:
             for name, tensor in originals.items():
-                held[name] = tensor
+                current[name] = tensor
 
 
 class Original:
-    """Watches the model that was copied, without keeping it alive. A copy of this watches nothing."""
+    """This watches the model that was copied, without keeping it alive. Its copies watch nothing."""
 
     def __init__(self, model: nn.Module | None = None) -> None:
         self._model = None if model is None else weakref.ref(model)
@@ -82,7 +80,7 @@ class Original:
         return Original, ()
 
     def warn_if_changed(self, snapshot: nn.Module) -> None:
-        """Once only."""
+        """Warn, once only, if the model's weights differ from those of its `snapshot`."""
         model = None if self._model is None else self._model()
         if model is None:
             return
@@ -101,8 +99,8 @@ class Original:
 
 
 def _tensors(model: nn.Module) -> Iterator[Tensor]:
-    every = itertools.chain(model.parameters(), model.buffers())
-    return (t for t in every if t.is_floating_point() and t.layout == torch.strided)
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return (t for t in tensors if t.is_floating_point() and t.layout == torch.strided)
 
 
 def _versions(model: nn.Module) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""A U-Net of partial convolutions (Liu et al., 2018), sized for scattered holes in small images."""
+"""The inpainter is a U-Net of partial convolutions (Liu et al., 2018), for holes in small images."""
 
 import itertools
 
@@ -11,7 +11,7 @@ from advjury.support.limits import check_limit
 
 
 class PartialConv2d(nn.Conv2d):
-    """y = Wᵀ(X ⊙ M) · K / ΣM + b where ΣM > 0, and 0 elsewhere (Liu et al., equation 1).
+    """This layer computes Wᵀ(X ⊙ M) · K / ΣM + b where ΣM > 0, else 0 (Liu et al., equation 1).
 
     K counts a window's entries over all input channels. Padding counts as missing.
     """
@@ -20,7 +20,7 @@ class PartialConv2d(nn.Conv2d):
         super().__init__(inputs, outputs, kernel, stride, padding=kernel // 2)
 
     def forward(self, x: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        """The output and its mask [N, 1, H', W'].
+        """Return the output and its mask [N, 1, H', W'].
 
         Args:
             x: [N, inputs, H, W], already zero in its holes.
@@ -36,14 +36,14 @@ class PartialConv2d(nn.Conv2d):
 
 
 class Inpainter(nn.Module):
-    """g(M ⊙ x, M) of DSS's equation 7.
+    """The inpainter is g(M ⊙ x, M) of DSS's equation 7.
 
     Unlike Liu et al.'s network it has no batch norm, and its first level keeps the full
     resolution, because DSS's holes are single pixels.
 
     Args:
-        channels: Of the images.
-        width: Channels of the first level; each further level doubles them.
+        channels: How many channels the images have.
+        width: How many channels the first level has; each further level doubles them.
         levels: How many resolutions the U-Net has.
     """
 
@@ -63,7 +63,7 @@ class Inpainter(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        """The generated image [N, C, H, W], not clipped.
+        """Return the generated image [N, C, H, W], not clipped.
 
         Args:
             x: [N, C, H, W]. Its values under holes are ignored.

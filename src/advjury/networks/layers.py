@@ -1,10 +1,9 @@
-"""Finding the hidden layers of a classifier whose architecture is unknown."""
+"""This module finds the hidden layers of a classifier whose architecture is unknown."""
 
 import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -22,27 +21,27 @@ _LARGEST_BLOCK = 4  # weighted layers in a bottleneck block with a projection sh
 
 
 class Layout(NamedTuple):
-    """Where a layer's output keeps what. The defaults are maps [N, C, ...] and tokens [N, T, C]."""
+    """A layout names the axes of a layer's output. The defaults are [N, C, ...] and [N, T, C]."""
 
     channels: int | None = None
-    """Their axis."""
+    """This is the axis of the channels."""
     class_token: int | None = None
-    """The one token that the classifier's head reads."""
+    """This is the one token that the classifier's head reads."""
 
 
 USUAL = Layout()
 
 
 class _Layer(NamedTuple):
-    """A submodule that ran and returned one tensor [N, ...]."""
+    """A layer is a submodule that ran and returned one tensor [N, ...]."""
 
     name: str
     position: int
-    """How many linear or convolutional layers had run when it returned."""
+    """So many linear or convolutional layers had run when this one returned."""
     width: int
     calls: int
     unary: bool
-    """Its only argument was one tensor [N, ...]."""
+    """The layer's only argument was one tensor [N, ...]."""
     shape: torch.Size
     channels: int | None
 
@@ -50,11 +49,15 @@ class _Layer(NamedTuple):
     def depth(self) -> int:
         return self.name.count(".")
 
+    @property
+    def holds_tokens(self) -> bool:
+        return len(self.shape) == 3 and self.channels is None
+
 
 class _Trace(NamedTuple):
     usable: dict[str, Layout]
     hidden: list[_Layer]
-    """Those that ran once, after the first weighted layer and before the logits, in order."""
+    """The hidden layers ran once, in this order, after the first weights and before the logits."""
 
 
 _TRACES: weakref.WeakKeyDictionary[Classifier, _Trace] = weakref.WeakKeyDictionary()
@@ -62,11 +65,11 @@ _TRACING = threading.RLock()
 
 
 def pooled(output: Tensor, layout: Layout = USUAL) -> Tensor:
-    """A layer's output as [N, width], averaged over places or tokens. A class token comes first."""
+    """Return a layer's output as [N, width], averaged over places or tokens, class token first."""
     if output.ndim > 2:
         axis = layout.channels or (2 if output.ndim == 3 else 1)
         if (token := layout.class_token) is None:
-            output = output.mean([own for own in range(1, output.ndim) if own != axis])
+            output = output.mean([dim for dim in range(1, output.ndim) if dim != axis])
         else:
             tokens = output.movedim(axis, 2)
             others = (tokens.sum(1) - tokens[:, token]) / (tokens.shape[1] - 1)
@@ -77,30 +80,30 @@ def pooled(output: Tensor, layout: Layout = USUAL) -> Tensor:
 
 
 def layouts(classifier: Classifier, images: Tensor, names: Sequence[str]) -> list[Layout]:
-    """Those of the named layers."""
+    """Return the layout of each named layer."""
     return [_trace(classifier, images).usable.get(name, USUAL) for name in names]
 
 
 def find_layers(classifier: Classifier, images: Tensor, count: int = 5) -> tuple[str, ...]:
-    """Up to `count` hidden layers in the order in which they run, ending with the last one.
+    """Return up to `count` hidden layers in the order in which they run, ending with the last one.
 
     Outer modules, such as a ResNet's stages, come before inner ones, and among equals the layers
     are spread over the network's depth. A plain function has none.
     """
-    places: dict[int, _Layer] = {}
+    by_position: dict[int, _Layer] = {}
     # Of convolution, batch norm and ReLU take the last, but not a flattening that follows them.
     latest_first = _trace(classifier, images).hidden[::-1]
-    for layer in sorted(latest_first, key=lambda x: (x.depth, x.width)):
-        places.setdefault(layer.position, layer)
-    chosen = sorted(places)[-1:]
-    while len(chosen) < min(count, len(places)):
-        gaps = {p: min(abs(p - q) for q in chosen) for p in places if p not in chosen}
-        chosen.append(max(gaps, key=lambda p: (-places[p].depth, gaps[p], p)))
-    return tuple(places[position].name for position in sorted(chosen))
+    for layer in sorted(latest_first, key=lambda layer: (layer.depth, layer.width)):
+        by_position.setdefault(layer.position, layer)
+    chosen = sorted(by_position)[-1:]
+    while len(chosen) < min(count, len(by_position)):
+        gaps = {p: min(abs(p - q) for q in chosen) for p in by_position if p not in chosen}
+        chosen.append(max(gaps, key=lambda p: (-by_position[p].depth, gaps[p], p)))
+    return tuple(by_position[position].name for position in sorted(chosen))
 
 
 def find_block(classifier: Classifier, images: Tensor) -> str:
-    """The last residual block or, in a plain stack, the last hidden layer that has weights."""
+    """Return the last residual block or, in a plain stack, the last hidden layer that has weights."""
     hidden = _trace(classifier, images).hidden
     blocks, layers = [], []
     for layer in hidden:
@@ -151,15 +154,11 @@ def _trace(classifier: Classifier, images: Tensor) -> _Trace:
 
 
 def _traced(classifier: Classifier, images: Tensor) -> _Trace:
-    model, thread = classifier.model, threading.get_ident()
     layers: dict[str, _Layer] = {}
     position, latest = 0, torch.empty(0, device="cpu")  # the weights that ran last
 
-    def record(name: str, module: nn.Module, args: Any, *rest: Any) -> None:
+    def record(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         nonlocal position, latest
-        if threading.get_ident() != thread:  # which may meet this hook half added or half removed
-            return
-        kwargs, output = rest
         if _is_weighted(module):
             position, latest = position + 1, cast(Tensor, module.weight)
         if _is_batch(output):
@@ -172,35 +171,26 @@ def _traced(classifier: Classifier, images: Tensor) -> _Trace:
     probe = images.new_full((_PROBES, *images.shape[1:]), 0.5)
     with torch.no_grad(), full_precision(probe.device):
         classes = classifier(probe).shape[1]
-        hooks = [
-            module.register_forward_hook(partial(record, name), with_kwargs=True)
-            for name, module in model.named_modules()
-            if name and not isinstance(module, torch.jit.ScriptModule)
-        ]
-        try:
+        modules = classifier.model.named_modules()
+        names = [name for name, m in modules if name and not isinstance(m, torch.jit.ScriptModule)]
+        with recording(classifier.model, names, record, with_kwargs=True):
             classifier.plain(probe)
-        finally:
-            for hook in hooks:
-                hook.remove()
-    heads = {classes, 1} if classes == 2 else {classes}  # one logit can stand for two classes
-    ends_in_logits = any(x.position == position and x.width in heads for x in layers.values())
+    widths = {classes, 1} if classes == 2 else {classes}  # one logit can stand for two classes
+    final = [layer for layer in layers.values() if layer.position == position]
+    ends_in_logits = any(layer.width in widths for layer in final)
     last = position - ends_in_logits
-    hidden = [x for x in layers.values() if x.calls == 1 and 0 < x.position <= last]
-    tokens = [x for x in hidden if len(x.shape) == 3 and x.channels is None]
-    token = _class_token(classifier, probe, tokens[-1].name) if tokens else None
-    usable = {name: Layout(x.channels) for name, x in layers.items()}
+    hidden = [layer for layer in layers.values() if layer.calls == 1 and 0 < layer.position <= last]
+    token_layers = [layer for layer in hidden if layer.holds_tokens]
+    token = _class_token(classifier, probe, token_layers[-1].name) if token_layers else None
+    usable = {name: Layout(layer.channels) for name, layer in layers.items()}
     for layer in layers.values() if token is not None else ():
-        if (
-            len(layer.shape) == 3
-            and layer.channels is None
-            and layer.shape[1] == tokens[-1].shape[1]
-        ):
+        if layer.holds_tokens and layer.shape[1] == token_layers[-1].shape[1]:
             usable[layer.name] = Layout(class_token=token)
     return _Trace(usable, hidden)
 
 
 def _channel_axis(shape: torch.Size, weight: Tensor, images: torch.Size) -> int | None:
-    """None if it is the usual one. `weight` is that of the last linear or convolutional layer."""
+    """Return the channels' axis, or None if it is the usual one. `weight` is the last that ran."""
     linear, width = weight.ndim == 2, len(weight)
     if len(shape) == 3:
         made_first = shape[1] == width and (weight.ndim == 3 or shape[2] != width)
@@ -219,13 +209,13 @@ def _channel_axis(shape: torch.Size, weight: Tensor, images: torch.Size) -> int 
 
 
 def _class_token(classifier: Classifier, probe: Tensor, name: str) -> int | None:
-    """The first of the one or two tokens in this layer that have any effect on the logits."""
+    """Return the first of this layer's tokens to affect the logits, if only one or two do."""
     outputs: list[Tensor] = []
     with suppress(RuntimeError), input_gradients(probe.device):  # it may have no gradient
         x = probe.clone().requires_grad_()
-        with recording(classifier.model, [name], lambda *seen: outputs.append(seen[-1])):
+        with recording(classifier.model, [name], lambda *hook_args: outputs.append(hook_args[-1])):
             logits = classifier.plain(x)
-        read = torch.autograd.grad(logits[:, 0].sum(), outputs[0])[0].any(2).any(0).nonzero()
-        if 0 < len(read) <= 2 < outputs[0].shape[1]:
-            return int(read[0])
+        read_tokens = torch.autograd.grad(logits[:, 0].sum(), outputs[0])[0].any(2).any(0).nonzero()
+        if 0 < len(read_tokens) <= 2 < outputs[0].shape[1]:
+            return int(read_tokens[0])
     return None

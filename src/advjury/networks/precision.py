@@ -1,4 +1,4 @@
-"""The form in which attacks run a classifier: the fastest precision that a probe finds sound."""
+"""Attacks run a classifier in the fastest precision that a probe finds sound."""
 
 import warnings
 from collections.abc import Callable
@@ -26,18 +26,18 @@ _GRADIENT_SCALES = (256.0, 1.0)  # the first keeps small gradients above float16
 
 
 class Needs(NamedTuple):
-    """What a gradient through a network takes on a GPU."""
+    """These are the resources that a gradient through a network takes on a GPU."""
 
     footprint: int = 0
-    """Bytes for each image."""
+    """Each image takes so many bytes."""
     size: int = 0
-    """Images in one pass."""
+    """One pass takes so many images."""
     cudnn: bool = True
-    """False for recurrent layers, which cuDNN differentiates only in training mode."""
+    """This is false for recurrent layers, which cuDNN differentiates only in training mode."""
 
 
 class Search(nn.Module):
-    """Pixels to logits of float32 or better, with no check or lock, so that it can be compiled."""
+    """This maps pixels to logits of float32 or better with no check or lock, so that it compiles."""
 
     def __init__(
         self, normalize: nn.Module, variant: Variant, habits: Habits, dtype: torch.dtype
@@ -75,7 +75,7 @@ class Search(nn.Module):
 
 
 class _WideSoftmax(TorchFunctionMode):
-    """Takes a softmax over classes in float32, as float16 would round small probabilities to 0."""
+    """This mode takes a softmax over classes in float32, as float16 rounds small values to 0."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -87,38 +87,38 @@ class _WideSoftmax(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Searcher:
-    """How a search reaches the classifier."""
+    """A searcher says in which form and precision a search reaches the classifier."""
 
     precision: str = "float32"
     network: Network | None = None
-    """None where the `Classifier` itself has to be called."""
+    """The network is None where the `Classifier` itself has to be called."""
     clearance: float = _EXACT_CLEARANCE
-    """The lead, as a share of the largest logit, that counts as a success."""
+    """The clearance is the lead, as a share of the largest logit, that counts as a success."""
     scale: float = 1.0
-    """Gradients are multiplied by it on their way back."""
+    """Gradients are multiplied by this scale on their way back."""
     needs: Needs = field(default_factory=Needs)
     compile: bool = False
     """Compiling was asked for."""
     long: bool = False
     """The run is long enough to repay compiling."""
     recordings: Evictable = field(default_factory=Evictable)
-    """The CUDA graphs of `attacks.graphs`, which last as long as this copy at most."""
+    """These are the CUDA graphs of `attacks.graphs`, which last as long as this copy at most."""
     failures: set[Any] = field(default_factory=set)
-    """What could not be recorded or compiled."""
+    """These steps could not be recorded or compiled."""
     precise: "Searcher | None" = None
-    """The searcher in float32 that confirms what this one finds, if this one is rough."""
+    """This searcher in float32 confirms what a rough one finds."""
 
     @property
     def rough(self) -> bool:
-        """Whether float32 has to confirm what it finds."""
+        """Return whether float32 has to confirm what this searcher finds."""
         return self.precision != "float32"
 
     def exact(self) -> "Searcher":
-        """The one in float32."""
+        """Return the searcher that works in float32."""
         return self.precise or self
 
     def arithmetic(self, device: torch.device) -> AbstractContextManager[None]:
-        """The block in which its passes run, backward ones too."""
+        """Return the block in which the search's passes run, backward ones too."""
         return arithmetic(device, self.precision == "tf32", self.needs.cudnn)
 
 
@@ -176,11 +176,11 @@ def precision_key(precision: str) -> dict[str, str]:
 
 def measure_needs(model: Network, probe: Tensor) -> Needs:
     """Take one gradient, and count the activations that it keeps."""
-    kept: dict[int, int] = {}
+    saved_bytes: dict[int, int] = {}
 
     def count(tensor: Tensor) -> Tensor:
         if tensor.grad_fn is not None:
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            saved_bytes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
     cudnn = True
@@ -189,5 +189,5 @@ def measure_needs(model: Network, probe: Tensor) -> Needs:
             respond(model, probe)
     except Exception as error:  # any other fault shows in the pass that meets it
         cudnn = CUDNN_REFUSES not in str(error)
-    footprint = sum(kept.values()) // len(probe)
+    footprint = sum(saved_bytes.values()) // len(probe)
     return Needs(footprint, pass_size(probe, footprint), cudnn)

@@ -1,10 +1,10 @@
-"""A classifier as a plain module, which can be trained."""
+"""A replica is a classifier as a plain module, which can be trained."""
 
 import copy
 
 from torch import Tensor, nn
 
-from advjury.errors import require
+from advjury.errors import InputError
 from advjury.networks.classifier import Classifier
 from advjury.networks.habits import copied
 from advjury.networks.holding import Borrowed
@@ -12,10 +12,10 @@ from advjury.networks.loading.models import ModelSpec
 
 
 class Replica(nn.Module):
-    """A float32 copy of `classifier`, with its normalisation: pixels in [0, 1] in, logits out.
+    """A replica is a float32 copy of `classifier` that maps pixels in [0, 1] to logits.
 
     Args:
-        shape: (C, H, W) of its images.
+        shape: The images' shape (C, H, W).
         spec: How to make it again, unless it is a copy of the classifier under attack.
     """
 
@@ -24,15 +24,14 @@ class Replica(nn.Module):
     ) -> None:
         super().__init__()
         model = None if isinstance(classifier.model, Borrowed) else copied(classifier.model)
-        require(
-            model is not None,
-            "The model is a function or cannot be copied, so it makes no witness. Name another.",
-        )
-        assert model is not None
+        if model is None:
+            raise InputError(
+                "The model is a function or cannot be copied, so it makes no witness. Name another."
+            )
         self.model, self.normalize = model.float(), copy.deepcopy(classifier.normalize)
         self.shape, self.spec = shape, spec
         self._habits = classifier.check(classifier.normalize.mean.new_zeros(1, *shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        """Logits [N, classes] of images [N, C, H, W]."""
+        """Return the logits [N, classes] of images [N, C, H, W]."""
         return self._habits.run(self.model, self.normalize(x))

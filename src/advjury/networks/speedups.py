@@ -1,4 +1,4 @@
-"""A faster copy of a frozen network, which is used only where it agrees with the original."""
+"""This module makes a faster copy of a frozen network, for use where it agrees with the original."""
 
 import copy
 import functools
@@ -14,13 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from advjury.networks.agreement import (
-    FallbackWarning,
-    Network,
-    flaw_of,
-    respond,
-    same_outputs,
-)
+from advjury.networks.agreement import FallbackWarning, Network, flaw_of, respond, same_outputs
 from advjury.networks.habits import Habits, examine
 from advjury.support.arithmetic import arithmetic
 from advjury.support.randomness import Draws
@@ -32,17 +26,17 @@ _PROBES = 3
 
 
 class Variant(NamedTuple):
-    """The form of a network that serves one kind of input."""
+    """A variant is the form of a network that serves one kind of input."""
 
     module: nn.Module
     run: Network
     channels_last: bool
     faithful: frozenset[str]
-    """The submodules whose outputs are those of the original."""
+    """These submodules have the same outputs as the original's."""
 
 
 class Speedups:
-    """Keeps a network's variants, and all else that is made from it. A copy starts empty."""
+    """This cache keeps a network's variants, and all else that is made from it. A copy is empty."""
 
     def __init__(self, compile: bool = False) -> None:
         self.compile = compile
@@ -55,13 +49,13 @@ class Speedups:
     def clear(self) -> None:
         """Forget every variant, because the network has moved or changed."""
         with self._lock:
-            self._kept: dict[Hashable, Any] = {}
+            self._cache: dict[Hashable, Any] = {}
             self._modules: list[nn.Module] = []
             self._tensors: list[Tensor] = []
             self._state: tuple[int, int] | None = None
 
     def variant(self, model: nn.Module, x: Tensor) -> Variant | None:
-        """`model`'s variant for inputs like `x`, or None where `model` itself has to run."""
+        """Return `model`'s variant for inputs like `x`, or None where `model` itself has to run."""
         with self._lock:
             if not self._modules or self._modules[0] is not model:
                 self.clear()
@@ -72,33 +66,33 @@ class Speedups:
             hooks = sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in self._modules)
             state = sum(tensor._version for tensor in self._tensors), hooks
             if self._state is None or state[0] != self._state[0]:  # weights changed in place
-                self._kept, self._state = {}, state
+                self._cache, self._state = {}, state
             if state != self._state:  # a copy would not call the new hooks
                 return None
-            return self.kept(
+            return self.cached(
                 "variant", x, lambda probe: _build(model, self.habits(model, x), probe)
             )
 
     def habits(self, model: nn.Module, x: Tensor) -> Habits:
         """Return what `model` does, beside giving logits, on inputs like `x`."""
-        return self.kept("habits", x, partial(examine, model))
+        return self.cached("habits", x, partial(examine, model))
 
     def compiled(self, model: nn.Module, variant: Variant, x: Tensor) -> Network:
         """Return `variant.run`, under `torch.compile` if that was asked for and agrees with `model`."""
         if not self.compile:
             return variant.run
-        return self.kept("compiled", x, partial(compiled, variant.run, model, dtype=x.dtype))
+        return self.cached("compiled", x, partial(compiled, variant.run, model, dtype=x.dtype))
 
-    def kept(self, name: Hashable, x: Tensor, make: Callable[[Tensor], T]) -> T:
-        """What `make` returned for a few images like `x`, when `name` was first asked for."""
+    def cached(self, name: Hashable, x: Tensor, make: Callable[[Tensor], T]) -> T:
+        """Return what `make` returned for a few images like `x`, when `name` was first asked for."""
         key = name, x.device, x.dtype, x.shape[1:]
         with self._lock:
-            if key not in self._kept:
+            if key not in self._cache:
                 with _probing(x.device):
                     # Not the caller's images, or the choice would depend on which batch came first.
                     draws = Draws(torch.arange(_PROBES, device=x.device))
-                    self._kept[key] = make(draws.uniform(*x.shape[1:]).to(x.dtype))
-            return self._kept[key]
+                    self._cache[key] = make(draws.uniform(*x.shape[1:]).to(x.dtype))
+            return self._cache[key]
 
 
 @contextmanager
@@ -123,11 +117,11 @@ def _build(model: nn.Module, habits: Habits, probe: Tensor) -> Variant:
                 expected = respond(partial(habits.run, model), probe)
             for folds, channels_last in ((pairs, True), (pairs, False), ([], True)):
                 module, run = _rearranged(model, folds, channels_last)
-                with _watching(module) as (found, _):
+                with _watching(module) as (new_outputs, _):
                     flaw = flaw_of(partial(habits.run, run), probe, expected)
                 if not flaw:
-                    names = (outputs.keys() & found) - {conv for conv, _ in folds}
-                    faithful = (name for name in names if same_outputs(found[name], outputs[name]))
+                    names = (outputs.keys() & new_outputs) - {conv for conv, _ in folds}
+                    faithful = (n for n in names if same_outputs(new_outputs[n], outputs[n]))
                     return Variant(module, run, channels_last, frozenset(faithful))
     return Variant(model, model, False, frozenset())
 
@@ -150,14 +144,14 @@ def _rearranged(
 
 
 def in_channels_last(module: nn.Module, x: Tensor) -> Tensor:
-    """`module(x)`, with the channels of `x` [N, C, H, W] innermost in memory."""
+    """Return `module(x)`, with the channels of `x` [N, C, H, W] innermost in memory."""
     # The round trip through a flat shape hands the caller a gradient in the usual layout.
     return module(x.flatten(1).view(x.shape).contiguous(memory_format=torch.channels_last))
 
 
 @contextmanager
 def recording(
-    model: nn.Module, names: Sequence[str], record: Callable[..., None]
+    model: nn.Module, names: Sequence[str], record: Callable[..., None], with_kwargs: bool = False
 ) -> Iterator[None]:
     """Call `record(name, module, inputs, output)` when this thread runs a named submodule."""
     thread = threading.get_ident()
@@ -169,7 +163,8 @@ def recording(
     hooks = []
     try:
         for name in names:
-            hooks.append(model.get_submodule(name).register_forward_hook(partial(hook, name)))
+            module = model.get_submodule(name)
+            hooks.append(module.register_forward_hook(partial(hook, name), with_kwargs=with_kwargs))
         yield
     finally:
         for handle in hooks:

@@ -1,4 +1,4 @@
-"""torch's process-wide settings for float32 and cuDNN, held for a block and then put back."""
+"""This module holds torch's process-wide settings for float32 and cuDNN for a block."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -53,12 +53,12 @@ def arithmetic(device: torch.device, tf32: bool | None, cudnn: bool = True) -> I
 
 
 def in_tf32() -> bool:
-    """Tell whether this thread is inside a block that asked for TF32 on a GPU."""
+    """Return whether this thread is inside a block that asked for TF32 on a GPU."""
     return _cuda_modes.get(threading.get_ident(), _Mode(None, True)).tf32 is True
 
 
 def has_bfloat16_instructions() -> bool:
-    """Tell whether this CPU multiplies bfloat16 in hardware, and oneDNN is allowed to use that."""
+    """Return whether this CPU multiplies bfloat16 in hardware, and oneDNN may use that."""
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     if not (native and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False

@@ -1,4 +1,4 @@
-"""Cutting work into pieces that suit the device, and into smaller ones when memory runs out."""
+"""This module cuts work into pieces that suit the device, and smaller ones when memory runs out."""
 
 import math
 import weakref
@@ -18,7 +18,7 @@ _LARGE_IMAGES, _LARGE_VALUES = 256, 256 * 3 * 224 * 224
 
 
 def pass_size(x: Tensor, footprint: int = 0) -> int:
-    """How many images like `x` [N, C, H, W] go through the classifier at once.
+    """Return how many images like `x` [N, C, H, W] go through the classifier at once.
 
     On a GPU, where each takes `footprint` bytes, they get at most half of the free memory. The
     size is a power of two, so that a little more or less of it leaves the results as they are.
@@ -39,7 +39,7 @@ def free_memory(device: torch.device) -> int:
 
 
 class Evictable(dict[Any, Any]):
-    """A cache of what can be made again. All of them are emptied when memory runs out."""
+    """This cache holds what can be made again. All such caches are emptied when memory runs out."""
 
     def __init__(self) -> None:
         _CACHES[id(self)] = self
@@ -49,7 +49,7 @@ _CACHES: weakref.WeakValueDictionary[int, Evictable] = weakref.WeakValueDictiona
 
 
 def evict() -> bool:
-    """Empty every `Evictable`, and tell whether any held something."""
+    """Empty every `Evictable`, and return whether any held something."""
     filled = [cache for cache in _CACHES.values() if cache]
     for cache in filled:
         cache.clear()
@@ -57,13 +57,13 @@ def evict() -> bool:
 
 
 class Chunks:
-    """Runs a function on at most `size` rows at a time. Running out of memory halves `size`."""
+    """This runs a function on at most `size` rows at a time. Running out of memory halves `size`."""
 
     def __init__(self, size: int) -> None:
         self.size = size
 
     def map(self, work: Callable[[slice], tuple[Tensor, ...]], count: int) -> tuple[Tensor, ...]:
-        """`work`'s results for rows 0 to `count`, joined along the first dimension."""
+        """Return `work`'s results for rows 0 to `count`, joined along the first dimension."""
         parts: list[tuple[Tensor, ...]] = []
         start = 0
         while start < count or not parts:
@@ -79,7 +79,7 @@ class Chunks:
         return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
 
     def named(self, read: Callable[[Tensor], Mapping[str, Tensor]], x: Tensor) -> dict[str, Tensor]:
-        """`read(x)`, for a function that gives one row of each result for each row of `x`."""
+        """Return `read(x)`, for a function that gives one row of each result for each row of `x`."""
         names: list[str] = []
 
         def work(rows: slice) -> tuple[Tensor, ...]:
@@ -94,11 +94,11 @@ class Chunks:
 def by_version(
     read: Callable[[Tensor], Mapping[str, Tensor]], *versions: Tensor, size: int | None = None
 ) -> dict[str, Tensor]:
-    """`read`'s results [N, all V, ...] on `versions` [N, V, C, H, W] of N images, in shared passes.
+    """Return `read`'s results [N, all V, ...] on `versions` [N, V, C, H, W], in shared passes.
 
     A pass takes `size` images, and on a CPU up to four times that if there are N.
     """
-    images = torch.cat([own.transpose(0, 1) for own in versions])
+    images = torch.cat([version.transpose(0, 1) for version in versions])
     flat = images.flatten(0, 1)
     size = size or pass_size(flat)
     size = max(size, min(images.shape[1], 4 * size) * flat.is_cpu)
@@ -107,12 +107,12 @@ def by_version(
 
 
 def pieces(x: Tensor, size: int, dim: int = 0) -> Sequence[Tensor]:
-    """`x.split`, except in an export, whose batch may have any size."""
+    """Return `x.split`, or `x` whole in an export, whose batch may have any size."""
     return [x] if is_traced(x) else x.split(size, dim)
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed. Only CUDA's allocator has an error class for that."""
+    """Return whether an allocation failed. Only CUDA's allocator has an error class for that."""
     texts = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
     known = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return known or any(text in str(error) for text in texts)

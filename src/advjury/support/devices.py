@@ -1,4 +1,4 @@
-"""Whether a device can do the work, found by trying it."""
+"""This module finds out whether a device can do the work by trying it."""
 
 import torch
 
@@ -6,7 +6,7 @@ from advjury.errors import InputError, first_line, require
 
 
 def failure_of(device: str | torch.device) -> str:
-    """Why no kernel runs on `device`, or "" if one does.
+    """Return why no kernel runs on `device`, or "" if one does.
 
     torch also lists a card whose driver is too old, that is taken, or that it has no kernels for.
     """
@@ -18,7 +18,7 @@ def failure_of(device: str | torch.device) -> str:
 
 
 def refuse_mps(device: str | torch.device) -> None:
-    """Scores and thresholds are float64, which Apple's GPUs lack."""
+    """Refuse Apple's GPUs, which lack the float64 of scores and thresholds."""
     require(
         str(device).partition(":")[0] != "mps",
         "Apple's MPS has no float64, which advjury needs, so use cpu.",

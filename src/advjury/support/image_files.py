@@ -1,4 +1,4 @@
-"""Finding image files, and reading them as tensors of one shape."""
+"""This module finds image files, and reads them as tensors of one shape."""
 
 import functools
 import importlib
@@ -42,7 +42,7 @@ _OPENING = threading.Lock()  # warning filters are shared by all threads
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How any image becomes [channels, height, width]. One of that size is never resampled.
+    """This turns any image into [channels, height, width]. One of that size is never resampled.
 
     Args:
         resize: `crop` keeps the proportions and takes the centre; `stretch` keeps all of it. As in
@@ -70,22 +70,22 @@ class Preprocessing:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """(C, H, W)."""
+        """Return the images' shape (C, H, W)."""
         return self.channels, self.height, self.width
 
     def describe(self) -> dict[str, Any]:
-        """The settings that are in use."""
+        """Return the settings that are in use."""
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def read(self, path: str | Path | bytes | BinaryIO | Image.Image) -> Tensor:
-        """A file's image, upright, as [C, H, W] in [0, 1]. Its content or a PIL image will do too."""
+        """Return the upright image [C, H, W] in [0, 1] of a file, of its content or of a PIL image."""
         if isinstance(path, Image.Image):
             return self.convert(ImageOps.exif_transpose(path))
         with open_image(path) as image:
             return self.convert(ImageOps.exif_transpose(image))
 
     def convert(self, image: Image.Image | Tensor) -> Tensor:
-        """A PIL image, or [C, H, W] as uint8 or in [0, 1], as [channels, height, width] in [0, 1]."""
+        """Return a PIL image, or [C, H, W] as uint8 or in [0, 1], in this shape and in [0, 1]."""
         if isinstance(image, Tensor):
             return self._convert_floats(image / 255 if image.dtype == torch.uint8 else image)
         if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits
@@ -147,8 +147,8 @@ class Preprocessing:
             return canvas
         # Where a resize followed by a centre crop would look, without making the part cut off.
         spans = []
-        for new, old, own in zip(size, image.size, scales, strict=True):
-            whole = max(int(old * (own if self.resize == "squash" else max(scales)) + 1e-6), new)
+        for new, old, scale in zip(size, image.size, scales, strict=True):
+            whole = max(int(old * (scale if self.resize == "squash" else max(scales)) + 1e-6), new)
             start = round((whole - new) / 2)
             spans.append((start * old / whole, (start + new) * old / whole))
         across, down = spans
@@ -157,7 +157,7 @@ class Preprocessing:
 
 @functools.cache
 def _readable() -> dict[str, list[str]]:
-    """The formats that this Pillow reads, with their extensions. HEIC needs `pillow-heif`."""
+    """Return the formats that this Pillow reads, with their extensions. HEIC needs `pillow-heif`."""
     with suppress(ImportError):
         importlib.import_module("pillow_heif").register_heif_opener()
     Image.init()
@@ -168,7 +168,7 @@ def _readable() -> dict[str, list[str]]:
 def open_image(
     path: str | Path | bytes | BinaryIO, most_pixels: int = MAX_PIXELS
 ) -> Iterator[Image.Image]:
-    """A file whose header is read. Any failure to decode it in the block names the file."""
+    """Open an image and read its header. Any failure to decode it in the block names the file."""
     source = io.BytesIO(path) if isinstance(path, bytes | bytearray | memoryview) else path
     name = f"'{path}'" if isinstance(path, str | os.PathLike) else "the image"
     try:
@@ -193,26 +193,26 @@ def open_image(
 def find_images(
     paths: Iterable[str | Path] | str | Path, skipped: list[Path] | None = None
 ) -> list[Path]:
-    """The named files, and the images in and below the named folders, each folder's sorted.
+    """Return the named files, and the images in and below the named folders, each folder's sorted.
 
     In a folder, hidden entries are passed over, and so are files with other extensions. Those of them
     that may be images are added to `skipped`.
     """
-    suffixes = {suffix for own in _readable().values() for suffix in own}
-    found: list[Path] = []
+    suffixes = {suffix for extensions in _readable().values() for suffix in extensions}
+    images: list[Path] = []
     for given in [paths] if isinstance(paths, str | Path) else paths:
         path = Path(given).expanduser()
         require(path.exists(), f"There is no file or folder '{given}'. Check the path.")
         for file in _walk(path, ()) if path.is_dir() else [path]:
             if file.suffix.lower() in suffixes or file is path:
-                found.append(file)
+                images.append(file)
             elif skipped is not None and file.suffix.lower() not in _NO_IMAGES:
                 skipped.append(file)
-    return list(dict.fromkeys(found))
+    return list(dict.fromkeys(images))
 
 
 def describe_skipped(files: Sequence[Path]) -> str:
-    """A sentence that counts and names the files which `find_images` skipped."""
+    """Return a sentence that counts and names the files which `find_images` skipped."""
     names = ", ".join(ascii(file.name) for file in files[:3]) + ", ..." * (len(files) > 3)
     heic = any(file.suffix.lower() in _FORMATS["HEIF"].split() for file in files)
     remedy = "For HEIC, run `pip install pillow-heif`." if heic else "Convert any that are images."
@@ -220,7 +220,7 @@ def describe_skipped(files: Sequence[Path]) -> str:
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a folder's entry is the system's own."""
+    """Return whether a folder's entry belongs to the operating system."""
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 

@@ -1,4 +1,4 @@
-"""Working with however many processes there are. With one, everything here is a no-op."""
+"""This module works with however many processes there are. With one, it does nothing."""
 
 import functools
 import itertools
@@ -21,17 +21,17 @@ PATIENCE = timedelta(hours=4)
 
 
 def world_size() -> int:
-    """How many processes take part."""
+    """Return how many processes take part."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def rank() -> int:
-    """This process's number. Only number zero writes."""
+    """Return this process's number. Only number zero writes."""
     return dist.get_rank() if world_size() > 1 else 0
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's `value`, on every rank. Tensors in it must be on the CPU."""
+    """Return every rank's `value`, on every rank. Tensors in it must be on the CPU."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -41,7 +41,7 @@ def gather(value: T) -> list[T]:
 
 
 def largest(*numbers: int) -> list[int]:
-    """Each number's maximum over the ranks. The hosts agree on it without waiting for a GPU."""
+    """Return each number's maximum over the ranks. The hosts agree on it without waiting for a GPU."""
     if world_size() == 1:
         return list(numbers)
     if "gloo" not in dist.get_backend():
@@ -53,7 +53,7 @@ def largest(*numbers: int) -> list[int]:
 
 
 class _Board:
-    """A place for the ranks' numbers in the store that they met through.
+    """A board passes the ranks' numbers through the store that they met in.
 
     A gloo group beside NCCL's would need a second route between the nodes.
     """
@@ -96,7 +96,7 @@ def on_root(work: Callable[[], T]) -> T:
 
 
 class Rows:
-    """Per-image tensors, collected batch by batch on each rank."""
+    """This collects per-image tensors, batch by batch, on each rank."""
 
     def __init__(self) -> None:
         self._parts: list[dict[str, Tensor]] = []
@@ -107,7 +107,7 @@ class Rows:
         self._parts.append({name: column.detach().cpu() for name, column in part.items()})
 
     def join(self) -> dict[str, Tensor]:
-        """All ranks' rows, once for each id and in the order of ids. Every rank must call this.
+        """Return all ranks' rows, once for each id and in order of ids. Every rank must call this.
 
         The result is empty if no rank has any.
         """
@@ -121,13 +121,13 @@ class Rows:
 
 
 class GroupedRows(dict[str, Rows]):
-    """`Rows` for each attack group. A rank need not have seen every group."""
+    """This keeps `Rows` for each attack group. A rank need not have seen every group."""
 
     def __missing__(self, group: str) -> Rows:
         self[group] = Rows()
         return self[group]
 
     def join(self) -> dict[str, dict[str, Tensor]]:
-        """Each group's joined rows. Every rank must call this."""
+        """Return each group's joined rows. Every rank must call this."""
         groups = sorted({group for groups in gather(list(self)) for group in groups})
         return {group: self[group].join() for group in groups}

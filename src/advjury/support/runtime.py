@@ -1,4 +1,4 @@
-"""What attacks and detectors need from torch's global modes, and from their inputs."""
+"""This module sets the global modes of torch that attacks and detectors need, and checks images."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,7 +61,7 @@ def check_images(x: Tensor) -> None:
 
 
 def is_traced(x: Tensor) -> bool:
-    """Whether `x` has no values, because its code is being exported."""
+    """Return whether `x` has no values, because its code is being exported."""
     return isinstance(x, FakeTensor)
 
 
@@ -71,10 +71,10 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 
 
 def as_tensor(values: Any) -> Tensor:
-    """A tensor as it is, or one made from an array or lists. Python's floats stay float64."""
+    """Return a tensor as it is, or one made from an array or lists. Python's floats stay float64."""
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
 
 
 def with_gradient_of(surrogate: Tensor, exact: Tensor) -> Tensor:
-    """The values of `exact`, with the gradient of `surrogate`."""
+    """Return the values of `exact`, with the gradient of `surrogate`."""
     return exact.detach() + (surrogate - surrogate.detach()).to(exact.dtype)

@@ -81,7 +81,7 @@ def prepare_members(
         version = fingerprint(entry.version(member), needs and weight_hashes[needs.section])
         if member.reference_split is not None:
             version = fingerprint(version, _show_references(context, alone, version))
-        if entry.spec.uses_own_code or member.network_code() is not None:
+        if entry.spec.uses_user_code or member.network_code() is not None:
             numbers = _sketch(context, alone, partial(member.features, context.classifier))
         versions[name] = Version(version, numbers)
     return versions
@@ -101,7 +101,7 @@ def _show_references(context: Context, jury: Jury, version: str) -> str:
         found = jury.reference(classifier, x, x.new_zeros(len(x), dtype=torch.long))
         return torch.cat([column.flatten().double() for column in found.values()])
 
-    if config.detectors.entries[name].spec.uses_own_code:
+    if config.detectors.entries[name].spec.uses_user_code:
         inputs[f"detector {name}{SUFFIX}"] = _sketch(context, jury, references)
     x = probes(shape, context.device)
     found = layouts(classifier, x, detector.hidden_layers(classifier, x))

@@ -1,1 +1,1 @@
-"""Making a classifier from checkpoints, hubs and users' code."""
+"""This package makes a classifier from checkpoints, hubs and users' code."""

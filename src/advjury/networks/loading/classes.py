@@ -1,4 +1,4 @@
-"""The names of a published model's classes, and which of them a class folder means."""
+"""This module knows a published model's class names, and which of them a class folder means."""
 
 import difflib
 import functools
@@ -13,25 +13,26 @@ IMAGENET_CLASSES = 1000
 
 
 def wordnet_id(name: str) -> str | None:
-    """The one that a name such as `n01440764` or `n01440764-tench` starts with."""
-    found = re.match(r"n\d{8}(?!\d)", name.lower())
-    return found and found[0]
+    """Return the WordNet id that a name such as `n01440764` or `n01440764-tench` starts with."""
+    match = re.match(r"n\d{8}(?!\d)", name.lower())
+    return match and match[0]
 
 
 def imagenet_names(subset: str = "imagenet-1k") -> list[str]:
-    """In the order of the models' outputs, such as `tench, Tinca tinca`."""
+    """Return ImageNet's class names, such as `tench, Tinca tinca`, in the order of the logits."""
     return list(_imagenet(subset).label_descriptions())
 
 
 def match_folders(folders: Sequence[str], names: Sequence[str]) -> dict[str, int] | None:
-    """Each folder's class among a model's `names`. None if their sorted order has to serve.
+    """Return each folder's class among a model's `names`, or None if sorted order has to serve.
 
     A folder may have a class's name, one of its synonyms, its WordNet id or its number.
     """
     synonyms = [[_plain(part) for part in name.split(",")] for name in names]
     tables: list[dict[str, list[int]]] = [{}, {}, {}]  # the surest first
-    for index, (name, own) in enumerate(zip(names, synonyms, strict=True)):
-        for table, keys in zip(tables, ([name], [_plain(name), own[0]], own[1:]), strict=True):
+    for index, (name, aliases) in enumerate(zip(names, synonyms, strict=True)):
+        spellings = [name], [_plain(name), aliases[0]], aliases[1:]
+        for table, keys in zip(tables, spellings, strict=True):
             for key in dict.fromkeys(keys):
                 table.setdefault(key, []).append(index)
     if _is_imagenet(synonyms):
@@ -48,22 +49,23 @@ def match_folders(folders: Sequence[str], names: Sequence[str]) -> dict[str, int
     if numbers and max(numbers) < len(names) and len(numbers) == len(folders):
         tables.append({_plain(folder): [int(folder)] for folder in folders})
     wanted = {folder: wordnet_id(folder) or _plain(folder) for folder in folders}
-    found = {
-        folder: tables[0].get(folder) or next((own[key] for own in tables[1:] if key in own), [])
+    matches = {
+        folder: tables[0].get(folder)
+        or next((table[key] for table in tables[1:] if key in table), [])
         for folder, key in wanted.items()
     }
-    doubtful = [folder for folder, own in found.items() if len(own) != 1]
+    doubtful = [folder for folder, classes in matches.items() if len(classes) != 1]
     if not doubtful:
-        return {folder: own[0] for folder, own in found.items()}
-    in_order = all(not own or place in own for place, own in enumerate(found.values()))
-    if (in_order and len(folders) == len(names)) or not any(found.values()):
+        return {folder: classes[0] for folder, classes in matches.items()}
+    in_order = all(not found or place in found for place, found in enumerate(matches.values()))
+    if (in_order and len(folders) == len(names)) or not any(matches.values()):
         return None
 
     def doubt(folder: str) -> str:
-        if found[folder]:
-            return f"'{folder}' may be {' or '.join(map(str, found[folder]))}"
+        if matches[folder]:
+            return f"'{folder}' may be {' or '.join(map(str, matches[folder]))}"
         close = difflib.get_close_matches(wanted[folder], tables[1], n=1)
-        return f"'{folder}' is none of them" + "".join(f" (is it '{own}'?)" for own in close)
+        return f"'{folder}' is none of them" + "".join(f" (is it '{name}'?)" for name in close)
 
     raise InputError(
         f"Not every folder names one of the model's classes: {'; '.join(map(doubt, doubtful[:5]))}. "
@@ -76,11 +78,12 @@ def _plain(name: str) -> str:
 
 
 def _is_imagenet(synonyms: list[list[str]]) -> bool:
-    """Libraries spell a few of its classes differently."""
+    """Return whether these are ImageNet's classes, a few of which libraries spell differently."""
     if len(synonyms) != IMAGENET_CLASSES:
         return False
-    pairs = zip(synonyms, imagenet_names(), strict=True)
-    return sum(own[0] == _plain(name.split(",")[0]) for own, name in pairs) > 0.9 * len(synonyms)
+    classes = zip(synonyms, imagenet_names(), strict=True)
+    alike = sum(aliases[0] == _plain(name.split(",")[0]) for aliases, name in classes)
+    return alike > 0.9 * len(synonyms)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""What torchvision, timm and Hugging Face know about their models, and their published weights."""
+"""This module asks torchvision, timm and Hugging Face about their models and published weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ _INTERPOLATIONS = ("bilinear", "bicubic", "nearest", "lanczos")
 
 @dataclass(frozen=True)
 class Published:
-    """A registry's entry.
+    """This is a registry's entry for one model.
 
     Args:
-        architecture: As `ModelSpec` takes it.
+        architecture: The model's name, as `ModelSpec` takes it.
         wishes: The preprocessing that the published weights were evaluated with.
-        names: Of those weights' classes.
-        config: As `ModelSpec` takes it.
+        names: The names of those weights' classes.
+        config: A Hugging Face model's settings.
     """
 
     architecture: str
@@ -33,7 +33,7 @@ class Published:
     config: dict[str, Any] | None = None
 
     def download(self) -> nn.Module:
-        """The network with its published weights, which the library keeps for the next time."""
+        """Return the network with its published weights, which the library keeps for the next time."""
         library, _, name = self.architecture.partition(":")
         if self.config is not None:
             return hugging_face.download(name)
@@ -52,13 +52,13 @@ class Published:
 
 
 def is_published(architecture: str | None) -> bool:
-    """Whether this names a model of torchvision, timm or Hugging Face."""
+    """Return whether this names a model of torchvision, timm or Hugging Face."""
     known = (architecture or "").startswith(("torchvision:", "timm:", "timm/"))
     return known or hugging_face.hub_name(architecture) is not None
 
 
 def look_up(architecture: str, pretrained: bool) -> Published:
-    """The entry for `torchvision:NAME`, `timm:NAME`, `timm/NAME`, `OWNER/NAME` or `hf:NAME`."""
+    """Return the entry for `torchvision:NAME`, `timm:NAME`, `timm/NAME`, `OWNER/NAME` or `hf:NAME`."""
     if name := hugging_face.hub_name(architecture):
         settings, mean, std, wishes = hugging_face.describe(name)
         labels = sorted(settings["id2label"].items(), key=lambda pair: int(pair[0]))

@@ -1,4 +1,4 @@
-"""Image classifiers of Hugging Face's `transformers`. No code from a hub is ever run."""
+"""This module loads image classifiers of Hugging Face's `transformers`. It runs no code from a hub."""
 
 import importlib
 import json
@@ -25,7 +25,7 @@ _UNSTORED = re.compile(
 
 
 def hub_name(architecture: str | None) -> str | None:
-    """The repository or folder in `OWNER/NAME` or `hf:NAME`; None for any other architecture."""
+    """Return the repository or folder in `OWNER/NAME` or `hf:NAME`, or else None."""
     text = architecture or ""
     if text.startswith(PREFIX):
         return text.removeprefix(PREFIX)
@@ -33,34 +33,34 @@ def hub_name(architecture: str | None) -> str | None:
 
 
 def describe(name: str) -> tuple[dict[str, Any], list[float], list[float], dict[str, Any]]:
-    """A model's settings, its mean and std, and its preprocessing as `Data.prepare_for` takes it."""
+    """Return a model's settings, its mean and std, and its preprocessing."""
     with _asking(name) as library:
         config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
         processor = library.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     require(
-        any("ForImageClassification" in own for own in config.architectures or ())
+        any("ForImageClassification" in kind for kind in config.architectures or ())
         and config.model_type != "timm_wrapper",
         f"'{name}' is {config.architectures}, not an image classifier of transformers. Name one.",
     )
-    own, channels = processor.to_dict(), getattr(config, "num_channels", 3)
-    scale = 255 * own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 255
-    given = (own["image_mean"], own["image_std"]) if own.get("do_normalize") else (0, 1)
+    steps, channels = processor.to_dict(), getattr(config, "num_channels", 3)
+    scale = 255 * steps.get("rescale_factor", 1 / 255) if steps.get("do_rescale", True) else 255
+    given = (steps["image_mean"], steps["image_std"]) if steps.get("do_normalize") else (0, 1)
     mean, std = (np.broadcast_to(np.divide(v, round(scale, 9)), channels).tolist() for v in given)
-    wishes = _wishes(own) | {"channels": channels}
+    wishes = _wishes(steps) | {"channels": channels}
     _compare(name, processor, wishes, Normalize(mean, std))
     settings = json.loads(config.to_json_string(use_diff=False))
     return _stored(settings), mean, std, wishes
 
 
 def download(name: str) -> nn.Module:
-    """The network with its published weights."""
+    """Return the network with its published weights."""
     with _asking(name) as library:
         loader = library.AutoModelForImageClassification.from_pretrained
         return loader(name, trust_remote_code=False, dtype=torch.float32)
 
 
 def untrained(settings: Mapping[str, Any], classes: int) -> nn.Module:
-    """The network that `describe` gave the `settings` of."""
+    """Return the network that `describe` gave the `settings` of."""
     library = _transformers()
     require(settings.get("model_type") != "timm_wrapper", "Name a timm model as `timm/NAME`.")
     config = library.AutoConfig.for_model(**_stored(settings))
@@ -94,14 +94,14 @@ def _compare(name: str, processor: Any, wishes: Mapping[str, Any], normalize: No
     blobs = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
     picture = Image.fromarray(blobs).resize((640, 480), Image.Resampling.BICUBIC)
     picture = picture.convert("L" if wishes["channels"] == 1 else "RGB")
-    theirs = (
+    expected = (
         processor(picture, return_tensors="pt")["pixel_values"] * normalize.std + normalize.mean
     )
-    alike = list(theirs.shape[1:]) == [wishes["channels"], *wishes["size"]]
+    alike = list(expected.shape[1:]) == [wishes["channels"], *wishes["size"]]
     if alike:
         settings = {key: value for key, value in wishes.items() if key != "size"}
-        ours = Preprocessing(height=wishes["size"][0], width=wishes["size"][1], **settings)
-        alike = (ours.read(picture) - theirs).abs().mean() < 0.02
+        preprocessing = Preprocessing(height=wishes["size"][0], width=wishes["size"][1], **settings)
+        alike = (preprocessing.read(picture) - expected).abs().mean() < 0.02
     require(
         alike,
         f"'{name}' prepares images in a way that advjury does not know. Wrap it in a module that "

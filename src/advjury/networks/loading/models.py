@@ -1,4 +1,4 @@
-"""Making a classifier from a registry's name, from a user's own code or from an exported file."""
+"""This module makes a classifier from a registry's name, a user's code or an exported file."""
 
 import copy
 import importlib
@@ -27,16 +27,16 @@ from advjury.support.storage import fingerprint
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """How to make a classifier, apart from its weights, in plain JSON values.
+    """A spec says how to make a classifier, apart from its weights, in plain JSON values.
 
     Args:
         architecture: Bundled, or a name after `torchvision:`, `timm:` or `hf:`; None for a user's own.
-        shape: (C, H, W) of its images.
+        shape: The images' shape (C, H, W).
         outputs: What the network returns.
         output_key: Where those are in a tuple, mapping or object.
         single_output: One number for each image stands for class 1 of 2.
         code: A hash of a user's own code or exported file.
-        init_args: Those that a user's class was made with, if they are plain values.
+        init_args: The arguments that a user's class was made with, if they are plain values.
         config: A Hugging Face model's settings.
     """
 
@@ -56,7 +56,7 @@ class ModelSpec:
         object.__setattr__(self, "shape", tuple(self.shape))  # JSON gives it back as a list
 
     def network(self) -> nn.Module:
-        """The untrained network. Nothing is downloaded, and only registries are asked."""
+        """Return the untrained network. Nothing is downloaded, and only registries are asked."""
         if self.architecture is None:
             raise InputError(
                 "This classifier is your own code or a torch.export file, which is never loaded "
@@ -73,27 +73,27 @@ class ModelSpec:
         return build_network(self.architecture, self.shape, width)
 
     def classifier(self, network: nn.Module, compile: bool = False) -> Classifier:
-        """A frozen copy of `network` that takes pixels in [0, 1] and returns logits."""
+        """Return a frozen copy of `network` that takes pixels in [0, 1] and returns logits."""
         adapter = Adapter(self.outputs, self.output_key, self.single_output)
         model = adapter.around(unwrapped(network))
         if self.code is None and adapter == Adapter():
             classifier = Classifier(model, self.mean, self.std, compile=compile)
         else:
-            classifier = _OwnClassifier(model, self.mean, self.std, compile=compile)
+            classifier = _CodeHashedClassifier(model, self.mean, self.std, compile=compile)
             classifier.beyond_weights = fingerprint(self.code, vars(adapter))
         classifier.gives_logits, classifier.known_code = True, self.architecture is not None
         return classifier
 
     def weights(self, classifier: Classifier) -> dict[str, Tensor]:
-        """The state dict that `network()`, or the user's own class, loads."""
+        """Return the state dict that `network()`, or the user's own class, loads."""
         model: Any = classifier.model
         while isinstance(model, Borrowed | Holder):
             model = model.inner
         return plain_tensors(model) if isinstance(model, nn.Module) else {}
 
 
-class _OwnClassifier(Classifier):
-    """One whose code or output settings can change while its weights stay the same."""
+class _CodeHashedClassifier(Classifier):
+    """This classifier's code or output settings can change while its weights stay the same."""
 
     beyond_weights: str
 
@@ -102,7 +102,7 @@ class _OwnClassifier(Classifier):
 
 
 def unwrapped(network: nn.Module) -> nn.Module:
-    """The network inside `torch.compile` and the parallel wrappers, ready for any batch size."""
+    """Return the network inside `torch.compile` and the parallel wrappers, ready for any batch size."""
     if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrapped(network.module)
     if hasattr(network, "_orig_mod"):
@@ -119,7 +119,7 @@ def unwrapped(network: nn.Module) -> nn.Module:
 
 
 def import_timm() -> Any:
-    """The library, which is slow to import."""
+    """Return the timm module, which is slow to import."""
     try:
         return importlib.import_module("timm")
     except ImportError:
@@ -127,7 +127,7 @@ def import_timm() -> Any:
 
 
 def timm_config(name: str) -> Any:
-    """The registry's entry for `ARCHITECTURE` or `ARCHITECTURE.TAG`."""
+    """Return the registry's entry for `ARCHITECTURE` or `ARCHITECTURE.TAG`."""
     timm = import_timm()
     if not re.fullmatch(r"[\w.-]+", name) or not timm.is_model(name):
         raise _unknown_model("timm", name, timm.list_models())
@@ -139,7 +139,7 @@ def timm_config(name: str) -> Any:
 
 
 def torchvision_weights(name: str) -> Any:
-    """The registry's entry for `ARCHITECTURE` or `ARCHITECTURE.WEIGHTS`."""
+    """Return the registry's entry for `ARCHITECTURE` or `ARCHITECTURE.WEIGHTS`."""
     from torchvision import models  # slow to import
 
     architecture, _, tag = name.partition(".")
@@ -176,8 +176,8 @@ def _torchvision_network(name: str, shape: Sequence[int], classes: int) -> nn.Mo
     return get_model(architecture, num_classes=classes, **options)
 
 
-def own_network(path_or_import: str, init_args: Mapping[str, Any] | None = None) -> nn.Module:
-    """A `.pt2` file's network, or the one that an import path names or makes."""
+def user_network(path_or_import: str, init_args: Mapping[str, Any] | None = None) -> nn.Module:
+    """Return a `.pt2` file's network, or the one that an import path names or makes."""
     if path_or_import.lower().endswith(".pt2"):
         require(not init_args, "A torch.export file takes no `init_args`. Leave them out.")
         return exported_network(Path(path_or_import).expanduser())
@@ -185,28 +185,27 @@ def own_network(path_or_import: str, init_args: Mapping[str, Any] | None = None)
 
 
 def given_network(factory: Any, spec: ModelSpec) -> nn.Module:
-    """A user's own network, from a module, a `.pt2` file, a class or function, or its import path.
+    """Return a user's network from a module, a `.pt2` file, a class, a function or an import path.
 
     A class or function gets those of the run's `init_args` that it takes.
     """
     if isinstance(factory, str | Path):
         if str(factory).lower().endswith(".pt2"):
-            return own_network(str(factory))
+            return user_network(str(factory))
         factory = import_object(str(factory))
     if isinstance(factory, nn.Module):
         return copied(factory) or factory
     try:
         signature = inspect.signature(factory)
-        takes_all = any(own.kind is own.VAR_KEYWORD for own in signature.parameters.values())
+        takes_all = any(arg.kind is arg.VAR_KEYWORD for arg in signature.parameters.values())
         stored = (spec.init_args or {}).items()
-        given = {key: value for key, value in stored if takes_all or key in signature.parameters}
-        signature.bind(**given)
+        init_args = {k: v for k, v in stored if takes_all or k in signature.parameters}
+        signature.bind(**init_args)
     except TypeError as error:
         raise InputError(
             f"Cannot make the model: {error}. Pass an instance, or a function without arguments."
         ) from None
-    made = factory(**given)
-    require(
-        isinstance(made, nn.Module), f"The model is a {type(made).__name__}. Name an nn.Module."
-    )
-    return made
+    network = factory(**init_args)
+    if not isinstance(network, nn.Module):
+        raise InputError(f"The model is a {type(network).__name__}. Name an nn.Module.")
+    return network

@@ -1,4 +1,4 @@
-"""Turning whatever a model returns into logits [N, classes]."""
+"""This module turns whatever a model returns into logits [N, classes]."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ _USUAL_KEYS = ("logits", "logit", "out", "output", "scores", "probabilities", "p
 
 @dataclass(frozen=True)
 class Adapter:
-    """A forward hook that makes logits. The fields are `ModelSpec`'s output settings."""
+    """An adapter is a forward hook that makes logits. Its fields are `ModelSpec`'s of that name."""
 
     outputs: Outputs = "logits"
     output_key: Key = None
@@ -34,13 +34,12 @@ class Adapter:
         return log_probabilities(scores) if self.outputs == "probabilities" else scores
 
     def around(self, network: nn.Module) -> nn.Module:
-        """`network` with this adapter, under the same layer and weight names. It is not changed."""
+        """Return `network` with this adapter, under the same layer and weight names, as a new module."""
         if self == Adapter():
             return network
         if isinstance(network, torch.jit.ScriptModule | torch.fx.GraphModule):
-            twin: nn.Module = Holder(
-                network
-            )  # the first takes no hook, and a copy drops the other's
+            # The first takes no hook, and a copy drops the other's.
+            twin: nn.Module = Holder(network)
         else:
             twin = object.__new__(type(network))
             vars(twin).update(vars(network), _forward_hooks=OrderedDict(network._forward_hooks))
@@ -49,7 +48,7 @@ class Adapter:
 
 
 class Holder(nn.Module):
-    """Carries a hook for a network that cannot."""
+    """A holder carries a hook for a network that cannot."""
 
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
@@ -62,7 +61,7 @@ class Holder(nn.Module):
 def find_adapter(
     run: Callable[[Tensor], Any], x: Tensor, outputs: Outputs | None, key: Key
 ) -> Adapter:
-    """The adapter for what `run` returns on images `x` [N, C, H, W]. None means: find out."""
+    """Return the adapter for `run`'s output on `x` [N, C, H, W]. A setting of None is detected."""
     output = run(x)
     key = _find_key(output, len(x)) if key is None else key
     scores = _pick(output, key)
@@ -107,9 +106,9 @@ def _find_key(output: Any, count: int) -> Key:
             return key
     # Of (logits, features) and (features, logits) neither is the rule, so nothing is guessed.
     if len(fitting) != 1:
-        held = ", ".join(f"{key}: {_outline(value)}" for key, value in parts.items())
+        outline = ", ".join(f"{key}: {_outline(value)}" for key, value in parts.items())
         raise InputError(
-            f"The model returns a {type(output).__name__} ({held or 'no logits'}). "
+            f"The model returns a {type(output).__name__} ({outline or 'no logits'}). "
             "Set `output_key` to the position or name of its logits."
         )
     return fitting[0]

@@ -1,4 +1,4 @@
-"""Loading weights as people save them."""
+"""This module loads weights in the forms in which people save them."""
 
 import re
 from collections import Counter
@@ -26,7 +26,7 @@ def load_weights(network: nn.Module, checkpoint: Any, source: Path, key: str | N
 def find_weights(
     expected: Mapping[str, Any], checkpoint: Any, source: Path, key: str | None = None
 ) -> dict[str, Any]:
-    """A checkpoint's weights, under the names in `expected` where they have one.
+    """Return a checkpoint's weights, under the names in `expected` where they have one.
 
     Args:
         key: The entry, or the prefix of the names, that picks one of several networks.
@@ -80,12 +80,12 @@ def _renamed(
     expected: Mapping[str, Any], state: dict[str, Any], source: Path, drop_others: bool
 ) -> dict[str, Any]:
     names = {_WRAPPERS.sub("", name): name for name in expected}
-    plain = {_WRAPPERS.sub("", name): value for name, value in state.items()}
-    if len(names) < len(expected) or len(plain) < len(state):  # `module` is a layer's own name
-        names, plain = {name: name for name in expected}, state
+    bare = {_WRAPPERS.sub("", name): value for name, value in state.items()}
+    if len(names) < len(expected) or len(bare) < len(state):  # `module` is a layer's own name
+        names, bare = {name: name for name in expected}, state
     matches = Counter(
         name[:start]
-        for name in plain
+        for name in bare
         for start in (0, *(dot.end() for dot in re.finditer(r"\.", name)))
         if name[start:] in names
     )
@@ -97,8 +97,8 @@ def _renamed(
             "Name one with `checkpoint_key`."
         )
     prefix = (usual or best or [""])[0]
-    inside = {k.removeprefix(prefix): v for k, v in plain.items() if k.startswith(prefix)}
-    others = {} if drop_others else {k: v for k, v in plain.items() if not k.startswith(prefix)}
+    inside = {k.removeprefix(prefix): v for k, v in bare.items() if k.startswith(prefix)}
+    others = {} if drop_others else {k: v for k, v in bare.items() if not k.startswith(prefix)}
     return others | {names.get(name, name): value for name, value in inside.items()}
 
 
