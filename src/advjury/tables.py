@@ -110,10 +110,14 @@ class ScoreTable(FeatureTable):
     dropped: int | None = None
     """This many misclassified images have no row. Format 1 does not say."""
 
-    def __post_init__(self) -> None:
-        for about in self.detectors.values():
-            if "fitted_here" not in about:  # the migration of tables that stored only the text
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Read a table that `save` wrote, and migrate one that has `fitted_on` alone."""
+        table = super().load(path)
+        for about in table.detectors.values():
+            if "fitted_here" not in about:
                 about["fitted_here"] = about["fitted_on"].startswith(("this attack", "part of"))
+        return table
 
     @property
     def counted(self) -> Tensor:
