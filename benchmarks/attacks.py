@@ -28,7 +28,7 @@ from advjury.attacks import norms
 from advjury.networks import build_network
 from advjury.networks.classifier import Normalize
 from advjury.networks.loading.weights import load_weights
-from advjury.support.arithmetic import has_bfloat16_instructions
+from advjury.support.cuda import has_bfloat16_instructions
 from advjury.support.storage import read_checkpoint
 
 NORMALIZE = Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))

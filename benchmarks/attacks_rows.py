@@ -17,7 +17,7 @@ from pyautoattack.square import SquareAttack
 from torch import Tensor, nn
 
 from advjury import Classifier, attacks
-from advjury.support.records import ImageBatch
+from advjury.support.batches import ImageBatch
 
 Runner = Callable[[nn.Module, Tensor, Tensor], Tensor]
 """(the plain model, images, labels) -> attacked images. Wrapping the model is part of the run."""

@@ -27,8 +27,8 @@ from advjury.datamodules import ImageDataModule
 from advjury.experiment.config.detectors import Roster
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks import Inpainter, build_network
-from advjury.support.arithmetic import arithmetic
-from advjury.support.records import ImageBatch
+from advjury.support.batches import ImageBatch
+from advjury.support.cuda import arithmetic
 
 STEPS, MEAD_IMAGES = 20, 10_000
 SMALL = (3, 32, 32)

@@ -32,7 +32,7 @@ from advjury.attacks import (
     Square,
     norms,
 )
-from advjury.attacks.running import predict
+from advjury.attacks.engine.running import predict
 from advjury.data.load_model import ModelConfig, load_model
 from advjury.datamodules import Data
 from advjury.detectors.jury import Jury

@@ -20,7 +20,7 @@ import torch
 
 from advjury import Guard
 from advjury.support.image_files import find_images
-from advjury.support.memory import keep_freed_memory
+from advjury.support.malloc import keep_freed_memory
 
 
 def own_rate(folder: Path, files: list[bytes], size: int) -> float:

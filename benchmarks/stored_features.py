@@ -15,7 +15,7 @@ from statistics import fmean
 import torch
 
 from advjury.detectors.jury import Jury
-from advjury.detectors.ranks import knots
+from advjury.detectors.p_values import knots
 from advjury.evaluation.metrics import Classes, detection, threshold_at
 from advjury.evaluation.protocols import Arm, examples, family
 from advjury.experiment.config.detectors import Roster

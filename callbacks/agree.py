@@ -14,15 +14,15 @@ from torchmetrics.functional.classification import binary_auroc
 from advjury.attacks import load_suite
 from advjury.detectors.aggregation import Solver, agree, agree_log_odds
 from advjury.detectors.jury import Jury
+from advjury.distributed import ranks
 from advjury.errors import require, unknown
 from advjury.evaluation.metrics import Classes, detection
 from advjury.evaluation.results import mean_known
 from advjury.networks import Classifier
-from advjury.support import ranks
+from advjury.support.batches import AttackedBatch
 from advjury.support.chunks import by_version
-from advjury.support.numbering import Numbering
-from advjury.support.records import AttackedBatch
-from advjury.support.runtime import full_precision
+from advjury.support.image_ids import Numbering
+from advjury.support.torch_modes import full_precision
 from advjury.tables import FeatureTable
 
 _NO_DETECTORS = (

@@ -13,10 +13,10 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from advjury.callbacks.csv_logger import CsvLogger
+from advjury.distributed import ranks
+from advjury.distributed.signals import Interrupted, deferred_signals, received
+from advjury.distributed.watchdog import Lifeline
 from advjury.errors import DamagedFileError, SharedError
-from advjury.support import ranks
-from advjury.support.interrupts import Interrupted, deferred_signals, received
-from advjury.support.lifeline import Lifeline
 from advjury.support.storage import read_checkpoint, write_bytes, writing
 
 LAST, PREVIOUS = "last.ckpt", "previous.ckpt"

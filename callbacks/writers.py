@@ -11,11 +11,11 @@ from torch import Tensor
 
 from advjury.attacks import Group
 from advjury.attacks.adaptive import Adaptive
+from advjury.distributed import ranks
+from advjury.distributed.signals import Interrupted
 from advjury.errors import DamagedFileError
 from advjury.reports.pictures import to_bytes
-from advjury.support import ranks
-from advjury.support.interrupts import Interrupted
-from advjury.support.numbering import Numbering
+from advjury.support.image_ids import Numbering
 from advjury.support.storage import csv_text, read_tensors, write_bytes, write_tensors
 from advjury.tables import FeatureTable
 

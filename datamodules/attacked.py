@@ -11,15 +11,15 @@ from advjury.attacks import Group, load_suite
 from advjury.data.load_model import load_model, model_config
 from advjury.data.sources import Sources
 from advjury.data.surrogates import with_surrogates
-from advjury.datamodules import foreign
+from advjury.datamodules import user_loaders
 from advjury.datamodules.batches import EvaluationBatches
 from advjury.datamodules.cache import AttackCache, arm_behaviours, behaviours
 from advjury.datamodules.images import ImageDataModule
 from advjury.errors import require
 from advjury.networks import Classifier
-from advjury.support.identity import identify
-from advjury.support.numbering import Numbering
-from advjury.support.records import AttackedBatch, ImageBatch, LogitBatch
+from advjury.support.batches import AttackedBatch, ImageBatch, LogitBatch
+from advjury.support.code_hash import identify
+from advjury.support.image_ids import Numbering
 
 
 def classifier_inputs(classifier: Classifier, shape: Sequence[int]) -> dict[str, Any]:
@@ -141,7 +141,7 @@ class AttackedDataModule(ImageDataModule):
             self.inner.setup(stage)
             use = {"fit": "train", "validate": "val", "test": "test"}.get(stage, "predict")
             if self._config is not None:
-                sources = Sources.of(foreign.first_images(self._inner_loader(use)))
+                sources = Sources.of(user_loaders.first_images(self._inner_loader(use)))
                 self.classifier, self._config = load_model(self._config, sources).classifier, None
         if self.trainer is not None:
             require(

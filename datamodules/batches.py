@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from advjury.data.stores import Images
-from advjury.datamodules.workers import Reader
-from advjury.support import ranks
+from advjury.datamodules.prefetch import Reader
+from advjury.distributed import ranks
+from advjury.support.batches import ImageBatch
 from advjury.support.randomness import derive_seed
-from advjury.support.records import ImageBatch
 
 
 @dataclass

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from advjury.attacks import Attack, Group
-from advjury.attacks.running import Outcome, predict
+from advjury.attacks.engine.running import Outcome, predict
 from advjury.errors import DamagedFileError
 from advjury.networks import Classifier
 from advjury.networks.precision import precision_key
-from advjury.support.behaviour import SUFFIX, probes, sketch
+from advjury.support.batches import AttackedBatch, ImageBatch
+from advjury.support.output_hash import SUFFIX, probes, sketch
 from advjury.support.randomness import seeded
-from advjury.support.records import AttackedBatch, ImageBatch
 from advjury.support.storage import fingerprint, read_tensors, write_tensors
 
 

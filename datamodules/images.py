@@ -11,9 +11,9 @@ from advjury.data.load_data import Data, Splits, load_data
 from advjury.data.load_model import LoadedModel
 from advjury.data.stores import Images
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
-from advjury.datamodules.workers import Reader
+from advjury.datamodules.prefetch import Reader
 from advjury.errors import require
-from advjury.support.identity import identify
+from advjury.support.code_hash import identify
 from advjury.support.imports import import_object
 from advjury.support.settings import build
 

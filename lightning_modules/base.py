@@ -12,18 +12,18 @@ from torch import Tensor, nn
 
 from advjury.data.load_model import LoadedModel, load_model, model_config
 from advjury.data.sources import Sources
-from advjury.datamodules import AttackedDataModule, ImageDataModule, foreign
+from advjury.datamodules import AttackedDataModule, ImageDataModule, user_loaders
+from advjury.datamodules.feature_tables import TableDataModule
 from advjury.datamodules.images import has_splits
-from advjury.datamodules.stored import TableDataModule
 from advjury.detectors.state import migrated
+from advjury.distributed import ranks
 from advjury.errors import InputError, require, unknown
 from advjury.networks import Classifier
 from advjury.networks.loading.models import ModelSpec
 from advjury.networks.loading.weights import check_weights
-from advjury.support import ranks
+from advjury.support.image_ids import Numbering
 from advjury.support.imports import is_bundled
 from advjury.support.limits import check_limits
-from advjury.support.numbering import Numbering
 from advjury.support.randomness import derive_seed, generators
 from advjury.support.settings import build, plain
 from advjury.support.storage import FORMAT_VERSION, read_checkpoint, without_version
@@ -178,8 +178,8 @@ class Module(LightningModule):
             data.follow(self.load_model(data.images.sources))
             self.build(data.splits.shape, data.splits.classes, self.seed)
         elif not isinstance(data, TableDataModule):  # which comes with a module that is built
-            loader = foreign.first_loader(self.trainer, stage)
-            x = foreign.first_images(loader)
+            loader = user_loaders.first_loader(self.trainer, stage)
+            x = user_loaders.first_images(loader)
             self.load_model(Sources.of(x))
             classes = self._built_for[1] if self._built_for else self.count_classes(loader, x)
             self.build(x.shape[1:], classes, self.seed)
@@ -191,7 +191,7 @@ class Module(LightningModule):
         if self.any_classes:
             return 0
         if not self._classifier_hash():
-            return foreign.count_classes(loader)
+            return user_loaders.count_classes(loader)
         return self.classifier(x.to(self.classifier.normalize.mean.device)).shape[1]
 
     def configure_optimizers(self) -> Any:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from advjury.attacks import Attack, load_suite
 from advjury.attacks.adaptive import Adaptive
-from advjury.attacks.running import run_stacked
+from advjury.attacks.engine.running import run_stacked
 from advjury.data.load_model import LoadedModel, ModelConfig, load_with_network
 from advjury.data.sources import Sources
-from advjury.datamodules import foreign
+from advjury.datamodules import user_loaders
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.cache import behaviours
 from advjury.errors import require
@@ -24,9 +24,9 @@ from advjury.networks.architectures import check_architecture
 from advjury.networks.classifier import Normalize
 from advjury.networks.loading.models import ModelSpec
 from advjury.networks.loading.outputs import Adapter
-from advjury.support.behaviour import probes
+from advjury.support.batches import ImageBatch
+from advjury.support.output_hash import probes
 from advjury.support.randomness import derive_seed, seeded
-from advjury.support.records import ImageBatch
 
 DEFAULT_ARCHITECTURE = "lenet"
 _OWN = "own"  # the `architecture` in the checkpoint of a user's model
@@ -122,7 +122,7 @@ class ClassifierModule(Classifying):
 
     def count_classes(self, loader: Any, x: Tensor) -> int:
         known = self._model.spec.classes if self._model else self._classes
-        return known or foreign.count_classes(loader)
+        return known or user_loaders.count_classes(loader)
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
         if self.start.model is not None:  # a checkpoint restores the weights, but holds no code

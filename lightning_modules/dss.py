@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from advjury.detectors import DSS
 from advjury.detectors.jury import Jury
+from advjury.distributed import ranks
 from advjury.errors import require
 from advjury.evaluation.protocols import example_rows, feature_columns, joined_examples
 from advjury.lightning_modules.base import UNSAVED
-from advjury.lightning_modules.detecting import DetectingModule
+from advjury.lightning_modules.detector_base import DetectingModule
 from advjury.lightning_modules.inpainter import InpainterModule
 from advjury.networks import Inpainter
-from advjury.support import ranks
 from advjury.support.storage import fingerprint
 from advjury.tables import FeatureTable
 

@@ -10,8 +10,8 @@ from advjury.detectors import EPS
 from advjury.errors import require
 from advjury.lightning_modules.base import Module, Optimizer, Schedule
 from advjury.networks.denoiser import TIME_LABELS, Denoiser, diffuse
+from advjury.support.batches import ImageBatch
 from advjury.support.randomness import Draws
-from advjury.support.records import ImageBatch
 
 
 class EPSModule(Module):

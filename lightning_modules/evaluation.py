@@ -9,8 +9,8 @@ from torch import Tensor
 from advjury.detectors.jury import Columns, Jury
 from advjury.evaluation.protocols import feature_columns
 from advjury.networks import Classifier
+from advjury.support.batches import AttackedBatch, ImageBatch
 from advjury.support.chunks import Chunks
-from advjury.support.records import AttackedBatch, ImageBatch
 
 
 class EvaluationModule(LightningModule):

@@ -11,10 +11,10 @@ from advjury.callbacks.dashboards import log_images
 from advjury.errors import require
 from advjury.lightning_modules.base import Module, Optimizer, Schedule
 from advjury.networks import Classifier, Inpainter
+from advjury.support.batches import ImageBatch
 from advjury.support.randomness import Draws
-from advjury.support.records import ImageBatch
-from advjury.support.runtime import per_row
 from advjury.support.storage import read_checkpoint
+from advjury.support.torch_modes import per_row
 
 
 class InpainterModule(Module):

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from advjury.distributed import ranks
 from advjury.networks.agreement import FallbackWarning, Response, disagreement
-from advjury.support import ranks
 from advjury.support.randomness import seeded
-from advjury.support.runtime import input_gradients
+from advjury.support.torch_modes import input_gradients
 
 
 def prefer_channels_last(network: nn.Module, images: Tensor) -> None:

@@ -10,12 +10,12 @@ from torch import Tensor
 from advjury.detectors import LiBRe
 from advjury.errors import require
 from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
-from advjury.lightning_modules.tuning import Tuning, freeze_unused
+from advjury.lightning_modules.fine_tuning_base import Tuning, freeze_unused
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block
+from advjury.support.batches import ImageBatch
 from advjury.support.randomness import Draws
-from advjury.support.records import ImageBatch
-from advjury.support.runtime import input_gradients
+from advjury.support.torch_modes import input_gradients
 
 
 class LiBReModule(Tuning):

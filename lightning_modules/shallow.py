@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from advjury.attacks import Group, Penalised, load_suite
 from advjury.attacks.losses import LOSSES
 from advjury.detectors import Shallow
+from advjury.detectors.attack_target import JuryTarget
 from advjury.detectors.jury import Jury
 from advjury.detectors.shallow import shallow_network
-from advjury.detectors.target import JuryTarget
 from advjury.errors import require
 from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
-from advjury.lightning_modules.detecting import DetectingModule
-from advjury.support.records import LogitBatch
+from advjury.lightning_modules.detector_base import DetectingModule
+from advjury.support.batches import LogitBatch
 from advjury.support.settings import build, parse_number
 
 # The authors' attack for training: 5 steps of ε/8, from the clean image.

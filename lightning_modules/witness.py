@@ -12,9 +12,9 @@ from advjury.detectors import Witness
 from advjury.errors import require
 from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
 from advjury.lightning_modules.classifier import Classifying
-from advjury.lightning_modules.tuning import Tuning, freeze_unused
-from advjury.networks.replica import Replica
-from advjury.support.runtime import input_gradients
+from advjury.lightning_modules.fine_tuning_base import Tuning, freeze_unused
+from advjury.networks.trainable_copy import Replica
+from advjury.support.torch_modes import input_gradients
 
 
 class WitnessModule(Tuning, Classifying):

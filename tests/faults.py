@@ -12,8 +12,8 @@ from pathlib import Path
 from lightning.pytorch import Trainer
 
 from advjury.cli import main
+from advjury.distributed import ranks, signals, watchdog
 from advjury.lightning_modules.base import Module
-from advjury.support import interrupts, lifeline, ranks
 
 
 def hangs(*arguments):
@@ -40,7 +40,7 @@ def other_is_killed():
 
 
 def awaits_signal():
-    while not interrupts.received():
+    while not signals.received():
         time.sleep(0.1)
 
 
@@ -56,7 +56,7 @@ def install(fault, out):
 
 def hurried(fault, out, rank):
     """A `before` for `forked`, with shorter waits."""
-    lifeline.GRACE, lifeline.SILENCE = 2, 5
+    watchdog.GRACE, watchdog.SILENCE = 2, 5
     install(fault, out)
 
 

@@ -28,7 +28,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "advjury.experiment.api",
-        "advjury.cli.modules",
+        "advjury.cli.module_arguments",
         "sklearn.linear_model",
         "torch._dynamo",
         "tests.helpers",

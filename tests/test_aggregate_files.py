@@ -10,7 +10,7 @@ import pytest
 
 from advjury.errors import InputError
 from advjury.scorefiles import files as score_files
-from advjury.scorefiles import packed, spreadsheets
+from advjury.scorefiles import spreadsheets
 from advjury.scorefiles.files import read_scores
 
 NOTES = ["café", "a, b", "x;y", 'say "hi"', "two\nlines", "tab\there", "", "5 €", "a|b"]
@@ -18,7 +18,7 @@ NOTES = ["café", "a, b", "x;y", 'say "hi"', "two\nlines", "tab\there", "", "5 �
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    for module in (packed, score_files, spreadsheets):
+    for module in (string_column, score_files, spreadsheets):
         monkeypatch.setattr(module, "ROWS", 4)  # so that small tables span several blocks
 
     def read(content):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import advjury
-from advjury.support.behaviour import SUFFIX, as_before, sketch
+from advjury.support.output_hash import SUFFIX, as_before, sketch
 from tests.test_odd_models import EXPERIMENT, Net, examples
 
 
@@ -71,7 +71,7 @@ def test_code_from_pip_target_counts_as_installed(tmp_path):
     (tmp_path / "lazy-1.0.dist-info").mkdir()
     (tmp_path / "lazy-1.0.dist-info/METADATA").write_text("Name: lazy\nVersion: 1.0\n")
     (tmp_path / "lazy-1.0.dist-info/RECORD").write_text("lazy.py,,\n")
-    script = "import json, lazy, mine; from advjury.support.identity import identify; "
+    script = "import json, lazy, mine; from advjury.support.code_hash import identify; "
     script += "print(json.dumps([identify(lazy.f), identify(mine.f)]))"
     found = []
     for number in (1, 22):

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from advjury import configs
-from advjury.cli.modules import read_command
+from advjury.cli.module_arguments import read_command
 from advjury.datamodules import Data
 from advjury.support.storage import fingerprint
 from advjury.support.yaml_files import read_yaml

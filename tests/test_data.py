@@ -15,9 +15,9 @@ from advjury.data.load_data import SPLITS
 from advjury.datamodules import Data
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
-from advjury.datamodules.workers import Reader
+from advjury.datamodules.prefetch import Reader
+from advjury.distributed import ranks
 from advjury.errors import InputError
-from advjury.support import ranks
 from tests.helpers import write_shapes
 
 WHOLE = {"shuffle": False, "fit": 0, "calibration": 0, "reference": 0}

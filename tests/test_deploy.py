@@ -18,7 +18,7 @@ from sklearn.metrics import roc_auc_score
 from advjury import Guard
 from advjury.errors import InputError
 from advjury.guard import export as exporting
-from advjury.guard import tracing
+from advjury.guard import export_graph
 from tests.helpers import command
 
 V1, V2 = (Path(__file__).parent / "release" / name for name in ("v1", "v2"))
@@ -201,9 +201,9 @@ def test_the_operators_that_stand_in_for_torchs_give_its_values():
         aten.hardshrink.default: (x, 0.1),
         aten.searchsorted.Tensor: (x[0].sort().values, x),
     }
-    assert cases.keys() == tracing._PORTABLE.keys()
+    assert cases.keys() == export_graph._PORTABLE.keys()
     for operator, given in cases.items():
-        torch.testing.assert_close(tracing._PORTABLE[operator](*given), operator(*given))
+        torch.testing.assert_close(export_graph._PORTABLE[operator](*given), operator(*given))
 
 
 def test_an_export_that_differs_is_not_written(tmp_path, monkeypatch):

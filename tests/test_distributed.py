@@ -18,6 +18,7 @@ from torch import distributed
 
 from advjury import configs
 from advjury.datamodules import Data
+from advjury.distributed import ranks
 from advjury.errors import InputError
 from advjury.experiment import hardware, launchers
 from advjury.experiment.config.layers import read_experiment
@@ -25,7 +26,7 @@ from advjury.experiment.hardware import Hardware
 from advjury.experiment.idling import Idling
 from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.evaluation import EvaluationModule
-from advjury.support import ranks, storage
+from advjury.support import storage
 from advjury.tables import ScoreTable
 from tests import faults
 from tests.helpers import (

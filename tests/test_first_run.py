@@ -24,7 +24,7 @@ from advjury.experiment.prepare import prepare
 from advjury.networks.layers import find_layers, layouts
 from advjury.networks.loading.classes import match_folders
 from advjury.networks.loading.hubs import look_up
-from advjury.support.records import ImageBatch, LogitBatch
+from advjury.support.batches import ImageBatch, LogitBatch
 from tests.helpers import command, load_both
 
 

@@ -14,16 +14,17 @@ from torch.backends import cuda, cudnn
 
 import advjury
 from advjury import Classifier, Guard
-from advjury.attacks import PGD, DeepFool, graphs
+from advjury.attacks import PGD, DeepFool
+from advjury.attacks.engine import cuda_graphs
 from advjury.detectors import NSS, Fusion, Mahalanobis, Margin
 from advjury.detectors.jury import Jury
-from advjury.experiment import side_by_side
+from advjury.experiment import parallel_heads
 from advjury.networks import precision
 from advjury.networks.exported import exported_network
 from advjury.networks.loading.models import unwrapped
-from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import pass_size
-from advjury.support.runtime import full_precision
+from advjury.support.cuda import arithmetic
+from advjury.support.torch_modes import full_precision
 from tests.attacks.models import predictions, small_cnn
 from tests.helpers import assert_same_run, command, smoke
 
@@ -66,7 +67,7 @@ def test_blocks_nest_and_the_strictest_thread_decides(monkeypatch):
 def test_either_of_torchs_ways_to_choose_tf32_is_put_back(choice):
     script = f"""
 import torch, torch.backends as b
-from advjury.support.arithmetic import arithmetic
+from advjury.support.cuda import arithmetic
 {choice}
 read = lambda: [o.fp32_precision for o in (b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn, b.mkldnn.matmul)]
 before = read(), torch.get_float32_matmul_precision()
@@ -80,7 +81,7 @@ assert (read(), torch.get_float32_matmul_precision()) == before
 def test_float32_overrides_inherited_settings_and_leaves_them_inherited():
     script = """
 import torch, torch.backends as b
-from advjury.support.arithmetic import arithmetic
+from advjury.support.cuda import arithmetic
 read = lambda: [o.fp32_precision for o in (b.cuda.matmul, b.cudnn.conv, b.cudnn.rnn)]
 b.fp32_precision = "tf32"
 with arithmetic(torch.device("cuda"), tf32=False):
@@ -143,19 +144,19 @@ def test_heads_fitted_side_by_side_equal_those_fitted_in_turn(monkeypatch, capsy
     def detectors():
         return [Fusion({"margin": Margin()}, width=4, epochs=3), Mahalanobis(), NSS()]
 
-    monkeypatch.setattr(side_by_side, "_START_SECONDS", 0)
-    monkeypatch.setattr(side_by_side.joblib, "cpu_count", lambda: 2)
-    tasks = [side_by_side.Task("x", own, features, adversarial) for own in detectors()]
+    monkeypatch.setattr(parallel_heads, "_START_SECONDS", 0)
+    monkeypatch.setattr(parallel_heads.joblib, "cpu_count", lambda: 2)
+    tasks = [parallel_heads.Task("x", own, features, adversarial) for own in detectors()]
     with monkeypatch.context() as patch:  # so only another process can have fitted it
         patch.setattr(type(tasks[0].detector.head), "fit", None)
-        side_by_side.fit_heads(tasks, "heads", Console())
+        parallel_heads.fit_heads(tasks, "heads", Console())
     assert "100%" in capsys.readouterr().out
     for task, alone in zip(tasks, detectors(), strict=True):
         alone.fit(features, adversarial)
         torch.testing.assert_close(task.detector.state_dict(), alone.state_dict())
     tasks[2] = tasks[2]._replace(name="detectors/nss", adversarial=adversarial & False)
     with pytest.raises(advjury.errors.InputError, match=r"In detectors/nss.*0 of 200"):
-        side_by_side.fit_heads(tasks, "heads", Console())
+        parallel_heads.fit_heads(tasks, "heads", Console())
 
 
 def test_a_runs_precision_is_said_and_enters_its_keys(smoke_copy, capsys):
@@ -250,8 +251,10 @@ def test_equal_runs_are_equal_and_keep_one_fast_copy(tmp_path, monkeypatch):
     made, halved, before = [], precision.Search.in_float16, settings()
     monkeypatch.setattr(precision.Search, "in_float16", lambda self: made.append(1) or halved(self))
     changes = [ON_GPU, "classifier.architecture=resnet20", "classifier.epochs=4"]
-    captured, capture = [], graphs._capture
-    monkeypatch.setattr(graphs, "_capture", lambda *given: captured.append(1) or capture(*given))
+    captured, capture = [], cuda_graphs._capture
+    monkeypatch.setattr(
+        cuda_graphs, "_capture", lambda *given: captured.append(1) or capture(*given)
+    )
     for name in ("first", "second"):
         assert command(*smoke(tmp_path / name, *changes)) == 0
     assert_same_run(tmp_path / "first", tmp_path / "second")

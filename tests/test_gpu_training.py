@@ -8,13 +8,13 @@ from rich.console import Console
 from advjury.callbacks import AtomicCheckpointIO, Checkpointing
 from advjury.callbacks.progress import StageProgress, Vitals
 from advjury.datamodules import AttackedDataModule, ImageDataModule
+from advjury.distributed import ranks
 from advjury.lightning_modules import ClassifierModule, EPSModule, InpainterModule, ShallowModule
 from advjury.lightning_modules.layout import prefer_channels_last
 from advjury.networks import build_network
 from advjury.networks.agreement import FallbackWarning
-from advjury.support import ranks
-from advjury.support.arithmetic import arithmetic
-from advjury.support.behaviour import probes
+from advjury.support.cuda import arithmetic
+from advjury.support.output_hash import probes
 from tests.attacks.models import small_cnn
 from tests.helpers import write_shapes
 

@@ -12,14 +12,14 @@ from lightning.pytorch import Trainer
 from PIL import Image
 
 from advjury import configs
-from advjury.cli.modules import read_command
+from advjury.cli.module_arguments import read_command
 from advjury.data.load_model import ModelConfig
 from advjury.datamodules import AttackedDataModule, Data, ImageDataModule
 from advjury.errors import InputError
 from advjury.lightning_modules import ClassifierModule, DSSModule, InpainterModule, ShallowModule
 from advjury.lightning_modules.base import Module
 from advjury.networks import build_network
-from advjury.support.records import LogitBatch
+from advjury.support.batches import LogitBatch
 from advjury.support.storage import read_checkpoint
 from tests.helpers import Signal, command, forked, read_csv, signal_at, write_shapes
 

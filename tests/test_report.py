@@ -19,8 +19,8 @@ from advjury.reports.comparison import compare
 from advjury.reports.outline import outline
 from advjury.reports.page import render_page
 from advjury.reports.run import Run
-from advjury.reports.sections.answer import findings
 from advjury.reports.sections.groups import histograms, roc_figure
+from advjury.reports.sections.summary import findings
 from tests.helpers import command, read_csv, smoke
 from tests.synthetic_runs import arm, table, write_run
 

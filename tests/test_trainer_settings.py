@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import advjury
-from advjury.cli.modules import read_command
+from advjury.cli.module_arguments import read_command
 from advjury.errors import InputError
 from advjury.experiment.config.layers import read_experiment
 from advjury.experiment.config.trainer import read_trainer

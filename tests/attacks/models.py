@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from advjury.support.records import ImageBatch
+from advjury.support.batches import ImageBatch
 
 SHAPE = (3, 6, 6)
 

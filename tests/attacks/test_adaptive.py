@@ -21,9 +21,9 @@ from advjury.attacks import (
     load_suite,
     losses,
 )
+from advjury.detectors.attack_target import JuryTarget
+from advjury.detectors.gradient_estimates import estimated
 from advjury.detectors.jury import Aggregate, Jury
-from advjury.detectors.surrogates import estimated
-from advjury.detectors.target import JuryTarget
 from advjury.errors import InputError
 from tests.detectors.support import tiny_problem
 from tests.detectors.test_contract import MAKERS, fitted

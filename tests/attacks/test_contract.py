@@ -29,8 +29,8 @@ from advjury.attacks import (
     Square,
     StalledAttackWarning,
     norms,
-    running,
 )
+from advjury.attacks.engine import running
 from advjury.attacks.suites import ATTACKS
 from advjury.errors import InputError
 from tests.attacks.models import SHAPE, predictions, small_cnn

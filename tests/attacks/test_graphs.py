@@ -9,18 +9,8 @@ import torch
 from torch import nn
 
 from advjury import Classifier
-from advjury.attacks import (
-    APGD,
-    BIM,
-    PGD,
-    TIFGSM,
-    CarliniWagner,
-    Group,
-    Square,
-    graphs,
-    losses,
-    norms,
-)
+from advjury.attacks import APGD, BIM, PGD, TIFGSM, CarliniWagner, Group, Square, losses, norms
+from advjury.attacks.engine import cuda_graphs
 from advjury.attacks.losses import LOSSES
 from advjury.networks.agreement import FallbackWarning
 from advjury.support.chunks import Chunks, free_memory
@@ -55,10 +45,10 @@ def device(request):
 def compiling_device(request, monkeypatch):
     """On a CPU, replaying a graph runs its step again."""
     if request.param == "cpu":
-        monkeypatch.setattr(graphs, "_records", lambda device: True)
-        monkeypatch.setattr(graphs, "free_memory", lambda device: 1 << 30)
+        monkeypatch.setattr(cuda_graphs, "_records", lambda device: True)
+        monkeypatch.setattr(cuda_graphs, "free_memory", lambda device: 1 << 30)
         monkeypatch.setattr(
-            graphs, "_capture", lambda work, *_: work() or SimpleNamespace(replay=work)
+            cuda_graphs, "_capture", lambda work, *_: work() or SimpleNamespace(replay=work)
         )
     return request.param
 
@@ -74,7 +64,7 @@ def setting(device, count=11, **options):
 
 def eagerly(attack, classifier, x, y):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(graphs, "_records", lambda device: False)
+        patch.setattr(cuda_graphs, "_records", lambda device: False)
         return attack(classifier, x, y)
 
 
@@ -105,7 +95,7 @@ def test_the_network_compiles_whole(attack, compiling_device, backend, monkeypat
         )
 
     monkeypatch.setattr(torch, "compile", noting)
-    monkeypatch.setattr(graphs, "_compiled", graphs._compiled.__wrapped__)
+    monkeypatch.setattr(cuda_graphs, "_compiled", cuda_graphs._compiled.__wrapped__)
     torch._dynamo.reset()
     classifier, x, y = setting(compiling_device)
     searcher = classifier.searcher(x)
@@ -144,7 +134,7 @@ def test_a_graph_outlives_what_a_trainer_frees():
 
 def test_only_a_long_run_is_compiled(device, monkeypatch):
     compiled = []
-    monkeypatch.setattr(graphs, "_compiled", lambda function: compiled.append(1) or function)
+    monkeypatch.setattr(cuda_graphs, "_compiled", lambda function: compiled.append(1) or function)
     classifier, x, y = setting(device)
     searcher = classifier.searcher(x)
     searcher = dataclasses.replace(searcher, needs=searcher.needs._replace(footprint=5e6, size=64))
@@ -183,7 +173,7 @@ def test_a_failing_compiler_leaves_the_plain_graph(fault, device, monkeypatch):
 
     plain, x, y = setting(device)
     expected, searcher = PGD()(plain, x, y), plain.searcher(x)
-    monkeypatch.setattr(graphs, "_compiled", compiled)
+    monkeypatch.setattr(cuda_graphs, "_compiled", compiled)
     compiling = dataclasses.replace(searcher, compile=True)
     monkeypatch.setattr(plain, "searcher", lambda *_: compiling)
     with pytest.warns(FallbackWarning, match="uncompiled") as said:

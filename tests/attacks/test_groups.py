@@ -12,8 +12,8 @@ import torch
 
 from advjury import Classifier
 from advjury.attacks import BIM, FGSM, PGD, Custom, DeepFool, FromFile, Group, load_suite, norms
-from advjury.attacks.running import Outcome
-from advjury.attacks.sharing import SharedSearches
+from advjury.attacks.engine.running import Outcome
+from advjury.attacks.engine.shared_search import SharedSearches
 from advjury.errors import InputError
 from advjury.support.chunks import Chunks
 from tests.attacks.models import batch_for, small_cnn

@@ -33,7 +33,7 @@ from advjury.attacks import (
     transfer,
 )
 from advjury.errors import InputError
-from advjury.networks.holding import StaleSnapshotWarning
+from advjury.networks.model_copies import StaleSnapshotWarning
 from tests.attacks.models import batch_for, central_images, linear, predictions, small_cnn
 from tests.attacks.test_contract import BUILT_IN, assert_valid, each, images
 

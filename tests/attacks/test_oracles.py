@@ -18,8 +18,8 @@ from advjury.attacks import (
     Spatial,
     Square,
     norms,
-    problem,
 )
+from advjury.attacks.engine import problem
 from advjury.attacks.spatial import transform
 from tests.attacks.models import central_images, linear, predictions
 

@@ -32,8 +32,8 @@ from advjury.detectors import (
     Margin,
     squeezing,
 )
+from advjury.detectors.eps_kernel import DeepKernel
 from advjury.detectors.heads import Logistic
-from advjury.detectors.kernel import DeepKernel
 from advjury.detectors.svm import SVM
 from advjury.networks import Inpainter
 from advjury.networks.candidates import CandidateNetwork

@@ -70,7 +70,9 @@ def test_a_state_of_format_1_keeps_its_pooling(monkeypatch):
     model = Classifier(nn.Sequential(body, nn.Flatten(), nn.Linear(216, 3)))
     x, y = torch.rand(40, 2, 6, 6), torch.arange(40) % 3
     with monkeypatch.context() as patch:
-        patch.setattr("advjury.detectors.layered.pooled", lambda output, _: output.mean((2, 3)))
+        patch.setattr(
+            "advjury.detectors.hidden_layers.pooled", lambda output, _: output.mean((2, 3))
+        )
         old = Mahalanobis(["0"]).fit_reference(model, x, y)
         expected, state = old.features(model, x), old.state_dict()
     del state["by_layout"]

@@ -12,9 +12,9 @@ from torch import nn
 from advjury import Classifier
 from advjury.attacks import JointPGD, SelectivePGD
 from advjury.detectors import Detector, Margin, Novelty, Witness
+from advjury.detectors.attack_target import JuryTarget
 from advjury.detectors.jury import Aggregate, Jury
-from advjury.detectors.ranks import knots, surprise
-from advjury.detectors.target import JuryTarget
+from advjury.detectors.p_values import knots, surprise
 from advjury.errors import InputError
 from advjury.evaluation.binarization import trial
 from advjury.evaluation.metrics import threshold_at

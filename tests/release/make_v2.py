@@ -27,8 +27,8 @@ from PIL import Image
 import advjury
 from advjury.callbacks.writers import TableCollector
 from advjury.cli import main
+from advjury.distributed.signals import Interrupted
 from advjury.lightning_modules import WitnessModule
-from advjury.support.interrupts import Interrupted
 
 
 def runs():

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from advjury.attacks import losses
 from advjury.attacks.base import Attack
-from advjury.attacks.gradient import PGD
-from advjury.attacks.objectives import aim, canonical
-from advjury.attacks.problem import Objective, Problem
+from advjury.attacks.engine.objectives import aim, canonical
+from advjury.attacks.engine.problem import Objective, Problem
+from advjury.attacks.pgd import PGD
 from advjury.attacks.square import Square
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks
-from advjury.support.identity import identify
+from advjury.support.code_hash import identify
 from advjury.support.imports import is_bundled
 
 _MERIT_GAP = 2000  # more than asinh spans in float64
@@ -38,7 +38,7 @@ class Reading(NamedTuple):
 
 
 class Target(Protocol):
-    """A target is a fitted detector as its attacker sees it. `detectors.target` implements it."""
+    """A target is a fitted detector as its attacker sees it. `detectors.attack_target` implements it."""
 
     floor: float
     """The floor is the lowest score of a natural image. Going below it gains nothing."""

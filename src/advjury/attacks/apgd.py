@@ -10,12 +10,12 @@ from torch import Tensor
 
 from advjury.attacks import losses, norms
 from advjury.attacks.base import Bounded
-from advjury.attacks.graphs import repeat
+from advjury.attacks.engine.cuda_graphs import repeat
+from advjury.attacks.engine.objectives import NAMES, aim, read_loss
+from advjury.attacks.engine.problem import Aim, Objective, Problem, in_turn
+from advjury.attacks.engine.steps import Seen, State, Step
 from advjury.attacks.norms import select
-from advjury.attacks.objectives import NAMES, aim, read_loss
-from advjury.attacks.problem import Aim, Objective, Problem, in_turn
-from advjury.attacks.steps import Seen, State, Step
-from advjury.support.runtime import per_row
+from advjury.support.torch_modes import per_row
 
 
 @dataclass(frozen=True, kw_only=True)

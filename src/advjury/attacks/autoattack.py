@@ -7,9 +7,9 @@ from torch import Tensor
 
 from advjury.attacks.apgd import APGD
 from advjury.attacks.base import Attack, Bounded
+from advjury.attacks.engine.problem import Problem, in_turn
 from advjury.attacks.fab import FAB
 from advjury.attacks.norms import select
-from advjury.attacks.problem import Problem, in_turn
 from advjury.attacks.square import Square
 
 

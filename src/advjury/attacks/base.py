@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import norms
-from advjury.attacks.inputs import check_target, classes_of, mask_of, targets_of
+from advjury.attacks.engine.inputs import check_target, classes_of, mask_of, targets_of
+from advjury.attacks.engine.problem import Problem
+from advjury.attacks.engine.running import Outcome, predict, run_stacked
 from advjury.attacks.losses import reached
-from advjury.attacks.problem import Problem
-from advjury.attacks.running import Outcome, predict, run_stacked
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
-from advjury.support.identity import identify
+from advjury.support.code_hash import identify
 from advjury.support.imports import is_bundled
 from advjury.support.limits import check_limits
-from advjury.support.runtime import check_images, input_gradients, per_row
 from advjury.support.settings import parse_number, plain
+from advjury.support.torch_modes import check_images, input_gradients, per_row
 
 # A bare model is copied for a call with so many passes of each image or, on a CPU, of all together.
 _REPAYS_COPYING, _REPAYS_COPYING_ON_CPU = 100, 300

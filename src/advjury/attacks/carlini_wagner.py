@@ -10,13 +10,13 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
-from advjury.attacks.graphs import repeat
+from advjury.attacks.engine.cuda_graphs import repeat
+from advjury.attacks.engine.problem import Aim, Problem, Unfinished
+from advjury.attacks.engine.steps import Seen, State, Step
 from advjury.attacks.losses import lead
 from advjury.attacks.norms import select
-from advjury.attacks.problem import Aim, Problem, Unfinished
-from advjury.attacks.steps import Seen, State, Step
 from advjury.errors import require
-from advjury.support.runtime import per_row
+from advjury.support.torch_modes import per_row
 
 # The box ends where tanh reaches this, not at 1, where a saturated pixel could never move again.
 _EDGE = 0.9

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
-from advjury.attacks.problem import Problem, Unfinished
+from advjury.attacks.engine.problem import Problem, Unfinished
 from advjury.errors import require
-from advjury.support.runtime import per_row
+from advjury.support.torch_modes import per_row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from torch import Tensor
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
 from advjury.attacks.deepfool import nearest_boundary
+from advjury.attacks.engine.problem import Problem, in_turn
 from advjury.attacks.norms import select
-from advjury.attacks.problem import Problem, in_turn
-from advjury.support.runtime import per_row
+from advjury.support.torch_modes import per_row
 
 # The paper's α_max, η and β.
 _MAX_BIAS, _OVERSHOOT, _RETREAT = 0.1, 1.05, 0.9

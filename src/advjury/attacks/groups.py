@@ -10,14 +10,14 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
-from advjury.attacks.external import as_attack
-from advjury.attacks.running import Outcome, predict, run_stacked
-from advjury.attacks.sharing import SharedSearches
+from advjury.attacks.custom import as_attack
+from advjury.attacks.engine.running import Outcome, predict, run_stacked
+from advjury.attacks.engine.shared_search import SharedSearches
 from advjury.networks import Classifier
+from advjury.support.batches import AttackedBatch, ImageBatch
 from advjury.support.randomness import Draws, derive_seed
-from advjury.support.records import AttackedBatch, ImageBatch
-from advjury.support.runtime import check_images, per_row
 from advjury.support.settings import plain
+from advjury.support.torch_modes import check_images, per_row
 
 
 @dataclass(frozen=True)

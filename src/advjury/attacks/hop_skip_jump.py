@@ -11,12 +11,12 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
-from advjury.attacks.finish import STRETCHES
-from advjury.attacks.gradient import PGD
+from advjury.attacks.engine.confirm_float32 import STRETCHES
+from advjury.attacks.engine.problem import Problem, Unfinished, in_turn
 from advjury.attacks.norms import select
-from advjury.attacks.problem import Problem, Unfinished, in_turn
+from advjury.attacks.pgd import PGD
 from advjury.errors import require
-from advjury.support.runtime import per_row
+from advjury.support.torch_modes import per_row
 
 _STARTS, _TARGETED_STARTS = 100, 30
 _HALVINGS = 12  # of a jump, before it is given up

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advjury.attacks import losses
-from advjury.attacks.problem import Problem
+from advjury.attacks.engine.problem import Problem
 from advjury.attacks.selective import _Descent
-from advjury.support.runtime import with_gradient_of
+from advjury.support.torch_modes import with_gradient_of
 
 _MIN_FLAT_SHARE = 0.1  # of an image's pixels
 

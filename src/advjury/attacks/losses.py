@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advjury.support.runtime import with_gradient_of
+from advjury.support.torch_modes import with_gradient_of
 
 Loss = Callable[..., Tensor]
 """A loss maps logits [N, C], labels [N], clean logits and optionally their rounding to [N]."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from advjury.errors import InputError
 from advjury.support.randomness import Draws
-from advjury.support.runtime import per_row
+from advjury.support.torch_modes import per_row
 
 Radius = float | Tensor
 """A radius is one number for all images, or one for each [N]."""

@@ -11,10 +11,10 @@ from torch import Tensor
 from advjury.attacks import losses, norms
 from advjury.attacks.adaptive import Adaptive
 from advjury.attacks.base import Bounded
+from advjury.attacks.engine.problem import Problem, Unfinished
 from advjury.attacks.norms import select
-from advjury.attacks.problem import Problem, Unfinished
 from advjury.errors import require
-from advjury.support.runtime import per_row, with_gradient_of
+from advjury.support.torch_modes import per_row, with_gradient_of
 
 _LAST_STEP_SHARE = 0.02  # of the first
 

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advjury.attacks.base import Attack
+from advjury.attacks.engine.problem import Problem, Unfinished
 from advjury.attacks.norms import select
-from advjury.attacks.problem import Problem, Unfinished
 from advjury.support.limits import check_limit
 
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from advjury.attacks import losses, norms
 from advjury.attacks.base import Bounded
-from advjury.attacks.graphs import repeat
+from advjury.attacks.engine.cuda_graphs import repeat
+from advjury.attacks.engine.problem import Aim, Objective, Problem, Unfinished
+from advjury.attacks.engine.steps import Seen, State, Step
 from advjury.attacks.norms import select
-from advjury.attacks.problem import Aim, Objective, Problem, Unfinished
-from advjury.attacks.steps import Seen, State, Step
 from advjury.support.randomness import Draws
-from advjury.support.runtime import per_row
+from advjury.support.torch_modes import per_row
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the area, in 10,000 queries
 _DRAWN_AHEAD = 64  # queries; drawing for one alone costs as much as a small model's pass

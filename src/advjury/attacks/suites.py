@@ -14,17 +14,17 @@ from advjury.attacks.apgd import APGD
 from advjury.attacks.autoattack import AutoAttack
 from advjury.attacks.base import Attack
 from advjury.attacks.carlini_wagner import CarliniWagner
+from advjury.attacks.custom import Custom, as_attack
 from advjury.attacks.deepfool import DeepFool
-from advjury.attacks.external import Custom, as_attack
 from advjury.attacks.fab import FAB
-from advjury.attacks.gradient import BIM, FGSM, PGD
+from advjury.attacks.from_file import FromFile
 from advjury.attacks.groups import Group
 from advjury.attacks.hop_skip_jump import HopSkipJump
 from advjury.attacks.joint import JointPGD
+from advjury.attacks.pgd import BIM, FGSM, PGD
 from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectivePGD
 from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
-from advjury.attacks.stored import FromFile
 from advjury.attacks.transfer import DIFGSM, MIFGSM, TIFGSM
 from advjury.errors import InputError, Problems, require, unknown
 from advjury.support.imports import import_object

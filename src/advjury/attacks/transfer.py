@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import norms
-from advjury.attacks.gradient import BIM
-from advjury.attacks.graphs import repeat
-from advjury.attacks.problem import Problem
-from advjury.attacks.steps import Seen, State, Step
+from advjury.attacks.engine.cuda_graphs import repeat
+from advjury.attacks.engine.problem import Problem
+from advjury.attacks.engine.steps import Seen, State, Step
+from advjury.attacks.pgd import BIM
 from advjury.errors import require
-from advjury.support.runtime import per_row
+from advjury.support.torch_modes import per_row
 
 
 @dataclass(frozen=True, kw_only=True)

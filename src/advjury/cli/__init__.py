@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 
 from advjury import configs
 from advjury.cli import aggregate, calibrate, detect, export, report, serve
+from advjury.distributed.signals import PARENT_PID, Interrupted, ignore_signals
 from advjury.errors import DataWarning, InputError, SharedError, StorageError, unknown
-from advjury.support.interrupts import PARENT_PID, Interrupted, ignore_signals
-from advjury.support.memory import keep_freed_memory
+from advjury.support.malloc import keep_freed_memory
 
 MODULE_COMMANDS = {
     "fit": "train one LightningModule",
@@ -159,7 +159,7 @@ def _dispatch(arguments: list[str]) -> None:
         raise unknown("command", arguments[0], commands)
     keep_freed_memory()
     if arguments[0] in MODULE_COMMANDS:
-        from advjury.cli.modules import read_command
+        from advjury.cli.module_arguments import read_command
 
         read_command(arguments[0], arguments[1:]).run(arguments[0])
         return

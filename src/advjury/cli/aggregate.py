@@ -73,7 +73,7 @@ def _aggregate(options: argparse.Namespace) -> None:
         raise InputError("--metrics needs attacks. Mark them in an 'attack' column.")
 
     # Only now, so that a refusal does not wait for torch.
-    from advjury.scorefiles.judging import judge
+    from advjury.scorefiles.metrics import judge
     from advjury.support.storage import csv_text, write_bytes
 
     signs = {name: -1 if name in flipped else 1 for name in table.scores if name in raw}

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from advjury.cli.guards import add_guard, false_alarm_rate, image_files, loader
+from advjury.cli.guard_arguments import add_guard, false_alarm_rate, image_files, loader
 
 _BATCH = 64
 

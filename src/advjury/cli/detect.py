@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from advjury.cli.guards import add_guard, false_alarm_rate, loader
+from advjury.cli.guard_arguments import add_guard, false_alarm_rate, loader
 from advjury.errors import InputError, require
 
 Row = dict[str, Any]

@@ -3,7 +3,7 @@
 import argparse
 import importlib.util
 
-from advjury.cli.guards import add_guard, false_alarm_rate, loader
+from advjury.cli.guard_arguments import add_guard, false_alarm_rate, loader
 from advjury.errors import require
 
 

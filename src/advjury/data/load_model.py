@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from advjury.data.sources import Sources, find_file
 from advjury.errors import InputError, first_line, require
 from advjury.networks import Classifier
-from advjury.networks.habits import copied
 from advjury.networks.loading.hubs import is_published, look_up
-from advjury.networks.loading.models import ModelSpec, user_network, unwrapped
+from advjury.networks.loading.models import ModelSpec, unwrapped, user_network
 from advjury.networks.loading.outputs import Outputs, find_adapter
 from advjury.networks.loading.weights import find_weights, load_weights
+from advjury.networks.model_checks import copied
 from advjury.networks.precision import Precision
-from advjury.support.identity import identify_network
+from advjury.support.code_hash import identify_network
 from advjury.support.settings import build, plain
 from advjury.support.storage import file_hash, fingerprint, read_checkpoint
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from advjury.errors import InputError
 from advjury.networks import Classifier
+from advjury.support.batches import ImageBatch
 from advjury.support.image_files import Preprocessing
-from advjury.support.records import ImageBatch
 from advjury.support.storage import fingerprint
 
 Shape = tuple[int, ...]

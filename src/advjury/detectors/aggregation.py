@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advjury.errors import InputError, require, unknown
-from advjury.support.runtime import as_tensor
+from advjury.support.torch_modes import as_tensor
 
 Solver = Literal["closed-form", "slsqp"]
 

@@ -15,7 +15,7 @@ from advjury.errors import InputError
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks, pieces
 from advjury.support.randomness import Draws, derive_seed
-from advjury.support.runtime import check_images, full_precision
+from advjury.support.torch_modes import check_images, full_precision
 
 _MOST_ROWS = 4096  # a head's activations for a whole suite would not fit in memory
 

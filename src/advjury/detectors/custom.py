@@ -13,17 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from advjury.detectors.base import Detector
+from advjury.detectors.gradient_estimates import estimated, is_attacked
 from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples
 from advjury.detectors.observation import Observation
-from advjury.detectors.surrogates import estimated, is_attacked
 from advjury.errors import InputError, NonFiniteScoreError, require
 from advjury.networks import Classifier
 from advjury.networks.layers import find_layers
 from advjury.networks.loading.weights import load_weights
-from advjury.support.identity import identify
+from advjury.support.code_hash import identify
 from advjury.support.imports import import_object
-from advjury.support.runtime import input_gradients, is_traced
 from advjury.support.storage import fingerprint, read_checkpoint
+from advjury.support.torch_modes import input_gradients, is_traced
 
 _SCORERS = ("decision_function", "predict_proba", "score_samples", "predict")
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from advjury.attacks.losses import ace
 from advjury.attacks.norms import parse_norm, size
 from advjury.detectors.base import Detector, TrainedNetwork
+from advjury.detectors.gradient_estimates import is_attacked
 from advjury.detectors.heads import Logistic
 from advjury.detectors.observation import Observation
-from advjury.detectors.surrogates import is_attacked
 from advjury.errors import require
 from advjury.networks import Classifier, Inpainter
-from advjury.support.runtime import input_gradients
+from advjury.support.torch_modes import input_gradients
 
 
 class Loop(NamedTuple):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from advjury.attacks import FGSM
 from advjury.detectors.base import Detector, Redrawable, TrainedNetwork
-from advjury.detectors.kernel import DeepKernel
-from advjury.detectors.layered import REFERENCE_FIRST
+from advjury.detectors.eps_kernel import DeepKernel
+from advjury.detectors.hidden_layers import REFERENCE_FIRST
 from advjury.detectors.numerics import evenly_spaced, finite_log
 from advjury.detectors.observation import Observation
 from advjury.errors import InputError, require

@@ -15,7 +15,7 @@ from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples, s
 from advjury.detectors.observation import Observation
 from advjury.errors import require
 from advjury.networks import Classifier
-from advjury.support.runtime import input_gradients
+from advjury.support.torch_modes import input_gradients
 
 
 class Joined(Detector):

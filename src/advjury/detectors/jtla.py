@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from advjury.detectors.layered import LayeredDetector
+from advjury.detectors.gradient_estimates import is_attacked
+from advjury.detectors.hidden_layers import LayeredDetector
 from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
-from advjury.detectors.surrogates import is_attacked
 from advjury.errors import require
 from advjury.support.chunks import pieces
-from advjury.support.runtime import with_gradient_of
+from advjury.support.torch_modes import with_gradient_of
 
 _INPUT_GRID = 8
 _TIE = 1e-9

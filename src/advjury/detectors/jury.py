@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from advjury.detectors.aggregation import RULES
 from advjury.detectors.base import Detector, extract_features, prepare_and_keep
 from advjury.detectors.observation import Observation
-from advjury.detectors.ranks import surprise
+from advjury.detectors.p_values import surprise
 from advjury.networks import Classifier
-from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import by_version
-from advjury.support.runtime import full_precision
+from advjury.support.cuda import arithmetic
+from advjury.support.torch_modes import full_precision
 
 Columns = dict[str, Tensor]
 """Columns are named tensors with one row for each image."""

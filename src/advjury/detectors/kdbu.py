@@ -8,7 +8,7 @@ from torch import Tensor
 
 from advjury.detectors.base import Redrawable
 from advjury.detectors.heads import Logistic
-from advjury.detectors.layered import LayeredDetector, is_sparse
+from advjury.detectors.hidden_layers import LayeredDetector, is_sparse
 from advjury.detectors.numerics import evenly_spaced, finite_log, squared_distances
 from advjury.detectors.observation import Observation
 from advjury.errors import require

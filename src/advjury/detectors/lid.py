@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advjury.detectors.heads import Logistic
-from advjury.detectors.layered import LayeredDetector
+from advjury.detectors.hidden_layers import LayeredDetector
 from advjury.detectors.numerics import evenly_spaced, finite_log, squared_distances
 from advjury.detectors.observation import Observation
 from advjury.errors import require

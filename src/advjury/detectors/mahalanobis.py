@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from advjury.detectors.heads import Logistic
-from advjury.detectors.layered import LayeredDetector, is_sparse
+from advjury.detectors.hidden_layers import LayeredDetector, is_sparse
 from advjury.detectors.numerics import finite_log, squared_distances
 from advjury.detectors.observation import Observation
 from advjury.errors import require
-from advjury.support.runtime import input_gradients
+from advjury.support.torch_modes import input_gradients
 
 _NULL_VARIANCE = 1e-10  # relative to the largest; below it lies float32's rounding
 

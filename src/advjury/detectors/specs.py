@@ -11,7 +11,7 @@ from advjury.detectors.base import Detector, TrainedNetwork
 from advjury.detectors.registry import CLASSES
 from advjury.errors import require
 from advjury.networks.loading.models import user_network
-from advjury.support.identity import identify
+from advjury.support.code_hash import identify
 from advjury.support.settings import arguments, build
 
 OWN = "own"

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from advjury.detectors.base import Detector
+from advjury.detectors.gradient_estimates import is_attacked, straight_through
 from advjury.detectors.numerics import finite_log
 from advjury.detectors.observation import Observation
-from advjury.detectors.surrogates import is_attacked, straight_through
 from advjury.errors import require, unknown
 from advjury.support.chunks import pieces
 

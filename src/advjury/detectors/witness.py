@@ -12,7 +12,7 @@ from advjury.detectors.observation import Observation
 from advjury.errors import InputError
 from advjury.networks import Classifier
 from advjury.networks.loading.models import ModelSpec, given_network
-from advjury.networks.replica import Replica
+from advjury.networks.trainable_copy import Replica
 from advjury.support.settings import build
 
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import Attack, AutoAttack, FromFile
-from advjury.attacks.external import as_attack
-from advjury.attacks.inputs import classes_of
-from advjury.attacks.running import predict
+from advjury.attacks.custom import as_attack
+from advjury.attacks.engine.inputs import classes_of
+from advjury.attacks.engine.running import predict
 from advjury.errors import require
 from advjury.networks import Classifier
-from advjury.support.numbering import unpacked
-from advjury.support.runtime import check_images, full_precision
+from advjury.support.image_ids import unpacked
+from advjury.support.torch_modes import check_images, full_precision
 from advjury.tables import ScoreTable
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advjury.errors import InputError, require
-from advjury.support.runtime import as_tensor
+from advjury.support.torch_modes import as_tensor
 
 
 @dataclass(frozen=True)

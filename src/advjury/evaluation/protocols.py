@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from advjury.attacks.running import predict
+from advjury.attacks.engine.running import predict
 from advjury.detectors.base import Detector
 from advjury.detectors.heads import Logistic
 from advjury.detectors.jury import Columns, Jury
-from advjury.detectors.ranks import knots
+from advjury.detectors.p_values import knots
 from advjury.networks import Classifier
-from advjury.support.records import AttackedBatch
+from advjury.support.batches import AttackedBatch
 from advjury.tables import FOLDS, Arm, FeatureTable
 
 

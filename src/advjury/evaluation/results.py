@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import NamedTuple
 
 from advjury.evaluation.adaptive import Row, targets
+from advjury.evaluation.at_threshold import operation
 from advjury.evaluation.metrics import Classes, auroc_interval, detection
-from advjury.evaluation.operating import operation
 from advjury.tables import FeatureTable, ScoreTable
 
 

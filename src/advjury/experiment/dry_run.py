@@ -13,7 +13,7 @@ from advjury.errors import InputError, Problems, first_line, require, unknown
 from advjury.experiment.config.read import Config, GuardSettings
 from advjury.experiment.config.suites import adaptive_arms
 from advjury.networks import Classifier
-from advjury.networks.habits import NO_GRADIENT
+from advjury.networks.model_checks import NO_GRADIENT
 from advjury.support.limits import check_limit
 
 

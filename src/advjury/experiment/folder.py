@@ -18,11 +18,11 @@ from rich.console import Console
 from torch import Tensor
 
 from advjury.callbacks.checkpointing import stop_if_signalled
+from advjury.distributed import ranks
 from advjury.errors import DamagedFileError, InputError, require
 from advjury.experiment.config.training import SECTIONS
 from advjury.networks.precision import precision_key
-from advjury.support import ranks
-from advjury.support.behaviour import as_before
+from advjury.support.output_hash import as_before
 from advjury.support.storage import (
     PARTIAL_SUFFIX,
     file_hash,

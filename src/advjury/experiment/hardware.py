@@ -14,11 +14,11 @@ from lightning import fabric, pytorch
 from lightning.fabric.strategies import DDPStrategy
 
 from advjury.callbacks import AtomicCheckpointIO
+from advjury.distributed import ranks, watchdog
 from advjury.errors import require
 from advjury.evaluation.results import counted
 from advjury.experiment import launchers
-from advjury.support import lifeline, ranks
-from advjury.support.arithmetic import arithmetic
+from advjury.support.cuda import arithmetic
 from advjury.support.devices import failure_of
 
 
@@ -82,7 +82,7 @@ class Hardware:
 
     def launch(self) -> None:
         """Join the other processes, and start them first if no launcher has."""
-        if not self._distributed or lifeline.Lifeline.current:
+        if not self._distributed or watchdog.Lifeline.current:
             return
         launchers.follow_parent()
         cluster, devices = launchers.cluster(), self.devices or 1
@@ -90,7 +90,7 @@ class Hardware:
         place = cluster.node_rank() * devices + cluster.local_rank()
         rank = cluster.global_rank() if launchers.started() else place
         port = int(os.environ.setdefault("MASTER_PORT", str(cluster.main_port)))
-        line = lifeline.Lifeline(cluster.main_address, port, rank, size)
+        line = watchdog.Lifeline(cluster.main_address, port, rank, size)
         try:
             if self.accelerator == "cuda" and devices > torch.cuda.device_count():
                 index = _VisibleGpus.parse_devices(devices)[cluster.local_rank()]
@@ -112,7 +112,7 @@ class Hardware:
         """Apply the process-wide settings of a run, which end with it."""
         gpus = [self.device] if self.accelerator == "cuda" else []
         numbers = arithmetic(self.device, tf32=None)
-        with lifeline.held(), numbers, torch.random.fork_rng(gpus):
+        with watchdog.held(), numbers, torch.random.fork_rng(gpus):
             yield
 
     def trainer_arguments(self) -> dict[str, Any]:

@@ -14,8 +14,8 @@ from lightning.fabric.plugins.environments import (
 )
 from torch.distributed import DistError
 
-from advjury.support import lifeline
-from advjury.support.interrupts import PARENT_PID
+from advjury.distributed import watchdog
+from advjury.distributed.signals import PARENT_PID
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # from here on, ids mean a batch script or salloc's shell
 
@@ -65,12 +65,12 @@ def cluster() -> ClusterEnvironment:
 def abandon(error: Exception) -> None:
     """Tell the other ranks of an error that came before this one joined them."""
     with suppress(DistError):
-        if not lifeline.Lifeline.used and started():
+        if not watchdog.Lifeline.used and started():
             world = cluster()
             place = (world.main_address, world.main_port, world.global_rank(), world.world_size())
-            lifeline.Lifeline(*place, wait=lifeline.GRACE)
-        if lifeline.Lifeline.current:
-            lifeline.Lifeline.current.leave(error, wait=lifeline.GRACE)
+            watchdog.Lifeline(*place, wait=watchdog.GRACE)
+        if watchdog.Lifeline.current:
+            watchdog.Lifeline.current.leave(error, wait=watchdog.GRACE)
 
 
 def follow_parent() -> None:

@@ -12,10 +12,10 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from advjury.callbacks.csv_logger import CsvLogger
 from advjury.callbacks.dashboards import Prefixed
+from advjury.distributed import ranks
 from advjury.errors import DamagedFileError, first_line, require
 from advjury.experiment.config.trainer import TrainerSettings
 from advjury.experiment.folder import RunFolder, Stage
-from advjury.support import ranks
 from advjury.support.storage import fingerprint, read_json, write_json
 
 _PATIENCE = 30  # seconds that W&B may take to start or to finish

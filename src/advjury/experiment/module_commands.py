@@ -11,6 +11,7 @@ from advjury.callbacks.checkpointing import LAST, PREVIOUS, Checkpointing
 from advjury.callbacks.writers import PredictionWriter
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.images import has_splits
+from advjury.distributed import ranks
 from advjury.errors import InputError
 from advjury.experiment.config.trainer import TrainerSettings
 from advjury.experiment.folder import Stage
@@ -18,8 +19,7 @@ from advjury.experiment.loggers import RUN_ID
 from advjury.experiment.runner import Runner, running
 from advjury.experiment.stages.train import module_inputs
 from advjury.lightning_modules import Module
-from advjury.support import ranks
-from advjury.support.identity import identify
+from advjury.support.code_hash import identify
 from advjury.support.imports import is_bundled
 from advjury.support.storage import file_hash, read_checkpoint, write_bytes
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from advjury.distributed import ranks
 from advjury.evaluation.results import Row
 from advjury.experiment.context import Context, Setup
 from advjury.experiment.runner import Runner, running
@@ -11,7 +12,6 @@ from advjury.experiment.stages.fit import fit_detectors
 from advjury.experiment.stages.guard import make_guard
 from advjury.experiment.stages.timing import Pace, estimate_run
 from advjury.experiment.stages.train import train_classifier, train_networks
-from advjury.support import ranks
 
 
 def run_experiment(setup: Setup, out: Path, logger: str) -> list[Row]:

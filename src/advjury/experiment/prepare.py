@@ -17,8 +17,8 @@ from advjury.experiment.dry_run import dry_run, guard_without_attacks
 from advjury.experiment.stages.fit import MOST_NATURALS
 from advjury.experiment.stages.train import accuracy_note, built_module
 from advjury.lightning_modules import ClassifierModule
-from advjury.networks.habits import copied
-from advjury.networks.replica import Replica
+from advjury.networks.model_checks import copied
+from advjury.networks.trainable_copy import Replica
 from advjury.support.settings import build
 
 _FEW_IMAGES = 50  # in the calibration split

@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.console import Console
 
+from advjury.distributed import ranks
 from advjury.errors import InputError, require
 from advjury.evaluation.adaptive import targets
 from advjury.evaluation.results import Row, counted, mean_known, percent
@@ -21,7 +22,6 @@ from advjury.experiment.runner import running
 from advjury.reports.blocks import Cell, Line, Table
 from advjury.reports.run import Run
 from advjury.reports.terminal import MOST_COLUMNS, print_table
-from advjury.support import ranks
 from advjury.support.storage import csv_text, safe_name, write_bytes, writing
 
 _PLACEMENT = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")

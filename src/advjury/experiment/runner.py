@@ -15,14 +15,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from advjury.callbacks.checkpointing import Checkpointing, Stopping
 from advjury.callbacks.progress import StageProgress, Vitals
+from advjury.distributed import ranks
+from advjury.distributed.signals import deferred_signals
 from advjury.errors import require
 from advjury.experiment import launchers
 from advjury.experiment.config.trainer import TrainerSettings, quiet_lightning
 from advjury.experiment.folder import RunFolder, Stage
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.loggers import Dashboards, check_loggers
-from advjury.support import ranks
-from advjury.support.interrupts import deferred_signals
 from advjury.support.storage import write_tensors
 
 

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advjury.errors import InputError, first_line, require
+from advjury.guard.export_graph import Work, on_the_cpu, parts, traced, verdicts
 from advjury.guard.guard import Guard
-from advjury.guard.tracing import Work, on_the_cpu, parts, traced, verdicts
 from advjury.support.randomness import Draws
 from advjury.support.storage import write_bytes
 

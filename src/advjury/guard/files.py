@@ -16,9 +16,9 @@ from advjury.detectors.specs import OWN, Spec
 from advjury.detectors.state import migrated
 from advjury.errors import DamagedFileError, InputError, first_line, require, unknown
 from advjury.networks import Classifier
-from advjury.networks.habits import plain_tensors
 from advjury.networks.loading.models import ModelSpec, given_network
 from advjury.networks.loading.weights import check_weights
+from advjury.networks.model_checks import plain_tensors
 from advjury.support.image_files import Preprocessing
 from advjury.support.imports import import_object
 from advjury.support.randomness import Draws

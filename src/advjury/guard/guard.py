@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from advjury.detectors.attack_target import JuryTarget
 from advjury.detectors.jury import Jury
-from advjury.detectors.ranks import knots
-from advjury.detectors.target import JuryTarget
+from advjury.detectors.p_values import knots
 from advjury.errors import InputError, NonFiniteScoreError, require, unknown
 from advjury.evaluation.metrics import conformal_rank, threshold_at
 from advjury.guard import files
 from advjury.guard.drift import Drift
 from advjury.networks import Classifier
+from advjury.support.batches import ImageBatch
 from advjury.support.chunks import Chunks
 from advjury.support.devices import check_device, refuse_mps
 from advjury.support.image_files import Preprocessing
-from advjury.support.records import ImageBatch
-from advjury.support.runtime import check_images, full_precision, per_row
+from advjury.support.torch_modes import check_images, full_precision, per_row
 
 _CPU_CHUNK = 64
 _LOGITS, _OBJECTIONS = "/logits", "/objections"  # no detector's name holds a slash

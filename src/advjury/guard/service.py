@@ -22,7 +22,7 @@ from starlette.requests import ClientDisconnect
 from advjury.errors import ImageTooLargeError, InputError, require
 from advjury.guard.guard import Guard
 from advjury.support.image_files import Preprocessing, open_image
-from advjury.support.memory import keep_freed_memory
+from advjury.support.malloc import keep_freed_memory
 
 MOST_PIXELS = 50_000_000
 _DECODERS = 4  # bounds the memory that large pictures take

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from advjury.errors import InputError, require, unknown
 from advjury.networks.exported import move_graphs
-from advjury.networks.habits import Habits, plain_tensors
-from advjury.networks.holding import Borrowed, Original, evaluating, private_copy
+from advjury.networks.fast_copy import Speedups, Variant, recording
+from advjury.networks.model_checks import Habits, plain_tensors
+from advjury.networks.model_copies import Borrowed, Original, evaluating, private_copy
 from advjury.networks.precision import (
     Needs,
     Precision,
@@ -23,12 +24,11 @@ from advjury.networks.precision import (
     in_bfloat16,
     measure_needs,
 )
-from advjury.networks.speedups import Speedups, Variant, recording
-from advjury.support.arithmetic import arithmetic, has_bfloat16_instructions, in_tf32
-from advjury.support.behaviour import probes, sketch
 from advjury.support.chunks import pass_size
-from advjury.support.runtime import full_precision
+from advjury.support.cuda import arithmetic, has_bfloat16_instructions, in_tf32
+from advjury.support.output_hash import probes, sketch
 from advjury.support.storage import fingerprint
+from advjury.support.torch_modes import full_precision
 
 Statistics = float | Sequence[float] | Tensor | None
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from advjury.errors import require
 from advjury.support.limits import check_limit
-from advjury.support.runtime import per_row
+from advjury.support.torch_modes import per_row
 
 TIME_LABELS = 999
 """Score-SDE's networks take the time t in [0, 1] as the label 999·t."""

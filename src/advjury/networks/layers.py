@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from advjury.errors import InputError, unknown
 from advjury.networks.classifier import Classifier
-from advjury.networks.speedups import recording
-from advjury.support.runtime import full_precision, input_gradients
+from advjury.networks.fast_copy import recording
+from advjury.support.torch_modes import full_precision, input_gradients
 
 _PROBES = 3  # a batch size that no token or channel count is likely to equal
 _WIDEST = 2048  # keeps a covariance matrix at 32 MB

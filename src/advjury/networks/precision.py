@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from advjury.networks.agreement import FallbackWarning, Network, flaw_of, respond
-from advjury.networks.habits import CUDNN_REFUSES, Habits, copied
-from advjury.networks.speedups import Variant, compiled, in_channels_last
-from advjury.support.arithmetic import arithmetic
+from advjury.networks.fast_copy import Variant, compiled, in_channels_last
+from advjury.networks.model_checks import CUDNN_REFUSES, Habits, copied
 from advjury.support.chunks import Evictable, pass_size
+from advjury.support.cuda import arithmetic
 
 Precision = Literal["auto", "float32", "tf32", "float16"]
 
@@ -102,7 +102,7 @@ class Searcher:
     long: bool = False
     """The run is long enough to repay compiling."""
     recordings: Evictable = field(default_factory=Evictable)
-    """These are the CUDA graphs of `attacks.graphs`, which last as long as this copy at most."""
+    """The CUDA graphs of its steps, which last as long as this copy at most."""
     failures: set[Any] = field(default_factory=set)
     """These steps could not be recorded or compiled."""
     precise: "Searcher | None" = None

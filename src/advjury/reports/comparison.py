@@ -11,10 +11,10 @@ from advjury.evaluation.results import Row, counted, mean_known, percent, worst_
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.outline import Report
 from advjury.reports.run import Run
-from advjury.reports.sections.answer import findings
-from advjury.reports.sections.operation import EVADED
+from advjury.reports.sections.adaptive import evaded_cell
 from advjury.reports.sections.suites import STARRED
-from advjury.reports.sections.survival import evaded_cell
+from advjury.reports.sections.summary import findings
+from advjury.reports.sections.threshold import EVADED
 
 Runs = Mapping[str, Run]
 

@@ -64,7 +64,7 @@ def one_table(table: Table, form: str) -> str:
 
 def write_pdfs(report: Report, folder: Path) -> int:
     """Write each figure, picture and heat map into its section's folder, and return their number."""
-    from advjury.reports.figures import pdf  # matplotlib is slow to import
+    from advjury.reports.matplotlib_charts import pdf  # matplotlib is slow to import
 
     count = 0
     for trail, block in walk(report.sections):

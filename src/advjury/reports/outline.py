@@ -7,12 +7,12 @@ import yaml
 from advjury.reports.blocks import Block, Note, Section, Table
 from advjury.reports.run import Run
 from advjury.reports.sections.accuracy import accuracy_section
-from advjury.reports.sections.answer import answer
-from advjury.reports.sections.loops import loops
-from advjury.reports.sections.operation import operation_section
+from advjury.reports.sections.adaptive import survival
+from advjury.reports.sections.dss_trajectories import loops
 from advjury.reports.sections.published import study_section
 from advjury.reports.sections.suites import suite_section
-from advjury.reports.sections.survival import survival
+from advjury.reports.sections.summary import answer
+from advjury.reports.sections.threshold import operation_section
 
 
 class Report(NamedTuple):

@@ -15,9 +15,9 @@ from advjury.evaluation.results import Row, counted, percent, summarise
 from advjury.reports.blocks import Cell, Line, Table, as_cell
 from advjury.reports.run import Run, grouped
 from advjury.reports.sections.accuracy import accuracy_table
-from advjury.reports.sections.operation import EVADED, attacks_table, false_alarms_table, shortness
+from advjury.reports.sections.adaptive import failures, paired
 from advjury.reports.sections.suites import cost_cell
-from advjury.reports.sections.survival import failures, paired
+from advjury.reports.sections.threshold import EVADED, attacks_table, false_alarms_table, shortness
 from advjury.tables import ScoreTable
 
 MOST_COLUMNS = 6

@@ -11,8 +11,8 @@ import numpy as np
 
 from advjury.errors import InputError, require, unknown
 from advjury.scorefiles.numerals import Numbers, is_number, read_numbers
-from advjury.scorefiles.packed import ROWS, Packed
 from advjury.scorefiles.spreadsheets import Sheet, quoted, read_sheet
+from advjury.scorefiles.string_column import ROWS, Packed
 from advjury.support.storage import csv_text
 
 AGGREGATE = "agree"

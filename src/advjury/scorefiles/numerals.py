@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from advjury.scorefiles.packed import Packed
+from advjury.scorefiles.string_column import Packed
 
 _NUMBER = re.compile(
     r"([-+−]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+))(?:[eE]([-+−]?[0-9]{1,4}))?\s*(%?)"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from advjury.errors import InputError, require
 from advjury.scorefiles.numerals import is_number
-from advjury.scorefiles.packed import ROWS, Packed
+from advjury.scorefiles.string_column import ROWS, Packed
 from advjury.support.text_files import read_text
 
 MAX_BYTES = 1_000_000_000

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advjury.support.runtime import is_traced
+from advjury.support.torch_modes import is_traced
 
 # Pixel values in one pass: what keeps a CPU's activations in its cache, and a GPU busy.
 _CPU_VALUES = 64 * 3 * 32 * 32

@@ -20,8 +20,8 @@ from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from advjury.errors import InputError, first_line, require, unknown
 from advjury.experiment.config.class_paths import importable, short_error
 from advjury.experiment.hardware import Hardware
+from advjury.support.code_hash import identify
 from advjury.support.devices import refuse_mps
-from advjury.support.identity import identify
 from advjury.support.settings import build
 
 HARDWARE = tuple(inspect.signature(Hardware).parameters)

@@ -12,11 +12,11 @@ from advjury.attacks import FeatureMatching, Group, JointPGD, Penalised, Suite
 from advjury.attacks.adaptive import Adaptive
 from advjury.datamodules.attacked import classifier_inputs
 from advjury.detectors import Margin
+from advjury.detectors.attack_target import JuryTarget
 from advjury.detectors.jury import Jury
-from advjury.detectors.target import JuryTarget
 from advjury.evaluation.adaptive import VERY_LARGE
+from advjury.evaluation.at_threshold import trade_off
 from advjury.evaluation.binarization import trial
-from advjury.evaluation.operating import trade_off
 from advjury.evaluation.results import Row
 from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage

@@ -5,8 +5,8 @@ from functools import cache
 
 from advjury.attacks import Attack, Group
 from advjury.attacks.adaptive import Adaptive
+from advjury.detectors.attack_target import MOST_GUIDES, JuryTarget
 from advjury.detectors.jury import Jury
-from advjury.detectors.target import MOST_GUIDES, JuryTarget
 from advjury.experiment.config.suites import Evaluation, adaptive_arms
 from advjury.experiment.context import Context
 from advjury.experiment.stages.fit import FittedJury

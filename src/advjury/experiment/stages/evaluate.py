@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from advjury.distributed import ranks
 from advjury.evaluation.results import Row
 from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
@@ -18,7 +19,6 @@ from advjury.experiment.stages.score import Scoring, open_suite
 from advjury.experiment.stages.timing import Pace, detector_costs, forecast, seconds_per_image
 from advjury.networks.precision import precision_key
 from advjury.reports.terminal import print_guard
-from advjury.support import ranks
 from advjury.support.storage import fingerprint, read_json, write_json
 
 _COSTS, _TRAJECTORIES = "costs.json", "trajectories.safetensors"

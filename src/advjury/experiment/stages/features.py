@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import Group, Suite
-from advjury.attacks.sharing import SharedSearches
+from advjury.attacks.engine.shared_search import SharedSearches
 from advjury.callbacks.writers import RowCollector, TableCollector
 from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.attacked import classifier_inputs
@@ -19,9 +19,9 @@ from advjury.experiment.folder import Stage
 from advjury.experiment.idling import Idling
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks.layers import USUAL, layouts
-from advjury.support.behaviour import SUFFIX, probes, sketch
+from advjury.support.batches import ImageBatch
 from advjury.support.chunks import pass_size
-from advjury.support.records import ImageBatch
+from advjury.support.output_hash import SUFFIX, probes, sketch
 from advjury.support.storage import fingerprint
 from advjury.tables import FeatureTable
 

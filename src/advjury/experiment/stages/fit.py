@@ -17,16 +17,16 @@ from torch import Tensor
 from advjury.attacks import Group, Suite
 from advjury.callbacks.writers import describe_arms
 from advjury.data.load_data import Splits
-from advjury.datamodules.stored import TableDataModule
+from advjury.datamodules.feature_tables import TableDataModule
+from advjury.detectors.attack_target import MOST_GUIDES, JuryTarget
 from advjury.detectors.jury import Jury
-from advjury.detectors.ranks import knots
-from advjury.detectors.target import MOST_GUIDES, JuryTarget
+from advjury.detectors.p_values import knots
+from advjury.evaluation.at_threshold import natural_scores
 from advjury.evaluation.metrics import detection, threshold_at
-from advjury.evaluation.operating import natural_scores
 from advjury.evaluation.protocols import Arm, examples, family
 from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
-from advjury.experiment.side_by_side import Task, fit_heads, on_the_fitting_suite
+from advjury.experiment.parallel_heads import Task, fit_heads, on_the_fitting_suite
 from advjury.experiment.stages.features import STATE, FeatureJob, Version, open_features
 from advjury.support.storage import fingerprint
 from advjury.tables import FeatureTable

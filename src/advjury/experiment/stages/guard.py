@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from advjury.callbacks import AgreeCallback
-from advjury.datamodules.stored import TableDataModule
+from advjury.datamodules.feature_tables import TableDataModule
 from advjury.detectors.jury import Jury
 from advjury.evaluation.metrics import Classes, detection
 from advjury.evaluation.protocols import family

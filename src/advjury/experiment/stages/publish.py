@@ -75,7 +75,7 @@ class Publisher:
         for logger in self.loggers:
             logger.log_metrics(metrics, step)
         if dashboards := self.loggers[1:]:  # for CSV alone, the report has the pictures
-            from advjury.reports.figures import picture  # matplotlib is slow to import
+            from advjury.reports.matplotlib_charts import picture  # matplotlib is slow to import
 
             pens = {
                 n: pen(i) for i, n in enumerate(groups.plotted_detectors(table) if rows else ())

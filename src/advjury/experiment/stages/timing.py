@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import BIM, Attack, Group
-from advjury.attacks.running import predict
+from advjury.attacks.engine.running import predict
 from advjury.detectors.jury import Jury
+from advjury.distributed import ranks
 from advjury.evaluation.results import counted
 from advjury.experiment.config.training import Training
 from advjury.experiment.context import Setup
@@ -20,9 +21,8 @@ from advjury.experiment.stages.fit import MOST_NATURALS, group_size
 from advjury.experiment.stages.train import built_module
 from advjury.guard.harmless import USUAL
 from advjury.networks import Classifier
-from advjury.support import ranks
+from advjury.support.batches import ImageBatch
 from advjury.support.randomness import seeded
-from advjury.support.records import ImageBatch
 
 _BACKWARD = 1.5  # detectors' gradients cost more than a network's
 

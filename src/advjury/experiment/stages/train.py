@@ -18,8 +18,8 @@ from advjury.experiment.runner import Runner
 from advjury.lightning_modules import Module
 from advjury.networks import Classifier
 from advjury.networks.agreement import FallbackWarning
-from advjury.networks.replica import Replica
-from advjury.support.identity import identify
+from advjury.networks.trainable_copy import Replica
+from advjury.support.code_hash import identify
 from advjury.support.imports import is_bundled
 from advjury.support.storage import fingerprint
 

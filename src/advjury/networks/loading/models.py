@@ -17,10 +17,10 @@ from advjury.errors import InputError, require, unknown
 from advjury.networks.architectures import build_network
 from advjury.networks.classifier import Classifier
 from advjury.networks.exported import FixedBatches, exported_network
-from advjury.networks.habits import copied, plain_tensors
-from advjury.networks.holding import Borrowed
 from advjury.networks.loading import hugging_face
 from advjury.networks.loading.outputs import Adapter, Holder, Outputs
+from advjury.networks.model_checks import copied, plain_tensors
+from advjury.networks.model_copies import Borrowed
 from advjury.support.imports import import_object, make_imported
 from advjury.support.storage import fingerprint
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advjury.errors import InputError, require
-from advjury.networks.habits import log_probabilities
+from advjury.networks.model_checks import log_probabilities
 
 Outputs = Literal["logits", "probabilities"]
 Key = int | str | None

@@ -8,8 +8,8 @@ from advjury.evaluation.results import counted, mean_known
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.charts import BOLD, Chart, Figure, Series, auroc_axis, pen, point_axis
 from advjury.reports.run import Run
+from advjury.reports.sections.adaptive import outcomes
 from advjury.reports.sections.suites import STARRED
-from advjury.reports.sections.survival import outcomes
 
 _MOST_CURVES = 10
 _UNFOLDED = 4

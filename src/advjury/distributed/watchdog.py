@@ -16,8 +16,8 @@ from datetime import timedelta
 
 from torch.distributed import DistError, PrefixStore, TCPStore
 
+from advjury.distributed.signals import Interrupted
 from advjury.errors import InputError, SharedError, StorageError
-from advjury.support.interrupts import Interrupted
 
 GRACE = 20.0
 """A rank has this many seconds to end by itself once one has failed."""

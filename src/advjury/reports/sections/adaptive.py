@@ -9,7 +9,7 @@ from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auro
 from advjury.reports.charts import BOLD, Chart, Figure, Series, pen, point_axis, rate_axis
 from advjury.reports.run import Run, grouped
 from advjury.reports.sections.groups import group_section, norm_name
-from advjury.reports.sections.operation import EVADED, shortness
+from advjury.reports.sections.threshold import EVADED, shortness
 
 _LISTED = 3
 _PENS = {"ordinary": pen(0), "paper": pen(4), "stronger": pen(1)}

@@ -10,7 +10,7 @@ from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from advjury.guard.guard import Guard
-from advjury.support.runtime import ROUNDING, per_row
+from advjury.support.torch_modes import ROUNDING, per_row
 
 aten = torch.ops.aten
 Work = Callable[[Tensor], tuple[Tensor, ...]]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from advjury.errors import InputError
-from advjury.support.arithmetic import arithmetic, in_tf32
+from advjury.support.cuda import arithmetic, in_tf32
 
 ROUNDING = 1e-4  # by which a pixel may lie outside [0, 1]
 

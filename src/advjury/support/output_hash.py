@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advjury.support.arithmetic import arithmetic
+from advjury.support.cuda import arithmetic
 from advjury.support.randomness import Draws, seeded
 
 SUFFIX = "'s behaviour"

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from advjury.attacks.base import Attack
-from advjury.attacks.running import Outcome, run_stacked
+from advjury.attacks.engine.running import Outcome, run_stacked
 
 
 class SharedSearches:

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
-from advjury.attacks.problem import Problem
+from advjury.attacks.engine.problem import Problem
 from advjury.errors import DamagedFileError, InputError, require
-from advjury.support.runtime import check_images
 from advjury.support.storage import file_hash, read_checkpoint
+from advjury.support.torch_modes import check_images
 
 
 class _Contents(NamedTuple):

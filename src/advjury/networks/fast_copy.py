@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from advjury.networks.agreement import FallbackWarning, Network, flaw_of, respond, same_outputs
-from advjury.networks.habits import Habits, examine
-from advjury.support.arithmetic import arithmetic
+from advjury.networks.model_checks import Habits, examine
+from advjury.support.cuda import arithmetic
 from advjury.support.randomness import Draws
-from advjury.support.runtime import full_precision
+from advjury.support.torch_modes import full_precision
 
 T = TypeVar("T")
 

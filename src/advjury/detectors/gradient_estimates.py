@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advjury.support.randomness import Draws
-from advjury.support.runtime import per_row, with_gradient_of
+from advjury.support.torch_modes import per_row, with_gradient_of
 
 _PROBES = 16
 _RADIUS = 0.1  # of the input's spread: wide enough to cross the steps of a tree

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from advjury.attacks import losses
-from advjury.attacks.problem import Aim, Objective, Problem
+from advjury.attacks.engine.problem import Aim, Objective, Problem
 from advjury.errors import InputError, first_line, unknown
 from advjury.support.imports import import_object
 

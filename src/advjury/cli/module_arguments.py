@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
 from advjury import configs, datamodules, lightning_modules
-from advjury.cli.sections import Section
+from advjury.cli.class_config import Section
 from advjury.errors import InputError, require
 from advjury.experiment.config.class_paths import importable, short_error
 from advjury.experiment.config.trainer import HARDWARE, TrainerSettings

@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from advjury.data.stores import Images
+from advjury.distributed.signals import ignore_signals
 from advjury.errors import InputError, require
-from advjury.support.interrupts import ignore_signals
+from advjury.support.batches import ImageBatch
 from advjury.support.randomness import seeded
-from advjury.support.records import ImageBatch
-from advjury.support.runtime import check_images
+from advjury.support.torch_modes import check_images
 
 Transform = Callable[[Tensor], Tensor]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from advjury.evaluation.adaptive import VERY_LARGE, ball, targets
-from advjury.evaluation.operating import Operation, operation, trade_off
+from advjury.evaluation.at_threshold import Operation, operation, trade_off
 from advjury.evaluation.results import is_adaptive, percent
 from advjury.reports.blocks import Block, Cell, Line, Section, Table
 from advjury.reports.charts import BOLD, Axis, Chart, Figure, Series, pen, rate_axis

@@ -8,17 +8,17 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from advjury.attacks.finish import Confirmable, confirmed
-from advjury.attacks.graphs import forget_stale
-from advjury.attacks.inputs import classes_of
-from advjury.attacks.problem import Problem
+from advjury.attacks.engine.confirm_float32 import Confirmable, confirmed
+from advjury.attacks.engine.cuda_graphs import forget_stale
+from advjury.attacks.engine.inputs import classes_of
+from advjury.attacks.engine.problem import Problem
 from advjury.errors import require
 from advjury.networks import Classifier
 from advjury.networks.precision import Searcher
-from advjury.support.arithmetic import arithmetic
 from advjury.support.chunks import Chunks
+from advjury.support.cuda import arithmetic
 from advjury.support.randomness import Draws, derive_seed, seeded
-from advjury.support.runtime import check_images, input_gradients
+from advjury.support.torch_modes import check_images, input_gradients
 
 _PASSES_PER_BLOCK = 16  # a search holds its state for so many chunks at a time
 # Passes times the bytes that each keeps. Compiling takes a minute, and saves 1 µs for every 4 MB.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import losses
-from advjury.attacks.problem import OVERFLOW, clearance, differentiate, usable
+from advjury.attacks.engine.problem import OVERFLOW, clearance, differentiate, usable
 from advjury.networks.precision import Searcher
 
 State = dict[str, Tensor]

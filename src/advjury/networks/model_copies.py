@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
-from advjury.networks.habits import copied
+from advjury.networks.model_checks import copied
 
 
 class StaleSnapshotWarning(UserWarning):

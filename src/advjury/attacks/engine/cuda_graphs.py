@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advjury.attacks.problem import Aim, Objective, Problem
-from advjury.attacks.steps import Reading, State, Step, conclude, proposed, take, turns
+from advjury.attacks.engine.problem import Aim, Objective, Problem
+from advjury.attacks.engine.steps import Reading, State, Step, conclude, proposed, take, turns
 from advjury.errors import first_line
 from advjury.networks.agreement import (
     FallbackWarning,
@@ -22,8 +22,8 @@ from advjury.networks.agreement import (
     same_outputs,
 )
 from advjury.networks.precision import Searcher
-from advjury.support.behaviour import probes
 from advjury.support.chunks import evict, free_memory, out_of_memory
+from advjury.support.output_hash import probes
 
 _WORTH_RECORDING, _WORTH_COMPILING = 5, 50  # planned steps
 _MOST_RECORDINGS, _MOST_MEMORY = 96, 1 / 4  # of what would be free without them

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from advjury.errors import InputError
-from advjury.support.records import ImageBatch
-from advjury.support.runtime import check_images
+from advjury.support.batches import ImageBatch
+from advjury.support.torch_modes import check_images
 
 
 def unpacked(batch: Any) -> tuple[Tensor, Tensor]:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Bounded, optional
-from advjury.attacks.graphs import repeat
+from advjury.attacks.engine.cuda_graphs import repeat
+from advjury.attacks.engine.objectives import CHEAP, aim, canonical, read_loss
+from advjury.attacks.engine.problem import Aim, Objective, Problem
+from advjury.attacks.engine.steps import Seen, State, Step
 from advjury.attacks.losses import LOSSES, lead, steering
-from advjury.attacks.objectives import CHEAP, aim, canonical, read_loss
-from advjury.attacks.problem import Aim, Objective, Problem
-from advjury.attacks.steps import Seen, State, Step
 from advjury.errors import require
 from advjury.support.imports import is_bundled
-from advjury.support.runtime import per_row
+from advjury.support.torch_modes import per_row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from advjury.attacks.base import Attack
-from advjury.attacks.problem import Problem
+from advjury.attacks.engine.problem import Problem
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
-from advjury.support.identity import identify
+from advjury.support.code_hash import identify
 from advjury.support.imports import import_object
 from advjury.support.randomness import derive_seed, seeded
 from advjury.support.settings import parse_number, plain

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from advjury.evaluation.results import Row, counted, is_adaptive, percent, summarise, worst_row
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell
 from advjury.reports.run import Run
-from advjury.reports.sections.operation import EVADED, operations, shortness
-from advjury.reports.sections.survival import evaded_cell, headline, outcomes
+from advjury.reports.sections.adaptive import evaded_cell, headline, outcomes
+from advjury.reports.sections.threshold import EVADED, operations, shortness
 
 _LISTED = 5
 _UNKNOWN = Cell("not measured")

@@ -9,7 +9,7 @@ from torch import Tensor
 from advjury.detectors.numerics import squared_distances
 from advjury.detectors.state import Fitted
 from advjury.support.randomness import Draws
-from advjury.support.runtime import input_gradients
+from advjury.support.torch_modes import input_gradients
 
 _BATCH = 128
 _RATE = 2e-3

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from advjury.errors import InputError
 from advjury.networks.classifier import Classifier
-from advjury.networks.habits import copied
-from advjury.networks.holding import Borrowed
 from advjury.networks.loading.models import ModelSpec
+from advjury.networks.model_checks import copied
+from advjury.networks.model_copies import Borrowed
 
 
 class Replica(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import losses
-from advjury.attacks.problem import OVERFLOW, Problem
+from advjury.attacks.engine.problem import OVERFLOW, Problem
 from advjury.networks.agreement import FallbackWarning
 
 STRETCHES = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1)

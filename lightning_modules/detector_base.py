@@ -11,8 +11,8 @@ from advjury.datamodules.attacked import Attacker
 from advjury.detectors.aggregation import agree_log_odds
 from advjury.errors import InputError
 from advjury.lightning_modules.base import Module
+from advjury.support.batches import ImageBatch, LogitBatch
 from advjury.support.chunks import by_version
-from advjury.support.records import ImageBatch, LogitBatch
 
 
 class DetectingModule(Module):

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advjury.distributed import ranks
 from advjury.errors import InputError, require
-from advjury.support import ranks
-from advjury.support.numbering import unpacked
+from advjury.support.image_ids import unpacked
 from advjury.support.randomness import seeded
 
 _LOOPS = {

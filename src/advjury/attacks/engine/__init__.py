@@ -1,0 +1,1 @@
+"""What runs a search: batches, precision, steps and CUDA graphs."""
