@@ -10,7 +10,7 @@ import pytest
 
 from advjury.errors import InputError
 from advjury.scorefiles import files as score_files
-from advjury.scorefiles import spreadsheets
+from advjury.scorefiles import spreadsheets, string_column
 from advjury.scorefiles.files import read_scores
 
 NOTES = ["café", "a, b", "x;y", 'say "hi"', "two\nlines", "tab\there", "", "5 €", "a|b"]

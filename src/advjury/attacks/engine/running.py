@@ -1,7 +1,7 @@
 """This module runs attacks on a batch: in blocks, in the right precision and within their budgets."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -46,6 +46,8 @@ class Arm(Confirmable, Protocol):
     def uses_user_code(self) -> bool: ...
     @property
     def draw_labels(self) -> list[tuple[str, Any]]: ...
+    @property
+    def stack_key(self) -> Hashable: ...
     def targets_for(self, x: Tensor, y: Tensor, logits: Tensor) -> Tensor | None: ...
     def _check_target_and_mask(self, targeted: bool, masked: bool) -> None: ...
 

@@ -3,8 +3,7 @@
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from advjury.attacks.base import Attack
-from advjury.attacks.engine.running import Outcome, run_stacked
+from advjury.attacks.engine.running import Arm, Outcome, run_stacked
 
 
 class SharedSearches:
@@ -18,10 +17,10 @@ class SharedSearches:
         room: How many arms fill a pass.
     """
 
-    def __init__(self, groups: Iterable[Iterable[Attack]], room: int) -> None:
-        self._stack_of: dict[Attack, list[Attack]] = {}
-        self._waiting: dict[Attack, Outcome] = {}
-        filling: dict[Hashable, list[Attack]] = {}
+    def __init__(self, groups: Iterable[Iterable[Arm]], room: int) -> None:
+        self._stack_of: dict[Arm, list[Arm]] = {}
+        self._waiting: dict[Arm, Outcome] = {}
+        filling: dict[Hashable, list[Arm]] = {}
         for arms in map(list, groups):
             for key in dict.fromkeys(arm.stack_key for arm in arms if arm.stack_key is not None):
                 new = [arm for arm in arms if arm.stack_key == key and arm not in self._stack_of]
@@ -30,7 +29,7 @@ class SharedSearches:
                 filling[key] += new
                 self._stack_of |= dict.fromkeys(new, filling[key])
 
-    def run(self, arms: Sequence[Attack], *batch: Any) -> list[Outcome]:
+    def run(self, arms: Sequence[Arm], *batch: Any) -> list[Outcome]:
         """Return `run_stacked(arms, *batch)`, and keep the outcomes of the search's other arms."""
         if arms[0].stack_key is None:
             return run_stacked(arms, *batch)
