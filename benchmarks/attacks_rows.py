@@ -119,7 +119,7 @@ def autoattack_rows() -> dict[str, Row]:
                 peers["torchattacks"] = from_torchattacks("APGD", steps=20, **theirs)
             ours = attacks.APGD(norm=norm, eps=eps, steps=20, loss=loss)
             rows[f"apgd-{loss}-l{norm}"] = Row(
-                norm, eps, 64, ours, peers, 64 * (first and loss == "ce")
+                norm, eps, 64, ours, peers, 128 * (first and loss == "ce")
             )
         fab = from_authors(
             FABAttack_PT, norm=name, n_iter=20, eps=1e3, targeted=True, n_target_classes=1
@@ -191,7 +191,7 @@ def option_rows() -> dict[str, Row]:
         (attacks.TIFGSM, 4 / 255),
     ):
         peer = from_torchattacks(kind.__name__, eps=eps, alpha=eps / 4)
-        rows[kind.family] = Row("inf", eps, 224, kind(eps=eps), {"torchattacks": peer}, 64)
+        rows[kind.family] = Row("inf", eps, 224, kind(eps=eps), {"torchattacks": peer}, 128)
 
     def next_class(name: str, **settings: Any) -> Runner:
         def run(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
@@ -232,7 +232,7 @@ def photo_rows() -> dict[str, Row]:
     ):
         step_size = {} if kind is attacks.APGD else {"alpha": eps / 4}
         peers = {"torchattacks": from_torchattacks(kind.__name__, eps=eps, steps=10, **step_size)}
-        rows[f"{name}-224"] = Row("inf", eps, 0, kind(eps=eps, steps=10), peers, 32, photos=True)
+        rows[f"{name}-224"] = Row("inf", eps, 0, kind(eps=eps, steps=10), peers, 24, photos=True)
     return rows
 
 

@@ -103,6 +103,7 @@ def run_stacked(
             stack.enter_context(seeded(derive_seed(draws[0].keys.tolist()), x.device))
         searcher = _searcher(arms, classifier, clean)
         size = max(1, classifier.pass_size(clean) // eot)
+        size *= 2 if searcher.precision == "bfloat16" else 1  # the cache holds twice as many
         clean_logits = (
             _clean_logits(arms, classifier, searcher, clean) if logits is None else logits
         )
