@@ -25,7 +25,8 @@ def pass_size(x: Tensor, footprint: int = 0) -> int:
     """
     values = max(1, math.prod(x.shape[1:]))
     if x.device.type == "cpu":
-        return max(4, _CPU_VALUES * max(1, torch.get_num_threads() // 2) // values)
+        # Each pass also rearranges the weights, which fewer than 8 images do not repay.
+        return max(8, _CPU_VALUES * max(1, torch.get_num_threads() // 2) // values)
     size = max(4, _ACCELERATOR_VALUES // values, min(_LARGE_IMAGES, _LARGE_VALUES // values))
     if footprint:
         size = min(size, max(1, free_memory(x.device) // 2 // footprint))

@@ -1,5 +1,6 @@
 """This module holds torch's process-wide settings for float32 and cuDNN for a block."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -60,9 +61,14 @@ def in_tf32() -> bool:
 def has_bfloat16_instructions() -> bool:
     """Return whether this CPU multiplies bfloat16 in hardware, and oneDNN may use that."""
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    if not (native and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
-        return False
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())  # not under ONEDNN_MAX_CPU_ISA=AVX2
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
+    allowed = any(name in limit for name in ("ALL", "DEFAULT", "F16", "FP16", "AMX", "AVX10"))
+    return (
+        native
+        and allowed
+        and torch.backends.mkldnn.is_available()
+        and bool(torch.backends.mkldnn.enabled)
+    )
 
 
 def _enter(mode: _Mode | None) -> None:
