@@ -28,6 +28,7 @@ detectors:
 
 # What NSS learns from.
 fitting:
+  quantize: false  # as in the paper
   eps: 0.03125
   groups:
     pgd: {attack: pgd, steps: 100, step_size: 0.01}

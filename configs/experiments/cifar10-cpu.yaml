@@ -53,7 +53,7 @@ detectors:
 # Two processes use two cores better than two threads do.
 trainer: {accelerator: cpu, devices: 2}
 batch_size: 25
-fitting: mixture
+fitting: {base: mixture, quantize: false}  # the papers judge unrounded images
 cache_attacks: true
 
 suites:

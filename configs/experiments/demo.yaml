@@ -34,6 +34,7 @@ fitting:
 suites:
   mead:
     images: 200
+    quantize: true
     groups:
       linf-0.2: {attack: [fgsm, pgd], eps: 0.2, random_start: true, loss: [ace, kl, fr, gini]}
       l2-2: {attack: pgd, norm: 2, eps: 2, loss: [ace, kl, fr, gini]}

@@ -35,6 +35,7 @@ detectors:
 guard: {detector: fusion}
 harmless: [noise, jpeg, brightness]
 fitting:
+  quantize: false  # the papers judge unrounded images
   images: 250
   groups:
     linf-0.1: {attack: [fgsm, bim], eps: 0.1, loss: &losses [ace, gini]}

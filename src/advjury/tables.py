@@ -13,7 +13,7 @@ from advjury.support.storage import read_tensors, write_tensors
 Arm = dict[str, Any]
 
 FOLDS = 5
-"""DSS's protocol has this many folds. Row i is in fold i mod 5."""
+"""Images that take turns have this many folds: by row under DSS's protocol, and otherwise by id."""
 
 
 @dataclass
@@ -68,7 +68,7 @@ class FeatureTable:
 
     def as_natural(self) -> Self:
         """Return the table with its attacks, which were harmless changes, as its noisy copies."""
-        empty, harmless = self.fooled[:, :0], ~self.fooled | ~self.correct[:, None]
+        empty, harmless = self.fooled[:, :0], self.fooled.new_ones(self.fooled.shape)
         return dataclasses.replace(self, arms=[], fooled=empty, stalled=empty, harmless=harmless)
 
     def save(self, path: Path) -> None:

@@ -13,6 +13,7 @@ from advjury.attacks.base import Attack
 from advjury.attacks.custom import as_attack
 from advjury.attacks.engine.running import Outcome, predict, run_stacked
 from advjury.attacks.engine.shared_search import SharedSearches
+from advjury.attacks.rounding import rounded, stops_at_boundary
 from advjury.networks import Classifier
 from advjury.support.batches import AttackedBatch, ImageBatch
 from advjury.support.randomness import Draws, derive_seed
@@ -26,7 +27,8 @@ class Group:
 
     Args:
         arms: A callable `(model, x, y) -> x_adv` is wrapped in `Custom`.
-        quantize: Round the images to 8 bits, within budget, before success is judged.
+        quantize: Round the images to 8 bits, within budget, before success is judged. An attack
+            that stops at the boundary goes on until it survives that.
     """
 
     name: str
@@ -54,7 +56,8 @@ class Group:
     def describe(self) -> dict[str, Any]:
         """Return everything that decides this group's images, as plain values."""
         arms = {name: plain(arm.describe()) | arm.inputs for name, arm in self.arms.items()}
-        return {"arms": arms, "quantize": self.quantize}
+        goes_on = self.quantize and any(map(stops_at_boundary, self.arms.values()))
+        return {"arms": arms, "quantize": "until it survives" if goes_on else self.quantize}
 
     def seeded(self, *labels: object) -> "Group":
         """Return the same attacks with other random draws."""
@@ -84,8 +87,11 @@ class Group:
         outcomes = self._outcomes(classifier, batch, logits, known or {})
         arms = self.arms.values()
         images = [outcome.images for outcome in outcomes]
-        if self.quantize:
-            images = [norms.to_8_bits(v, x, *arm.ball) for arm, v in zip(arms, images, strict=True)]
+        wanted = [arm.targets_for(x, y, logits) for arm in arms]
+        for place, (arm, targets) in enumerate(zip(arms, wanted, strict=True)):
+            if self.quantize:
+                goals = y if targets is None else ~targets
+                images[place] = rounded(arm, classifier, x, goals, images[place])
         # With no arms, the clean images' columns give the shapes.
         variants = torch.stack(images, 1) if images else x[:, None][:, :0]
         variant_logits, stalled = logits[:, None][:, :0], x.new_zeros(len(x), 0, dtype=torch.bool)
@@ -93,8 +99,8 @@ class Group:
             variant_logits = predict(classifier, variants.flatten(0, 1)).unflatten(0, (len(x), -1))
             stalled = torch.stack([outcome.stalled for outcome in outcomes], 1)
         fooled = variant_logits.argmax(2) != y[:, None]
-        for place, arm in enumerate(arms):
-            if (targets := arm.targets_for(x, y, logits)) is not None:
+        for place, targets in enumerate(wanted):
+            if targets is not None:
                 fooled[:, place] &= variant_logits[:, place].argmax(1) == targets
         noisy = variants[:, :0]
         if noise:

@@ -51,14 +51,17 @@ class Suite:
     images: int | None = None
 
 
-def load_suite(source: str | Path | Mapping[str, Any] | Suite, where: str = "suite") -> Suite:
+def load_suite(
+    source: str | Path | Mapping[str, Any] | Suite, where: str = "suite", quantize: bool = False
+) -> Suite:
     """Return a suite from a bundled name, a YAML file, or a mapping with the keys of such a file.
 
     A mapping may name another suite as its `base`, and then changes only the keys that it gives.
+    `quantize` applies unless the suite has that key.
     """
     if isinstance(source, Suite):
         return source
-    return build(_suite, _resolve(source, where), where)
+    return build(_suite, {"quantize": quantize} | _resolve(source, where), where)
 
 
 def _resolve(source: Any, where: str, depth: int = 0, beside: Path | None = None) -> dict[str, Any]:

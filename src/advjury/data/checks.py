@@ -21,7 +21,9 @@ _SURE = 0.7  # the share of a class that has to go to one other
 def check_overlap(splits: Splits, used: Collection[str]) -> None:
     """Warn of images that are in two of the `used` splits."""
     seen: dict[str, set[Hashable]] = {}
-    for split in (name for name in SPLITS if name in used):
+    for split in (
+        name for name in SPLITS if name in used and not (name == "fit" and splits.pooled)
+    ):
         marks = _marks(splits[split])
         for other, known in seen.items():
             if count := sum(not hashes.isdisjoint(known) for hashes in marks):

@@ -20,7 +20,8 @@ from advjury.support.image_files import Interpolation, Preprocessing, Resize
 from advjury.support.limits import check_limits
 
 SPLITS = ("train", "fit", "calibration", "reference", "test")
-_PARTS_OF_FEW = {"train": 5, "reference": 3, "fit": 6, "calibration": 4, "test": 5}
+_PARTS_OF_FEW = {"train": 5, "reference": 3, "fit": 10, "test": 5}
+_POOLED_BELOW = 200  # calibration images, at which a threshold for 5% gives about 2.5 to 8.5%
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,9 @@ class Data:
 class SplitNeeds(NamedTuple):
     """How a run wants a small data set to be split, where the user has set no size."""
 
-    min_calibration_images: float = 0  # the splits are resized if `calibration` has fewer
-    unneeded: Set[str] = frozenset()  # these splits then get no images
+    min_calibration_images: float = 0  # `train` gives up images if `calibration` has fewer
+    unneeded: Set[str] = frozenset()  # these splits get none of few images
+    may_pool: bool = False  # few images then serve for `fit` and for `calibration`, in turn
 
 
 NO_NEEDS = SplitNeeds()
@@ -128,6 +130,11 @@ class Splits:
     def shape(self) -> tuple[int, ...]:
         """Return the images' (C, H, W)."""
         return self.preprocessing.shape
+
+    @property
+    def pooled(self) -> bool:
+        """Return whether `fit` and `calibration` are the same images, which have to take turns."""
+        return self.images["fit"] is self.images["calibration"]
 
     @cached_property
     def classes(self) -> int:
@@ -167,10 +174,11 @@ def load_data(
     elif data.class_names is not None:
         label_names |= {k: name for k, name in sources.folder_names.items() if not wordnet_id(name)}
     if few := _sizes_for_few(data, sources, needs):
-        listed = ", ".join(f"{name} {size}" for name, size in few.items() if size)
+        named = {"fit and calibration in turn" if k == "fit" else k: n for k, n in few.items() if n}
+        listed = ", ".join(f"{name} {size}" for name, size in named.items())
+        caveat = " The figures hold only if the classifier was trained on none of them."
         notes.append(
-            f"There are few images, so they are split into {listed}. The figures hold "
-            "only if the classifier was trained on none of them."
+            f"There are few images, so they are split into {listed}.{caveat * ('train' in few)}"
         )
     preprocessing = sources.preprocessing(model.preferred if model else {})
 
@@ -205,11 +213,12 @@ def _split(
 ) -> dict[str, Images]:
     if train is None:
         count = _count("held_out", data.held_out, len(unseen))
-        count = len(unseen) - few["train"] if few else count
+        count = len(unseen) - few["train"] if "train" in few else count
         require(count <= len(unseen), f"held_out is {count}, but there are {len(unseen)} images.")
         train, unseen = unseen[count:], unseen[:count]
 
-    sizes = {n: _count(n, few.get(n, getattr(data, n)), len(unseen)) for n in SPLITS[1:-1]}
+    wanted = {name: few.get(name, 0) if few else getattr(data, name) for name in SPLITS[1:-1]}
+    sizes = {name: _count(name, size, len(unseen)) for name, size in wanted.items()}
     left = len(unseen) - sum(sizes.values())
     test = max(left, 1) if data.test is None else _count("test", data.test, len(unseen))
     asked = ", ".join(f"{name} {size}" for name, size in (sizes | {"test": test}).items())
@@ -222,18 +231,28 @@ def _split(
     splits = {"train": train, "test": unseen[len(unseen) - 1 - torch.arange(test)]}
     for name, size in sizes.items():
         splits[name], unseen = unseen[:size], unseen[size:]
-    return splits
+    return splits | ({"calibration": splits["fit"]} if few else {})
 
 
 def _sizes_for_few(data: Data, sources: Sources, needs: SplitNeeds) -> dict[str, int]:
-    """Return each split's size, if the default shares would leave too few images for a threshold."""
+    """Return each split's size, if the default shares would leave too few images for a threshold.
+
+    `fit` then holds `calibration` too. `train` has a size only where it is not the usual one.
+    """
     count = sources.unseen.count
-    unseen = count * (1 if sources.train else data.held_out)
-    changed = any(getattr(data, name) != getattr(Data, name) for name in ("held_out", *SPLITS[1:]))
-    if changed or round(unseen * data.calibration) >= needs.min_calibration_images:
+    unseen = count if sources.train else min(count, _count("held_out", data.held_out, count))
+    calibration = round(unseen * Data.calibration)
+    changed = any(getattr(data, name) != getattr(Data, name) for name in SPLITS[1:])
+    if changed or not needs.may_pool or calibration >= _POOLED_BELOW:
         return {}
-    unneeded = needs.unneeded | ({"train"} if sources.train else set())
-    parts = {name: part * (name not in unneeded) for name, part in _PARTS_OF_FEW.items()}
+    parts = {name: part * (name not in needs.unneeded) for name, part in _PARTS_OF_FEW.items()}
+    if (
+        sources.train
+        or data.held_out != Data.held_out
+        or calibration >= needs.min_calibration_images
+    ):
+        del parts["train"]
+        count = unseen
     sizes = {name: count * part // sum(parts.values()) for name, part in parts.items()}
     return sizes | {"test": sizes["test"] + count - sum(sizes.values())}
 

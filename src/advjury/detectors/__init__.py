@@ -14,6 +14,7 @@ from advjury.detectors.margin import Margin
 from advjury.detectors.novelty import Novelty
 from advjury.detectors.nss import NSS
 from advjury.detectors.observation import Observation
+from advjury.detectors.opinion import Opinion
 from advjury.detectors.shallow import Shallow
 from advjury.detectors.squeezing import FeatureSqueezing
 from advjury.detectors.witness import Witness
@@ -34,6 +35,7 @@ __all__ = [
     "Margin",
     "Novelty",
     "Observation",
+    "Opinion",
     "Shallow",
     "TrainedNetwork",
     "Witness",

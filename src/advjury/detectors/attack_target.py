@@ -57,8 +57,8 @@ class JuryTarget:
         return Reading(*(torch.stack(parts).mean(0) for parts in zip(*readings, strict=True)))
 
     def opinion(self, images: Tensor, logits: Tensor) -> Tensor:
-        witnesses = [member.second_classifier() for member in self._jury.members.values()]
-        votes = [witness(images).log_softmax(1) for witness in witnesses if witness is not None]
+        cast = (member.vote(images, logits.shape[1]) for member in self._jury.members.values())
+        votes = [vote.log_softmax(1) for vote in cast if vote is not None]
         return torch.stack(votes).sum(0) if votes else logits
 
     @torch.no_grad()

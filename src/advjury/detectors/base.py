@@ -27,13 +27,14 @@ class TrainedNetwork:
     Args:
         section: The name of its training stage. Detectors that give the same one share it.
         module: The LightningModule that trains it as its `network`, or that class's import path.
+            A published network that stays frozen has none.
         argument: The detector's argument that takes it.
         part: The submodule that this detector takes, if not all of it.
         pretrained: An entry may bring a `network` of its own instead.
     """
 
     section: str
-    module: str | type
+    module: str | type | None
     argument: str = "network"
     part: str = ""
     pretrained: bool = False
@@ -61,6 +62,8 @@ class Detector(Fitted, ABC):
     """The network was trained as a detector, so its score needs neither head nor calibration."""
     takes_members: ClassVar[bool] = False
     """The argument `members` holds other detectors, which an experiment gives by name."""
+    lends_features: ClassVar[bool] = True
+    """The features make sense to another head, so that it can be a member of a fusion."""
     default_members: ClassVar[str] = "full"
     """This preset names the members where an experiment gives none."""
     wraps_code: ClassVar[bool] = False
@@ -71,7 +74,7 @@ class Detector(Fitted, ABC):
     calibration: Tensor
     """The calibration is the slope and intercept from score to log-odds."""
     natural_ranks: Tensor
-    """A veto's member keeps the `ranks.knots` of its scores on natural images here."""
+    """A veto's member keeps the `p_values.knots` of its scores on natural images here."""
     added_state: ClassVar[Sequence[str]] = ("natural_ranks",)
 
     def __init__(self, head: Head | None = None) -> None:
@@ -190,6 +193,11 @@ class Detector(Fitted, ABC):
     def second_classifier(self) -> Classifier | None:
         """Return its classifier that votes on the label, for attackers and reports to consider."""
         return None
+
+    def vote(self, images: Tensor, classes: int) -> Tensor | None:
+        """Return the logits [N, classes] of a network of its own that votes on the label, if any."""
+        network = self.second_classifier()
+        return None if network is None else network(images)
 
     def network_sizes(self) -> list[Any]:
         """Return what a guard stores for `blank_network`."""

@@ -17,6 +17,8 @@ class Head(Fitted, ABC):
     """A head maps features [N, F] to float64 scores [N]. One that learns returns log-odds."""
 
     learns: ClassVar[bool] = True
+    clean_only: ClassVar[bool] = False
+    """Of the natural images, it learns from the clean ones and not from their harmless changes."""
 
     @property
     def needs_attacks(self) -> bool:

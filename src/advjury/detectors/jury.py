@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from advjury.detectors.aggregation import RULES
 from advjury.detectors.base import Detector, extract_features, prepare_and_keep
 from advjury.detectors.observation import Observation
-from advjury.detectors.p_values import surprise
+from advjury.detectors.p_values import joint_surprise, surprise
 from advjury.networks import Classifier
 from advjury.support.chunks import by_version
 from advjury.support.cuda import arithmetic
@@ -32,6 +32,8 @@ class Aggregate:
     """If false, the members' scores count as log-odds, as the paper's shallow detectors' do."""
     shares: tuple[float, ...] | None = None
     """A veto's shares are each member's part of the false alarms. They sum to 1."""
+    together: tuple[str, ...] = ()
+    """These members of a veto add up their evidence, and object as one with their shares joined."""
 
     @property
     def vetoes(self) -> bool:
@@ -39,7 +41,8 @@ class Aggregate:
 
     def describe(self) -> dict[str, Any]:
         """Return the settings as plain values."""
-        return {key: value for key, value in vars(self).items() if key != "shares" or self.vetoes}
+        optional = ("shares", "together")
+        return {key: value for key, value in vars(self).items() if value or key not in optional}
 
 
 class Jury(nn.Module):
@@ -207,8 +210,15 @@ class Jury(nn.Module):
 
         p is the share of natural images that the member scores as high, by its own or these `ranks`.
         So at any threshold each member raises its share of the false alarms, and none is outvoted.
+        Members that vote `together` all get the p of their sum of −log p, by Fisher's method.
         """
-        members, shares = self.members_of(name), self.aggregates[name].shares or ()
+        members, veto = self.members_of(name), self.aggregates[name]
         ranks = ranks or {member: self.detectors[member].natural_ranks for member in members}
-        pairs = zip(members, shares, strict=True)
-        return torch.stack([surprise(scores[n], ranks[n]) + math.log(s) for n, s in pairs], -1)
+        shares = dict(zip(members, veto.shares or (), strict=True))
+        surprises = {member: surprise(scores[member], ranks[member]) for member in members}
+        if veto.together:
+            surprises |= dict.fromkeys(
+                veto.together, joint_surprise([surprises[n] for n in veto.together])
+            )
+            shares |= dict.fromkeys(veto.together, sum(shares[n] for n in veto.together))
+        return torch.stack([surprises[n] + math.log(shares[n]) for n in members], -1)

@@ -1,6 +1,7 @@
 """This module puts scores on one scale, −log p, where the share p of natural images score as high."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -32,3 +33,10 @@ def surprise(scores: Tensor, knots: Tensor) -> Tensor:
     piece = (scores.detach()[..., None] > places[1:-1]).sum(-1)
     slopes = heights.diff() / places.diff()
     return heights[piece] + slopes[piece] * (scores - places[piece])
+
+
+def joint_surprise(surprises: Sequence[Tensor]) -> Tensor:
+    """Return −log p [...] of the sum s of K independent −log p, where p = e⁻ˢ Σ sᵏ / k! for k < K."""
+    total = torch.stack(list(surprises)).clamp(min=0).sum(0)
+    terms = [total**power / math.factorial(power) for power in range(1, len(surprises))]
+    return total - (1 + torch.stack(terms).sum(0)).log()

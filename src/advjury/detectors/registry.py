@@ -14,6 +14,7 @@ from advjury.detectors.mahalanobis import Mahalanobis
 from advjury.detectors.margin import Margin
 from advjury.detectors.novelty import Novelty
 from advjury.detectors.nss import NSS
+from advjury.detectors.opinion import Opinion
 from advjury.detectors.shallow import SHALLOW
 from advjury.detectors.squeezing import FeatureSqueezing
 from advjury.detectors.witness import Witness
@@ -32,6 +33,7 @@ CLASSES: dict[str, type[Detector]] = {
     "custom": Custom,
     "fusion": Fusion,
     "witness": Witness,
+    "opinion": Opinion,
     "novelty": Novelty,
     **SHALLOW,
 }
@@ -55,6 +57,11 @@ PRESETS: dict[str, dict[str, dict]] = {
     "witnessed": _ONE_PASS,
     "attack-free": {"witness": {}, "novelty": {}},
 }
+FEW_PHOTOS: dict[str, dict] = {
+    "opinion": {},
+    "novelty": {"members": ["margin", "nss", "mahalanobis"]},
+}
+"""This stands in for the preset `attack-free` where there are too few photos to tune a witness."""
 VETO_MEMBERS: dict[str, dict] = {"fusion": {"members": "witnessed"}}
 """A veto's members get these settings where the experiment does not list them."""
 VETO_SHARES = {"witness": 2.0, "novelty": 0.5}

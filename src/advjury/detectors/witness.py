@@ -68,6 +68,10 @@ class Witness(Detector):
                 f"The witness has {logits.shape[1]} classes, and the classifier "
                 f"{seen.logits.shape[1]}. Name one with the same classes."
             )
-        others = logits.scatter(1, labels, -torch.inf).logsumexp(1, True)
-        against = others - logits.gather(1, labels)
-        return torch.cat([against, -logits.topk(2).values.diff()], 1).float()
+        gap = -logits.topk(2).values.diff()
+        return torch.cat([log_odds_against(logits, labels), gap], 1).float()
+
+
+def log_odds_against(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return log Σₖ≠c e^(wₖ − w_c) [N, 1] for the `logits` w [N, K] and the `labels` c [N, 1]."""
+    return logits.scatter(1, labels, -torch.inf).logsumexp(1, True) - logits.gather(1, labels)

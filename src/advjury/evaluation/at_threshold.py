@@ -42,14 +42,6 @@ def operation(table: ScoreTable, detector: str) -> Operation | None:
     return Operation(len(caught), int(scores.is_positive.sum()), int(caught.sum()))
 
 
-def natural_scores(scores: Tensor, harmless: Tensor) -> Tensor:
-    """Return each image's highest [N] of `scores` [N, 1 + M], clean or after a `harmless` change.
-
-    A threshold from these holds for the clean images and for each change alike.
-    """
-    return scores.masked_fill(torch.nn.functional.pad(~harmless, (1, 0)), -math.inf).amax(1)
-
-
 def trade_off(table: FeatureTable, scores: Tensor, keep: Tensor) -> tuple[list[float], list[float]]:
     """Return the shares of clean images rejected, and of images misclassified and accepted, at
     thresholds from high to low. `scores` are [N, 1 + A], and the images to `keep` [N] count."""

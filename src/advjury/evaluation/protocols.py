@@ -1,7 +1,7 @@
 """This module turns feature tables into scores, under MEAD's and DSS's protocols."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -62,11 +62,18 @@ def examples(
     jury: Jury, name: str, tables: Sequence[FeatureTable], use: Callable[[Arm], bool] = bool
 ) -> tuple[Tensor, Tensor]:
     """Return a detector's `joined_examples` in these tables, under the attacks to `use`."""
+    return examples_of([(table, jury.inputs(name, table.values)) for table in tables], use)
+
+
+def examples_of(
+    tables: Iterable[tuple[FeatureTable, Tensor]], use: Callable[[Arm], bool] = bool
+) -> tuple[Tensor, Tensor]:
+    """Return `joined_examples` from tables with values [N, versions, F] for their images."""
     parts = []
-    for table in tables:
+    for table, values in tables:
         used = table.fooled.new_tensor([use(arm) for arm in table.arms])
         harmless = table.harmless & used[:1].all()  # the noise has the first arm's size
-        rows = example_rows(jury.inputs(name, table.values), table.fooled & used, harmless)
+        rows = example_rows(values, table.fooled & used, harmless)
         parts.append(rows | {"ids": table.ids})
     return joined_examples(parts)
 

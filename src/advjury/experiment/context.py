@@ -13,6 +13,7 @@ from advjury.experiment.config.read import Config
 from advjury.experiment.runner import Runner
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks import Classifier
+from advjury.networks.published_encoder import PublishedEncoder
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Setup:
         model: The classifier that the experiment names, or the one that training starts from.
         classifier_module: The module that is to train it, if any.
         named_models: The second classifiers that training sections name, by section.
+        opinion: The second opinion's network, if a detector needs it.
+        is_8_bit: The images' values are multiples of 1/255, so their changed versions are too.
         untrained: The whole jury around untrained networks, which is enough to time it.
         notes: Sentences that tell the user what was found and chosen.
     """
@@ -33,6 +36,8 @@ class Setup:
     model: LoadedModel
     classifier_module: ClassifierModule | None
     named_models: Mapping[str, LoadedModel]
+    opinion: PublishedEncoder | None
+    is_8_bit: bool
     untrained: Jury
     notes: list[str]
 

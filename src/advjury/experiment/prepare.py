@@ -4,24 +4,30 @@ from dataclasses import replace
 
 from torch import nn
 
+from advjury.attacks.rounding import is_8_bit
 from advjury.data.checks import check_accuracy
 from advjury.data.load_data import SplitNeeds, Splits, load_data
 from advjury.data.load_model import LoadedModel, load_model
 from advjury.data.surrogates import load_second_model, with_surrogates
-from advjury.errors import Problems
+from advjury.errors import InputError, Problems, require
 from advjury.evaluation.metrics import conformal_rank
+from advjury.experiment.config.detectors import Roster
 from advjury.experiment.config.read import Config
 from advjury.experiment.config.suites import by_size, read_evaluations, read_fitting
 from advjury.experiment.context import Setup
 from advjury.experiment.dry_run import dry_run, guard_without_attacks
 from advjury.experiment.stages.fit import MOST_NATURALS
 from advjury.experiment.stages.train import accuracy_note, built_module
+from advjury.guard.harmless import read_harmless
 from advjury.lightning_modules import ClassifierModule
+from advjury.networks import Classifier
 from advjury.networks.model_checks import copied
+from advjury.networks.published_encoder import PublishedEncoder
 from advjury.networks.trainable_copy import Replica
 from advjury.support.settings import build
 
 _FEW_IMAGES = 50  # in the calibration split
+_FEW_FOR_A_WITNESS = 2000  # training photos; one tuned on 600 was worse than the second opinion
 _MOST_SMALL_PIXELS = 128 * 128
 
 
@@ -32,7 +38,9 @@ def prepare(config: Config) -> Setup:
         given = section.model.model  # a module of the caller's stays as it is
         copy = {"model": copied(given) or given} if isinstance(given, nn.Module) else {}
         module = build(ClassifierModule, section.arguments | copy, "classifier")
-        splits = load_data(config.data, sources, module.load_model(sources))
+        splits = load_data(
+            config.data, sources, module.load_model(sources), _split_needs(config, None)
+        )
         module.build(splits.shape, splits.classes, config.seed)
         model, accuracy = LoadedModel(module.frozen(), module.spec), []
     else:
@@ -41,19 +49,23 @@ def prepare(config: Config) -> Setup:
         accuracy = accuracy_note(check_accuracy(section.model, model.classifier, splits))
 
     problems, notes, named = Problems(), list(splits.notes), {}
+    are_photos = splits.shape[1] * splits.shape[2] > _MOST_SMALL_PIXELS
+    eight_bits = is_8_bit(splits["calibration"].batch(slice(8)).images)
     if config.detectors.names:
         with problems.noted():
             count = min(len(splits["calibration"]), MOST_NATURALS)
             conformal_rank(count, config.guard.false_alarm_rate)
+    opinion = None
     with problems.noted():
-        config = _with_suites_for(config, splits, notes)
+        config, opinion = _with_opinion(config, splits, model.classifier, are_photos, notes)
+        config = _with_suites_for(config, splits, are_photos, eight_bits, notes)
     for name, training in config.trainings.items():
         if training.model.given:
             with problems.noted():
                 named[name] = load_second_model(training.model, splits, name)
     problems.report()
 
-    networks: dict[str, nn.Module] = {}
+    networks: dict[str, nn.Module] = {"opinion": opinion} if opinion else {}
     for name, training in config.trainings.items():
         if name in named:
             networks[name] = Replica(named[name].classifier, splits.shape, named[name].spec)
@@ -63,31 +75,67 @@ def prepare(config: Config) -> Setup:
     notes += dry_run(config, splits, model.classifier.cpu(), jury) + accuracy
     if config.detectors.names and not config.fitting.groups:
         config = replace(config, guard=guard_without_attacks(config, jury))
-    return Setup(config, splits, model, module, named, jury, notes)
+    return Setup(config, splits, model, module, named, opinion, eight_bits, jury, notes)
 
 
-def _split_needs(config: Config, model: LoadedModel) -> SplitNeeds:
-    """Return what the run needs of a small data set, given a classifier that is trained already."""
+def _split_needs(config: Config, model: LoadedModel | None) -> SplitNeeds:
+    """Return what the run needs of a small data set. `model` is None if the run trains its own."""
     trainings, rate = config.trainings.values(), config.guard.false_alarm_rate
-    if model.trained_by_advjury or any(training.checkpoint for training in trainings):
-        return SplitNeeds()  # these have met the default `train` split, which must stay as it is
     needed = {entry.spec.reference_split for entry in config.detectors.entries.values()}
-    needed |= {*["train"] * bool(trainings), *["fit"] * bool(config.detectors.names)}
+    unneeded = {"reference", *["train"] * (not trainings)} - needed
+    # Without detectors there is no threshold, and the images are best left to `test`.
+    needs = SplitNeeds(0, unneeded | (set() if config.detectors.names else {"fit"}), may_pool=True)
+    if not model or model.trained_by_advjury or any(training.checkpoint for training in trainings):
+        return needs  # these meet the default `train` split, which must stay as it is
     # A user's own model may have been trained on that split too, so it is given up only where no
     # threshold could be set otherwise.
     least = _FEW_IMAGES * config.classifier.model.is_downloaded
-    unneeded = {"train", "reference", "fit"} - needed
-    return SplitNeeds(max(least, 1 / rate - 1 if rate > 0 else 0), unneeded)
+    return needs._replace(min_calibration_images=max(least, 1 / rate - 1 if rate > 0 else 0))
 
 
-def _with_suites_for(config: Config, splits: Splits, notes: list[str]) -> Config:
-    """Return `config` with its suites sized for these images, and with their surrogates loaded."""
-    fitting, suites, settings = config.fitting, config.suites, config.settings
+def _with_opinion(
+    config: Config, splits: Splits, classifier: Classifier, are_photos: bool, notes: list[str]
+) -> tuple[Config, PublishedEncoder | None]:
+    """Return `config` with the detectors that these images allow, and any second opinion's network."""
+    section, witness = config.settings.get("detectors"), config.trainings.get("witness")
+    tuned = witness is not None and witness.trains and not witness.model.given
+    few_photos = are_photos and tuned and len(splits.images["train"]) < _FEW_FOR_A_WITNESS
+    detectors, network = Roster(section, few_photos=few_photos), None
+    if not detectors.has_opinion:
+        return config, None
+    if are_photos or not config.opinion.photos_only:
+        try:
+            network = config.opinion.download(classifier, splits)
+            notes.append(f"The second opinion is timm/{network.name}, at {network.side} px.")
+        except InputError as error:
+            if config.opinion.architecture:
+                raise error.within("opinion") from None
+            notes.append(f"The run goes on without a second opinion: {error}")
+    detectors = detectors if network else Roster(section, opinion=False)
+    named = config.guard.detector
+    require(
+        detectors.names and named in (None, *detectors.names),
+        f"{named or 'Every detector'} needs the second opinion, which is offline or left out for "
+        "images this small. Check the network and `opinion`, or name another detector.",
+    )
+    needed = (entry.spec.trained_network for entry in detectors.entries.values())
+    sections = {network.section for network in needed if network}
+    trainings = {name: training for name, training in config.trainings.items() if name in sections}
+    return replace(config, detectors=detectors, trainings=trainings), network
+
+
+def _with_suites_for(
+    config: Config, splits: Splits, are_photos: bool, eight_bits: bool, notes: list[str]
+) -> Config:
+    """Return `config` with suites and harmless changes for these images, and surrogates loaded."""
+    settings, size = config.settings, "large" if are_photos else "small"
     sections = [settings.get("fitting"), settings["suites"]]
-    is_large = splits.shape[1] * splits.shape[2] > _MOST_SMALL_PIXELS
-    if is_large and by_size(sections, "large") != sections:
-        suites = read_evaluations(settings, config.detectors.listed, "large")
-        fitting = read_fitting(settings, bool(config.detectors.names), "large")
+    if are_photos and by_size(sections, "large") != sections:
         notes.append("The images are large, so the suites take their `large` values.")
+    fitting = read_fitting(settings, bool(config.detectors.names), size, eight_bits)
+    suites = read_evaluations(settings, config.detectors.listed, size, config.detectors.left_out)
     suites = [replace(e, suite=with_surrogates(e.suite, splits)) for e in suites]
-    return replace(config, fitting=with_surrogates(fitting, splits), suites=suites)
+    harmless = read_harmless(settings.get("harmless"), are_photos)
+    return replace(
+        config, fitting=with_surrogates(fitting, splits), suites=suites, harmless=harmless
+    )

@@ -15,6 +15,8 @@ from advjury.detectors.registry import CLASSES
 from advjury.detectors.specs import OWN, Spec
 from advjury.detectors.state import migrated
 from advjury.errors import DamagedFileError, InputError, first_line, require, unknown
+from advjury.guard.harmless import Harmless
+from advjury.guard.kept_scores import KeptScores
 from advjury.networks import Classifier
 from advjury.networks.loading.models import ModelSpec, given_network
 from advjury.networks.loading.weights import check_weights
@@ -59,6 +61,8 @@ class Stored(NamedTuple):
     natural_scores: Tensor
     measured: list[dict[str, Any]]
     class_names: dict[int, str]
+    harmless: Harmless
+    kept: KeptScores
     origin: Origin
 
 
@@ -120,7 +124,7 @@ def write(folder: Path, guard: Any, origin: Origin) -> None:
         for name, detector in jury.detectors.items()
         for key, tensor in detector.state_without_members().items()
     }
-    calibration = {"natural_scores": guard.natural_scores}
+    calibration = {"natural_scores": guard.natural_scores} | guard.kept.tensors()
     calibration |= _probe(guard.classifier, jury, foreign, guard.shape, guard.natural_scores.device)
     contents = (spec.weights(guard.classifier), states, calibration)
     for file, tensors in zip(TENSOR_FILES, contents, strict=True):
@@ -134,6 +138,9 @@ def write(folder: Path, guard: Any, origin: Origin) -> None:
         "detector": guard.detector,
         "false_alarm_rate": guard.false_alarm_rate,
         "threshold": guard.threshold,
+        "calibration_images": len(guard.natural_scores),
+        "harmless": guard.harmless.amounts,
+        "trade_off": guard.trade_off(),
         "measured": guard.measured if guard.false_alarm_rate == rate else [],
         "candidates": candidates,
         "class_names": sorted(guard.class_names.items()),
@@ -212,7 +219,9 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     parts = (classifier, jury, manifest["detector"], preprocessing)
     rate, names = manifest["false_alarm_rate"], dict(manifest.get("class_names", ()))
     origin = Origin(model_spec, entries, foreign, manifest.get("candidates", {}), rate)
-    return Stored(parts, calibration["natural_scores"], manifest["measured"], names, origin)
+    harmless = build(Harmless, manifest.get("harmless"), "the guard's harmless changes", added={})
+    scores, kept = calibration["natural_scores"], KeptScores.read(calibration)
+    return Stored(parts, scores, manifest["measured"], names, harmless, kept, origin)
 
 
 def _checked_manifest(folder: Path) -> dict[str, Any]:

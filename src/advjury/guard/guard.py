@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,16 +16,21 @@ from advjury.detectors.jury import Jury
 from advjury.detectors.p_values import knots
 from advjury.errors import InputError, NonFiniteScoreError, require, unknown
 from advjury.evaluation.metrics import conformal_rank, threshold_at
+from advjury.evaluation.thresholds import highest_in_turn
 from advjury.guard import files
 from advjury.guard.drift import Drift
+from advjury.guard.harmless import Harmless
+from advjury.guard.kept_scores import KeptScores
 from advjury.networks import Classifier
 from advjury.support.batches import ImageBatch
 from advjury.support.chunks import Chunks
 from advjury.support.devices import check_device, refuse_mps
 from advjury.support.image_files import Preprocessing
 from advjury.support.torch_modes import check_images, full_precision, per_row
+from advjury.tables import FOLDS
 
 _CPU_CHUNK = 64
+_TRADED_RATES = (0.01, 0.02, 0.05, 0.1)
 _LOGITS, _OBJECTIONS = "/logits", "/objections"  # no detector's name holds a slash
 
 
@@ -56,6 +62,8 @@ class Guard(nn.Module):
         preprocessing: `preprocessing.read(path)` makes an input from an image file.
         class_names: By label: a published model's own, or those of the run's class folders.
         measured: The false alarms that were counted on the test split, at the saved rate.
+        harmless: The bundled harmless changes that the threshold allows for.
+        kept: Scores of attacks and of the user's own harmless changes, from the run.
     """
 
     natural_scores: Tensor
@@ -68,6 +76,7 @@ class Guard(nn.Module):
         self.preprocessing, self.shape = preprocessing, preprocessing.shape
         self.class_names: dict[int, str] = {}
         self.measured: list[dict[str, Any]] = []
+        self.harmless, self.kept = Harmless(), KeptScores.read({})
         self.register_buffer("natural_scores", torch.empty(0, dtype=torch.float64, device="cpu"))
         self._origin: files.Origin | None = None
         self._rate, self._threshold = math.nan, -math.inf
@@ -95,6 +104,7 @@ class Guard(nn.Module):
             guard = cls(*stored.parts)
             guard.natural_scores, guard.measured = stored.natural_scores, stored.measured
             guard.class_names, guard._origin = stored.class_names, stored.origin
+            guard.harmless, guard.kept = stored.harmless, stored.kept
             rate = stored.origin.rate if false_alarm_rate is None else false_alarm_rate
             guard.false_alarm_rate = rate
             return guard.to(device)
@@ -108,7 +118,9 @@ class Guard(nn.Module):
     def calibrate(self, x: Tensor | Iterable[Any], false_alarm_rate: float | None = None) -> Drift:
         """Set the threshold from clean images, and say how far they are from the earlier ones.
 
-        A veto's members get their shares of the false alarms anew. After an error nothing has changed.
+        The images go through the guard's harmless changes, and a veto's members get their shares of
+        the false alarms anew. Changes that were the user's own count with the scores that they had in
+        the run. After an error nothing has changed.
 
         Args:
             x: Images [N, C, H, W] in [0, 1], or batches of them, with or without labels.
@@ -117,26 +129,66 @@ class Guard(nn.Module):
         pair = isinstance(x, tuple | list) and len(x) == 2 and getattr(x[1], "ndim", 0) == 1
         batches = [torch.as_tensor(x)] if isinstance(x, Tensor | np.ndarray) else [x] if pair else x
         labelled = list | tuple | ImageBatch
-        verdicts = [self(batch[0] if isinstance(batch, labelled) else batch) for batch in batches]
-        require(verdicts, "There are no images to calibrate on. Pass some.")
-        device = self.natural_scores.device
-        before = torch.cat([verdict.score for verdict in verdicts]).to(device)
-        faulty = int((~before.isfinite()).sum())
+        parts = [
+            self._votes(batch[0] if isinstance(batch, labelled) else batch) for batch in batches
+        ]
+        require(parts, "There are no images to calibrate on. Pass some.")
+        votes = torch.cat(parts).to(self.natural_scores.device)
+        faulty = int((~votes.flatten(1).isfinite().all(1)).sum())
         require(not faulty, f"{faulty} of the images or their scores are not finite. Remove them.")
-        rate, scores = self._rate if false_alarm_rate is None else false_alarm_rate, before
-        conformal_rank(len(scores), rate, "give more images")
-        old = self.natural_scores, self._threshold
+        rate = self._rate if false_alarm_rate is None else false_alarm_rate
+        conformal_rank(len(votes), rate, "give more images")
+        places = torch.arange(len(votes), device=votes.device)
+        if (changes := self.kept.changes.to(votes.device)).numel():
+            votes = torch.cat([votes, changes[places % len(changes)]], 1)
+        old, before = (self.natural_scores, self._threshold), self._combined(votes).amax(1)
         with torch.inference_mode(False):
-            if self._voters != [self.detector]:
-                members = {}
-                for name in self._voters:
-                    parts = [verdict.members[name] for verdict in verdicts]
-                    members[name] = torch.cat(parts).to(device)
-                    self.jury.detectors[name].natural_ranks = knots(members[name])
-                scores = self.jury.objections(self.detector, members).amax(1)
+            scores = before
+            if self.voters != [self.detector]:
+                members = dict(zip(self.voters, votes.clone().unbind(-1), strict=True))
+                for name, versions in members.items():
+                    self.jury.detectors[name].natural_ranks = knots(versions.amax(1))
+                scores = highest_in_turn(self.jury, members, places % FOLDS)[self.detector]
             self.natural_scores, self.measured = scores.clone(), []
         self.false_alarm_rate = rate
         return Drift.between(*old, before, self._threshold)
+
+    def _votes(self, x: Tensor) -> Tensor:
+        """Return the voters' scores [N, versions, V] of images and of their harmless changes."""
+        verdicts = [self(x)]
+        if len(x) and verdicts[0].score.isfinite().all():
+            x = x.float().clamp(0, 1)
+            verdicts += [self(change.apply(x)) for change in self.harmless.changes.values()]
+        else:  # `calibrate` refuses these
+            verdicts *= 1 + len(self.harmless.changes)
+        scores = ({**verdict.members, self.detector: verdict.score} for verdict in verdicts)
+        return torch.stack([torch.stack([row[n] for n in self.voters], -1) for row in scores], 1)
+
+    def _combined(self, votes: Tensor) -> Tensor:
+        """Return the guard's scores [...] from its voters' [..., V]."""
+        if self.voters == [self.detector]:
+            return votes[..., 0]
+        members = dict(zip(self.voters, votes.unbind(-1), strict=True))
+        return self.jury.objections(self.detector, members).amax(-1)
+
+    def trade_off(self) -> list[dict[str, Any]]:
+        """Return the share `caught` of each of the run's fitting groups, at several false-alarm rates.
+
+        Each row has a `rate`. Where there are too few calibration images for it, `caught` is None.
+        A guard that met no attacks has no rows.
+        """
+        device, attacks = self.natural_scores.device, sorted(self.kept.attacks.items())
+        lowest = {group: self._combined(votes.to(device)).amin(1) for group, votes in attacks}
+        rows = []
+        for rate in sorted({*_TRADED_RATES, self._rate}) if lowest else ():
+            caught = None
+            with suppress(InputError):
+                threshold = threshold_at(self.natural_scores, rate)
+                caught = {
+                    name: float((s > threshold).double().mean()) for name, s in lowest.items()
+                }
+            rows.append({"rate": rate, "caught": caught})
+        return rows
 
     @property
     def false_alarm_rate(self) -> float:
@@ -207,11 +259,12 @@ class Guard(nn.Module):
         names = [name for name in self.jury.members_of(self.detector) if name in scores]
         members = {name: scores[name] for name in names or [self.detector]}
         objecting = ~valid[:, None] | (objections > self._threshold)
-        objected = dict(zip(self._voters, objecting.unbind(1), strict=True))
+        objected = dict(zip(self.voters, objecting.unbind(1), strict=True))
         return Verdict(label, score, objecting.any(1), members, objected, confidence)
 
     @property
-    def _voters(self) -> list[str]:
+    def voters(self) -> list[str]:
+        """Return the members of a veto, or else the one detector that decides."""
         aggregates = self.jury.aggregates
         vetoes = self.detector in aggregates and aggregates[self.detector].vetoes
         return self.jury.members_of(self.detector) if vetoes else [self.detector]
@@ -226,6 +279,6 @@ class Guard(nn.Module):
                 return Chunks(1).named(self._judged, x)
             worst = x.new_full((1,), math.inf, dtype=torch.float64)
             logits, scores = self.classifier(x), dict.fromkeys(self.jury.scorers, worst)
-        if self._voters == [self.detector]:
+        if self.voters == [self.detector]:
             return scores | {_LOGITS: logits, _OBJECTIONS: scores[self.detector][:, None]}
         return scores | {_LOGITS: logits, _OBJECTIONS: self.jury.objections(self.detector, scores)}

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from advjury.errors import DamagedFileError, InputError, StorageError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PARTIAL_SUFFIX = ".advjury-partial"
 
 

@@ -12,7 +12,14 @@ from advjury.attacks import Group, load_suite
 from advjury.attacks.adaptive import Adaptive, Target
 from advjury.detectors import Detector
 from advjury.detectors.jury import Aggregate, Jury
-from advjury.detectors.registry import AGGREGATES, CLASSES, PRESETS, VETO_MEMBERS, VETO_SHARES
+from advjury.detectors.registry import (
+    AGGREGATES,
+    CLASSES,
+    FEW_PHOTOS,
+    PRESETS,
+    VETO_MEMBERS,
+    VETO_SHARES,
+)
 from advjury.detectors.specs import OWN, Spec, is_detector_class
 from advjury.errors import InputError, Problems, require, unknown
 from advjury.experiment.config.layers import named_entries
@@ -82,9 +89,16 @@ class Entry:
 
 
 class Roster:
-    """The checked section. Members that a fusion or an aggregate names join with their defaults."""
+    """The checked section. Members that a fusion or an aggregate names join with their defaults.
 
-    def __init__(self, section: Any) -> None:
+    Args:
+        opinion: If false, the second opinion is left out, with the vetoes that need it.
+        few_photos: There are too few to tune a witness, so the preset `attack-free` does without.
+    """
+
+    def __init__(self, section: Any, opinion: bool = True, few_photos: bool = False) -> None:
+        self._opinion = opinion
+        self._presets = PRESETS | ({"attack-free": FEW_PHOTOS} if opinion and few_photos else {})
         self.entries: dict[str, Entry] = {}
         self.aggregates: dict[str, Aggregate] = {}
         section = section or {}
@@ -103,7 +117,16 @@ class Roster:
     @property
     def listed(self) -> list[str]:
         """Return the detectors that the section names itself."""
-        return list(self._given)
+        return [name for name in self._given if name in self.names]
+
+    @property
+    def left_out(self) -> set[str]:
+        """Return the detectors that the section names, and that need a missing second opinion."""
+        return self._given.keys() - self.names
+
+    @property
+    def has_opinion(self) -> bool:
+        return any(entry.spec.kind == "opinion" for entry in self.entries.values())
 
     def assemble(self, networks: Mapping[str, nn.Module]) -> Jury:
         """Return unfitted detectors around the networks that these training sections made."""
@@ -134,8 +157,9 @@ class Roster:
             raise InputError(f"In detectors: {unknown('detector', kind, _KINDS)}")
         if kind in AGGREGATES:
             read = self._veto if AGGREGATES[kind].vetoes else self._aggregate
-            self.aggregates[name] = build(read, settings, where, kind=kind)
-        else:
+            if aggregate := build(read, settings, where, kind=kind):
+                self.aggregates[name] = aggregate
+        elif kind != "opinion" or self._opinion:
             self.entries[name] = self._entry(kind, settings, where)
 
     def _entry(self, kind: str, settings: dict[str, Any], where: str) -> Entry:
@@ -160,6 +184,9 @@ class Roster:
         members = settings.pop("members", CLASSES[kind].default_members)
         spec = Spec(kind, settings).checked(where)
         spec.settings["members"] = self._members(members, where)
+        for member in spec.settings["members"]:
+            problem = f"In {where}: '{member}' has no features to lend. Put both in a `veto`."
+            require(self.entries[member].spec.cls.lends_features, problem)
         return Entry(spec, fit_on, harden)
 
     def _aggregate(self, kind: str, members: list[str] | None = None) -> Aggregate:
@@ -174,16 +201,27 @@ class Roster:
         kind: str,
         members: list[str] | str | None = None,
         shares: dict[str, float] | None = None,
-    ) -> Aggregate:
-        names = self._members(members or list(AGGREGATES[kind].members or ()), "members", True)
+        together: list[str] | None = None,
+    ) -> Aggregate | None:
+        members = members or together or list(AGGREGATES[kind].members or ())
+        names = self._members(members, "members", True)
+        left_out = set(members) - set(names) if isinstance(members, list) else set()
+        if left_out and len(names) < 2:
+            return None
+        for name in set(together or ()) - {*names, *left_out}:
+            raise InputError(f"In together: {unknown('member', name, names)}")
+        joined = tuple(name for name in names if name in (together or ()))
         require(len(set(names)) == len(names), "members lists one twice. Use `shares` for that.")
-        for name in (shares or {}).keys() - names:
+        for name in (shares or {}).keys() - names - left_out:
             raise InputError(f"In shares: {unknown('member', name, names)}")
         parts = [
             (shares or {}).get(n, VETO_SHARES.get(self.entries[n].spec.kind, 1)) for n in names
         ]
         require(all(0 < part < math.inf for part in parts), "shares must be above 0.")
-        return Aggregate("veto", tuple(names), shares=tuple(part / sum(parts) for part in parts))
+        portions = tuple(part / sum(parts) for part in parts)
+        return Aggregate(
+            "veto", tuple(names), shares=portions, together=joined if joined[1:] else ()
+        )
 
     def _members(self, members: Any, where: str, joined: bool = False) -> list[str]:
         """Add the members and return their names. Only if `joined` may one of them be a fusion."""
@@ -191,7 +229,7 @@ class Roster:
         if isinstance(members, str):
             if members not in PRESETS:
                 raise InputError(f"In {where}: {unknown('preset', members, PRESETS)}")
-            members = list(defaults := PRESETS[members])
+            members = list(defaults := self._presets[members])
         require(
             _are_names(members),
             f"{where}.members must list names. Give members their settings under `detectors`.",
@@ -206,7 +244,7 @@ class Roster:
                 f"'{member}' combines detectors itself, and cannot be a member. Name its members.",
             )
             self._add(member, defaults.get(member))
-        return list(members)
+        return [member for member in members if member in self.entries]
 
 
 def _own_class(

@@ -12,6 +12,7 @@ from advjury.detectors.jury import Jury
 from advjury.errors import InputError, Problems, require, unknown
 from advjury.evaluation.protocols import family
 from advjury.experiment.config.detectors import Roster
+from advjury.experiment.config.opinion import OpinionSettings
 from advjury.experiment.config.suites import Evaluation, read_evaluations, read_fitting
 from advjury.experiment.config.trainer import TrainerSettings, read_trainer
 from advjury.experiment.config.training import SECTIONS, Training, read_training, read_trainings
@@ -24,8 +25,8 @@ class GuardSettings:
     """The `guard` section.
 
     Args:
-        detector: The one that decides. By default the best on the calibration split, against
-            attacks that it has met and ones that it has not.
+        detector: The one that decides. By default the one that catches most on the calibration
+            split, of attacks that it has met and ones that it has not.
         false_alarm_rate: The share of natural images that may be rejected.
         images: How many test images its false alarms are counted on.
     """
@@ -77,6 +78,7 @@ class Config:
     harmless: Harmless
     guard: GuardSettings
     trainer: TrainerSettings
+    opinion: OpinionSettings
     study: Study = field(default_factory=Study)
     seed: int = 0
     reference_images: int = 10_000
@@ -94,8 +96,10 @@ class Config:
             described["/".join(training.place)] = training.describe()
         described["detectors"] = {name: e.described for name, e in self.detectors.entries.items()}
         described["detectors"] |= {n: a.describe() for n, a in self.detectors.aggregates.items()}
+        if self.detectors.has_opinion:
+            described["opinion"] = asdict(self.opinion)
         described["fitting"] = Evaluation(self.fitting).describe()
-        described |= {"harmless": asdict(self.harmless), "guard": asdict(self.guard)}
+        described |= {"harmless": self.harmless.describe(), "guard": asdict(self.guard)}
         described["suites"] = {e.suite.name: e.describe() for e in self.suites}
         return plain(described)
 
@@ -146,6 +150,7 @@ def read_config(name: str, settings: Mapping[str, Any], scope: str = "") -> Conf
     trainer = read(read_trainer, settings.get("trainer"), scope)
     harmless = read(read_harmless, settings.get("harmless"))
     guard = read(build, GuardSettings, settings.get("guard"), "guard")
+    opinion = read(build, OpinionSettings, settings.get("opinion"), "opinion")
     detectors = read(Roster, settings.get("detectors"))
     trainings = detectors and read(read_trainings, settings, detectors, data_dir)
     suites = read(read_evaluations, settings, detectors.listed if detectors else [], "small")
@@ -158,7 +163,7 @@ def read_config(name: str, settings: Mapping[str, Any], scope: str = "") -> Conf
         read(trainer.check, training.new_module())
     problems.report()
     checked = trainings, data, classifier, detectors, fitting, suites, harmless, guard, trainer
-    return Config(name, settings, *checked, **values)
+    return Config(name, settings, *checked, opinion, **values)
 
 
 def _check_names(

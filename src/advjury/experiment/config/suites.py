@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -42,14 +42,16 @@ class Evaluation:
         return settings | {"groups": {group.name: group.budget for group in self.suite.groups}}
 
 
-def read_fitting(settings: Mapping[str, Any], has_detectors: bool, size: str) -> Suite:
-    """Return the suite that heads are fitted on, for images of this `size`."""
+def read_fitting(
+    settings: Mapping[str, Any], has_detectors: bool, size: str, is_8_bit: bool = False
+) -> Suite:
+    """Return the suite that heads are fitted on. On 8-bit images its attacks are 8-bit too."""
     section: Any = by_size(settings.get("fitting", "mixture"), size) if has_detectors else False
-    return Suite("none", ()) if section is False else load_suite(section, "fitting")
+    return Suite("none", ()) if section is False else load_suite(section, "fitting", is_8_bit)
 
 
 def read_evaluations(
-    settings: Mapping[str, Any], detectors: Sequence[str], size: str
+    settings: Mapping[str, Any], detectors: Sequence[str], size: str, left_out: Collection[str] = ()
 ) -> list[Evaluation]:
     """Read `suites` for images of this `size`. An entry without `base` or `groups` is bundled."""
     section, found, problems = by_size(settings.get("suites", False), size), [], Problems()
@@ -60,6 +62,9 @@ def read_evaluations(
     names = [evaluation.suite.name for evaluation in found]
     distinct = len(set(names)) == len(names)
     require(distinct, f"Two suites share a name ({names}). Give each a `name`.")
+    for place, evaluation in enumerate(found):
+        kept = evaluation.detectors and [n for n in evaluation.detectors if n not in left_out]
+        found[place] = replace(evaluation, detectors=kept or None)
     return [replace(e, suite=_against_each(e.suite, e.detectors or detectors)) for e in found]
 
 

@@ -21,7 +21,7 @@ from advjury.support.settings import arguments, build, plain
 from advjury.support.storage import read_checkpoint
 
 _NETWORKS = filter(None, (kind.trained_network for kind in CLASSES.values()))
-SECTIONS = {"classifier": ClassifierModule} | {needs.section: needs.module for needs in _NETWORKS}
+SECTIONS = {"classifier": ClassifierModule} | {n.section: n.module for n in _NETWORKS if n.module}
 """The module of each top-level training section. Each also names a folder of the run."""
 
 
@@ -144,7 +144,7 @@ def read_trainings(
     """Return the sections that the detectors need, by name. Any other section is only checked."""
     needed: dict[str, Training] = {}
     for name, entry in detectors.entries.items():
-        if needs := entry.spec.trained_network:
+        if (needs := entry.spec.trained_network) and needs.module:
             section = settings.get(needs.section) if needs.section in SECTIONS else entry.training
             training = read_training(needs.section, needs.module, section, data_dir)
             first, where = needed.setdefault(needs.section, training), f"detectors.{name}"

@@ -21,7 +21,7 @@ from advjury.evaluation.results import Row
 from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
 from advjury.experiment.stages.features import Version, open_features
-from advjury.experiment.stages.fit import FittedJury
+from advjury.experiment.stages.fitted import FittedJury
 from advjury.experiment.stages.score import OpenSuite
 from advjury.support.storage import fingerprint
 

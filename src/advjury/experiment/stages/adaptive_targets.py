@@ -9,7 +9,7 @@ from advjury.detectors.attack_target import MOST_GUIDES, JuryTarget
 from advjury.detectors.jury import Jury
 from advjury.experiment.config.suites import Evaluation, adaptive_arms
 from advjury.experiment.context import Context
-from advjury.experiment.stages.fit import FittedJury
+from advjury.experiment.stages.fitted import FittedJury
 from advjury.support.storage import fingerprint
 
 

@@ -13,7 +13,7 @@ from advjury.experiment.folder import Stage
 from advjury.experiment.stages.adaptive_checks import binarization, witness_alone
 from advjury.experiment.stages.adaptive_targets import aim
 from advjury.experiment.stages.dss_trajectories import trace
-from advjury.experiment.stages.fit import FittedJury
+from advjury.experiment.stages.fitted import FittedJury
 from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring, open_suite
 from advjury.experiment.stages.timing import Pace, detector_costs, forecast, seconds_per_image

@@ -1,112 +1,38 @@
 """The stages that fit detectors' heads and calibrate them.
 
 Heads learn from the fitting suite on the fit split, and are calibrated on the same suite on the
-calibration split. Harmless changes count as natural in both.
+calibration split. Harmless changes count as natural in both. Where few images make the two splits one,
+each fold of them is scored by heads that were fitted on the other folds.
 """
 
-import copy
 import math
 import pkgutil
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from advjury.attacks import Group, Suite
-from advjury.callbacks.writers import describe_arms
 from advjury.data.load_data import Splits
 from advjury.datamodules.feature_tables import TableDataModule
 from advjury.detectors.attack_target import MOST_GUIDES, JuryTarget
+from advjury.detectors.heads import platt
 from advjury.detectors.jury import Jury
 from advjury.detectors.p_values import knots
-from advjury.evaluation.at_threshold import natural_scores
-from advjury.evaluation.metrics import detection, threshold_at
-from advjury.evaluation.protocols import Arm, examples, family
+from advjury.evaluation.metrics import detection
 from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
 from advjury.experiment.parallel_heads import Task, fit_heads, on_the_fitting_suite
-from advjury.experiment.stages.features import STATE, FeatureJob, Version, open_features
+from advjury.experiment.stages.features import STATE, Version, open_features
+from advjury.experiment.stages.fitted import Collected, FittedJury, copy_for_refitting
 from advjury.support.storage import fingerprint
-from advjury.tables import FeatureTable
+from advjury.tables import FOLDS
 
 MOST_NATURALS = 5000  # beyond this, more images hardly move a quantile
-
-
-@dataclass(frozen=True)
-class Collected:
-    """The finished features of one fitting group, or of `natural` images and their harmless changes."""
-
-    job: FeatureJob
-    keep_misclassified: bool
-    natural: bool = False
-
-    @cached_property
-    def table(self) -> FeatureTable:
-        """Return the table, which stays in memory because every head reads it."""
-        return self.job.table().as_natural() if self.natural else self.job.table()
-
-    @property
-    def result(self) -> str:
-        return self.job.stage.result
-
-    def counted(self) -> FeatureTable:
-        """Return the rows that the fitting suite counts."""
-        return self.table if self.keep_misclassified else self.table.rows(self.table.correct)
-
-
-@dataclass(frozen=True)
-class FittedJury:
-    """The experiment's whole jury, with the features that its heads are fitted on.
-
-    Args:
-        versions: Each member's version, as `prepare_members` returned it.
-        calibration: All that was collected on the calibration split, with the natural images last.
-        features: What each detector learns from, by its name and the split.
-        hashes: A hash of each fitted detector's head and calibration.
-    """
-
-    jury: Jury
-    versions: Mapping[str, Version]
-    calibration: Sequence[Collected]
-    features: Mapping[tuple[str, str], Sequence[Collected]]
-    hashes: Mapping[str, str]
-
-    @property
-    def naturals(self) -> Collected:
-        """Return the images that thresholds are set on."""
-        return self.calibration[-1]
-
-    def natural_scores(self, jury: Jury) -> dict[str, Tensor]:
-        """Return each detector's highest score [N] among the versions of each of the `naturals`."""
-        scores = jury.score(self.naturals.table.values)
-        return {name: natural_scores(scores[name], self.naturals.table.harmless) for name in scores}
-
-    def thresholds(self, jury: Jury, rate: float) -> dict[str, float]:
-        """Return the threshold that a guard with each detector would have at this false-alarm `rate`."""
-        return {n: threshold_at(scores, rate) for n, scores in self.natural_scores(jury).items()}
-
-    def arms(self, name: str) -> list[Arm]:
-        """Return the attacks that a detector's head was fitted on."""
-        attacked = (part for part in self.features.get((name, "fit"), ()) if not part.natural)
-        return [arm for part in attacked for arm in describe_arms(part.job.group)]
-
-    def tables(self, name: str, split: str) -> list[FeatureTable]:
-        """Return a detector's tables. Adaptive ones repeat, to hold about a third of the positives."""
-        tables = [part.counted() for part in self.features[name, split]]
-        adaptive = [table for table in tables if any("against" in arm for arm in table.arms)]
-        every, few = (sum(int(table.fooled.sum()) for table in some) for some in (tables, adaptive))
-        return [*tables, *adaptive * max(0, round((every - few) / (2 * max(1, few))) - 1)]
-
-    def examples(self, name: str, split: str, skip: Collection[str] = ()) -> tuple[Tensor, Tensor]:
-        """Return a detector's features [N, F] and bool labels [N], without the families to `skip`."""
-        return examples(self.jury, name, self.tables(name, split), lambda a: family(a) not in skip)
-
-    def can_leave_out(self, families: Collection[str]) -> bool:
-        """Return whether every detector would still have successful attacks to learn from."""
-        needed = (key for key in self.features if key[1] == "calibration" or self.arms(key[0]))
-        return all(self.examples(*key, families)[1].any() for key in needed)
+_HELD_OUT = "held_out"  # in a stage's file, beside the detector's state
 
 
 def fit_detectors(context: Context, jury: Jury, versions: Mapping[str, Version]) -> FittedJury:
@@ -118,10 +44,16 @@ def fit_detectors(context: Context, jury: Jury, versions: Mapping[str, Version])
     taught = [name for name, head in heads.items() if head.needs_attacks and config.fitting.groups]
     learners = [name for name, head in heads.items() if name in taught or not head.needs_attacks]
     # Without harmless changes, the groups' own clean images serve as the natural ones.
-    with_naturals = bool(config.harmless.changes) or not config.fitting.groups
+    with_naturals = bool(config.harmless.describe()) or not config.fitting.groups
     natural = [name for name in learners if name not in taught or with_naturals]
-    fit = _collect(context, versions, "fit", once.subset(taught), once.subset(natural))
+    pooled = context.splits.pooled
+    fit = (
+        []
+        if pooled
+        else _collect(context, versions, "fit", once.subset(taught), once.subset(natural))
+    )
     calibration = _collect(context, versions, "calibration", once, once)
+    fit = calibration if pooled else fit
 
     def chosen(name: str, parts: list[Collected]) -> list[Collected]:
         groups = config.detectors.entries[name].fit_on or [part.job.group.name for part in parts]
@@ -132,7 +64,7 @@ def fit_detectors(context: Context, jury: Jury, versions: Mapping[str, Version])
     features |= {(name, "calibration"): chosen(name, calibration) for name in once.detectors}
     fitted = _fit_heads(context, FittedJury(jury, versions, calibration, features, {}), learners)
     for name in once.detectors:
-        work = partial(_calibrate, context, fitted, once, name)
+        work = partial(_calibrate, context, fitted, name)
         fitted = _finish(context, fitted, _stage(context, fitted, "calibration", name, work))
     for name in learners:
         fitted = _harden(context, fitted, once, name)
@@ -140,18 +72,28 @@ def fit_detectors(context: Context, jury: Jury, versions: Mapping[str, Version])
 
 
 def refit_without(
-    context: Context, fitted: FittedJury, names: Sequence[str], families: Sequence[Collection[str]]
-) -> list[Jury]:
+    context: Context, fitted: FittedJury, names: Sequence[str], families: Sequence[frozenset[str]]
+) -> list[FittedJury]:
     """Return, for each set of attack `families`, a copy of these detectors that never met them."""
     original = context.config.fitted_once(fitted.jury).subset(names)
-    juries = [copy.deepcopy(original) for _ in families]
-    pairs = zip(juries, families, strict=True) if context.config.fitting.groups else ()
-    work = [(jury, name, skip) for jury, skip in pairs for name in jury.detectors]
-    if tasks := [_task(fitted, *each) for each in work if fitted.arms(each[1])]:
+    copies = [
+        replace(fitted, jury=copy_for_refitting(original), left_out=each) for each in families
+    ]
+    if not context.config.fitting.groups:
+        return copies
+    taught = [(copy, name) for copy in copies for name in original.detectors if fitted.arms(name)]
+    tasks = [_task(copy, name) for copy, name in taught]
+    turns = [_turns(context, copy, name) for copy, name in taught]
+    if tasks := tasks + [task for turn in turns for task in turn]:
         fit_heads(tasks, "heads for unseen attacks", context.runner.console)
-    for jury, name, skip in work:
-        _calibrate(context, fitted, jury, name, skip)
-    return juries
+    held_out = {copy.left_out: dict(fitted.held_out) for copy in copies}
+    for (copy, name), turn in zip(taught, turns, strict=True):
+        held_out[copy.left_out] |= {name: _held_out_scores(copy, name, turn)} if turn else {}
+    copies = [replace(copy, held_out=held_out[copy.left_out]) for copy in copies]
+    for copy in copies:
+        for name in original.detectors:
+            _scale(context, copy, name)
+    return copies
 
 
 def group_size(suite: Suite, splits: Splits, split: str) -> int | None:
@@ -171,10 +113,12 @@ def _collect(
         context.runner.run(job.stage)
         collected.append(Collected(job, suite.keep_misclassified))
     if natural.detectors:
-        group = Group(split, context.config.harmless.changes)
+        uses = {"fit", "calibration"} if context.splits.pooled else {split}
+        changes = context.config.harmless.all_changes(context.splits.preprocessing, uses)
+        group = Group(split, changes, quantize=bool(changes) and context.setup.is_8_bit)
         job = open_job(("naturals",), natural, group, split, MOST_NATURALS)
         context.runner.run(job.stage)
-        collected.append(Collected(job, suite.keep_misclassified, natural=True))
+        collected.append(Collected(job, keep_misclassified=True, natural=True))
     return collected
 
 
@@ -185,7 +129,7 @@ def _fit_heads(context: Context, fitted: FittedJury, names: Sequence[str]) -> Fi
     @cache
     def fit_the_rest() -> None:
         if left := [n for n in names if not (stages[n].finished or detectors[n].head_module)]:
-            fit_heads([_task(fitted, fitted.jury, name) for name in left], "heads", runner.console)
+            fit_heads([_task(fitted, name) for name in left], "heads", runner.console)
 
     def fit_in_module(name: str, kind: Any, stage: Stage) -> None:
         tables = [replace(t, values={name: t.values[name]}) for t in fitted.tables(name, "fit")]
@@ -211,9 +155,9 @@ def _harden(context: Context, fitted: FittedJury, once: Jury, name: str) -> Fitt
     versions = [fitted.versions[member].hash for member in jury.members]
     open_job = partial(open_features, context, fitted.versions, ("hardening", name), jury)
 
-    def refit() -> None:
+    def refit() -> Mapping[str, Tensor]:
         jury.detectors[name].fit(*fitted.examples(name, "fit"))
-        _calibrate(context, fitted, once, name)
+        return _calibrate(context, fitted, name)
 
     for turn in range(hardening.rounds):
         target = JuryTarget(jury, name, guides, version=fingerprint(versions, fitted.hashes[name]))
@@ -229,7 +173,12 @@ def _harden(context: Context, fitted: FittedJury, once: Jury, name: str) -> Fitt
 
 
 def _stage(
-    context: Context, fitted: FittedJury, kind: str, name: str, work: Callable[[], None], *more: str
+    context: Context,
+    fitted: FittedJury,
+    kind: str,
+    name: str,
+    work: Callable[[], Mapping[str, Tensor] | None],
+    *more: str,
 ) -> Stage:
     """Return the stage `kind/name/more`, which keeps what `work` teaches the detector `name`."""
     config, split = context.config, "calibration" if kind == "calibration" else "fit"
@@ -237,10 +186,10 @@ def _stage(
 
     def state(stage: Stage) -> dict[str, Tensor]:
         with on_the_fitting_suite(stage.name):
-            work()
+            held_out = work() or {}
         tensors = fitted.jury.detectors[name].state_dict()
         kept = ("head", "calibration", *["natural_ranks"] * ranked)
-        return {k: v for k, v in tensors.items() if k.split(".")[0] in kept}
+        return {k: v for k, v in tensors.items() if k.split(".")[0] in kept} | {**held_out}
 
     settings = config.detectors.entries[name].described
     settings |= {"keep_misclassified": config.fitting.keep_misclassified}
@@ -250,6 +199,8 @@ def _stage(
         "head": fitted.hashes.get(name),
         f"detector {name}": version and version.hash,  # outside code may be the head
     }
+    if context.splits.pooled and kind != "detectors":  # it scores every group
+        inputs["held-out features"] = fingerprint([part.result for part in fitted.calibration])
     if ranked:
         inputs["natural images"] = fitted.naturals.result
     return Stage((kind, name, *more), settings, inputs, [STATE], work=state)
@@ -258,32 +209,70 @@ def _stage(
 def _finish(context: Context, fitted: FittedJury, stage: Stage) -> FittedJury:
     """Run a `_stage`, give its detector the state that it kept, and note the new hash."""
     detector = fitted.jury.detectors[name := stage.place[1]]
-    detector.load_state_dict(detector.state_dict() | context.runner.run(stage).tensors())
-    return replace(fitted, hashes={**fitted.hashes, name: stage.result})
+    state = context.runner.run(stage).tensors()
+    keys = [f"{_HELD_OUT}.{place}" for place in range(len(fitted.calibration))]
+    held_out = {name: [state.pop(key) for key in keys]} if keys[0] in state else {}
+    detector.load_state_dict(detector.state_dict() | state)
+    hashes = {**fitted.hashes, name: stage.result}
+    return replace(fitted, hashes=hashes, held_out={**fitted.held_out, **held_out})
 
 
-def _calibrate(
-    context: Context, fitted: FittedJury, jury: Jury, name: str, skip: Collection[str] = ()
-) -> None:
-    detector, table = jury.detectors[name], fitted.naturals.table
-    if _vetoes(jury, name):
-        scores = detector.score(jury.inputs(name, table.values).flatten(0, 1))
-        detector.natural_ranks = knots(natural_scores(scores.view(len(table), -1), table.harmless))
-    if not context.config.fitting.groups:
-        return
-    features, adversarial = fitted.examples(name, "calibration", skip)
-    detector.calibrate(features, adversarial)
-    scores = detector.score(features)
-    if not skip and (auroc := detection(scores[~adversarial], scores[adversarial]).auroc) < 0.5:
+def _calibrate(context: Context, fitted: FittedJury, name: str) -> dict[str, Tensor]:
+    """Scale a detector's scores, and return any held-out ones for its stage to keep."""
+    scores = []
+    if turns := _turns(context, fitted, name):
+        for task in turns:
+            task.detector.fit(task.features, task.adversarial)
+        scores = _held_out_scores(fitted, name, turns)
+        fitted = replace(fitted, held_out={**fitted.held_out, name: scores})
+    if (auroc := _scale(context, fitted, name)) < 0.5:
         context.runner.console.print(
             f"Warning: {name} is below chance on the calibration split (AUROC {100 * auroc:.1f}). "
             "It is not flipped. If it is your own, check its `direction`."
         )
+    return {f"{_HELD_OUT}.{place}": tensor for place, tensor in enumerate(scores)}
+
+
+def _scale(context: Context, fitted: FittedJury, name: str) -> float:
+    """Set a detector's p-values and calibration. Return its AUROC, which is NaN without attacks."""
+    detector = fitted.jury.detectors[name]
+    if _vetoes(context.config.fitted_once(fitted.jury), name):
+        detector.natural_ranks = knots(fitted.detector_scores(name, -1).amax(1))
+    if not context.config.fitting.groups:
+        return math.nan
+    scores, adversarial = fitted.scored_examples(name)
+    detector.calibration = platt(scores, adversarial)
+    return detection(scores[~adversarial], scores[adversarial]).auroc
+
+
+def _turns(context: Context, fitted: FittedJury, name: str) -> list[Task]:
+    """Return the fit of a copy of a detector without each fold, where its images have to take turns."""
+    if not context.splits.pooled or (name, "fit") not in fitted.features:
+        return []
+    detector, title = fitted.jury.detectors[name], f"detectors/{name}"
+    return [
+        Task(title, copy_for_refitting(detector), *fitted.examples(name, "fit", without_fold=fold))
+        for fold in range(FOLDS)
+    ]
+
+
+@torch.no_grad()
+def _held_out_scores(fitted: FittedJury, name: str, turns: Sequence[Task]) -> list[Tensor]:
+    """Return the scores [N, versions] of each calibration table, by the heads that missed each row."""
+    scores = []
+    for table in (part.table for part in fitted.calibration):
+        features = fitted.jury.inputs(name, table.values)
+        scores.append(features.new_empty(features.shape[:2], dtype=torch.float64))
+        for fold in (table.ids % FOLDS).unique().tolist():
+            held = table.ids % FOLDS == fold
+            flat = turns[fold].detector.score(features[held].flatten(0, 1))
+            scores[-1][held] = flat.view(-1, features.shape[1])
+    return scores
 
 
 def _vetoes(jury: Jury, name: str) -> bool:
     return any(rule.vetoes and name in (rule.members or ()) for rule in jury.aggregates.values())
 
 
-def _task(fitted: FittedJury, jury: Jury, name: str, skip: Collection[str] = ()) -> Task:
-    return Task(f"detectors/{name}", jury.detectors[name], *fitted.examples(name, "fit", skip))
+def _task(fitted: FittedJury, name: str) -> Task:
+    return Task(f"detectors/{name}", fitted.jury.detectors[name], *fitted.examples(name, "fit"))

@@ -17,7 +17,8 @@ from advjury.experiment.config.suites import Evaluation
 from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
 from advjury.experiment.stages.features import FeatureJob, open_features, sharing_passes
-from advjury.experiment.stages.fit import FittedJury, refit_without
+from advjury.experiment.stages.fit import refit_without
+from advjury.experiment.stages.fitted import FittedJury
 from advjury.support.storage import fingerprint
 from advjury.tables import FeatureTable, ScoreTable
 
@@ -60,6 +61,11 @@ class Scoring:
         """Return each detector's threshold under MEAD's protocol."""
         return self.fitted.thresholds(self.jury, self.context.config.guard.false_alarm_rate)
 
+    @cached_property
+    def refitted(self) -> dict[frozenset[str], FittedJury]:
+        """Return the juries that were fitted again so far, by the attack families left out."""
+        return {}
+
     def run(self, jobs: Sequence[FeatureJob]) -> Iterator[Path]:
         """Finish each group in turn, and yield its score table's file."""
         evaluation, name = self.evaluation, self.evaluation.suite.name
@@ -78,7 +84,7 @@ class Scoring:
                 yield self._stage(f"{name}-from-{source.group.name}", job, work, source=source)
 
         left_out = [frozenset(map(family, describe_arms(job.group))) for job in jobs]
-        juries: dict[frozenset[str], Jury] = {}
+        juries = self.refitted
 
         def without(first: int) -> Jury:
             """Return a group's jury. The juries of later groups are fitted beside it, one a core."""
@@ -87,7 +93,7 @@ class Scoring:
                 ahead = missing[: joblib.cpu_count()]
                 refitted = refit_without(self.context, self.fitted, self.jury.names, ahead)
                 juries.update(zip(ahead, refitted, strict=True))
-            return juries[left_out[first]]
+            return juries[left_out[first]].jury
 
         for index, job in enumerate(jobs) if evaluation.leave_families_out else ():
             work = partial(self._fixed, job, partial(without, index))
@@ -134,7 +140,9 @@ class Scoring:
             about = {name: self._about(jury, name, features, source, left_out) for name in scores}
             if source is None and scores:
                 same = jury is self.jury
-                thresholds = self.thresholds if same else fitted.thresholds(jury, rate)
+                thresholds = (
+                    self.thresholds if same else self.refitted[left_out].thresholds(jury, rate)
+                )
             for name, facts in about.items():
                 facts |= {"false_alarm_rate": rate} if source else {"threshold": thresholds[name]}
             table = ScoreTable(
@@ -162,7 +170,8 @@ class Scoring:
 
         def trained_on(name: str) -> list[Arm]:
             needs = config.detectors.entries[name].spec.trained_network
-            if needs is None or not (training := config.trainings[needs.section]).curriculum:
+            training = config.trainings.get(needs.section) if needs else None
+            if training is None or not training.curriculum:
                 return []
             return [_UNKNOWN] if training.checkpoint else describe_arms(training.curriculum.all)
 

@@ -149,8 +149,8 @@ def estimate_run(setup: Setup, pace: Pace) -> str:
         for name, member in jury.members.items()
         if member.reference_split
     )
-    naturals = Group("naturals", config.harmless.changes)
-    for split in ("fit", "calibration") if fitted else ():
+    naturals = Group("naturals", config.harmless.all_changes(splits.preprocessing, {"test"}))
+    for split in ("fit", "calibration")[splits.pooled :] if fitted else ():
         each = sum(pace.group(group, fitted, noise=True) for group in fitting.groups)
         parts["fitting"] += count(split, group_size(fitting, splits, split)) * each
         if split == "calibration" or naturals.arms or not fitting.groups:

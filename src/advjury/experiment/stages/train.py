@@ -59,6 +59,11 @@ def train_networks(context: Context) -> tuple[dict[str, nn.Module], dict[str, st
     """Return each training section's network, and a hash of its weights."""
     setup, runner, splits = context.setup, context.runner, context.splits
     networks, hashes = dict[str, nn.Module](), {}
+    if opinion := setup.opinion:
+        networks["opinion"], hashes["opinion"] = (
+            opinion,
+            fingerprint(opinion.state_dict(), opinion.side),
+        )
     for name, training in context.config.trainings.items():
         named = setup.named_models.get(name)
         classifier = named.classifier if named else context.classifier
