@@ -11,8 +11,6 @@ from advjury.experiment.context import Context
 from advjury.experiment.stages.fit import refit_without
 from advjury.experiment.stages.fitted import FittedJury
 
-_CLOSE = 0.02  # about the sampling error of a share caught, on some hundred attacked images
-
 
 def shares_caught(context: Context, fitted: FittedJury) -> dict[str, dict[str, float]]:
     """Return each candidate's mean share `caught` of the fitting suite's groups, in calibration.
@@ -39,9 +37,10 @@ def shares_caught(context: Context, fitted: FittedJury) -> dict[str, dict[str, f
     return figures
 
 
-def chosen(figures: Mapping[str, Mapping[str, float]], candidates: Jury) -> str:
+def chosen(figures: Mapping[str, Mapping[str, float]], candidates: Jury, images: int) -> str:
     """Return the candidate with the best mean figure, or else a veto that comes close to it.
 
+    Close is within the largest standard error that a share of so many calibration `images` can have.
     A veto rests on several kinds of evidence, and so depends least on the attacks and images at hand.
     One with a witness comes first, since that holds best against an attacker who knows the guard.
     """
@@ -52,7 +51,8 @@ def chosen(figures: Mapping[str, Mapping[str, float]], candidates: Jury) -> str:
         members = (candidates.detectors[member] for member in candidates.members_of(name))
         return vetoes and any(member.second_classifier() for member in members), vetoes, means[name]
 
-    return max((name for name in means if means[name] >= max(means.values()) - _CLOSE), key=merit)
+    least = max(means.values()) - 0.5 / math.sqrt(images)
+    return max((name for name in means if means[name] >= least), key=merit)
 
 
 def _caught(

@@ -48,7 +48,7 @@ def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
 
     def write(stage: Stage) -> None:
         figures = {} if settings.detector else shares_caught(context, fitted)
-        name = settings.detector or chosen(figures, candidates)
+        name = settings.detector or chosen(figures, candidates, len(fitted.naturals.table))
         jury = candidates.behind(name)
         guard = Guard(classifier, jury, name, splits.preprocessing)
         guard.natural_scores = fitted.natural_scores(jury)[name]
