@@ -206,7 +206,7 @@ def option_rows() -> dict[str, Row]:
         ("pgd", attacks.PGD(eps=eps), next_class("PGD", eps=eps, alpha=eps / 4)),
         ("mi-fgsm", attacks.MIFGSM(eps=eps), next_class("MIFGSM", eps=eps, alpha=eps / 4)),
     ):
-        aimed = partial(lambda own, model, x, y: own(model, x, y, target=(y + 1) % 10), ours)
+        aimed = partial(lambda attack, model, x, y: attack(model, x, y, target=(y + 1) % 10), ours)
         rows[f"{name}-target"] = Row("inf", eps, 128, aimed, {"torchattacks": peer}, targeted=True)
     eps = 0.75 / 255
     restarted = from_art(

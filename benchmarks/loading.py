@@ -33,7 +33,8 @@ def main() -> None:
         ours = ImageDataModule(images, BATCH, num_workers=workers).train_dataloader()
         peer = DataLoader(theirs, BATCH, shuffle=True, num_workers=workers)
         rates = [
-            max(own) for own in zip(*((rate(ours), rate(peer)) for _ in range(3)), strict=True)
+            max(repeats)
+            for repeats in zip(*((rate(ours), rate(peer)) for _ in range(3)), strict=True)
         ]
         print(
             f"{workers} workers: {rates[0]:.0f} against {rates[1]:.0f}, {rates[0] / rates[1]:.2f}×"

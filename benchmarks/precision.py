@@ -141,7 +141,7 @@ def detectors(options: argparse.Namespace) -> None:
     }
     aurocs, features, cpu = [], Jury.features, options.device.type == "cpu"
     for tf32 in (True, False):
-        for kind in (own for own in CLASSES.values() if not own.wraps_code):
+        for kind in (candidate for candidate in CLASSES.values() if not candidate.wraps_code):
             kind.tolerates_tf32 = tf32
 
         def rounded(*given: Any, tf32: bool = tf32 and cpu) -> Any:

@@ -57,7 +57,10 @@ def training(model: nn.Module, x: Tensor, y: Tensor) -> None:
                 start = time.perf_counter()
                 run()
                 times[name].append(time.perf_counter() - start)
-        ratios = {name: median(own) / median(times["torchattacks"]) for name, own in times.items()}
+        ratios = {
+            name: median(durations) / median(times["torchattacks"])
+            for name, durations in times.items()
+        }
         print(f"{ours.family} on {len(x)}: bare {ratios['bare']:.2f}×, live {ratios['live']:.2f}×")
 
 

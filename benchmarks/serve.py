@@ -26,7 +26,7 @@ from advjury.support.malloc import keep_freed_memory
 def own_rate(folder: Path, files: list[bytes], size: int) -> float:
     """Images a second on batches that are already decoded, over ten seconds."""
     guard = Guard.load(folder)
-    x = torch.stack([guard.preprocessing.read(own) for own in files[:size]])
+    x = torch.stack([guard.preprocessing.read(file) for file in files[:size]])
     guard(x)
     start, count = time.perf_counter(), 0
     while time.perf_counter() < start + 10:

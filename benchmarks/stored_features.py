@@ -54,7 +54,10 @@ def fit(jury: Jury, names: Iterable[str], tables: Tables, use: Callable[[Arm], b
             clean = jury.inputs(name, fitting)
             detector.fit(clean, torch.zeros(len(clean), dtype=torch.bool))
         detector.natural_ranks = knots(detector.score(jury.inputs(name, calibration)))
-    return {name: threshold_at(own, 0.05) for name, own in jury.score(calibration).items()}
+    return {
+        name: threshold_at(natural_scores, 0.05)
+        for name, natural_scores in jury.score(calibration).items()
+    }
 
 
 def judge(detectors: dict, tables: Tables, split: str) -> None:

@@ -27,7 +27,9 @@ def table(suite, group, shifts, arms=None, images=40):
         stalled=~yes,
         harmless=yes[:, :0],
         examples=torch.randint(256, (2, 1 + len(arms), 3, 6, 8), dtype=torch.uint8),
-        values={name: natural + torch.tensor([0, *own]) for name, own in shifts.items()},
+        values={
+            name: natural + torch.tensor([0, *arm_shifts]) for name, arm_shifts in shifts.items()
+        },
         suite=suite,
         protocol="mead",
         keep_misclassified=True,
@@ -38,10 +40,10 @@ def table(suite, group, shifts, arms=None, images=40):
 def write_run(folder, tables, chosen, study=None, **settings):
     """A finished run whose guard uses the detector `chosen`."""
     paths = [f"{place}.safetensors" for place in range(len(tables))]
-    for own, path in zip(tables, paths, strict=True):
-        own.save(folder / path)
+    for table, path in zip(tables, paths, strict=True):
+        table.save(folder / path)
     suite = {"leave_families_out": False, "transfer_from": None, "split": "test"}
-    suites = {own.suite: suite for own in tables}
+    suites = {table.suite: suite for table in tables}
     defaults = {"seed": 0, "detectors": {}, "guard": {"detector": None}, "suites": suites}
     measured = [{"images": "clean", "rejected": 3, "of": 40}]
     about = {

@@ -76,11 +76,13 @@ def test_wandb_and_tensorboard_show_the_whole_run(tmp_path, monkeypatch, capsys)
     assert "wandb sync" in capsys.readouterr().out
 
     runs = offline_runs(out)
-    first, resumed = (own for own in runs if own.run.job_type == "classifier")
-    stages = {own.run.job_type: own for own in runs}
+    first, resumed = (logged for logged in runs if logged.run.job_type == "classifier")
+    stages = {logged.run.job_type: logged for logged in runs}
     assert stages.keys() == {"classifier", "shallow", "inpainter", "evaluation"}
-    assert len({own.run.run_group for own in runs}) == 1
-    assert first.run.run_id == resumed.run.run_id and len({own.run.run_id for own in runs}) == 4
+    assert len({logged.run.run_group for logged in runs}) == 1
+    assert (
+        first.run.run_id == resumed.run.run_id and len({logged.run.run_id for logged in runs}) == 4
+    )
     assert min(row["trainer/global_step"] for row in resumed.history) >= 25
     assert (
         first.config["detectors"]["dss"] | {"loops": 2, "ratio": 0.03}

@@ -35,7 +35,7 @@ def traffic():
 
 
 @pytest.fixture
-def own(monkeypatch):
+def user_code(monkeypatch):
     monkeypatch.syspath_prepend(V1)
     monkeypatch.delitem(sys.modules, "own", raising=False)
     code = import_module("own")
@@ -98,8 +98,8 @@ def test_a_failed_calibration_or_save_changes_nothing(traffic, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["agree-all", "own-mean-all"])
-def test_a_guard_of_format_1_is_saved_again(name, traffic, own, tmp_path):
-    code = own if "own" in name else {}
+def test_a_guard_of_format_1_is_saved_again(name, traffic, user_code, tmp_path):
+    code = user_code if "own" in name else {}
     guard = Guard.load(V1 / "guards" / name, **code)
     guard.save(tmp_path / "again")
     again = Guard.load(tmp_path / "again", **code)
@@ -180,11 +180,13 @@ def test_a_pt2_file_runs_without_advjury(tmp_path):
 
 
 @pytest.mark.slow
-def test_what_cannot_be_exported_is_named(own, tmp_path):
+def test_what_cannot_be_exported_is_named(user_code, tmp_path):
     with pytest.raises(InputError, match=r"cannot hold the detector 'dss'.*Export to \.pt2"):
         exporting.export(Guard.load(V1 / "finished/guard"), tmp_path / "guard.onnx")
     with pytest.raises(InputError, match=r"cannot hold the detector 'forest'.*advjury serve"):
-        exporting.export(Guard.load(V1 / "guards/own-mean-all", **own), tmp_path / "guard.pt2")
+        exporting.export(
+            Guard.load(V1 / "guards/own-mean-all", **user_code), tmp_path / "guard.pt2"
+        )
     assert not list(tmp_path.iterdir())
 
 

@@ -123,8 +123,8 @@ def prepared(tmp_path_factory):
         torch.save(import_object("nets.py:Net")().state_dict(), "best.ckpt")
         advjury.run(guard={"detector": "fusion"})
         rough = {"detector": "my_detectors.py:roughness", "direction": "higher"}
-        own = {"model": "my_net.py:MyNet", "checkpoint": "best.ckpt"}
-        sections = {"classifier": own, "detectors": ["margin", {"rough": rough}]}
+        classifier = {"model": "my_net.py:MyNet", "checkpoint": "best.ckpt"}
+        sections = {"classifier": classifier, "detectors": ["margin", {"rough": rough}]}
         advjury.run(data="photos", out="own", guard={"detector": "rough"}, **sections)
         shutil.copytree("own/guard", "guard")
     return folder
@@ -246,8 +246,8 @@ def run_console(text, monkeypatch, capsys):
 @pytest.mark.slow
 def test_a_run_on_class_folders_names_the_classes(prepared, monkeypatch, capsys):
     monkeypatch.chdir(prepared)
-    own = ["--model", "my_net.py:MyNet", "--member", "rough=my_detectors.py:roughness"]
-    assert command("detect", "guard", "photos", *own, "--format", "json") == 0
+    code_flags = ["--model", "my_net.py:MyNet", "--member", "rough=my_detectors.py:roughness"]
+    assert command("detect", "guard", "photos", *code_flags, "--format", "json") == 0
     rows = json.loads(capsys.readouterr().out)
     assert [row["class"] for row in rows] == ["abcde"[row["label"]] for row in rows]
 

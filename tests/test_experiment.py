@@ -168,8 +168,8 @@ def test_studies_leave_out_what_they_say(smoke_copy):
     transferred = scores(smoke_copy, "dss-from-fgsm", "pgd")
     assert transferred.detectors["nss"]["fitted_on"] == "related attacks (fgsm Linf 0.3)"
     # The same heads score the same clean images.
-    own = scores(smoke_copy, "dss", "fgsm").values["fusion"]
-    torch.testing.assert_close(transferred.values["fusion"][:, 0], own[:, 0])
+    original = scores(smoke_copy, "dss", "fgsm").values["fusion"]
+    torch.testing.assert_close(transferred.values["fusion"][:, 0], original[:, 0])
 
     # A head that was only ever given the other family is the oracle.
     changes.append("detectors.fusion.fit_on=linf")

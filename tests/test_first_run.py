@@ -73,8 +73,8 @@ def vit(tmp_path):
     )
     model = transformers.ViTForImageClassification(config).eval()
     processor = transformers.ViTImageProcessor(size=16, image_mean=[0.4] * 3, image_std=[0.2] * 3)
-    for own in (model, processor):
-        own.save_pretrained(tmp_path / "vit")
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "vit")
     return model, processor
 
 
@@ -146,8 +146,8 @@ def test_few_images_are_shared_out_unless_a_size_is_given():
 
 def test_large_images_take_the_large_values_and_the_users_own_stand():
     large = plan(100, side=130, suites={"adaptive": {"images": 7}})
-    assert [own.suite.images for own in large.config.suites] == [30, 7]
-    assert [own.suite.images for own in plan(100).config.suites] == [200, 50]
+    assert [evaluation.suite.images for evaluation in large.config.suites] == [30, 7]
+    assert [evaluation.suite.images for evaluation in plan(100).config.suites] == [200, 50]
 
 
 def test_all_problems_of_the_settings_are_reported_together_before_any_file(capsys):
@@ -165,7 +165,7 @@ def test_one_image_of_each_class_gives_one_gaussian(count):
     model = nn.Sequential(nn.Flatten(), nn.Linear(48, 20), nn.Linear(20, 1000)).eval()
     x, new = torch.rand(count, 3, 4, 4), torch.rand(5, 3, 4, 4)
     found = Mahalanobis().fit_reference(model, x, torch.arange(count)).features(model, new)
-    z, queries = (model[:2](own).detach().double().numpy() for own in (x, new))
+    z, queries = (model[:2](images).detach().double().numpy() for images in (x, new))
     variances, axes = np.linalg.eigh(np.cov(z.T, bias=True))
     inverse = axes / variances.clip(variances[variances > 1e-9].min()) @ axes.T
     distances = cdist(queries, z.mean(0)[None], "mahalanobis", VI=inverse)

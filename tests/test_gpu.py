@@ -146,7 +146,7 @@ def test_heads_fitted_side_by_side_equal_those_fitted_in_turn(monkeypatch, capsy
 
     monkeypatch.setattr(parallel_heads, "_START_SECONDS", 0)
     monkeypatch.setattr(parallel_heads.joblib, "cpu_count", lambda: 2)
-    tasks = [parallel_heads.Task("x", own, features, adversarial) for own in detectors()]
+    tasks = [parallel_heads.Task("x", detector, features, adversarial) for detector in detectors()]
     with monkeypatch.context() as patch:  # so only another process can have fitted it
         patch.setattr(type(tasks[0].detector.head), "fit", None)
         parallel_heads.fit_heads(tasks, "heads", Console())

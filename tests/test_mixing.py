@@ -152,11 +152,13 @@ def test_own_attacks_equal_a_wrapped_datamodule_and_the_checkpoint_scores(
     loaded = kind.load_from_checkpoint(tmp_path / "own.ckpt", classifier=trained)
     name, attacked = (
         next(iter(loaded(x))),
-        [FGSM(eps=0.3, loss=own)(trained, x, y) for own in LOSSES],
+        [FGSM(eps=0.3, loss=loss)(trained, x, y) for loss in LOSSES],
     )
-    fooled = torch.stack([trained(own).argmax(1) != y for own in attacked], 1)
+    fooled = torch.stack([trained(images).argmax(1) != y for images in attacked], 1)
     lowest = (
-        torch.stack([loaded(own)[name] for own in attacked], 1).masked_fill(~fooled, 1e9).amin(1)
+        torch.stack([loaded(images)[name] for images in attacked], 1)
+        .masked_fill(~fooled, 1e9)
+        .amin(1)
     )
     scores = torch.cat([loaded(x)[name], lowest[fooled.any(1)]]).detach()
     expected = roc_auc_score(torch.arange(len(scores)) >= len(x), scores)
@@ -242,11 +244,12 @@ def test_sections_take_checkpoints_and_give_the_trained_runs_results(smoke_run, 
     assert command(*smoke(tmp_path / "run", *given)) == 0
     assert not list(tmp_path.glob("run/*/weights.safetensors"))
     lines = [
-        (own / "results.csv").read_text().splitlines() for own in (tmp_path / "run", smoke_run)
+        (folder / "results.csv").read_text().splitlines()
+        for folder in (tmp_path / "run", smoke_run)
     ]
     assert [line.split(",")[:9] for line in lines[0]] == [line.split(",")[:9] for line in lines[1]]
     x = torch.rand(3, 1, 28, 28)
-    scores = [advjury.Guard.load(own)(x).score for own in (tmp_path / "run", smoke_run)]
+    scores = [advjury.Guard.load(folder)(x).score for folder in (tmp_path / "run", smoke_run)]
     torch.testing.assert_close(*scores)
     assert command(*smoke(tmp_path / "other", *given[1:], "classifier.lr=5e-3")) == 2
     assert "trained against another classifier" in capsys.readouterr().err
@@ -304,8 +307,8 @@ def test_a_signal_to_the_workers_too_saves_and_the_resume_is_exact(shapes, tmp_p
         calls.append(1)
         if len(calls) == 8:
             workers = torch.multiprocessing.active_children()
-            assert len([own for own in workers if own.daemon]) == 2
-            for process in (os.getpid(), *(own.pid for own in workers if own.daemon)):
+            assert len([worker for worker in workers if worker.daemon]) == 2
+            for process in (os.getpid(), *(worker.pid for worker in workers if worker.daemon)):
                 os.kill(process, signal.SIGTERM)
         start(self, batch, index)
 
@@ -340,7 +343,7 @@ def test_evaluation_resumes_inside_a_group(how, smoke_run, smoke_copy, tmp_path,
     assert sizes == [10] and not list(folder.glob("rows-*"))
     assert_same_run(smoke_copy, smoke_run)
     tables = [
-        read_tensors(own / "features/suites/mead/l2-2/features.safetensors")[0]
-        for own in (smoke_copy, smoke_run)
+        read_tensors(run_folder / "features/suites/mead/l2-2/features.safetensors")[0]
+        for run_folder in (smoke_copy, smoke_run)
     ]
     torch.testing.assert_close(*tables, rtol=0, atol=0)

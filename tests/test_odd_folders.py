@@ -50,7 +50,7 @@ def test_labels_are_the_models_or_something_is_said(seed, tmp_path):
         _, data = load_both(Data(tmp_path, **WHOLE), model=model)
     if "missing" not in fates.values():
         assert all(names[label] == name for label, name in data.sources.folder_names.items())
-    text = " ".join(str(own.message) for own in said)
+    text = " ".join(str(warning.message) for warning in said)
     assert ("0.cr2" in text) == ("raw" in fates.values())
     assert ("class_names" in text) == ({*fates.values()} != {"whole"})
     with warnings.catch_warnings(action="ignore"):
@@ -79,7 +79,7 @@ def test_images_in_two_splits_are_found_by_content(kind, tmp_path):
         read = {
             name: Data(path, **WHOLE | {"held_out": 60})["test"] for name, path in sources.items()
         }
-        sources = {name: (own.pixels, own.labels) for name, own in read.items()}
+        sources = {name: (images.pixels, images.labels) for name, images in read.items()}
         sources["train"] = ((sources["train"][0] * 255).round().byte(), sources["train"][1])
     data = Data(sources["test"], sources["train"], fit=0, calibration=0, reference=0)
     with pytest.warns(DataWarning, match="^7 of the 60 `test` images .* in `train`"):

@@ -94,14 +94,18 @@ def test_attacks_find_the_plain_models_images(seed):
 @pytest.mark.parametrize("habits", [HABITS[:4], HABITS[4:6], HABITS[6:]], ids=" and ".join)
 def test_a_run_and_its_guard_give_the_plain_models_results(habits, tmp_path):
     data, found = examples(300), []
-    for name, own in (("plain", ()), ("odd", habits)):
-        torch.save(Net(*own).state_dict(), tmp_path / "weights.pt")
+    for name, model_habits in (("plain", ()), ("odd", habits)):
+        torch.save(Net(*model_habits).state_dict(), tmp_path / "weights.pt")
         classifier = {"checkpoint": str(tmp_path / "weights.pt")}
         sizes = {"source": data, "held_out": 200, "reference": 0}
         rows = advjury.run(
-            EXPERIMENT, model=Net(*own), data=sizes, out=tmp_path / name, classifier=classifier
+            EXPERIMENT,
+            model=Net(*model_habits),
+            data=sizes,
+            out=tmp_path / name,
+            classifier=classifier,
         )
-        guard = Guard.load(tmp_path / name, model=Net(*own))
+        guard = Guard.load(tmp_path / name, model=Net(*model_habits))
         found.append(([row["auroc"] for row in rows], guard(data[0][:1]).score))
     torch.testing.assert_close(*found, atol=0.01, rtol=0)
 
@@ -160,9 +164,9 @@ class Forgetful(Detector):
 
 
 def test_a_guard_that_would_not_load_is_not_left_behind(tmp_path):
-    own = {"detectors": {"mine": Forgetful()}, "guard": {"detector": "mine"}}
+    sections = {"detectors": {"mine": Forgetful()}, "guard": {"detector": "mine"}}
     with pytest.raises(InputError, match=r"mine could not be loaded again.*buffers"):
-        advjury.run(EXPERIMENT, model=Net(), data=examples(600), out=tmp_path, **own)
+        advjury.run(EXPERIMENT, model=Net(), data=examples(600), out=tmp_path, **sections)
     assert not (tmp_path / "guard/guard.json").exists()
 
 

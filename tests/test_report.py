@@ -205,8 +205,8 @@ def test_dss_trajectories_are_stored_and_optional(smoke_copy):
         "pixel": [(loop.composed - x).flatten(1) for loop in loops],
         "logit": [loop.composed_logits - logits for loop in loops],
     }
-    for space, own in moved.items():
-        means = [float(delta.norm(dim=1).mean()) for delta in own]
+    for space, deltas in moved.items():
+        means = [float(delta.norm(dim=1).mean()) for delta in deltas]
         assert drift.distances[space]["clean"] == pytest.approx(means, rel=1e-2)
 
     (smoke_copy / "evaluation/trajectories.safetensors").unlink()

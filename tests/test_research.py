@@ -94,9 +94,9 @@ def test_scikit_learn_gets_the_embeddings():
     model, x = hidden(), central_images(50)
     z = model[:3](x).detach().double().numpy()
     fitted = EmpiricalCovariance().fit(z)
-    found = Custom(lambda own: fitted.mahalanobis(own.numpy()), "higher", input="features")(
-        model, x
-    )
+    found = Custom(
+        lambda embeddings: fitted.mahalanobis(embeddings.numpy()), "higher", input="features"
+    )(model, x)
     assert found.tolist() == pytest.approx(fitted.mahalanobis(z), rel=1e-4)
 
 
@@ -134,13 +134,13 @@ def table(run, capsys, *options):
 def test_a_papers_table_has_the_results_and_marks_the_best(smoke_run, capsys):
     results = read_csv(smoke_run / "results.csv")
     suite, cell = results[0]["suite"], results[0]["cell"]
-    own = {r["detector"]: r for r in results if (r["suite"], r["cell"]) == (suite, cell)}
+    by_detector = {r["detector"]: r for r in results if (r["suite"], r["cell"]) == (suite, cell)}
     row = next(
         csv.DictReader(
             io.StringIO(table(smoke_run, capsys, suite, "--format", "csv", "--intervals"))
         )
     )
-    for name, result in own.items():
+    for name, result in by_detector.items():
         for column, key in (
             (name, "auroc"),
             (f"{name} low", "auroc_low"),
@@ -148,7 +148,7 @@ def test_a_papers_table_has_the_results_and_marks_the_best(smoke_run, capsys):
         ):
             assert row[column] == f"{100 * float(result[key]):.1f}"
     for metric, best in (("auroc", max), ("fpr95", min)):
-        figure = f"{100 * best(float(result[metric]) for result in own.values()):.1f}"
+        figure = f"{100 * best(float(result[metric]) for result in by_detector.values()):.1f}"
         text = table(smoke_run, capsys, suite, "--metric", metric)
         first = text.split("\\midrule\n")[1].splitlines()[0]
         assert first.count("\\textbf") == first.count(f"\\textbf{{{figure}") > 0

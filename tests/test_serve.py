@@ -61,7 +61,7 @@ def serving(folder, *options):
 
 def test_good_uploads_are_judged_beside_bad_ones_until_sigterm(tmp_path):
     guard, good = Guard.load(CHEAP), [png(seed) for seed in range(12)]
-    expected = guard(torch.stack([guard.preprocessing.read(own) for own in good]))
+    expected = guard(torch.stack([guard.preprocessing.read(upload) for upload in good]))
     bad = {b"": 400, b"text": 400, good[0][:200]: 400, bytes(600_000): 413}
     bad[saved(Image.new("1", (9000, 9000)))] = 413
     with serving(tmp_path, "--max-upload", "0.5") as (server, port), ThreadPoolExecutor(17) as pool:

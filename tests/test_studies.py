@@ -45,12 +45,12 @@ def suites_of(settings):
     """The groups of each suite in the results."""
     groups = {}
     for evaluation in evaluations(settings):
-        name, own = evaluation.suite.name, [group.name for group in evaluation.suite.groups]
-        groups[name] = own
+        name, group_names = evaluation.suite.name, [group.name for group in evaluation.suite.groups]
+        groups[name] = group_names
         if source := evaluation.transfer_from:
-            groups[f"{name}-from-{source}"] = [group for group in own if group != source]
+            groups[f"{name}-from-{source}"] = [group for group in group_names if group != source]
         if evaluation.leave_families_out:
-            groups[f"{name}-unseen"] = own
+            groups[f"{name}-unseen"] = group_names
     return groups
 
 
@@ -61,8 +61,8 @@ def test_settings_parse_and_published_figures_name_what_is_run(name, tmp_path, m
     if witness := settings.get("witness", {}).get("checkpoint"):
         Path(witness).parent.mkdir()
         torch.save({}, witness)
-    for own in repeated(settings).values() if settings.get("repeat") else [settings]:
-        experiment = read_config(name, own | {"trainer": None})
+    for run_settings in repeated(settings).values() if settings.get("repeat") else [settings]:
+        experiment = read_config(name, run_settings | {"trainer": None})
         for training in experiment.trainings.values():
             saved = {key: v for key, v in training.arguments.items() if key not in UNSAVED}
             assert training.new_module().hparams == saved
@@ -74,7 +74,10 @@ def test_settings_parse_and_published_figures_name_what_is_run(name, tmp_path, m
     for suite, sources in experiment.study.published.items():
         for figures in sources.values() if full else ():
             assert figures.keys() <= detectors
-            assert {group for own in figures.values() for group in own} <= {*suites[suite], "mean"}
+            assert {group for by_group in figures.values() for group in by_group} <= {
+                *suites[suite],
+                "mean",
+            }
 
 
 def test_a_study_is_not_inherited_but_lends_its_figures():
@@ -166,7 +169,9 @@ def write_inputs(settings, folder, monkeypatch):
         elif source != "sample":
             write_official(source, folder, monkeypatch)
     for section in (
-        own for own in (classifier, settings.get("witness", {})) if "checkpoint" in own
+        candidate
+        for candidate in (classifier, settings.get("witness", {}))
+        if "checkpoint" in candidate
     ):
         network = build_network(section["architecture"], (3, 32, 32), 10)
         torch.save(network.state_dict(), folder / section["checkpoint"])
@@ -181,7 +186,11 @@ def test_a_few_batches_of_every_experiment(name, tmp_path, monkeypatch):
     settings = shrunk(read(name), tmp_path, OWN_NETWORK.get(name))
     rows = advjury.run(settings, out=tmp_path / "run")
 
-    cells = {(suite, group) for suite, own in suites_of(settings).items() for group in own}
+    cells = {
+        (suite, group)
+        for suite, group_names in suites_of(settings).items()
+        for group in group_names
+    }
     assert {(row["suite"], row["cell"]) for row in rows} == cells
     assert suites_of(settings).keys() == suites_of(read(name)).keys()
     for evaluation in evaluations(settings):

@@ -143,7 +143,7 @@ class Syncing(Callback):
 
     def on_train_end(self, trainer, module):
         TorchSyncBatchNorm().revert(TorchSyncBatchNorm().apply(module))
-        first = next(own for own in module.modules() if hasattr(own, "running_mean"))
+        first = next(layer for layer in module.modules() if hasattr(layer, "running_mean"))
         first.running_mean = torch.full_like(first.running_mean, 7)
 
 
@@ -153,8 +153,8 @@ def test_synced_layers_get_their_class_back(tmp_path):
     single = read_command("fit", [*FIT[1:], *flags])
     single.module.build(single.data.splits.shape, single.data.splits.classes)  # as a run does
     single.run("fit")
-    layers = [own for own in single.module.modules() if hasattr(own, "running_mean")]
-    assert {type(own) for own in layers} == {torch.nn.BatchNorm2d}
+    layers = [layer for layer in single.module.modules() if hasattr(layer, "running_mean")]
+    assert {type(layer) for layer in layers} == {torch.nn.BatchNorm2d}
     assert layers[0].running_mean.eq(7).all()
 
 
@@ -186,7 +186,7 @@ def test_python_takes_what_the_command_line_takes(tmp_path, monkeypatch):
 
 def test_a_repeat_can_vary_the_recipe():
     repeats = repeated(read_experiment("smoke", (), ["repeat.trainer.gradient_clip_val=[1, 2]"]))
-    assert [read_trainer(own["trainer"]).recipe for own in repeats.values()] == [
+    assert [read_trainer(repeat["trainer"]).recipe for repeat in repeats.values()] == [
         {"gradient_clip_val": 1},
         {"gradient_clip_val": 2},
     ]

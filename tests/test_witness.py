@@ -91,7 +91,7 @@ def test_a_tuned_witness_catches_what_its_row_says_and_its_checkpoint_enters_a_r
     assert list(rows[0])[-1] == "caught"
     guard = Guard.load(tmp_path / "a", model=Fragile)
     table = ScoreTable.load(tmp_path / "a/scores/s/linf/scores.safetensors")
-    x, y = (own[table.ids] for own in images(900))
+    x, y = (tensor[table.ids] for tensor in images(900))
     verdict = guard(PGD(eps=EPS)(Fragile(), x, y))
     assert table.detectors["witness"]["threshold"] == pytest.approx(guard.threshold, abs=1e-4)
     assert rows[0]["caught"] == pytest.approx(float(verdict.rejected.float().mean()), abs=0.01)
@@ -152,7 +152,7 @@ def test_harmless_changes_count_as_natural(tmp_path):
         run(tmp_path / name, detectors=detectors, guard={"detector": "novelty"}, **settings)
         guard, x = Guard.load(tmp_path / name, model=Fragile), images(300, 7)[0]
         noisy = (x + 0.08 * torch.randn(x.shape)).clamp(0, 1)
-        return [float(guard(own).rejected.float().mean()) for own in (x, noisy)], guard
+        return [float(guard(batch).rejected.float().mean()) for batch in (x, noisy)], guard
 
     assert alarms("plain")[0][1] > 0.4
     rates, guard = alarms("told", harmless={"noise": 0.08, "jpeg": None})
@@ -177,7 +177,7 @@ def test_the_guard_is_chosen_by_unseen_families_too(tmp_path):
     """A head separates both attacks once it has met them, and takes an unmet one for natural."""
     arms = {"up": (brighter, "inf", 0.05), "down": (darker, 2, 0.3)}
     groups = {
-        name: dict(zip(("attack", "norm", "eps"), own, strict=True)) for name, own in arms.items()
+        name: dict(zip(("attack", "norm", "eps"), arm, strict=True)) for name, arm in arms.items()
     }
     detectors = {"mean": {"detector": brightness, "direction": "higher"}}
     detectors |= {kind: {"members": ["mean"]} for kind in ("fusion", "novelty")}
@@ -200,14 +200,14 @@ def test_two_processes_tune_attack_and_report_a_veto(tmp_path, capsys):
     ]
     arguments = smoke(tmp_path / "run", *changes, "guard.detector=veto")
     ended = forked(arguments, tmp_path, ranks=2)
-    assert [own.code for own in ended] == [0, 0], ended[0].output
+    assert [process.code for process in ended] == [0, 0], ended[0].output
     (row,) = (r for r in read_csv(tmp_path / "run/adaptive.csv") if r["attacks"] == "all")
     assert f"{100 * float(row['evaded']):.1f}% of 20" in ended[0].output
     assert "short ones, of 4 steps" in ended[0].output
     about = json.loads((tmp_path / "run/run.json").read_text())
     (alone,) = about["witness_alone"]
     assert alone["rejected"][0] == 0 and alone["evaded"] == sorted(alone["evaded"], reverse=True)
-    assert sum(own["trials"] for own in about["binarization"]) >= 1
+    assert sum(check["trials"] for check in about["binarization"]) >= 1
     page = (tmp_path / "run/report.html").read_text()
     assert (
         page.index("False alarms")
@@ -219,4 +219,6 @@ def test_two_processes_tune_attack_and_report_a_veto(tmp_path, capsys):
     assert command("detect", tmp_path / "run", tmp_path / "noise.png", "--format", "json") == 0
     guard, (row,) = Guard.load(tmp_path / "run"), json.loads(capsys.readouterr().out)
     verdict = guard(guard.preprocessing.read(tmp_path / "noise.png")[None])
-    assert row["objected"].split(", ") == [name for name, own in verdict.objected.items() if own]
+    assert row["objected"].split(", ") == [
+        name for name, objects in verdict.objected.items() if objects
+    ]

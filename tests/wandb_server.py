@@ -41,7 +41,10 @@ class WandbServer(ThreadingHTTPServer):
         elif "RunResumeStatus" in query:
             data = {"model": {"id": "1", "name": "advjury", "bucket": self._progress(name)}}
         elif "createRunFiles" in query:
-            files = [{"name": own, "uploadUrl": f"{self.url}/upload"} for own in given["files"]]
+            files = [
+                {"name": file_name, "uploadUrl": f"{self.url}/upload"}
+                for file_name in given["files"]
+            ]
             data = {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": files}}
         elif "viewer" in query:
             viewer = {"id": "1", "entity": "e", "username": "u", "flags": "{}"}

@@ -88,11 +88,11 @@ def test_a_suite_counts_only_the_target_as_success():
 
 
 def test_what_has_no_such_form_is_refused():
-    model, x, own = linear(), central_images(), Custom(function=lambda model, x, y: x)
+    model, x, custom = linear(), central_images(), Custom(function=lambda model, x, y: x)
     for cause, call in {
         "'gini' has no targeted": lambda: PGD(loss="gini")(model, x, target=1),
-        "'custom' has no targeted": lambda: own(model, x, target=1),
-        "takes no mask": lambda: own(model, x, mask=torch.ones(6, 6)),
+        "'custom' has no targeted": lambda: custom(model, x, target=1),
+        "takes no mask": lambda: custom(model, x, mask=torch.ones(6, 6)),
         "Targets range from 9": lambda: PGD()(model, x, target=9),
         "Did you mean 'least-likely'": lambda: PGD(target="least_likely"),
         "one value for each image": lambda: PGD(loss=F.cross_entropy)(model, x),
@@ -251,7 +251,7 @@ def test_a_stale_snapshot_warns_once(change):
         assert not said
         change(model)
         FGSM()(snapshot, x), FGSM()(snapshot, x)
-    assert [own.category for own in said] == [StaleSnapshotWarning]
+    assert [warning.category for warning in said] == [StaleSnapshotWarning]
 
 
 def test_robust_accuracy_is_that_of_a_linear_model():

@@ -116,8 +116,10 @@ def test_dlr_does_not_overflow_near_a_tie(loss):
     model, x = small_cnn(classes=10), images(500)
     y, attack = predictions(model, x), APGD(eps=0.02, steps=8, loss=loss, targets=1)
     rough, exact = (
-        (predictions(model, attack(Classifier(model, precision=own), x, y)) != y).float().mean()
-        for own in ("float16", "float32")
+        (predictions(model, attack(Classifier(model, precision=precision), x, y)) != y)
+        .float()
+        .mean()
+        for precision in ("float16", "float32")
     )
     assert abs(rough - exact) <= 0.02
 

@@ -229,13 +229,13 @@ def test_jtla_matches_a_loop_over_images(combine):
     counts = np.array(counts)
 
     def log_q(image, groups, c):
-        own, beyond = np.flatnonzero(groups == c), []
+        in_class, beyond = np.flatnonzero(groups == c), []
         for n in counts:
-            rates = (n[own].sum(0) + 0.1 / 3 + 0.9 * np.eye(3)[c]) / (len(own) * k + 1)
+            rates = (n[in_class].sum(0) + 0.1 / 3 + 0.9 * np.eye(3)[c]) / (len(in_class) * k + 1)
             t = stats.power_divergence(n, k * rates, axis=1, lambda_=0).statistic
-            beyond.append(t[own] >= t[image] - 1e-9)
+            beyond.append(t[in_class] >= t[image] - 1e-9)
         pairs = itertools.combinations_with_replacement(beyond, 2)
-        p = [((a & b).sum() + 1) / (len(own) + 1) for a, b in pairs]
+        p = [((a & b).sum() + 1) / (len(in_class) + 1) for a, b in pairs]
         return np.log(stats.hmean(p) if combine == "harmonic" else np.prod(p))
 
     predicted = logits.argmax(1)

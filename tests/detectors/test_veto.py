@@ -121,10 +121,10 @@ def test_the_joint_attack_gets_through_two_linear_witnesses_where_a_linear_progr
         ).double()
     best = []
     for image, sign in zip(x.flatten(1).numpy(), (1 - 2 * y).tolist(), strict=True):
-        layers = [own[1] for own in (model, *witnesses)]
+        layers = [network[1] for network in (model, *witnesses)]
         w, b = (
             sign
-            * torch.stack([getattr(own, key).diff(dim=0)[0] for own in layers]).detach().numpy()
+            * torch.stack([getattr(layer, key).diff(dim=0)[0] for layer in layers]).detach().numpy()
             for key in ("weight", "bias")
         )
         bounds = [(-eps, eps)] * 32 + [(None, None)]
@@ -180,8 +180,8 @@ def test_the_binarization_test_passes_a_strong_attack_and_fails_a_weak_one():
                 outcomes.append(
                     trial([attack.aimed_at(target)], classifier, x, threshold, inverted)
                 )
-        assert not any(own.sampled for own in outcomes)
-        return sum(own.found for own in outcomes)
+        assert not any(outcome.sampled for outcome in outcomes)
+        return sum(outcome.found for outcome in outcomes)
 
     assert found(SelectivePGD(eps=0.05, steps=30)) == found(JointPGD(eps=0.05)) == 12
     assert found(SelectivePGD(eps=0.05, steps=2, step_size=0.002)) == 0

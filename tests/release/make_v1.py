@@ -100,7 +100,7 @@ def runs():
 
 
 def guards(x, y, scratch):
-    own, expected = import_module("own"), {}
+    user_code, expected = import_module("own"), {}
     small = {
         "libre": {"epochs": 1, "candidates": 2, "block": "stage1"},
         "score_network": {"epochs": 1, "width": 2, "depth": 1, "steps": 2},
@@ -116,7 +116,7 @@ def guards(x, y, scratch):
     for name, detectors in GUARDS.items():
         keep(name, detectors)
     torch.manual_seed(0)
-    net = own.Net()
+    net = user_code.Net()
     optimizer = torch.optim.Adam(net.parameters(), 0.03)
     for _ in range(60):
         optimizer.zero_grad()
@@ -126,7 +126,7 @@ def guards(x, y, scratch):
     members = {
         "rough": {"detector": "own.roughness", "direction": "higher"},
         "forest": forest | {"input": "logits", "direction": "lower"},
-        "steps": own.Steps(),
+        "steps": user_code.Steps(),
         "eps": {"network": "own.Noise", "steps": 2, "references": 5, "kernel_steps": 2},
     }
     keep("own-mean-all", members | {"mean-all": {}}, model=net.eval())
@@ -136,8 +136,12 @@ def guards(x, y, scratch):
     for folder in [*sorted(Path("guards").iterdir()), Path("finished/guard")]:
         code = {}
         if folder.name.startswith("own"):
-            passed = {"rough": own.roughness, "steps": own.Steps, "eps": own.Noise}
-            code = {"model": own.Net, "members": passed}
+            passed = {
+                "rough": user_code.roughness,
+                "steps": user_code.Steps,
+                "eps": user_code.Noise,
+            }
+            code = {"model": user_code.Net, "members": passed}
             code["members"]["forest"] = import_module("sklearn.ensemble").IsolationForest
         guard = advjury.Guard.load(folder, **code)
         verdict = guard(probe)
@@ -201,10 +205,10 @@ def names():
             found[place] = None if "Warning" in name else parameters(value)
         owners = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("advjury")]
         for member in sorted({member for owner in owners for member in vars(owner)} & shown):
-            own = getattr(value, member)
-            if inspect.isfunction(own) or inspect.ismethod(own):
-                found[f"{place}.{member}"] = parameters(own)
-            elif isinstance(own, property | functools.cached_property):
+            attribute = getattr(value, member)
+            if inspect.isfunction(attribute) or inspect.ismethod(attribute):
+                found[f"{place}.{member}"] = parameters(attribute)
+            elif isinstance(attribute, property | functools.cached_property):
                 found[f"{place}.{member}"] = None
     commands = _parser()[1]
     flags = {name: list(parser._option_string_actions) for name, parser in commands.items()}

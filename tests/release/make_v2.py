@@ -52,16 +52,19 @@ def runs():
 
 
 def guards(scratch):
-    own = import_module("own")
+    user_code = import_module("own")
     torch.manual_seed(0)
-    torch.save(own.Net().state_dict(), scratch / "witness.pt")
+    torch.save(user_code.Net().state_dict(), scratch / "witness.pt")
     named = {"model": "own.Net", "checkpoint": str(scratch / "witness.pt"), "min_accuracy": 0}
     alone = {"fitting": False, "suites": False, "detectors": {"veto": {"members": "attack-free"}}}
     alone["detectors"] |= {"fusion": False}
     advjury.run("experiment.yaml", out=scratch / "run", witness=named, **alone)
     shutil.copytree(scratch / "run/guard", "guards/own-witness")
     probe, expected = torch.from_numpy(np.load(Path(__file__).parent / "v1/probe.npy")), {}
-    for folder, members in (("finished/guard", {}), ("guards/own-witness", {"witness": own.Net})):
+    for folder, members in (
+        ("finished/guard", {}),
+        ("guards/own-witness", {"witness": user_code.Net}),
+    ):
         guard = advjury.Guard.load(folder, members=members)
         verdict = guard(probe)
         expected[folder] = {"threshold": guard.threshold, "score": verdict.score.tolist()}

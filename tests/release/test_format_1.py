@@ -97,9 +97,9 @@ def test_a_finished_run_is_reported_again():
 def test_guards_give_the_stored_verdicts(folder):
     code = {}
     if "own" in folder:
-        own = import_module("own")
-        members = {"rough": own.roughness, "steps": own.Steps, "eps": own.Noise}
-        code = {"model": own.Net, "members": members | {"forest": IsolationForest}}
+        user_code = import_module("own")
+        members = {"rough": user_code.roughness, "steps": user_code.Steps, "eps": user_code.Noise}
+        code = {"model": user_code.Net, "members": members | {"forest": IsolationForest}}
     guard, stored = advjury.Guard.load(folder, **code), VERDICTS[folder]
     verdict = guard(torch.from_numpy(np.load("probe.npy")))
     close = {"rel": 5e-3, "abs": 5e-3}
@@ -113,8 +113,8 @@ def test_guards_give_the_stored_verdicts(folder):
 
 def test_the_guards_hold_every_kind():
     manifests = [json.loads(Path(folder, "guard.json").read_text()) for folder in VERDICTS]
-    kinds = {entry["kind"] for own in manifests for entry in own["detectors"].values()}
-    rules = {entry["rule"] for own in manifests for entry in own["aggregates"].values()}
+    kinds = {entry["kind"] for manifest in manifests for entry in manifest["detectors"].values()}
+    rules = {entry["rule"] for manifest in manifests for entry in manifest["aggregates"].values()}
     assert kinds == {
         *("dss", "nss", "fs", "kdbu", "lid", "mahalanobis", "jtla", "libre", "eps", "margin"),
         *("custom", "own", "fusion", "shallow-ace", "shallow-kl", "shallow-fr", "shallow-gini"),
@@ -132,7 +132,9 @@ def test_checkpoints_load_whole(name):
     stored = torch.load(path, weights_only=True)["state_dict"]
     kept = list(module.state_dict().values())
     for key, tensor in stored.items():  # under whatever names they have now
-        assert tensor.ndim == 0 or any(torch.equal(tensor, own) for own in kept), key
+        assert tensor.ndim == 0 or any(torch.equal(tensor, kept_tensor) for kept_tensor in kept), (
+            key
+        )
 
 
 @each_module

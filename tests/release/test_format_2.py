@@ -67,7 +67,9 @@ def test_guards_give_the_stored_verdicts(folder):
     verdict, close = guard(torch.from_numpy(np.load("probe.npy"))), {"rel": 1e-2, "abs": 1e-2}
     assert guard.threshold == stored["threshold"]
     assert verdict.score.tolist() == pytest.approx(stored["score"], **close)
-    assert {name: own.tolist() for name, own in verdict.objected.items()} == stored["objected"]
+    assert {name: objections.tolist() for name, objections in verdict.objected.items()} == stored[
+        "objected"
+    ]
     for name, scores in stored["members"].items():
         assert verdict.members[name].tolist() == pytest.approx(scores, **close), name
 
