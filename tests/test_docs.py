@@ -24,9 +24,9 @@ from advjury.experiment import api
 from advjury.experiment.config.layers import overlaid, with_bases
 from advjury.support.imports import import_object
 from advjury.support.yaml_files import parse_yaml
+from tests.configs.test_studies import shrunk, write_inputs
+from tests.data.test_load_data import write_official
 from tests.helpers import ADVJURY, ROOT, command, free_port
-from tests.test_data import write_official
-from tests.test_studies import shrunk, write_inputs
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=[page.stem for page in PAGES])

@@ -52,3 +52,12 @@ def batch_for(model, count=4, ids=None):
     x = torch.randint(256, (count, *SHAPE), generator=torch.Generator().manual_seed(4)) / 255
     ids = torch.arange(count) if ids is None else torch.tensor(ids)
     return ImageBatch(ids, predictions(model, x), x)
+
+
+def hidden():
+    return nn.Sequential(*linear(9), nn.Tanh(), nn.Linear(9, 3))
+
+
+def labelled(model, count=400):
+    x = central_images(count)
+    return x, torch.where(torch.arange(count) % 5 == 0, 0, predictions(model, x))

@@ -3,13 +3,17 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.covariance import EmpiricalCovariance
 from sklearn.ensemble import IsolationForest, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from torch import nn
 
+import advjury
+from advjury.datamodules import Data
 from advjury.detectors import Custom
 from advjury.errors import InputError
 from advjury.support.settings import build
+from tests.attacks.models import central_images, hidden, labelled
 from tests.detectors.support import tiny_problem
 
 SOURCE = """
@@ -109,3 +113,61 @@ def test_mistakes_are_explained(detector, message):
     classifier, x, _ = tiny_problem()
     with pytest.raises(InputError, match=message):
         Custom(detector, "higher")(classifier, x)
+
+
+NAIVE = """
+import torch
+from advjury.detectors import Detector
+
+class Nearest(Detector):
+    reference_split = "reference"
+
+    def __init__(self, k=1):
+        super().__init__()
+        self.k, self.bank = k, None
+
+    def reference(self, seen, labels):
+        return {"z": seen.features}
+
+    def prepare(self, rows, labels):
+        self.bank = rows["z"]
+
+    def extract(self, seen):
+        return torch.cdist(seen.features, self.bank).kthvalue(self.k).values
+"""
+
+
+def test_scikit_learn_gets_the_embeddings():
+    model, x = hidden(), central_images(50)
+    z = model[:3](x).detach().double().numpy()
+    fitted = EmpiricalCovariance().fit(z)
+    found = Custom(
+        lambda embeddings: fitted.mahalanobis(embeddings.numpy()), "higher", input="features"
+    )(model, x)
+    assert found.tolist() == pytest.approx(fitted.mahalanobis(z), rel=1e-4)
+
+
+def test_a_detector_as_first_written_reaches_a_guard(tmp_path):
+    (tmp_path / "mine.py").write_text(NAIVE)
+    model, path = hidden(), f"{tmp_path}/mine.py:Nearest"
+    data = {
+        "source": labelled(model),
+        "held_out": 400,
+        "fit": 60,
+        "calibration": 60,
+        "reference": 60,
+    }
+    suite = {"groups": {"g": {"attack": "fgsm", "eps": 0.1}}}
+    forest = {"detector": "sklearn.svm.OneClassSVM", "direction": "lower", "input": "features"}
+    settings = {
+        "detectors": {"knn": {"detector": path, "k": 3, "direction": "higher"}, "svm": forest}
+    }
+    settings |= {"fitting": suite, "suites": {"one": suite}, "guard": {"detector": "knn"}}
+    first, again = (
+        advjury.run(settings, model=model, data=data, out=tmp_path / "run") for _ in "12"
+    )
+    assert first == again and min(row["auroc"] for row in first) > 0.7
+    x, bank = central_images(5), Data(**data)["reference"].floats
+    expected = torch.cdist(model[:3](x), model[:3](bank)).kthvalue(3).values
+    guard = advjury.Guard.load(tmp_path / "run", model, {"knn": path})
+    torch.testing.assert_close(guard(x).score.float(), expected, atol=1e-3, rtol=0)

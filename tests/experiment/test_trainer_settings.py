@@ -69,7 +69,7 @@ def test_objects_reach_each_training_stage_afresh(tmp_path):
 
 
 def test_class_paths_and_a_strategy_on_two_processes(tmp_path):
-    witness = "{class_path: tests.test_trainer_settings.Witness, init_args: {label: a}}"
+    witness = "{class_path: tests.experiment.test_trainer_settings.Witness, init_args: {label: a}}"
     logger = f"{{class_path: CSVLogger, init_args: {{save_dir: {tmp_path}}}}}"
     changes = ["trainer.strategy=ddp_find_unused_parameters_true", f"trainer.logger={logger}"]
     arguments = smoke(tmp_path / "run", *SMALL, *changes, f"trainer.callbacks=[{witness}]")

@@ -20,8 +20,8 @@ from advjury.experiment.config.suites import by_size, read_evaluations
 from advjury.experiment.repeats import repeated
 from advjury.lightning_modules.base import UNSAVED
 from advjury.networks import build_network
+from tests.data.test_load_data import write_official
 from tests.helpers import write_shapes
-from tests.test_data import write_official
 
 BUNDLED = list(configs.bundled("experiments"))
 SECTIONS = ("classifier", "shallow", "inpainter", "libre", "score_network", "witness")

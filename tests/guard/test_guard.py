@@ -229,7 +229,7 @@ def test_own_code_comes_from_the_caller_and_never_from_the_files(tmp_path, capsy
 
     Image.fromarray(table.examples[0, 0].permute(1, 2, 0).numpy()).save(tmp_path / "a.png")
     flags = ["--model", f"{code}:Bands", "--member", f"rough={code}:roughness"]
-    flags += ["--member", "spread=tests.test_guard.Spread", "--format", "json"]
+    flags += ["--member", "spread=tests.guard.test_guard.Spread", "--format", "json"]
     capsys.readouterr()
     assert command("detect", tmp_path / "guard", tmp_path / "a.png", *flags) == 0
     assert json.loads(capsys.readouterr().out)[0]["score"] == pytest.approx(

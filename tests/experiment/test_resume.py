@@ -1,6 +1,7 @@
 """Interruptions, kills, damage and changed settings."""
 
 import errno
+import json
 import os
 import random
 import signal
@@ -17,6 +18,7 @@ from advjury.detectors import Custom, Mahalanobis
 from advjury.lightning_modules.base import Module
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.support import storage
+from advjury.support.storage import read_tensors
 from tests.helpers import (
     Signal,
     assert_same_run,
@@ -197,3 +199,42 @@ def test_somebody_elses_files_are_left_alone(name, tmp_path, capsys):
     assert command(*smoke(tmp_path)) == 2
     assert (tmp_path / name).read_text() == "{}"
     assert "no advjury run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("how", ["signal", "kill"])
+def test_evaluation_resumes_inside_a_group(how, smoke_run, smoke_copy, tmp_path, monkeypatch):
+    folder = smoke_copy / "features/suites/mead/l2-2"
+    (folder / "features.safetensors").unlink()
+    if how == "signal":  # during the second of three batches
+        with monkeypatch.context() as patch:
+            stop = signal_at(EvaluationModule, "test_step", 2, signal.SIGTERM)
+            patch.setattr(EvaluationModule, "test_step", stop)
+            assert command(*smoke(smoke_copy)) == 143
+    else:
+        kill = Signal(EvaluationModule, "test_step", 3, signal.SIGKILL)
+        (ended,) = forked(smoke(smoke_copy, "checkpoint_seconds=0"), tmp_path, before=kill)
+        assert ended.code == -signal.SIGKILL
+    sizes, step = [], EvaluationModule.test_step
+    monkeypatch.setattr(
+        EvaluationModule, "test_step", lambda s, b, i: sizes.append(len(b)) or step(s, b, i)
+    )
+    assert command(*smoke(smoke_copy)) == 0
+    assert sizes == [10] and not list(folder.glob("rows-*"))
+    assert_same_run(smoke_copy, smoke_run)
+    tables = [
+        read_tensors(run_folder / "features/suites/mead/l2-2/features.safetensors")[0]
+        for run_folder in (smoke_copy, smoke_run)
+    ]
+    torch.testing.assert_close(*tables, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("key", ["key", "outputs", "settings"])
+def test_a_stage_record_that_parses_but_lacks_a_key_is_redone(key, smoke_copy, smoke_run, capsys):
+    path = smoke_copy / "calibration/dss/stage.json"
+    record = json.loads(path.read_text())
+    path.write_text(
+        json.dumps({name.replace(key, "other"): value for name, value in record.items()})
+    )
+    assert command(*smoke(smoke_copy)) == 0
+    assert "calibration/dss: redoing, because its stage.json" in capsys.readouterr().out
+    assert (smoke_copy / "results.csv").read_text() == (smoke_run / "results.csv").read_text()

@@ -11,7 +11,7 @@ from torch import nn
 
 import advjury
 from advjury.support.output_hash import SUFFIX, as_before, sketch
-from tests.test_odd_models import EXPERIMENT, Net, examples
+from tests.odd_models import EXPERIMENT, Net, examples
 
 
 def setting(name):

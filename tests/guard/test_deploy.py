@@ -19,9 +19,9 @@ from advjury import Guard
 from advjury.errors import InputError
 from advjury.guard import export as exporting
 from advjury.guard import export_graph
-from tests.helpers import command
+from tests.helpers import ROOT, command
 
-V1, V2 = (Path(__file__).parent / "release" / name for name in ("v1", "v2"))
+V1, V2 = (ROOT / "tests/release" / name for name in ("v1", "v2"))
 CHEAP, VETO = V1 / "guards/logistic", V2 / "finished/guard"
 
 
@@ -161,7 +161,7 @@ def test_an_export_gives_the_guards_verdicts(folder, suffix, traffic, tmp_path, 
     assert torch.equal(label[:-1], expected.label) and torch.equal(rejected[:-1], expected.rejected)
     torch.testing.assert_close(score[:-1], expected.score, rtol=5e-3, atol=5e-3)
     assert torch.equal(guard(x).score, expected.score), "tracing must leave nothing behind"
-    assert str(Path(__file__).parents[1]).encode() not in path.read_bytes()
+    assert str(ROOT).encode() not in path.read_bytes()
 
 
 @pytest.mark.slow

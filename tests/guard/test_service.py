@@ -16,8 +16,8 @@ import torch
 from PIL import Image
 
 from advjury import Guard
+from tests.guard.test_deploy import CHEAP
 from tests.helpers import ADVJURY, command, free_port
-from tests.test_deploy import CHEAP
 
 KEY = {"X-API-Key": "a key"}
 

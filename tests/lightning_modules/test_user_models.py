@@ -1,22 +1,17 @@
-"""Our modules on a user's loaders, a user's on our datamodules, and both in a run."""
+"""The bundled modules with a user's model and loaders, under a Trainer and in a run."""
 
 import copy
-import json
-import os
-import signal
 
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
-from PIL import Image
 from sklearn.metrics import roc_auc_score
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import advjury
 from advjury.attacks import FGSM
-from advjury.datamodules import AttackedDataModule, Data, ImageDataModule
+from advjury.datamodules import AttackedDataModule, Data
 from advjury.errors import InputError
 from advjury.lightning_modules import (
     ClassifierModule,
@@ -24,12 +19,9 @@ from advjury.lightning_modules import (
     EPSModule,
     InpainterModule,
     LiBReModule,
-    Module,
     ShallowModule,
 )
-from advjury.lightning_modules.evaluation import EvaluationModule
-from advjury.support.storage import read_tensors
-from tests.helpers import Signal, assert_same_run, command, forked, signal_at, smoke, write_shapes
+from tests.helpers import write_shapes
 
 LOSSES = ["ace", "kl", "fr", "gini"]
 ATTACKS = {
@@ -64,7 +56,7 @@ class Plain(LightningDataModule):
 
 @pytest.fixture(scope="module")
 def shapes(tmp_path_factory):
-    return write_shapes(tmp_path_factory.mktemp("mixing") / "shapes.npz")
+    return write_shapes(tmp_path_factory.mktemp("shapes") / "shapes.npz")
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +84,7 @@ def test_a_users_model_is_trained_in_place_and_its_checkpoint_never_names_it(
     )
     trainer.fit(module, Plain(x, y))
     trainer.save_checkpoint(path := tmp_path / "own.ckpt")
-    assert b"test_mixing" not in path.read_bytes()
+    assert b"test_user_models" not in path.read_bytes()
     with pytest.raises(InputError, match="model="):
         ClassifierModule.load_from_checkpoint(path)
     loaded = ClassifierModule.load_from_checkpoint(path, model=Net(4))
@@ -213,137 +205,3 @@ def test_a_run_fine_tunes_a_users_model_from_its_weights(shapes, pair, trained, 
     mine = copy.deepcopy(trained)
     run(shapes, tmp_path / "object", model=mine, train=True, epochs=1)
     torch.testing.assert_close(mine.state_dict(), trained.state_dict(), rtol=0, atol=0)
-
-
-def test_fit_gives_a_registrys_network_a_new_head(shapes, tmp_path):
-    from torchvision.models import squeezenet1_1
-
-    torch.save((start := squeezenet1_1(num_classes=7)).state_dict(), tmp_path / "start.pt")
-    model = {"architecture": "torchvision:squeezenet1_1", "checkpoint": str(tmp_path / "start.pt")}
-    flags = [
-        f"--model.{key}={value}" for key, value in (model | {"classes": 3, "lr": 1e-5}).items()
-    ]
-    flags += [
-        f"--data.images={json.dumps({'source': shapes, 'size': 32})}",
-        "--trainer.max_epochs=1",
-    ]
-    assert command("fit", "--config", "classifier", "--out", tmp_path, *flags) == 0
-    module = ClassifierModule.load_from_checkpoint(tmp_path / "fit/last.ckpt")
-    assert module.frozen()(torch.rand(2, 3, 32, 32)).shape == (2, 3)
-    assert module.hparams.mean == pytest.approx([0.485, 0.456, 0.406])
-    torch.testing.assert_close(
-        module.network.features[0].weight, start.features[0].weight, atol=1e-4, rtol=0
-    )
-
-
-def test_sections_take_checkpoints_and_give_the_trained_runs_results(smoke_run, tmp_path, capsys):
-    given = [
-        f"{name}={{checkpoint: {smoke_run / name}/last.ckpt}}"
-        for name in ("classifier", "shallow", "inpainter")
-    ]
-    assert command(*smoke(tmp_path / "run", *given)) == 0
-    assert not list(tmp_path.glob("run/*/weights.safetensors"))
-    lines = [
-        (folder / "results.csv").read_text().splitlines()
-        for folder in (tmp_path / "run", smoke_run)
-    ]
-    assert [line.split(",")[:9] for line in lines[0]] == [line.split(",")[:9] for line in lines[1]]
-    x = torch.rand(3, 1, 28, 28)
-    scores = [advjury.Guard.load(folder)(x).score for folder in (tmp_path / "run", smoke_run)]
-    torch.testing.assert_close(*scores)
-    assert command(*smoke(tmp_path / "other", *given[1:], "classifier.lr=5e-3")) == 2
-    assert "trained against another classifier" in capsys.readouterr().err
-
-
-def noisy(image):
-    return (image + 0.05 * torch.rand_like(image) * np.random.rand()).clamp(0, 1)
-
-
-class Noting(Dataset):
-    """Each label is 1 where a worker read the image."""
-
-    def __len__(self):
-        return 40
-
-    def __getitem__(self, row):
-        return torch.full((1, 4, 4), row / 40), int(torch.utils.data.get_worker_info() is not None)
-
-
-def test_workers_read_what_one_process_would(tmp_path):
-    for row in range(24):
-        (folder := tmp_path / "ab"[row % 2]).mkdir(exist_ok=True)
-        Image.fromarray(np.full((9, 9, 3), 10 * row, np.uint8)).save(folder / f"{row}.png")
-    state, epochs = torch.get_rng_state(), []
-    for workers in (0, 2):
-        data = ImageDataModule(
-            {"source": tmp_path}, 4, num_workers=workers, transform=f"{__name__}.noisy"
-        )
-        epochs.append([(batch.ids, *batch) for batch in data.train_dataloader()])
-    torch.testing.assert_close(*epochs, rtol=0, atol=0)
-    assert torch.equal(torch.get_rng_state(), state)
-    assert epochs[0][0][1].std((1, 2, 3)).min() > 0  # transformed, unlike validation
-    assert next(iter(data.val_dataloader())).images.std((1, 2, 3)).max() < 1e-6
-    (tmp_path / "a/0.png").write_bytes(b"no picture")
-    with pytest.raises(InputError, match=r"^Cannot read '.*0\.png'"):
-        for split in ("train", "fit", "calibration", "reference", "test"):
-            data._selections["train"] = split, None, 0
-            list(data.train_dataloader())
-
-
-def test_a_dataset_is_read_by_workers_by_default():
-    batches = ImageDataModule({"source": Noting()}, 8).train_dataloader()
-    assert all(y.all() for _, y in batches)
-
-
-def test_a_signal_to_the_workers_too_saves_and_the_resume_is_exact(shapes, tmp_path, monkeypatch):
-    def fit(out):
-        data = [f"--data.images.source={shapes}", "--data.batch_size=16", "--data.num_workers=2"]
-        flags = [*data, f"--data.transform={__name__}.noisy", "--trainer.max_epochs=2"]
-        return command("fit", "--config", "classifier", "--out", tmp_path / out, *flags)
-
-    start, calls = Module.on_train_batch_start, []
-
-    def signalling(self, batch, index):
-        calls.append(1)
-        if len(calls) == 8:
-            workers = torch.multiprocessing.active_children()
-            assert len([worker for worker in workers if worker.daemon]) == 2
-            for process in (os.getpid(), *(worker.pid for worker in workers if worker.daemon)):
-                os.kill(process, signal.SIGTERM)
-        start(self, batch, index)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Module, "on_train_batch_start", signalling)
-        assert fit("stopped") == 143
-    assert fit("stopped") == fit("whole") == 0
-    weights = [
-        torch.load(tmp_path / out / "fit/last.ckpt")["state_dict"] for out in ("stopped", "whole")
-    ]
-    torch.testing.assert_close(*weights, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("how", ["signal", "kill"])
-def test_evaluation_resumes_inside_a_group(how, smoke_run, smoke_copy, tmp_path, monkeypatch):
-    folder = smoke_copy / "features/suites/mead/l2-2"
-    (folder / "features.safetensors").unlink()
-    if how == "signal":  # during the second of three batches
-        with monkeypatch.context() as patch:
-            stop = signal_at(EvaluationModule, "test_step", 2, signal.SIGTERM)
-            patch.setattr(EvaluationModule, "test_step", stop)
-            assert command(*smoke(smoke_copy)) == 143
-    else:
-        kill = Signal(EvaluationModule, "test_step", 3, signal.SIGKILL)
-        (ended,) = forked(smoke(smoke_copy, "checkpoint_seconds=0"), tmp_path, before=kill)
-        assert ended.code == -signal.SIGKILL
-    sizes, step = [], EvaluationModule.test_step
-    monkeypatch.setattr(
-        EvaluationModule, "test_step", lambda s, b, i: sizes.append(len(b)) or step(s, b, i)
-    )
-    assert command(*smoke(smoke_copy)) == 0
-    assert sizes == [10] and not list(folder.glob("rows-*"))
-    assert_same_run(smoke_copy, smoke_run)
-    tables = [
-        read_tensors(run_folder / "features/suites/mead/l2-2/features.safetensors")[0]
-        for run_folder in (smoke_copy, smoke_run)
-    ]
-    torch.testing.assert_close(*tables, rtol=0, atol=0)

@@ -1,5 +1,6 @@
 """The way from settings to a `Setup`."""
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -7,11 +8,11 @@ from torch import nn
 
 from advjury.data.load_data import Data
 from advjury.errors import InputError
-from advjury.experiment.config.layers import read_experiment
+from advjury.experiment.config.layers import overlaid, read_experiment
 from advjury.experiment.config.read import read_config
 from advjury.experiment.prepare import prepare
 from advjury.lightning_modules import ClassifierModule
-from tests.helpers import load_both, prepared
+from tests.helpers import command, load_both, prepared
 
 
 def test_reading_opens_neither_images_nor_the_classifier():
@@ -55,3 +56,35 @@ def test_an_unset_architecture_is_lenet_also_in_the_key():
     assert unset.config.classifier.describe() == named.config.classifier.describe()
     assert unset.model.classifier.fingerprint() == named.model.classifier.fingerprint()
     assert ClassifierModule().hparams["architecture"] == "lenet"
+
+
+def plan(images, side=8, **sections):
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 9), nn.Linear(9, 3))
+    x = torch.rand(images, 3, side, side)
+    given = read_experiment("quick") | {"classifier": {"model": model}, "data": {"source": x}}
+    return prepare(read_config("quick", overlaid(given, sections)))
+
+
+def test_few_images_are_shared_out_unless_a_size_is_given():
+    data = plan(230, detectors={"lid": {}}).splits
+    ids = [data[name].ids.tolist() for name in ("train", "reference", "fit", "calibration", "test")]
+    assert list(map(len, ids)) == [50, 30, 60, 40, 50] and len(set(np.concatenate(ids))) == 230
+    assert len(plan(500).splits["calibration"]) == 20
+    with pytest.raises(InputError, match="19 or more calibration images, and there are 9"):
+        plan(230, data={"fit": 20})
+
+
+def test_large_images_take_the_large_values_and_the_users_own_stand():
+    large = plan(100, side=130, suites={"adaptive": {"images": 7}})
+    assert [evaluation.suite.images for evaluation in large.config.suites] == [30, 7]
+    assert [evaluation.suite.images for evaluation in plan(100).config.suites] == [200, 50]
+
+
+def test_all_problems_of_the_settings_are_reported_together_before_any_file(capsys):
+    mistakes = ["detectors.nsss={}", "batch_sise=3", "guard.false_alarm_rate=low", "data=nowhere/"]
+    mistakes += ["suites.mead.groups.deepfool=deepfoul", "fitting.groups.linf-1.eps=8"]
+    assert command("run", "quick", "--set", *mistakes, "classifier=torchvision:resnet18") == 2
+    said = capsys.readouterr().err
+    assert "There are 5 problems" in said
+    for hint in ("'nss'", "'batch_size'", "not 'low'", "'deepfool'", "8/255"):
+        assert hint in said

@@ -1,0 +1,50 @@
+"""Robust accuracy in runs without detectors, and under attacks on a surrogate."""
+
+import pytest
+import torch
+
+import advjury
+from advjury.attacks import MIFGSM
+from advjury.datamodules import Data
+from advjury.errors import InputError
+from tests.attacks.models import hidden, labelled, linear
+from tests.helpers import command, read_csv, smoke
+
+
+def test_a_run_without_detectors_gives_accuracies(tmp_path, capsys):
+    model, other = linear(3), hidden()
+    data = {"source": labelled(model), "held_out": 400, "fit": 0, "reference": 0}
+    suites = {"white": {"groups": {"g": {"attack": "mi-fgsm", "eps": 0.004}}, "protocol": "dss"}}
+    suites["black"] = {"groups": {"g": {"attack": "mi-fgsm", "eps": 0.004}}, "surrogate": other}
+    suites["aimed"] = {"groups": {"g": "fgsm"}, "target": "least-likely"}
+    rows = advjury.run({"suites": suites}, model=model, data=data, out=tmp_path)
+    x, y = Data(**data)["test"].batch(slice(None))
+    for row, source in zip(rows, (None, other), strict=False):
+        expected = advjury.robust_accuracy(model, (x, y), MIFGSM(eps=0.004, surrogate=source))
+        assert (row["clean"], row["robust"], row["images"]) == pytest.approx(expected, abs=1e-6)
+        for text in (
+            capsys.readouterr().out if source else "",
+            (tmp_path / "report.html").read_text(),
+        ):
+            assert not text or f"{100 * expected.robust:.1f}" in text
+    assert rows[0]["robust"] < rows[1]["robust"] < rows[1]["clean"] < 0.9
+    assert read_csv(tmp_path / "accuracy.csv")[2]["robust"] == "nan" and rows[2]["success"] > 0
+    assert not (tmp_path / "guard").exists() and command("report", tmp_path) == 0
+    with pytest.raises(InputError, match="nothing to do"):
+        advjury.run({"suites": False}, model=model, data=data, out=tmp_path)
+
+
+def test_a_named_surrogate_enters_the_keys_and_the_report(smoke_copy, capsys):
+    weights = torch.load(smoke_copy / "classifier/last.ckpt")
+    file = smoke_copy.parent / "other.ckpt"
+    suite = f"suites.black={{base: transfer, only: [linf-16], surrogate: {{checkpoint: {file}}}}}"
+    for scale in (1, 1.5):
+        name = next(key for key in weights["state_dict"] if key.endswith("weight"))
+        weights["state_dict"][name] *= scale
+        torch.save(weights, file)
+        assert command(*smoke(smoke_copy, suite)) == 0
+    said = capsys.readouterr().out
+    assert "features/suites/black/linf-16: redoing" in said and "transfer" in said
+    assert (
+        "robust accuracy" in said and "Robust accuracy" in (smoke_copy / "report.html").read_text()
+    )
