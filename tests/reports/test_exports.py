@@ -36,8 +36,8 @@ def test_names_stay_text_in_html_markdown_and_latex(run, tmp_path):
 
     assert r"| \_\<i\>\|\$\\x\$ \& 5%\[a\](b)-- \* | 40 (40) |" in markdown
     tables = re.findall(r"(?:^\|.*\n)+", markdown, re.MULTILINE)
-    for table in tables:
-        assert len({re.sub(r"\\.", "", line).count("|") for line in table.splitlines()}) == 1
+    for text in tables:
+        assert len({re.sub(r"\\.", "", line).count("|") for line in text.splitlines()}) == 1
 
     escaped = (
         r"\_\textless{}i\textgreater{}\textbar{}\$\textbackslash{}x\$ \& 5\%{[}a{]}(b)-{}- {*}"
