@@ -189,12 +189,15 @@ def test_the_binarization_test_passes_a_strong_attack_and_fails_a_weak_one():
 
 @pytest.mark.parametrize(
     ("veto", "members", "expected"),
-    [(0.976, "witness", "veto"), (0.974, "witness", "fusion"), (0.976, "margin", "fusion")],
+    [(0.94, "witness", "veto"), (0.92, "witness", "fusion"), (0.94, "margin", "other")],
 )
 def test_a_veto_with_a_witness_wins_a_close_choice(veto, members, expected):
-    from advjury.experiment.stages.guard import chosen
+    from advjury.experiment.stages.choice import chosen
 
     detectors = {"witness": Witness(nn.Flatten()), "margin": Margin()}
     jury = Jury(detectors, {"veto": Aggregate("veto", (members,), shares=(1.0,))})
-    figures = {"fusion": {"seen": 0.99, "unseen": 0.97}, "veto": {"seen": veto, "unseen": veto}}
-    assert chosen(figures, jury) == expected
+    jury.aggregates["other"] = Aggregate("veto", ("margin",), shares=(1.0,))
+    jury.detectors["fusion"] = Margin()
+    figures = {"fusion": {"caught": 0.99, "caught_unseen": 0.97}, "veto": {"caught": veto}}
+    figures["other"] = {"caught": veto + 0.005}
+    assert chosen(figures, jury, images=100) == expected

@@ -184,10 +184,8 @@ def test_the_guard_is_chosen_by_unseen_families_too(tmp_path):
     run(tmp_path, detectors=detectors, fitting={"groups": groups})
     manifest = json.loads((tmp_path / "guard/guard.json").read_text())
     fusion, novelty = (manifest["candidates"][name] for name in ("fusion", "novelty"))
-    assert (
-        fusion["seen"] >= novelty["seen"] == pytest.approx(novelty["unseen"])
-        and fusion["unseen"] < 0.7
-    )
+    assert fusion["caught"] >= novelty["caught"] == pytest.approx(novelty["caught_unseen"])
+    assert fusion["caught_unseen"] < 0.5
     assert manifest["detector"] == "novelty"
 
 
