@@ -8,6 +8,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from advjury.errors import DamagedFileError
+from advjury.support.budget_text import in_levels
 from advjury.support.storage import read_tensors, write_tensors
 
 Arm = dict[str, Any]
@@ -112,9 +113,11 @@ class ScoreTable(FeatureTable):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        """Read a table that `save` wrote, and migrate one that has `fitted_on` alone."""
+        """Read a table, with its budgets as people say them. Migrate one with `fitted_on` alone."""
         table = super().load(path)
+        table.budget = in_levels(table.budget)
         for about in table.detectors.values():
+            about["fitted_on"] = in_levels(about["fitted_on"])
             if "fitted_here" not in about:
                 about["fitted_here"] = about["fitted_on"].startswith(("this attack", "part of"))
         return table

@@ -21,6 +21,7 @@ def run(options: argparse.Namespace) -> None:
 
     from advjury.evaluation.metrics import conformal_rank
     from advjury.guard.files import check_vacant
+    from advjury.reports.terminal import plain_console, print_rates
 
     check_vacant(options.out)
     paths, rate = image_files(options.images), false_alarm_rate(options)
@@ -32,4 +33,7 @@ def run(options: argparse.Namespace) -> None:
     )
     drift = guard.calibrate(batches, rate)
     guard.save(options.out)
-    print(f"{drift}\nGuard:   {options.out} (false-alarm rate {guard.false_alarm_rate:g})")
+    console = plain_console()
+    console.print(str(drift))
+    print_rates(console, guard.trade_off(), len(guard.natural_scores), guard.false_alarm_rate)
+    console.print(f"\nGuard:   {options.out} (false-alarm rate {guard.false_alarm_rate:g})")

@@ -51,7 +51,8 @@ def run(options: argparse.Namespace) -> None:
         len(runs) == 1 or all(each.chosen for each in runs),
         "A run without detectors cannot be compared. Use `--table accuracy` on each.",
     )
-    report = outline(runs[0]) if len(runs) == 1 else compare(runs)
+    in_folder = options.out.resolve().parent == folders[0].resolve()
+    report = outline(runs[0], in_folder) if len(runs) == 1 else compare(runs)
     for name, render in zip(_FILES, (render_page, exports.markdown, exports.latex), strict=True):
         if path := getattr(options, name):
             write_bytes(path, render(report).encode())
@@ -84,7 +85,7 @@ def _check_outputs(options: argparse.Namespace, folders: list[Path]) -> None:
     kept = {
         (f / name).resolve()
         for f in folders
-        for name in ("run.json", "results.csv", "accuracy.csv", "adaptive.csv")
+        for name in ("run.json", "results.csv", "accuracy.csv", "adaptive.csv", "mistakes.html")
     }
     for name, path in paths.items():
         require(

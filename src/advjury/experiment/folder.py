@@ -35,7 +35,14 @@ from advjury.support.storage import (
     writing,
 )
 
-RESULT_FILES = ("results.csv", "report.html", "timings.csv", "adaptive.csv", "accuracy.csv")
+RESULT_FILES = (
+    "results.csv",
+    "report.html",
+    "timings.csv",
+    "adaptive.csv",
+    "accuracy.csv",
+    "mistakes.html",
+)
 SPREAD_FILE = "spread.csv"
 _RECORD = "stage.json"
 _RESERVED = (
@@ -44,7 +51,7 @@ _RESERVED = (
     *("run.json", "superseded", "attacks", "guard", "evaluation", "scores", "features"),
     *SECTIONS,
     *("reference", "detectors", "calibration", "fit", "validate", "test", "predict"),
-    *("hardening", "thresholds", "networks", "binarization"),
+    *("hardening", "thresholds", "networks", "binarization", "mistakes"),
 )
 
 

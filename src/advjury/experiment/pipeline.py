@@ -5,6 +5,7 @@ from pathlib import Path
 from advjury.distributed import ranks
 from advjury.evaluation.results import Row
 from advjury.experiment.context import Context, Setup
+from advjury.experiment.input_note import input_note
 from advjury.experiment.runner import Runner, running
 from advjury.experiment.stages.evaluate import evaluate
 from advjury.experiment.stages.features import prepare_members, sample_batch
@@ -19,7 +20,7 @@ def run_experiment(setup: Setup, out: Path, logger: str) -> list[Row]:
     config, settings = setup.config, setup.config.describe()
     with running(out, config.trainer, logger, settings, config.checkpoint_seconds) as runner:
         runner.folder.reuse(config.reuse or [])
-        for note in setup.notes:
+        for note in (*setup.notes, input_note(setup)):
             runner.console.print(note)
         return run_stages(setup, runner)
 

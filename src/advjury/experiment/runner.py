@@ -23,6 +23,7 @@ from advjury.experiment.config.trainer import TrainerSettings, quiet_lightning
 from advjury.experiment.folder import RunFolder, Stage
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.loggers import Dashboards, check_loggers
+from advjury.reports.terminal import plain_console
 from advjury.support.storage import write_tensors
 
 
@@ -122,11 +123,7 @@ def running(
     )
     with deferred_signals(), quiet_lightning():
         hardware.launch()
-        console = Console(quiet=ranks.rank() != 0, markup=False, highlight=False, emoji=False)
-        if not console.is_terminal:
-            console.width = 140
-        console.soft_wrap = True
-        folder = RunFolder(out, console)
+        folder = RunFolder(out, plain_console(quiet=ranks.rank() != 0))
         with hardware.tuned(), folder.locked():
             dashboards = Dashboards(logger, folder, config, trainer)
             yield Runner(folder, trainer, dashboards, checkpoint_seconds)

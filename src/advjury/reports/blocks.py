@@ -69,6 +69,8 @@ class Note:
 
     text: str
     look: Literal["plain", "alarm", "listing"] = "plain"
+    link: str = ""
+    """The page links to this file beside it, after the text."""
 
 
 @dataclass

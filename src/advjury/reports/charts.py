@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from advjury.support.budget_text import levels_text
+
 _COLOURS = (
     *("#2f6fd0", "#e0532f", "#1d9a6c", "#9150c8", "#d99a00"),
     *("#12a5c0", "#d8489a", "#8a5a3c", "#7d9c1c", "#76808f"),
@@ -114,15 +116,8 @@ def point_axis(label: str, values: Iterable[float], in_255ths: bool = False) -> 
         axis = max(spreads, key=lambda spread: np.diff(spread.share(points)).min().round(6))
     ticks, free = {}, -math.inf
     for value in points:
-        text = _radius_text(value, in_255ths)
+        text = levels_text(value) if in_255ths else f"{value:.4g}"
         place, half = float(axis.share(value)), len(text) * _LETTER / 2
         if place - half >= free:
             ticks[value], free = text, place + half
     return axis._replace(ticks=ticks)
-
-
-def _radius_text(value: float, in_255ths: bool) -> str:
-    """Format a budget: customary ones read `8/255`, but 0.2 does not read `51/255`."""
-    levels = round(255 * value)
-    whole = in_255ths and levels in (*range(1, 33), 64, 128) and abs(255 * value - levels) < 0.005
-    return f"{levels}/255" if whole else f"{value:.4g}"

@@ -15,6 +15,7 @@ from advjury.reports.sections.adaptive import evaded_cell
 from advjury.reports.sections.suites import STARRED
 from advjury.reports.sections.summary import findings
 from advjury.reports.sections.threshold import EVADED
+from advjury.support.budget_text import in_levels
 
 Runs = Mapping[str, Run]
 
@@ -143,4 +144,4 @@ def _differences(key: str, values: Sequence[Any]) -> Iterator[list[str]]:
 def _text(value: Any) -> str:
     if value is ...:  # this run lacks the setting
         return "–"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return in_levels(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

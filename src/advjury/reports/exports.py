@@ -79,7 +79,7 @@ def write_pdfs(report: Report, folder: Path) -> int:
 def _exported(section: Section) -> Iterator[Table | Note]:
     """Yield a section's remarks and tables, each table with its sections' titles and notes."""
     for trail, block in walk([section]):
-        if isinstance(block, Note) and len(trail) == 1:
+        if isinstance(block, Note) and len(trail) == 1 and not block.link:
             yield block
         elif isinstance(block, Table):
             title = ": ".join(filter(None, (*(part.title for part in trail), block.title)))

@@ -13,6 +13,7 @@ from advjury.reports.sections.published import study_section
 from advjury.reports.sections.suites import suite_section
 from advjury.reports.sections.summary import answer
 from advjury.reports.sections.threshold import operation_section
+from advjury.support.budget_text import in_levels
 
 
 class Report(NamedTuple):
@@ -23,12 +24,15 @@ class Report(NamedTuple):
     sections: list[Section]
 
 
-def outline(run: Run) -> Report:
-    """Return a run's report, in which the answer comes first and then its evidence."""
+def outline(run: Run, in_folder: bool = True) -> Report:
+    """Return a run's report, in which the answer comes first and then its evidence.
+
+    Only a page that is `in_folder` of the run links to other files.
+    """
     subtitle = run.about.get("study", {}).get("title", "")
     if not run.chosen:
         return Report(run.about["name"], subtitle, [*accuracy_section(run), _set_up(run)])
-    sections = [answer(run), operation_section(run), *accuracy_section(run)]
+    sections = [answer(run), operation_section(run, in_folder), *accuracy_section(run)]
     for place, tables in enumerate(run.suites.values()):
         sections.append(suite_section(run, tables, first=place == 0))
     sections += [*survival(run), *study_section(run), *loops(run), _set_up(run)]
@@ -40,6 +44,9 @@ def _set_up(run: Run) -> Section:
     settings = yaml.safe_dump(run.about["settings"], sort_keys=False, allow_unicode=True)
     blocks: list[Block] = [
         Table("versions", "Hardware and versions", "", ("Part", "Used"), rows),
-        Section("settings", "Settings", [Note(settings, "listing")], "with their defaults"),
+        Section(
+            "settings", "Settings", [Note(in_levels(settings), "listing")], "with their defaults"
+        ),
     ]
-    return Section("set-up", "Set-up", blocks)
+    inputs = [Note(run.about["inputs"])] if "inputs" in run.about else []
+    return Section("set-up", "Set-up", [*inputs, *blocks])

@@ -9,6 +9,7 @@ from advjury.evaluation.results import Row, counted, is_adaptive, mean_known
 from advjury.reports.blocks import Cell, Line, Table, count_cell, percent_cell
 from advjury.reports.run import Run
 from advjury.reports.sections.accuracy import accuracy_table
+from advjury.support.budget_text import in_levels
 from advjury.tables import ScoreTable
 
 METRICS = {"auroc": "AUROC", "fpr95": "FPR95", "caught": "Attacks caught at the threshold"}
@@ -72,10 +73,10 @@ def paper_table(
 
 
 def _radii(table: ScoreTable) -> str:
-    """Return the norms and radii of a group's attacks, such as `Linf 0.03125`."""
+    """Return the norms and radii of a group's attacks, such as `Linf 8/255`."""
     balls = ((arm["norm"], arm["eps"]) for arm in table.arms if arm["norm"])
     texts = (f"L{norm} {'unbounded' if eps is None else format(eps, '.4g')}" for norm, eps in balls)
-    return ", ".join(dict.fromkeys(texts))
+    return in_levels(", ".join(dict.fromkeys(texts)))
 
 
 def _options(table: ScoreTable) -> str:

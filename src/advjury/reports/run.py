@@ -53,7 +53,7 @@ class Run:
         about = read_json(folder / "run.json") if (folder / "run.json").is_file() else {}
         paths = [folder / name for name in about.get("tables", ())]
         require(
-            paths and all(path.is_file() for path in paths),
+            "tables" in about and all(path.is_file() for path in paths),
             f"'{folder}' holds no finished run. Finish it with `advjury run`, or check the path.",
         )
         tables = [ScoreTable.load(path) for path in paths]

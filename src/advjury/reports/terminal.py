@@ -16,8 +16,15 @@ from advjury.reports.blocks import Cell, Line, Table, as_cell
 from advjury.reports.run import Run, grouped
 from advjury.reports.sections.accuracy import accuracy_table
 from advjury.reports.sections.adaptive import failures, paired
+from advjury.reports.sections.rates import interval_sentence, rates_table
 from advjury.reports.sections.suites import cost_cell
-from advjury.reports.sections.threshold import EVADED, attacks_table, false_alarms_table, shortness
+from advjury.reports.sections.threshold import (
+    EVADED,
+    NOT_ROBUST,
+    attacks_table,
+    false_alarms_table,
+    shortness,
+)
 from advjury.tables import ScoreTable
 
 MOST_COLUMNS = 6
@@ -41,10 +48,26 @@ def print_table(console: Console, table: Table) -> None:
         console.print(Text(table.caption, "dim"))
 
 
-def print_guard(console: Console, guard: Mapping[str, Any]) -> None:
-    """Print which detector the guard uses, and its false alarms on the test split."""
+def plain_console(quiet: bool = False) -> Console:
+    """Return a console that prints names as they are, and leaves long lines whole."""
+    console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 140
+    return console
+
+
+def print_rates(console: Console, trade_off: Sequence[Row], count: int, rate: float) -> None:
+    """Print the interval of a `rate` that was set on `count` images, and what other rates catch."""
+    console.print(interval_sentence(count, rate))
+    print_table(console, rates_table(trade_off, rate))
+
+
+def _print_guard(console: Console, guard: Mapping[str, Any]) -> None:
+    """Print which detector the guard uses, its false alarms, and what other rates would catch."""
     title = f"guard: {guard['detector']}, set to {100 * guard['false_alarm_rate']:g}% false alarms"
     print_table(console, replace(false_alarms_table(guard), title=title, caption=""))
+    if count := guard.get("calibration_images"):
+        print_rates(console, guard["trade_off"], count, guard["false_alarm_rate"])
 
 
 def print_run(console: Console, run: Run) -> None:
@@ -52,9 +75,13 @@ def print_run(console: Console, run: Run) -> None:
     accuracy = accuracy_table(run)
     without_budgets = [row[:-1] for row in accuracy.rows]
     print_table(console, replace(accuracy, header=accuracy.header[:-1], rows=without_budgets))
-    if not run.rows:
+    if not run.chosen:
         return
-    print_guard(console, run.about["guard"])
+    _print_guard(console, run.about["guard"])
+    if run.about.get("has_opinion"):
+        console.print(NOT_ROBUST)
+    if not run.tables:
+        console.print("No attack was tried on the test split. Add `suites` to measure the guard.")
     title = "Attacks on the guard, at its threshold"
     print_table(console, replace(attacks_table(run), title=title, caption=shortness(run)))
     for groups in run.suites.values():

@@ -6,20 +6,23 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from advjury.detectors import Opinion
 from advjury.distributed import ranks
 from advjury.evaluation.results import Row
 from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
+from advjury.experiment.input_note import input_note
 from advjury.experiment.stages.adaptive_checks import binarization, witness_alone
 from advjury.experiment.stages.adaptive_targets import aim
 from advjury.experiment.stages.dss_trajectories import trace
 from advjury.experiment.stages.fitted import FittedJury
+from advjury.experiment.stages.mistakes import open_mistakes
 from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring, open_suite
 from advjury.experiment.stages.timing import Pace, detector_costs, forecast, seconds_per_image
 from advjury.networks.precision import precision_key
-from advjury.reports.terminal import print_guard
 from advjury.support.storage import fingerprint, read_json, write_json
+from advjury.tables import ScoreTable
 
 _COSTS, _TRAJECTORIES = "costs.json", "trajectories.safetensors"
 
@@ -29,14 +32,12 @@ def evaluate(
 ) -> list[Row]:
     """Finish each suite, and publish the results. `guard` is what `make_guard` returned."""
     config, runner, classifier = context.config, context.runner, context.classifier
-    if not config.suites:
-        print_guard(runner.console, guard)
-        runner.console.print("No attack was tried on it.\n")
-        runner.console.print(f"Guard:   {runner.folder.path / 'guard'}")
-        return []
     detector, described = guard.get("detector", ""), config.describe()
     aimed = [aim(context, fitted, evaluation, detector) for evaluation in config.suites]
     suites = [open_suite(context, fitted, evaluation, jury) for evaluation, jury in aimed]
+    shipped = config.candidates(fitted.jury).behind(detector) if guard else fitted.jury
+    tables: list[ScoreTable] = []
+    mistakes = open_mistakes(context, fitted, shipped, guard, suites, tables) if guard else None
     inputs = {
         "features": fingerprint([job.stage.key for suite in suites for job in suite.jobs]),
         "fitted detectors": fingerprint(fitted.hashes),
@@ -52,7 +53,7 @@ def evaluate(
     def measure(stage: Stage) -> None:
         x = pace.batch.images
         measured = {
-            "costs": detector_costs([suite.jury for suite in suites], classifier, x),
+            "costs": detector_costs([suite.jury for suite in suites] or [shipped], classifier, x),
             "classifier_cost": seconds_per_image(partial(classifier, x), x),
             "environment": runner.hardware.describe()
             | precision_key(classifier.precisions(x.shape[1:])[0]),
@@ -64,16 +65,18 @@ def evaluate(
 
     with ExitStack() as stack:
         loggers = [] if stage.finished else stack.enter_context(runner.dashboards.open(stage))
-        publisher = Publisher(runner.folder, loggers)
+        publisher = Publisher(runner.folder, loggers, tables)
         for suite in suites:
             for path in Scoring(context, fitted, suite.evaluation, suite.jury).run(suite.jobs):
                 ranks.on_root(partial(publisher.add, path))
         stage.work = measure
         about: dict[str, Any] = {"name": config.name, "guard": guard, "study": asdict(config.study)}
-        about["settings"] = described
+        about |= {"settings": described, "inputs": input_note(context.setup)}
+        about["has_opinion"] = any(isinstance(d, Opinion) for d in shipped.detectors.values())
         about["witness_alone"] = [r for s in suites for r in witness_alone(context, s, detector)]
         trials = (binarization(context, fitted, suite, detector) for suite in suites)
         about["binarization"] = [row for rows in trials for row in rows]
         about |= read_json(runner.run(stage).folder / _COSTS)
-        ranks.on_root(partial(publisher.finish, about))
+        pictures = runner.run(mistakes).folder / mistakes.files[0] if mistakes else None
+        ranks.on_root(partial(publisher.finish, about, pictures))
     return publisher.rows or publisher.accuracies

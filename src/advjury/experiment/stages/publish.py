@@ -20,8 +20,9 @@ from advjury.evaluation.results import (
 )
 from advjury.experiment.folder import RunFolder
 from advjury.reports.charts import pen
+from advjury.reports.mistakes import PAGE
 from advjury.reports.outline import outline
-from advjury.reports.page import render_page
+from advjury.reports.page import render_mistakes, render_page
 from advjury.reports.run import Run
 from advjury.reports.sections import groups
 from advjury.reports.terminal import print_run
@@ -33,12 +34,13 @@ _METRICS = ("auroc", "fpr95", "caught")
 
 
 class Publisher:
-    """Takes score tables as they are finished. Use it on rank zero only."""
+    """Takes score tables as they are finished, and adds them to `tables`. Use it on rank zero only."""
 
-    def __init__(self, folder: RunFolder, loggers: Sequence[Logger]) -> None:
-        self.folder, self.loggers = folder, loggers
+    def __init__(
+        self, folder: RunFolder, loggers: Sequence[Logger], tables: list[ScoreTable]
+    ) -> None:
+        self.folder, self.loggers, self.tables = folder, loggers, tables
         self.paths: list[Path] = []
-        self.tables: list[ScoreTable] = []
         self.rows: list[Row] = []
         self.accuracies: list[Row] = []
 
@@ -85,8 +87,9 @@ class Publisher:
                     log_picture(dashboards, f"{prefix}/{figure.key}", picture(figure), step)
             log_images(dashboards, f"{prefix}/examples", table.examples, step)
 
-    def finish(self, about: Mapping[str, Any]) -> None:
-        """Write the result files and `report.html`, and print the results."""
+    def finish(self, about: Mapping[str, Any], mistakes: Path | None) -> None:
+        """Write the result files, the report and the page of stored `mistakes`. Print the results."""
+        about = {**about, "pages": [PAGE] if mistakes else []}
         run = Run(self.folder.path, self.tables, self.rows, about)
         means = {
             f"{suite}/{line.detector}/{metric}": getattr(line, metric)
@@ -97,7 +100,8 @@ class Publisher:
         for logger in self.loggers:
             logger.log_metrics(means, len(self.tables))
         self.accuracies = run.accuracy_rows
-        log_table(self.loggers, "results", self.rows or self.accuracies)
+        if self.tables:
+            log_table(self.loggers, "results", self.rows or self.accuracies)
 
         timings = [
             {"what": "stage", "name": s.name, "seconds": s.seconds} for s in self.folder.stages
@@ -110,14 +114,17 @@ class Publisher:
         }
         for name, rows in (("accuracy.csv", self.accuracies), ("results.csv", self.rows)):
             files |= {name: partial(csv_text, rows)} if rows else {}
+        if mistakes:
+            files[PAGE] = partial(render_mistakes, about["name"], mistakes)
         if run.adaptive_rows:
             log_table(self.loggers, "adaptive", run.adaptive_rows)
             files["adaptive.csv"] = lambda: csv_text(run.adaptive_rows)
         self.folder.publish(self.paths, about, files)
         console, path = self.folder.console, self.folder.path
         print_run(console, run)
-        if not self.rows:
-            console.print(f"\nResults: {path / 'accuracy.csv'}\nReport:  {path / 'report.html'}")
-            return
-        console.print(f"\nResults: {path / 'results.csv'}\nReport:  {path / 'report.html'}")
-        console.print(f"Guard:   {path / 'guard'}")
+        results = "results.csv" if self.rows else "accuracy.csv" if self.accuracies else ""
+        made = {"Results:": results, "Report:": "report.html", "Guard:": run.chosen and "guard"}
+        console.print()
+        for label, name in made.items():
+            if name:
+                console.print(f"{label:<9}{path / name}")

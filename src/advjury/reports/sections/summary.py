@@ -8,7 +8,7 @@ from advjury.evaluation.results import Row, counted, is_adaptive, percent, summa
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell
 from advjury.reports.run import Run
 from advjury.reports.sections.adaptive import evaded_cell, headline, outcomes
-from advjury.reports.sections.threshold import EVADED, operations, shortness
+from advjury.reports.sections.threshold import EVADED, NOT_ROBUST, operations, shortness
 
 _LISTED = 5
 _UNKNOWN = Cell("not measured")
@@ -24,25 +24,48 @@ class Finding(NamedTuple):
 
 def answer(run: Run) -> Section:
     """Return the findings, any doubt about the attacks, and the guard's detector in each suite."""
-    named = run.about["settings"]["guard"]["detector"]
-    cause = "It had the best mean AUROC on the calibration split"
-    candidates = run.about["guard"].get("candidates", {})
-    means = {name: round(fmean(rates.values()), 6) for name, rates in candidates.items() if rates}
-    if run.chosen in means and means[run.chosen] < max(means.values()):
-        cause = "It has a witness, and came close to the best mean AUROC on the calibration split"
-    if "unseen" in (aurocs := candidates.get(run.chosen, {})):
-        cause += f" over attacks that it was fitted on ({percent(aurocs['seen'])})"
-        cause += f" and families left out of its fit ({percent(aurocs['unseen'])})"
-    cause += ", so this run's guard uses it."
-    blocks: list[Block] = [Note("The settings name it. Others may do better." if named else cause)]
+    blocks: list[Block] = [Note(_cause(run))]
     blocks.append(Table("answer", "", "", ("", "", "Conditions"), findings(run), "cards"))
+    if run.about.get("has_opinion"):
+        blocks.append(Note(NOT_ROBUST, "alarm"))
     if failed := run.failed_checks:
         detectors = ", ".join(dict.fromkeys(check.detector for check in failed))
         doubt = f"The adaptive attacks failed {counted(len(failed), 'check')}, against {detectors}."
         blocks.append(Note(f"{doubt} Expect a better attack to do more harm there.", "alarm"))
     if len(run.suites) > 1 and (suites := _by_suite(run)).rows:
         blocks.append(suites)
+    named = run.about["settings"]["guard"]["detector"]
     return Section("answer", f"{'The guard uses' if named else 'Use'} {run.chosen}", blocks)
+
+
+def _cause(run: Run) -> str:
+    """Return why the guard has its detector."""
+    settings, candidates = run.about["settings"], run.about["guard"].get("candidates", {})
+    if settings.get("fitting", {}).get("groups") == {}:
+        return "The run fitted on no attack, so it had nothing to compare detectors by."
+    if settings["guard"]["detector"]:
+        return "The settings name it. Others may do better."
+    figures = candidates.get(run.chosen, {})
+    means = {name: round(fmean(rates.values()), 6) for name, rates in candidates.items() if rates}
+    second = run.chosen in means and means[run.chosen] < max(means.values())
+    if "caught" in figures:
+        lead = "It is a veto, which rests on several kinds of evidence, and caught nearly"
+        cause = f"{lead if second else 'It caught'} the most attacks on the calibration split, at "
+        cause += (
+            f"thresholds near the guard's: {percent(figures['caught'])}% of the fitting suite's"
+        )
+        if "caught_unseen" in figures:
+            cause += (
+                f", and {percent(figures['caught_unseen'])}% with each family left out of the fit"
+            )
+        return f"{cause}."
+    # Runs of earlier releases chose by AUROC.
+    cause = "It has a witness, and came close to" if second else "It had"
+    cause += " the best mean AUROC on the calibration split"
+    if "unseen" in figures:
+        cause += f" over attacks that it was fitted on ({percent(figures['seen'])})"
+        cause += f" and families left out of its fit ({percent(figures['unseen'])})"
+    return f"{cause}, so this run's guard uses it."
 
 
 def findings(run: Run) -> list[Finding]:
@@ -59,15 +82,33 @@ def findings(run: Run) -> list[Finding]:
 def _caught(run: Run) -> tuple[Cell, str]:
     ordinary = ((table, counts) for table, counts in operations(run) if not is_adaptive(table))
     cases = [(table, counts) for table, counts in ordinary if counts.positives]
+    real = [case for case in cases if all(arm.get("quantize") for arm in case[0].arms)]
+    if not real and (calibrated := _caught_in_calibration(run)):
+        return calibrated
     if not cases:
         cause = "No non-adaptive MEAD group has a threshold for it and a successful attack."
-        return _UNKNOWN, cause
+        return _UNKNOWN, cause if run.tables else "No attack was tried on it."
+    cases, kind = real or cases, "non-adaptive 8-bit group" if real else "non-adaptive group"
     mean = fmean(counts.share_caught for _, counts in cases)
     table, worst = min(cases, key=lambda case: case[1].share_caught)
-    text = f"The mean of {counted(len(cases), 'non-adaptive group')}. In the worst, {table.group} "
+    text = f"The mean of {counted(len(cases), kind)}. In the worst, {table.group} "
     text += f"in {table.suite}, it catches {worst.caught:,} of {worst.positives:,}, and "
     text += f"{percent(worst.evaded)}% of the images are {EVADED}."
+    if not real:
+        text += " These attacks were not rounded to 8 bits, and some may not survive being saved."
     return Cell(f"{percent(mean)}%", "at the threshold", 2 * mean - 1), text
+
+
+def _caught_in_calibration(run: Run) -> tuple[Cell, str] | None:
+    guard = run.about["guard"]
+    by_rate = {row["rate"]: row["caught"] for row in guard.get("trade_off", ())}
+    if not (caught := by_rate.get(guard["false_alarm_rate"])):
+        return None
+    mean, worst = fmean(caught.values()), min(caught, key=caught.get)
+    text = "No 8-bit test group has a figure for it, so this is the mean of the fitting suite's "
+    text += f"{counted(len(caught), 'group')} on the calibration split, and may be optimistic. "
+    text += f"In the worst, {worst}, it catches {percent(caught[worst])}%."
+    return Cell(f"{percent(mean)}%", "in calibration", 2 * mean - 1), text
 
 
 def _worst_group(run: Run) -> tuple[Cell, str]:

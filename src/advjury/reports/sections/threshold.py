@@ -6,13 +6,19 @@ from typing import Any
 from advjury.evaluation.adaptive import VERY_LARGE, ball, targets
 from advjury.evaluation.at_threshold import Operation, operation, trade_off
 from advjury.evaluation.results import is_adaptive, percent
-from advjury.reports.blocks import Block, Cell, Line, Section, Table
+from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table
 from advjury.reports.charts import BOLD, Axis, Chart, Figure, Series, pen, rate_axis
+from advjury.reports.mistakes import PAGE
 from advjury.reports.run import Run
 from advjury.reports.sections.groups import plotted_detectors
+from advjury.reports.sections.rates import interval_sentence, rates_table
 from advjury.tables import ScoreTable
 
 EVADED = "misclassified and accepted"
+NOT_ROBUST = (
+    "This guard draws on a second opinion, and so is not robust: expect an attacker who knows it to "
+    "get past that member."
+)
 _SHORT = 100  # steps
 
 
@@ -42,10 +48,17 @@ def shortness(run: Run) -> str:
     )
 
 
-def operation_section(run: Run) -> Section:
-    """Return the false alarms, each group's counts, and the choice between guard and witness."""
-    tables = (false_alarms_table(run.about["guard"]), attacks_table(run))
-    blocks: list[Block] = [table for table in tables if table.rows]
+def operation_section(run: Run, in_folder: bool) -> Section:
+    """Return the false alarms, the attacks caught, and the choice between guard and witness."""
+    guard = run.about["guard"]
+    rate = guard["false_alarm_rate"]
+    blocks: list[Block] = [false_alarms_table(guard)] if guard["measured"] else []
+    if count := guard.get("calibration_images"):
+        blocks.append(Note(interval_sentence(count, rate)))
+    tables = (rates_table(guard.get("trade_off", ()), rate), attacks_table(run))
+    blocks += [table for table in tables if table.rows]
+    if in_folder and PAGE in run.about.get("pages", ()):
+        blocks.append(Note("Pictures of false alarms and missed attacks are in", link=PAGE))
     return Section("guard", "The guard at its threshold", [*blocks, *_trade_offs(run)])
 
 
