@@ -101,3 +101,13 @@ def test_a_run_without_suites_has_a_report(weak_run, tmp_path, capsys, changes):
     (run / "report.html").unlink()
     assert command("report", run) == 0
     assert (run / "report.html").read_text() == page
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["false", "true"])
+def test_the_mistakes_are_collected_on_a_gpu(weak_run, tmp_path, cache):
+    run = shutil.copytree(weak_run, tmp_path / "run")
+    shutil.rmtree(run / "mistakes")
+    shutil.rmtree(run / "features/suites")
+    assert command(*smoke(run, *WEAK, "trainer.accelerator=cuda", f"cache_attacks={cache}")) == 0
+    assert {mistake.rejected for mistake in stored(run)} == {False, True}
