@@ -202,7 +202,7 @@ def test_two_processes_tune_attack_and_report_a_veto(tmp_path, capsys):
     ended = forked(arguments, tmp_path, ranks=2)
     assert [process.code for process in ended] == [0, 0], ended[0].output
     (row,) = (r for r in read_csv(tmp_path / "run/adaptive.csv") if r["attacks"] == "all")
-    assert f"{100 * float(row['evaded']):.1f}% of 20" in ended[0].output
+    assert f"{100 * float(row['evaded']):.1f} (of 20)" in ended[0].output
     assert "short ones, of 4 steps" in ended[0].output
     about = json.loads((tmp_path / "run/run.json").read_text())
     (alone,) = about["witness_alone"]
