@@ -69,9 +69,9 @@ def test_a_finished_run_redoes_no_attack_and_no_fit(run, table, no_attacks):
     advjury.run(f"{run}.yaml", out=run)
     assert_stored_rows(f"{run}/{table}")
     for path in (LATER / run).rglob("*.safetensors"):
-        torch.testing.assert_close(
-            load_file(path.relative_to(LATER)), load_file(path), rtol=0, atol=0, equal_nan=True
-        )
+        found, stored = load_file(path.relative_to(LATER)), load_file(path)
+        kept = {key: found[key] for key in stored}  # a later format may add tensors
+        torch.testing.assert_close(kept, stored, rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_attack_cache_gives_the_stored_features(no_attacks):

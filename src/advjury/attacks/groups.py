@@ -56,8 +56,11 @@ class Group:
     def describe(self) -> dict[str, Any]:
         """Return everything that decides this group's images, as plain values."""
         arms = {name: plain(arm.describe()) | arm.inputs for name, arm in self.arms.items()}
-        goes_on = self.quantize and any(map(stops_at_boundary, self.arms.values()))
-        return {"arms": arms, "quantize": "until it survives" if goes_on else self.quantize}
+        for name, arm in self.arms.items():
+            arms[name] |= (
+                {"outlasts_rounding": True} if self.quantize and stops_at_boundary(arm) else {}
+            )
+        return {"arms": arms, "quantize": self.quantize}
 
     def seeded(self, *labels: object) -> "Group":
         """Return the same attacks with other random draws."""

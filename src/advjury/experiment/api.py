@@ -75,4 +75,4 @@ def run_settings(name: str, settings: dict[str, Any], out: Path, logger: str) ->
     """Check the settings, load what they name, and run the stages."""
     if settings.get("repeat"):
         return run_repeats(name, settings, out, logger)
-    return run_experiment(prepare(read_config(name, settings)), out, logger)
+    return run_experiment(prepare(read_config(name, settings), out), out, logger)

@@ -290,6 +290,18 @@ class RunFolder:
             self.console.print(f"The earlier results are now in {shelf}")
 
 
+def holds_unrounded_fitting(path: Path) -> bool:
+    """Return whether a run's folder holds fitting features from before format 3 rounded them."""
+    for record in path.glob(f"features/calibration/*/{_RECORD}"):
+        with suppress(
+            OSError, ValueError, LookupError, TypeError
+        ):  # `RunFolder` will name the fault
+            stored = json.loads(record.read_bytes())
+            if stored["format_version"] < 3 and not stored["settings"]["quantize"]:
+                return True
+    return False
+
+
 def _record(path: Path) -> dict[str, Any] | None:
     try:
         return read_json(path)

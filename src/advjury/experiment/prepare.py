@@ -1,6 +1,7 @@
 """Loading an experiment's classifier and images, and suiting its settings to them."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from torch import nn
 
@@ -16,6 +17,7 @@ from advjury.experiment.config.read import Config
 from advjury.experiment.config.suites import by_size, read_evaluations, read_fitting
 from advjury.experiment.context import Setup
 from advjury.experiment.dry_run import dry_run, guard_without_attacks
+from advjury.experiment.folder import holds_unrounded_fitting
 from advjury.experiment.stages.fit import MOST_NATURALS
 from advjury.experiment.stages.train import accuracy_note, built_module
 from advjury.guard.harmless import read_harmless
@@ -31,8 +33,11 @@ _FEW_FOR_A_WITNESS = 2000  # training photos; one tuned on 600 was worse than th
 _MOST_SMALL_PIXELS = 128 * 128
 
 
-def prepare(config: Config) -> Setup:
-    """Load all that `config` names, and try it out. Any problem is raised before anything is written."""
+def prepare(config: Config, out: Path | None = None) -> Setup:
+    """Load all that `config` names, and try it out. Any problem is raised before anything is written.
+
+    `out` is the run's folder. The attacks that an earlier format stored there stay in use.
+    """
     section, sources, module = config.classifier, config.data.sources, None
     if section.trains:
         given = section.model.model  # a module of the caller's stays as it is
@@ -51,6 +56,14 @@ def prepare(config: Config) -> Setup:
     problems, notes, named = Problems(), list(splits.notes), {}
     are_photos = splits.shape[1] * splits.shape[2] > _MOST_SMALL_PIXELS
     eight_bits = is_8_bit(splits["calibration"].batch(slice(8)).images)
+    # On photos and on few images, the fitting has to be done again in any case.
+    if eight_bits and out and not (are_photos or splits.pooled) and holds_unrounded_fitting(out):
+        groups = read_fitting(config.settings, bool(config.detectors.names), "small").groups
+        if not (eight_bits := any(group.quantize for group in groups)):
+            notes.append(
+                "This folder keeps the unrounded attacks that it was fitted on. Set "
+                "`fitting.quantize: true` to fit again on 8-bit images."
+            )
     if config.detectors.names:
         with problems.noted():
             count = min(len(splits["calibration"]), MOST_NATURALS)

@@ -49,7 +49,7 @@ def run_repeats(name: str, settings: Mapping[str, Any], out: Path, logger: str) 
             runner.console.print(f"\nRun {number} of {len(runs)}: {run}", style="bold")
             changed, folder = changed | {"reuse": _reuse(changed, runs, out)}, safe_name(run)
             config = read_config(f"{name} {run}", changed, scope=f"{folder}/")
-            results[run] = run_experiment(prepare(config), out / folder, logger)
+            results[run] = run_experiment(prepare(config, out / folder), out / folder, logger)
         spread = spread_rows(results)
         ranks.on_root(lambda: write_bytes(path, csv_text(spread).encode()))
         if ranks.rank() == 0:

@@ -153,7 +153,7 @@ class Guard(nn.Module):
         self.false_alarm_rate = rate
         return Drift.between(*old, before, self._threshold)
 
-    def _votes(self, x: Tensor) -> Tensor:
+    def _votes(self, x: Any) -> Tensor:
         """Return the voters' scores [N, versions, V] of images and of their harmless changes."""
         verdicts = [self(x)]
         if len(x) and verdicts[0].score.isfinite().all():
