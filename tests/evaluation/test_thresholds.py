@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import chi2
+from sklearn.base import BaseEstimator, ClassifierMixin
 from torch import nn
 
 import advjury
@@ -45,7 +46,7 @@ def test_the_interval_is_that_of_simulated_thresholds():
     assert false_alarm_interval(80, 0.05) == pytest.approx(expected, abs=0.005)
 
 
-class Memory:
+class Memory(ClassifierMixin, BaseEstimator):
     """This estimator remembers its examples, and takes anything else for half an attack."""
 
     def fit(self, features, labels):

@@ -68,14 +68,16 @@ def plan(images, side=8, **sections):
 def test_few_images_are_shared_out_unless_a_size_is_given():
     data = plan(230, detectors={"lid": {}}).splits
     ids = [data[name].ids.tolist() for name in ("train", "reference", "fit", "calibration", "test")]
-    assert list(map(len, ids)) == [50, 30, 60, 40, 50] and len(set(np.concatenate(ids))) == 230
-    assert len(plan(500).splits["calibration"]) == 20
+    assert list(map(len, ids)) == [50, 30, 100, 100, 50] and len(set(np.concatenate(ids))) == 230
+    assert ids[2] == ids[3]
+    sizes = {name: len(images) for name, images in plan(500).splits.images.items()}
+    assert sizes == {"train": 300, "reference": 0, "fit": 133, "calibration": 133, "test": 67}
     with pytest.raises(InputError, match="19 or more calibration images, and there are 9"):
         plan(230, data={"fit": 20})
 
 
 def test_large_images_take_the_large_values_and_the_users_own_stand():
-    large = plan(100, side=130, suites={"adaptive": {"images": 7}})
+    large = plan(100, side=130, detectors={"opinion": False}, suites={"adaptive": {"images": 7}})
     assert [evaluation.suite.images for evaluation in large.config.suites] == [30, 7]
     assert [evaluation.suite.images for evaluation in plan(100).config.suites] == [200, 50]
 

@@ -9,7 +9,7 @@ from advjury.attacks.engine.running import predict
 from advjury.networks import Classifier
 
 # On a photo, most of a minimal perturbation lies below half a level, and so needs the large ones.
-_STRETCHES = (1.1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16, 32, 64, 128)
+_STRETCHES = (1.1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16, 32, 64, 256, 4096)
 
 
 def is_8_bit(x: Tensor) -> bool:

@@ -10,13 +10,16 @@ _SHARES = (0.99, 0.9, 0.75, 0.5, 0.35, 0.2, 0.1, 0.05)
 _TAIL_IMAGES = 5  # the fewest that the tail is estimated from
 
 
-def knots(naturals: Tensor) -> Tensor:
+def knots(naturals: Tensor, count: int | None = None) -> Tensor:
     """Return rising scores and their −log p, as [2, K], from the scores [N] of natural images.
 
     Beyond the 95th percentile, p falls exponentially with the mean excess of the scores there.
+    Fewer images start that tail sooner. With `count`, it starts where it would for so many.
     """
     scores = naturals.detach().double().flatten()
-    shares = scores.new_tensor([s for s in _SHARES if s >= 0.5 or s * len(scores) >= _TAIL_IMAGES])
+    shares = scores.new_tensor(
+        [s for s in _SHARES if s >= 0.5 or s * (count or len(scores)) >= _TAIL_IMAGES]
+    )
     places = scores.quantile(1 - shares)
     beyond = scores[scores >= places[-1]]
     places = torch.cat([places, beyond.mean()[None]])

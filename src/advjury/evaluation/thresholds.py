@@ -33,7 +33,7 @@ def highest_in_turn(
     for fold in folds.unique().tolist() if jury.aggregates else ():
         held = folds == fold
         others = ~held if (~held).any() else held
-        ranks = {name: knots(highest[name][others]) for name in ranked}
+        ranks = {name: knots(highest[name][others], len(folds)) for name in ranked}
         part = {name: versions[held] for name, versions in scores.items()}
         log_odds = {
             name: line[0] * part[name] + line[1] for name, line in calibrations(fold).items()

@@ -104,6 +104,9 @@ class Roster:
         section = section or {}
         self._given = named_entries(section, "detectors", may_be_empty=True)
         self._removed = [k for k in section if isinstance(section, Mapping) and section[k] is False]
+        if "opinion" in self._removed:  # it is left out of vetoes, as it is offline
+            self._opinion, self._presets = False, PRESETS
+            self._removed.remove("opinion")
         problems = Problems()
         for name in self._given:
             with problems.noted():
