@@ -16,10 +16,11 @@ from pathlib import Path
 
 import torch
 from PIL import Image, ImageFilter
-from torch import Tensor
+from timm.data import ImageNetInfo
+from torch import Tensor, nn
 
 from advjury import Classifier, Guard
-from advjury.attacks import FGSM, PGD, TIFGSM, DeepFool, Group
+from advjury.attacks import FGSM, PGD, TIFGSM, Attack, DeepFool, Group
 from advjury.attacks.engine.running import predict
 from advjury.guard.harmless import edit_pictures
 from advjury.networks.loading.hubs import look_up
@@ -59,33 +60,57 @@ def harmless_sets(x: Tensor) -> dict[str, Tensor]:
     return {name: (255 * images.clamp(0, 1)).round() / 255 for name, images in sets.items()}
 
 
-def attacked_sets(classifier: Classifier, x: Tensor, surrogate: str) -> dict[str, Tensor]:
-    """Return each attack's 8-bit images that change the classifier's label."""
-    y, entry = predict(classifier, x).argmax(1), look_up(surrogate, pretrained=True)
-    source = Classifier(entry.download(), entry.mean, entry.std)
-    mask = torch.zeros_like(x, dtype=torch.bool)
+def surrogate_for(guard: Guard, name: str) -> Classifier:
+    """Return a published ImageNet model, with only the guard's classes if those are WordNet ids."""
+    entry, ids = look_up(name, pretrained=True), ImageNetInfo().label_names()
+    network, names = entry.download(), list(guard.class_names.values())
+    if names and set(names) <= set(ids):
+        select = nn.Linear(len(ids), len(names), bias=False)
+        select.weight.data = torch.eye(len(ids))[[ids.index(name) for name in names]]
+        network = nn.Sequential(network, select)
+    return Classifier(network, entry.mean, entry.std)
+
+
+def attacks_on(guard: Guard, x: Tensor, surrogate: str) -> dict[str, Callable[[], Tensor]]:
+    """Return a function for each attack, which makes its versions of the photos `x`."""
+    classifier, mask = guard.classifier, torch.zeros_like(x, dtype=torch.bool)
+    batch = ImageBatch(torch.arange(len(x)), predict(classifier, x).argmax(1), x)
     corners = torch.rand(len(x), 2, generator=torch.Generator().manual_seed(0))
     for image, corner in zip(mask, corners, strict=True):
         top, left = (corner * (torch.tensor(x.shape[2:]) - PATCH_SIDE)).long().tolist()
         image[:, top : top + PATCH_SIDE, left : left + PATCH_SIDE] = True
 
-    def run(attack: Callable[..., Tensor]) -> Tensor:
-        batch = ImageBatch(torch.arange(len(x)), y, x)
-        return Group("", {"": attack}, quantize=True).attack(classifier, batch).variants[:, 0]
+    def in_8_bits(attack: Attack) -> Callable[[], Tensor]:
+        group = Group("", {"": attack}, quantize=True)
+        return lambda: group.attack(classifier, batch).variants[:, 0]
 
-    sets = {
-        "FGSM 2/255": run(FGSM(eps=2 / 255)),
-        "PGD 1/255": run(PGD(eps=1 / 255)),
-        "PGD 8/255": run(PGD(eps=8 / 255)),
-        "margin PGD 2/255": run(PGD(eps=2 / 255, loss="margin")),
-        "DeepFool": run(DeepFool(candidates=3)),
-        "patch": PGD(eps=1, step_size=16 / 255, steps=20)(classifier, x, y, mask=mask),
-        "transferred TI-FGSM": TIFGSM(eps=16 / 255)(source, x),
-    }
-    sets = {name: (255 * images).round() / 255 for name, images in sets.items()}
+    patch = PGD(eps=1, step_size=16 / 255, steps=20)
+    transferred = TIFGSM(eps=16 / 255, momentum=1)
     return {
-        name: images[predict(classifier, images).argmax(1) != y] for name, images in sets.items()
+        "FGSM 2/255": in_8_bits(FGSM(eps=2 / 255)),
+        "PGD 1/255": in_8_bits(PGD(eps=1 / 255)),
+        "PGD 8/255": in_8_bits(PGD(eps=8 / 255)),
+        "margin PGD 2/255": in_8_bits(PGD(eps=2 / 255, loss="margin")),
+        "DeepFool": in_8_bits(DeepFool(candidates=3)),
+        "patch": lambda: patch(classifier, x, batch.labels, mask=mask),
+        "TI-FGSM, transferred": lambda: transferred(surrogate_for(guard, surrogate), x),
     }
+
+
+def attacked_sets(guard: Guard, x: Tensor, options: argparse.Namespace) -> dict[str, Tensor]:
+    """Return each attack's 8-bit images that change the label. They are kept for the next guard."""
+    key = fingerprint(guard.classifier.fingerprint(), x, options.surrogate)
+    path, labels = (
+        options.out / f"attacks-{key}.safetensors",
+        predict(guard.classifier, x).argmax(1),
+    )
+    stored = read_tensors(path)[0] if path.exists() else {}
+    attacks = attacks_on(guard, x, options.surrogate)
+    for name in (name for name in attacks if name not in stored):
+        pixels = (255 * attacks[name]()).round().byte()
+        stored[name] = pixels[predict(guard.classifier, pixels / 255).argmax(1) != labels]
+        write_tensors(path, stored, {})
+    return {name: stored[name] / 255 for name in attacks if len(stored[name])}
 
 
 def judge(options: argparse.Namespace) -> None:
@@ -97,13 +122,7 @@ def judge(options: argparse.Namespace) -> None:
     chosen = x[
         torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[: options.attacked]
     ]
-    key = fingerprint(guard.classifier.fingerprint(), chosen, options.surrogate)
-    if not (stored := options.out / f"attacks-{key}.safetensors").exists():
-        sets = attacked_sets(guard.classifier, chosen, options.surrogate)
-        write_tensors(stored, {name: (255 * z).round().byte() for name, z in sets.items()}, {})
-    attacks = {
-        name: pixels / 255 for name, pixels in read_tensors(stored)[0].items() if len(pixels)
-    }
+    attacks = attacked_sets(guard, chosen, options)
     print(f"{guard.detector}, set to {guard.false_alarm_rate:.0%} false alarms")
     shares = {}
     for name, images in (harmless_sets(x) | attacks).items():
