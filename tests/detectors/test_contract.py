@@ -61,7 +61,8 @@ def test_the_contract_covers_every_exported_detector():
     exported = {getattr(detectors, name) for name in detectors.__all__}
     members = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, Detector)}
     uncovered = members - {type(make(classifier, 3, 3)) for make in MAKERS.values()}
-    assert {kind.__name__ for kind in uncovered} <= {"Detector", "Fusion", "Novelty"}
+    # Fusions need members, and the opinion one size of image. They have tests of their own.
+    assert {kind.__name__ for kind in uncovered} <= {"Detector", "Fusion", "Novelty", "Opinion"}
 
 
 @every_detector

@@ -110,7 +110,7 @@ def test_its_guard_is_attacked_stored_and_exported_without_a_network(hub, tmp_pa
     stored = advjury.tables.ScoreTable.load(tmp_path / "run/scores/known/g/scores.safetensors")
     scores = guard(stored.examples[:, 0] / 255).score  # of some of the table's images
     assert ((scores[:, None] - stored.values["both"][:, 0]).abs().amin(1) < 1e-3).all()
-    assert command("export", tmp_path / "run", "--out", tmp_path / "guard.pt2") == 0
+    assert command("export", tmp_path / "run", tmp_path / "guard.pt2") == 0
     exported = torch.export.load(tmp_path / "guard.pt2").module()(x)
     torch.testing.assert_close(exported[1], guard(x).score, atol=1e-3, rtol=1e-3)
 

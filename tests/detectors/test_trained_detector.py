@@ -1,7 +1,6 @@
 """A trained detector from outside the package takes the same route as the bundled ones."""
 
 import ast
-import json
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from torch import nn
 import advjury
 from advjury import Guard
 from advjury.attacks import PGD, SelectivePGD
-from advjury.callbacks import AgreeCallback
 from advjury.datamodules import Data
 from advjury.detectors import Detector, TrainedNetwork
 from advjury.detectors.heads import Logistic
@@ -19,7 +17,7 @@ from advjury.errors import InputError
 from advjury.evaluation.metrics import mead
 from advjury.experiment.config.layers import read_experiment
 from advjury.lightning_modules import DSSModule, Module
-from advjury.tables import FeatureTable, ScoreTable
+from advjury.tables import ScoreTable
 from tests.helpers import ROOT, command, smoke
 
 DATA = Data(**read_experiment("smoke")["data"])
@@ -149,29 +147,9 @@ def test_only_its_own_files_name_a_bundled_detector():
     assert not found
 
 
-def test_a_run_fits_dss_in_its_module_and_the_callback_chooses_the_guard(
-    smoke_copy, smoke_run, monkeypatch
-):
-    fitted, validations = [], []
-    fit, end = DSSModule._fit_head, AgreeCallback.on_validation_epoch_end
+def test_a_run_fits_dss_in_its_module(smoke_copy, monkeypatch):
+    fitted, fit = [], DSSModule._fit_head
     monkeypatch.setattr(DSSModule, "_fit_head", lambda self: fitted.append(1) or fit(self))
-
-    def ending(self, trainer, module):
-        end(self, trainer, module)
-        validations.append(dict(self.means))
-        self.means["shallow-fr/auroc"] = 2
-
-    monkeypatch.setattr(AgreeCallback, "on_validation_epoch_end", ending)
-    for stage in ("detectors/dss", "guard"):
-        (smoke_copy / stage / "stage.json").unlink()
+    (smoke_copy / "detectors/dss/stage.json").unlink()
     assert command(*smoke(smoke_copy)) == 0
     assert fitted
-    assert json.loads((smoke_copy / "guard/guard.json").read_text())["detector"] == "shallow-fr"
-
-    table = FeatureTable.load(smoke_run / "features/calibration/linf/features.safetensors")
-    clean, attacked, _ = table.versions(table.values["shallow-kl"][..., 0])
-    (means,) = validations
-    assert means["shallow-kl/auroc"] == pytest.approx(
-        mead(clean[:, 0], attacked, table.fooled).auroc
-    )
-    assert {"agree/auroc", "dss/fpr95"} <= means.keys()

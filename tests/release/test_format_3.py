@@ -46,5 +46,5 @@ def test_guards_give_the_stored_verdicts_and_keep_their_scores(folder):
     verdict = guard(torch.from_numpy(np.load(V1 / "probe.npy")))
     assert guard.threshold == stored["threshold"] and guard.trade_off() == stored["trade_off"]
     assert verdict.score.tolist() == pytest.approx(stored["score"], rel=1e-2, abs=1e-2)
-    assert guard.harmless.amounts.keys() == {"noise", "blur"}
+    assert guard.harmless.amounts.keys() == (set() if "opinion" in folder else {"noise", "blur"})
     assert bool(guard.kept.changes.numel()) == ("opinion" in folder)

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from advjury.detectors import Opinion
 from advjury.distributed import ranks
 from advjury.evaluation.results import Row
 from advjury.experiment.context import Context
@@ -72,7 +71,9 @@ def evaluate(
         stage.work = measure
         about: dict[str, Any] = {"name": config.name, "guard": guard, "study": asdict(config.study)}
         about |= {"settings": described, "inputs": input_note(context.setup)}
-        about["has_opinion"] = any(isinstance(d, Opinion) for d in shipped.detectors.values())
+        about["has_opinion"] = any(
+            config.detectors.entries[name].spec.kind == "opinion" for name in shipped.detectors
+        )
         about["witness_alone"] = [r for s in suites for r in witness_alone(context, s, detector)]
         trials = (binarization(context, fitted, suite, detector) for suite in suites)
         about["binarization"] = [row for rows in trials for row in rows]
