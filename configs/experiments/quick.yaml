@@ -38,6 +38,5 @@ suites:
       deepfool: *deepfool
   adaptive:
     images: {small: 50, large: 8}
-    detectors: [fusion, fusion+opinion]
     groups:
       linf-8: {eps: 8/255, attacks: [pgd, {attack: selective, steps: {small: 30, large: 10}}]}

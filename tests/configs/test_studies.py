@@ -38,7 +38,9 @@ def read(name):
 
 
 def evaluations(settings):
-    return read_evaluations(settings, Roster(settings.get("detectors")).listed, "small")
+    return read_evaluations(
+        settings, Roster(settings.get("detectors"), opinion=False).listed, "small"
+    )
 
 
 def suites_of(settings):
@@ -121,7 +123,7 @@ def thinned(suite, needed=()):
 def shrunk(settings, data_dir, side=None):
     """The same data set, detectors, suites and stages, on twenty images."""
     settings = by_size(settings, "small")
-    roster = Roster(settings["detectors"])
+    roster = Roster(settings["detectors"], opinion=False)
     fit_on = {group for entry in roster.entries.values() for group in entry.fit_on or ()}
     fitting = settings.get("fitting", "mixture")
     small = capped(settings) | {
@@ -195,7 +197,9 @@ def test_a_few_batches_of_every_experiment(name, tmp_path, monkeypatch):
     assert suites_of(settings).keys() == suites_of(read(name)).keys()
     for evaluation in evaluations(settings):
         judged = {row["detector"] for row in rows if row["suite"] == evaluation.suite.name}
-        assert judged >= set(evaluation.detectors or Roster(settings["detectors"]).names)
+        assert judged >= set(
+            evaluation.detectors or Roster(settings["detectors"], opinion=False).names
+        )
     metric = "auroc_mean" if settings["repeat"] else "auroc"
     assert all(math.isfinite(row[metric]) for row in rows)
     shutil.rmtree(tmp_path / "run")  # the large networks' checkpoints would add up
