@@ -1,6 +1,6 @@
 # A guard for your own classifier and images. It trains no network.
 # Its budgets suit photographs. The `large` values apply beyond 128×128 pixels, and keep a ResNet-18
-# within about ten minutes on a CPU.
+# within about a quarter of an hour on a CPU.
 data: {source: sample}
 batch_size: 32
 reference_images: 2000
