@@ -91,7 +91,10 @@ def test_quantizing_rechecks_success(classifier):
     for images in (after.variants, after.noisy):
         assert torch.equal(images, (images * 255).round() / 255)
     assert (after.variants[:, 1] - batch.images).abs().max() <= 0.1
-    assert before.fooled[:, 0].all() and not after.fooled[:, 0].all()
+    merely_rounded = (
+        classifier((before.variants[:, 0] * 255).round() / 255).argmax(1) != batch.labels
+    )
+    assert before.fooled[:, 0].all() and after.fooled[:, 0].all() and not merely_rounded.all()
     assert plain.describe() != rounded.describe() and rounded.seeded(1).quantize
 
 

@@ -111,6 +111,8 @@ def test_random_suites_expand_and_round_trip(seed, tmp_path):
     for group in suite.groups:
         described = json.loads(json.dumps(group.describe()))
         assert described["quantize"] == content["quantize"]
+        for arm in described["arms"].values():
+            assert content["quantize"] >= arm.pop("outlasts_rounding", False)  # which is no setting
         (again,) = load_suite({"groups": {"g": list(described["arms"].values())}}).groups
         assert list(again.arms.values()) == list(group.arms.values())
 

@@ -55,7 +55,8 @@ def test_a_hugging_face_model_goes_from_its_name_to_a_guard(vit, tmp_path, capsy
     settings += ["fitting.only=[linf-16]", "suites.adaptive=false", "suites.mead.only=[linf-8]"]
     assert command("run", "quick", "--out", tmp_path / "run", "--set", *settings) == 0
     said = capsys.readouterr().out
-    assert "ant is 3 (ant)" in said and "train 30, fit 36, calibration 24, test 30" in said
+    assert "ant is 3 (ant)" in said
+    assert "train 30, fit and calibration in turn 60, test 30" in " ".join(said.split())
     assert re.search(r"Estimate for the whole run: about \d+ s", said).start() < said.index(
         "features/"
     )
