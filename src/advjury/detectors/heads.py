@@ -18,7 +18,7 @@ class Head(Fitted, ABC):
 
     learns: ClassVar[bool] = True
     clean_only: ClassVar[bool] = False
-    """Of the natural images, it learns from the clean ones and not from their harmless changes."""
+    """The head learns from clean images alone, and not from their harmless changes."""
 
     @property
     def needs_attacks(self) -> bool:
