@@ -293,9 +293,8 @@ class RunFolder:
 def holds_unrounded_fitting(path: Path) -> bool:
     """Return whether a run's folder holds fitting features from before format 3 rounded them."""
     for record in path.glob(f"features/calibration/*/{_RECORD}"):
-        with suppress(
-            OSError, ValueError, LookupError, TypeError
-        ):  # `RunFolder` will name the fault
+        # `RunFolder` will name the fault of a damaged record.
+        with suppress(OSError, ValueError, LookupError, TypeError):
             stored = json.loads(record.read_bytes())
             if stored["format_version"] < 3 and not stored["settings"]["quantize"]:
                 return True

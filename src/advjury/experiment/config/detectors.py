@@ -97,16 +97,15 @@ class Roster:
     """
 
     def __init__(self, section: Any, opinion: bool = True, few_photos: bool = False) -> None:
-        self._opinion = opinion
-        self._presets = PRESETS | ({"attack-free": FEW_PHOTOS} if opinion and few_photos else {})
         self.entries: dict[str, Entry] = {}
         self.aggregates: dict[str, Aggregate] = {}
         section = section or {}
         self._given = named_entries(section, "detectors", may_be_empty=True)
-        self._removed = [k for k in section if isinstance(section, Mapping) and section[k] is False]
-        if "opinion" in self._removed:  # it is left out of vetoes, as it is offline
-            self._opinion, self._presets = False, PRESETS
-            self._removed.remove("opinion")
+        removed = {k for k in section if isinstance(section, Mapping) and section[k] is False}
+        # An opinion that is turned off is left out of vetoes, as it is offline.
+        self._opinion, self._removed = opinion and "opinion" not in removed, removed - {"opinion"}
+        stand_in = {"attack-free": FEW_PHOTOS} if self._opinion and few_photos else {}
+        self._presets = PRESETS | stand_in
         problems = Problems()
         for name in self._given:
             with problems.noted():

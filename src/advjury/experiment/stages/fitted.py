@@ -84,12 +84,12 @@ class FittedJury:
 
     def calibration_scores(self, jury: Jury, place: int) -> Columns:
         """Return the `detector_scores` of a part of the jury, and those of its aggregates."""
-        scores = {n: self.detector_scores(n, place) for n in jury.scorers if n in jury.detectors}
+        scores = self._scores_by_detector(jury, place)
         return scores | jury.aggregate(scores, jury.log_odds(scores))
 
     def natural_scores(self, jury: Jury) -> Columns:
         """Return each detector's highest score [N] among the versions of each of the `naturals`."""
-        scores = {n: self.detector_scores(n, -1) for n in jury.scorers if n in jury.detectors}
+        scores = self._scores_by_detector(jury, -1)
         rules = (
             name for name, rule in jury.aggregates.items() if rule.calibrated and not rule.vetoes
         )
@@ -152,6 +152,9 @@ class FittedJury:
         needed = [key for key in self.features if key[1] == "calibration" or self.arms(key[0])]
         folds = range(FOLDS) if self.held_out else [None]
         return all(without.examples(*key, fold)[1].any() for key in needed for fold in folds)
+
+    def _scores_by_detector(self, jury: Jury, place: int) -> Columns:
+        return {n: self.detector_scores(n, place) for n in jury.scorers if n in jury.detectors}
 
     def _meets(self, arm: Arm) -> bool:
         return family(arm) not in self.left_out
