@@ -28,6 +28,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if "not slow" in config.option.markexpr:  # only slow tests may find a published model
+        os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(Path(__file__).parent / "no-models"))
     wanted = config.getoption("--simulated-gpu") and not torch.cuda.is_available()
     if wanted and (obstacle := simulation.obstacle()):  # skipping them all would look like a pass
         raise pytest.UsageError(

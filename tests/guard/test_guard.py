@@ -27,9 +27,9 @@ DATA = Data(**read_experiment("smoke")["data"])
 
 @pytest.fixture(scope="module")
 def everything(smoke_run, tmp_path_factory):
-    """A run with every bundled detector, and a guard that uses them all."""
+    """A run with every bundled detector that needs no download, and a guard that uses them all."""
     out = shutil.copytree(smoke_run, tmp_path_factory.mktemp("guard") / "run")
-    names = [kind for kind in CLASSES if kind not in ("custom", "fusion")]
+    names = [kind for kind in CLASSES if kind not in ("custom", "fusion", "opinion")]
     changes = [
         f"detectors=[{','.join(names)},agree-all]",
         "detectors.dss.loops=2",
