@@ -9,7 +9,8 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from advjury.support.storage import csv_text, safe_name, write_bytes
+from advjury.support.sheets import csv_text
+from advjury.support.storage import safe_name, write_bytes
 
 
 class CsvLogger(Logger):

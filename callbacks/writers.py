@@ -16,7 +16,8 @@ from advjury.distributed.signals import Interrupted
 from advjury.errors import DamagedFileError
 from advjury.reports.pictures import to_bytes
 from advjury.support.image_ids import Numbering
-from advjury.support.storage import csv_text, read_tensors, write_bytes, write_tensors
+from advjury.support.sheets import csv_text
+from advjury.support.storage import read_tensors, write_bytes, write_tensors
 from advjury.tables import FeatureTable
 
 _EXAMPLES = 3

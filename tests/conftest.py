@@ -1,12 +1,16 @@
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 # Before anything imports them: tests never reach a network, and two workers share two cores.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 # Without bfloat16 instructions `auto` searches in float32, so every CPU gives the same results.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
+
+# Commands list their outputs there.
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp(prefix="advjury-state-")
 
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -36,6 +40,10 @@ def pytest_configure(config):
             f"No `gpu` test can run: {obstacle}. `make test-cpu` runs the rest."
         )
     config.stash[_SIMULATING] = wanted
+
+
+def pytest_unconfigure(config):
+    shutil.rmtree(os.environ["XDG_STATE_HOME"], ignore_errors=True)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers

@@ -69,10 +69,10 @@ def test_several_folders_are_compared(run, tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         (["run", "missing"], "'missing' holds no finished run"),
-        (["run", "--out", "run"], "--out needs a file"),
+        (["run", "--out", "run"], "'run' is a folder"),
         (["run", "--pdf", "run/0.safetensors"], "--pdf needs a folder"),
         (["run", "--markdown", "t", "--latex", "t"], "the same path"),
-        (["run", "--out", "run/run.json"], "is one of the run's own files"),
+        (["run", "--out", "run/run.json"], "which the command reads"),
     ],
 )
 def test_bad_arguments(run, arguments, message, monkeypatch, capsys):

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from advjury.errors import InputError, StorageError, require
+from advjury.cli.output_arguments import add_force
+from advjury.errors import InputError, StorageError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="calibrate on this table of other images, in place of cross-validation",
     )
+    add_force(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -61,8 +63,11 @@ def run(options: argparse.Namespace) -> None:
 
 def _aggregate(options: argparse.Namespace) -> None:
     from advjury.scorefiles.files import choose, read_scores
+    from advjury.support.outputs import Outputs
 
-    _check_outputs(options)
+    inputs = filter(None, (options.scores, options.calibration_file))
+    outputs, files = Outputs("aggregate", options.force, inputs), {}
+    outputs.check(filter(None, (options.out, options.metrics)))
     table = read_scores(options.scores, options.ignore)
     flipped = choose(options.flip, table.scores, "detector")
     raw = choose(options.calibrate or [], table.scores, "detector")
@@ -74,7 +79,7 @@ def _aggregate(options: argparse.Namespace) -> None:
 
     # Only now, so that a refusal does not wait for torch.
     from advjury.scorefiles.metrics import judge
-    from advjury.support.storage import csv_text, write_bytes
+    from advjury.support.sheets import csv_text
 
     signs = {name: -1 if name in flipped else 1 for name in table.scores if name in raw}
     calibrated, method = _calibrate(table, signs, options.calibration_file)
@@ -85,25 +90,15 @@ def _aggregate(options: argparse.Namespace) -> None:
             row | {"calibration": method if row["detector"] in fitted else "none"}
             for row in judgement.figures
         ]
-        write_bytes(options.metrics, csv_text(rows).encode())
+        files[options.metrics] = csv_text(rows).encode()
     blocks = table.csv_blocks(judgement.aggregate)
     if options.out:
-        write_bytes(options.out, b"".join(blocks))
-    elif not _print(blocks):
+        files[options.out] = b"".join(blocks)
+    outputs.write(files)
+    if not options.out and not _print(blocks):
         return
     summary = _summary(table, flipped, raw, method) + _aligned(judgement.figures)
     print("\n".join(summary), file=sys.stderr)
-
-
-def _check_outputs(options: argparse.Namespace) -> None:
-    taken = {os.path.realpath(path) for path in (options.scores, options.calibration_file) if path}
-    for flag, path in (("--out", options.out), ("--metrics", options.metrics)):
-        if path is not None:
-            real = os.path.realpath(path)
-            require(real not in taken, f"{flag} would overwrite '{path}'. Choose another name.")
-            taken.add(real)
-            if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (never raises)
-                raise InputError(f"{flag} needs a file's name, and '{path}' is a folder or device.")
 
 
 def _check_probabilities(table: "ScoreFile", raw: set[str]) -> None:

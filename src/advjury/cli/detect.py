@@ -109,7 +109,7 @@ def _table(rows: Iterable[Row], width: int) -> Iterator[str]:
 
 
 def _csv(rows: Iterable[Row]) -> Iterator[str]:
-    from advjury.support.storage import csv_text
+    from advjury.support.sheets import csv_text
 
     for number, row in enumerate(rows):
         flat = row | {f"score_{name}": score for name, score in row["members"].items()}

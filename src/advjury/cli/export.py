@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from advjury.cli.guard_arguments import add_guard, false_alarm_rate, image_files, loader
+from advjury.cli.output_arguments import add_force
 
 _MOST_CHECKED = 256
 
@@ -14,21 +15,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check", type=Path, nargs="+", metavar="IMAGES", help="also compare the verdicts on these"
     )
+    add_force(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     import torch
 
-    from advjury.errors import require
     from advjury.guard.export import check_name, export, instructions
+    from advjury.support.outputs import Outputs
 
     check_name(options.file)
-    model = Path(options.model or "").resolve()
-    require(options.file.resolve() != model, f"'{options.file}' is the model itself. Name another.")
+    outputs = Outputs("export", options.force, filter(None, [options.model]))
+    outputs.check([options.file])
     paths = image_files(options.check)[:_MOST_CHECKED] if options.check else []
     guard = loader(options, false_alarm_rate(options))()
     images = torch.stack([guard.preprocessing.read(path) for path in paths]) if paths else None
-    agreement = export(guard, options.file, images)
+    agreement = export(guard, options.file, images, outputs)
     print(
         f"Wrote {options.file}. It gives the guard's verdicts on {agreement.images} images, with scores "
         f"within {agreement.largest_difference:.2g}.\nInput:   {instructions(guard)}\n"

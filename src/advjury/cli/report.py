@@ -2,8 +2,13 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from advjury.cli.output_arguments import add_force
 from advjury.errors import require
+
+if TYPE_CHECKING:
+    from advjury.support.outputs import Outputs
 
 _FORMS = ("tex", "md", "csv")
 _FILES = {
@@ -20,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, purpose in _FILES.items():
         parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=purpose)
     parser.add_argument("--pdf", type=Path, metavar="FOLDER", help="also write each figure as PDF")
+    add_force(parser)
     one = parser.add_argument_group("one table for a paper, printed or written to --out")
     one.add_argument("--table", metavar="NAME", help="a suite's name, or accuracy")
     one.add_argument("--format", choices=_FORMS, help="default: --out's ending, or tex")
@@ -37,14 +43,14 @@ def run(options: argparse.Namespace) -> None:
         require(not getattr(options, name), f"--{name} goes with --table. Add that.")
     default = folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html")
     options.out = options.out or default
-    _check_outputs(options, folders)
+    outputs = _outputs(options, folders)
 
     from advjury.reports import exports
     from advjury.reports.comparison import compare
     from advjury.reports.outline import outline
     from advjury.reports.page import render_page
     from advjury.reports.run import Run
-    from advjury.support.storage import write_bytes
+    from advjury.support.storage import inside, write_bytes
 
     runs = [Run.load(folder) for folder in folders]
     require(
@@ -53,49 +59,46 @@ def run(options: argparse.Namespace) -> None:
     )
     in_folder = options.out.resolve().parent == folders[0].resolve()
     report = outline(runs[0], in_folder) if len(runs) == 1 else compare(runs)
-    for name, render in zip(_FILES, (render_page, exports.markdown, exports.latex), strict=True):
-        if path := getattr(options, name):
-            write_bytes(path, render(report).encode())
-            print(path, flush=True)
+    renderers = zip(_FILES, (render_page, exports.markdown, exports.latex), strict=True)
+    asked = ((getattr(options, name), render) for name, render in renderers)
+    files = {path: render(report).encode() for path, render in asked if path}
+    figures = exports.pdfs(report) if options.pdf else {}
+    outputs.check([*files, *(inside(options.pdf, name.parent) / name.name for name in figures)])
+    outputs.write(files)
+    print(*files, sep="\n", flush=True)
     if options.pdf:
-        print(f"{options.pdf}: {exports.write_pdfs(report, options.pdf)} PDF files")
+        with outputs.folder(options.pdf) as draft:
+            for name, draw in figures.items():
+                write_bytes(draft / name, draw())
+        print(f"{options.pdf}: {len(figures)} PDF files")
 
 
 def _one_table(options: argparse.Namespace, folders: list[Path]) -> None:
     alone = len(folders) == 1 and not (options.markdown or options.latex or options.pdf)
     require(alone, "--table takes one run, and neither --markdown, --latex nor --pdf.")
-    _check_outputs(options, folders)
+    outputs = _outputs(options, folders)
 
     from advjury.reports.exports import one_table
     from advjury.reports.paper import paper_table
     from advjury.reports.run import Run
-    from advjury.support.storage import write_bytes
 
     wishes = options.metric or "auroc", options.detectors or (), options.intervals
     table = paper_table(Run.load(folders[0]), options.table, *wishes)
     ending = options.out.suffix[1:].lower() if options.out else ""
     text = one_table(table, options.format or (ending if ending in _FORMS else "tex"))
     if options.out:
-        write_bytes(options.out, text.encode())
+        outputs.write({options.out: text.encode()})
     print(options.out or text.rstrip("\n"))
 
 
-def _check_outputs(options: argparse.Namespace, folders: list[Path]) -> None:
-    paths = {name: getattr(options, name) for name in (*_FILES, "pdf") if getattr(options, name)}
-    kept = {
-        (f / name).resolve()
-        for f in folders
-        for name in ("run.json", "results.csv", "accuracy.csv", "adaptive.csv", "mistakes.html")
-    }
-    for name, path in paths.items():
-        require(
-            path.resolve() not in kept, f"'{path}' is one of the run's own files. Name another."
-        )
-        if name == "pdf":
-            require(not path.is_file(), f"--pdf needs a folder, but '{path}' is a file. Name one.")
-        else:
-            require(
-                not path.is_dir(), f"--{name} needs a file, but '{path}' is a folder. Name one."
-            )
-    distinct = {path.resolve() for path in paths.values()}
-    require(len(distinct) == len(paths), "Two outputs have the same path. Give each its own.")
+def _outputs(options: argparse.Namespace, folders: list[Path]) -> "Outputs":
+    """Return the writer of the files that are asked for, if they may be written."""
+    from advjury.support.outputs import Outputs
+
+    is_file = options.pdf and options.pdf.is_file()
+    require(not is_file, f"--pdf needs a folder, but '{options.pdf}' is a file. Name one.")
+    inputs = [folder / name for folder in folders for name in ("run.json", "results.csv")]
+    pages = [folder / "report.html" for folder in folders]
+    outputs = Outputs("report", options.force, inputs, expected=pages)
+    outputs.check(filter(None, (getattr(options, name) for name in _FILES)))
+    return outputs

@@ -22,7 +22,8 @@ from advjury.experiment.runner import running
 from advjury.reports.blocks import Cell, Line, Table
 from advjury.reports.run import Run
 from advjury.reports.terminal import MOST_COLUMNS, print_table
-from advjury.support.storage import csv_text, safe_name, write_bytes, writing
+from advjury.support.sheets import csv_text
+from advjury.support.storage import safe_name, write_bytes, writing
 
 _PLACEMENT = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 

@@ -18,8 +18,8 @@ from torch import Tensor
 from advjury.errors import InputError, first_line, require
 from advjury.guard.export_graph import Work, on_the_cpu, parts, traced, verdicts
 from advjury.guard.guard import Guard
+from advjury.support.outputs import Outputs
 from advjury.support.randomness import Draws
-from advjury.support.storage import write_bytes
 
 OUTPUTS = ["label", "score", "rejected"]
 _TOLERANCE = 0.01  # of the spread of natural scores
@@ -34,7 +34,9 @@ class Agreement(NamedTuple):
     """No image's two scores differ by more than this."""
 
 
-def export(guard: Guard, path: Path, images: Tensor | None = None) -> Agreement:
+def export(
+    guard: Guard, path: Path, images: Tensor | None = None, outputs: Outputs | None = None
+) -> Agreement:
     """Write `path`, once its content has given the guard's verdicts on probes and on `images`."""
     kind, guard = check_name(path), on_the_cpu(guard)
     about = json.dumps(description(guard), ensure_ascii=False)
@@ -44,7 +46,7 @@ def export(guard: Guard, path: Path, images: Tensor | None = None) -> Agreement:
         raise _refusal(guard, kind, error) from error
     x = _probes(guard.shape) if images is None else torch.cat([_probes(guard.shape), images.cpu()])
     difference = max(_compare(guard, run, part) for part in (x[:1], *x.split(_CHECKED_AT_ONCE)))
-    write_bytes(path, content)
+    (outputs or Outputs("export")).write({path: content})
     return Agreement(len(x), difference)
 
 

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from advjury.reports.blocks import Cell, Note, Section, Table, as_cell, walk
 from advjury.reports.outline import Report
-from advjury.support.storage import csv_text, safe_name, write_bytes
+from advjury.support.sheets import csv_text
+from advjury.support.storage import safe_name
 
 _LATEX = {sign: f"\\{sign}" for sign in "#$%&_{}"}
 _LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
@@ -62,18 +64,17 @@ def one_table(table: Table, form: str) -> str:
     return csv_text(rows)
 
 
-def write_pdfs(report: Report, folder: Path) -> int:
-    """Write each figure, picture and heat map into its section's folder, and return their number."""
+def pdfs(report: Report) -> dict[Path, Callable[[], bytes]]:
+    """Return a function that draws each figure, picture and heat map, by its path in a folder."""
     from advjury.reports.matplotlib_charts import pdf  # matplotlib is slow to import
 
-    count = 0
+    files: dict[Path, Callable[[], bytes]] = {}
     for trail, block in walk(report.sections):
         if isinstance(block, Note) or (isinstance(block, Table) and block.look != "heat-map"):
             continue
         parts = [safe_name(part.key) for part in trail]
-        write_bytes(folder.joinpath(*parts, f"{safe_name(block.key)}.pdf"), pdf(block))
-        count += 1
-    return count
+        files[Path(*parts, f"{safe_name(block.key)}.pdf")] = partial(pdf, block)
+    return files
 
 
 def _exported(section: Section) -> Iterator[Table | Note]:

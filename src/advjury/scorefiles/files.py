@@ -13,7 +13,7 @@ from advjury.errors import InputError, require, unknown
 from advjury.scorefiles.numerals import Numbers, is_number, read_numbers
 from advjury.scorefiles.spreadsheets import Sheet, quoted, read_sheet
 from advjury.scorefiles.string_column import ROWS, Packed
-from advjury.support.storage import csv_text
+from advjury.support.sheets import NEEDS_ESCAPE, csv_text
 
 AGGREGATE = "agree"
 MAX_CELLS = 1_000
@@ -28,7 +28,6 @@ _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 _INDEX = re.compile(r"|index|unnamed: \d+(\.\d+)?")
 _PERCENT_NAME = re.compile(r"(.+?) ?(?:\(%\)|\[%\]|%)")
 _BROKEN_NUMBER = re.compile(r"[-+−]?(?:nan|inf|infinity|∞|\d[\d.,' \xa0\u202f]*%?)|#\S+[!?]", re.I)
-_SPECIAL = re.compile(r'^[=+\-@]|[,"\n]')
 _GROUPED = re.compile(r"[-+−]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
@@ -271,11 +270,11 @@ def _first(cells: Packed, test: Callable[[str], object]) -> int:
 
 
 def _escaped(cells: Packed) -> Packed:
-    if not any(map(cells.holds, '=+-@,"\n')):
+    if not any(map(NEEDS_ESCAPE.search, cells.blocks)):
         return cells
     return cells.mapped({cell: _as_text(cell) for cell in set(cells)}.__getitem__)
 
 
 def _as_text(cell: str) -> str:
     """Escape text as `csv_text` does. Nearly all needs no change, and is not passed through it."""
-    return csv_text([{"": cell}], header=False)[:-1] if _SPECIAL.search(cell) else cell
+    return csv_text([{"": cell}], header=False)[:-1] if NEEDS_ESCAPE.search(cell) else cell

@@ -1,15 +1,13 @@
 """Stored files are written whole or not at all, carry a format version, and never run code."""
 
 import argparse
-import csv
 import hashlib
-import io
 import json
 import os
 import re
 import uuid
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from advjury.errors import DamagedFileError, InputError, StorageError
+from advjury.errors import DamagedFileError, InputError, StorageError, require
 
 FORMAT_VERSION = 3
 PARTIAL_SUFFIX = ".advjury-partial"
@@ -37,6 +35,18 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write '{path}': {error.strerror or error}. Free some space or make the folder "
             "writable, then run the same command again. Earlier files are unharmed."
         ) from None
+
+
+def inside(folder: Path, name: str | Path) -> Path:
+    """Return `folder / name` for a stored `name`, unless that or a link on its way leads outside."""
+    path = folder / name
+    stays = "\0" not in str(name) and Path(os.path.realpath(path)).is_relative_to(folder.resolve())
+    require(
+        stays,
+        f"'{path}' leads out of '{folder}', and is not followed. If it is a link of your own, "
+        "put what it points to in its place.",
+    )
+    return path
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
@@ -68,21 +78,6 @@ def read_json(path: Path) -> dict[str, Any]:
     except ValueError:
         raise _damaged(path) from None
     return without_version(content, path)
-
-
-def csv_text(rows: Sequence[Mapping[str, Any]], header: bool = True) -> str:
-    """Return rows as CSV under all their keys. Text that a spreadsheet would run gets an apostrophe."""
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for cells in (*[columns] * header, *([row.get(key, "") for key in columns] for row in rows)):
-        writer.writerow(map(_inert, cells))
-    return text.getvalue()
-
-
-def _inert(cell: Any) -> Any:
-    formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if formula else cell
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:
@@ -173,6 +168,11 @@ def fingerprint(*values: Any) -> str:
 
     text = json.dumps(values, sort_keys=True, default=describe)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def content_hash(content: bytes) -> str:
+    """Return the `file_hash` of a file with this content."""
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def file_hash(path: Path) -> str:

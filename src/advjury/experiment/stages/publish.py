@@ -26,7 +26,7 @@ from advjury.reports.page import render_mistakes, render_page
 from advjury.reports.run import Run
 from advjury.reports.sections import groups
 from advjury.reports.terminal import print_run
-from advjury.support.storage import csv_text
+from advjury.support.sheets import csv_text
 from advjury.tables import ScoreTable
 
 _FEW_POSITIVES = 10
