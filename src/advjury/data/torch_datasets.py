@@ -10,17 +10,12 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset
 
-from advjury.data.arrays import (
-    as_array,
-    channels_first,
-    class_indices,
-    plain_pixels,
-    stacked,
-)
+from advjury.data.arrays import stacked
 from advjury.data.folders import picture_shape
 from advjury.data.stores import UNKNOWN, Store, spread
 from advjury.errors import InputError, require
 from advjury.support.image_files import Preprocessing
+from advjury.support.pixel_arrays import as_array, channels_first, class_indices, plain_pixels
 from advjury.support.storage import fingerprint
 
 _SAMPLED = 64

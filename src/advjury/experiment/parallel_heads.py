@@ -8,11 +8,11 @@ import joblib
 from rich.console import Console
 from torch import Tensor
 
-from advjury.callbacks.progress import Bar
 from advjury.detectors import Detector
 from advjury.detectors.heads import fitted_state
 from advjury.distributed.signals import ignore_signals
 from advjury.errors import InputError
+from advjury.support.progress import Bar
 
 _START_SECONDS = 6  # a worker imports torch
 
