@@ -20,7 +20,7 @@ from timm.data import ImageNetInfo
 from torch import Tensor, nn
 
 from advjury import Classifier, Guard
-from advjury.attacks import FGSM, PGD, TIFGSM, Attack, DeepFool, Group
+from advjury.attacks import FGSM, PGD, TIFGSM, Attack, DeepFool, Group, Patch
 from advjury.attacks.engine.running import predict
 from advjury.guard.harmless import edit_pictures
 from advjury.networks.loading.hubs import look_up
@@ -73,18 +73,13 @@ def surrogate_for(guard: Guard, name: str) -> Classifier:
 
 def attacks_on(guard: Guard, x: Tensor, surrogate: str) -> dict[str, Callable[[], Tensor]]:
     """Return a function for each attack, which makes its versions of the photos `x`."""
-    classifier, mask = guard.classifier, torch.zeros_like(x, dtype=torch.bool)
+    classifier = guard.classifier
     batch = ImageBatch(torch.arange(len(x)), predict(classifier, x).argmax(1), x)
-    corners = torch.rand(len(x), 2, generator=torch.Generator().manual_seed(0))
-    for image, corner in zip(mask, corners, strict=True):
-        top, left = (corner * (torch.tensor(x.shape[2:]) - PATCH_SIDE)).long().tolist()
-        image[:, top : top + PATCH_SIDE, left : left + PATCH_SIDE] = True
 
     def in_8_bits(attack: Attack) -> Callable[[], Tensor]:
         group = Group("", {"": attack}, quantize=True)
         return lambda: group.attack(classifier, batch).variants[:, 0]
 
-    patch = PGD(eps=1, step_size=16 / 255, steps=20)
     transferred = TIFGSM(eps=16 / 255, momentum=1)
     return {
         "FGSM 2/255": in_8_bits(FGSM(eps=2 / 255)),
@@ -92,7 +87,7 @@ def attacks_on(guard: Guard, x: Tensor, surrogate: str) -> dict[str, Callable[[]
         "PGD 8/255": in_8_bits(PGD(eps=8 / 255)),
         "margin PGD 2/255": in_8_bits(PGD(eps=2 / 255, loss="margin")),
         "DeepFool": in_8_bits(DeepFool(candidates=3)),
-        "patch": lambda: patch(classifier, x, batch.labels, mask=mask),
+        "patch": in_8_bits(Patch(area=PATCH_SIDE**2, steps=20)),
         "TI-FGSM, transferred": lambda: transferred(surrogate_for(guard, surrogate), x),
     }
 

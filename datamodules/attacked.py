@@ -1,13 +1,15 @@
 """Images that are attacked as they arrive on the device."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from torch import nn
 
-from advjury.attacks import Group, load_suite
+from advjury.attacks import Group, Suite, load_suite
+from advjury.data.load_data import Splits
 from advjury.data.load_model import load_model, model_config
 from advjury.data.sources import Sources
 from advjury.data.surrogates import with_surrogates
@@ -50,6 +52,21 @@ class Attacker:
             Path(f) for f in ([cache_dir] if isinstance(cache_dir, str) else cache_dir or ())
         ]
         self._cache: AttackCache | None = None
+
+    def learn_patterns(self, classifier: Classifier, splits: Splits, seed: int) -> None:
+        """Give the universal attacks their patterns. Training and evaluation get different ones."""
+
+        def fitted(group: Group, use: str) -> Group:
+            if not group.unfitted:
+                return group
+            batch = splits.for_patterns.batch(slice(group.examples))
+            batch = batch.to(classifier.normalize.mean.device)
+            return group.with_patterns(group.seeded(seed, use).learn_patterns(classifier, batch))
+
+        self.suite, self.train_suite = (
+            replace(suite, groups=tuple(fitted(group, use) for group in suite.groups))
+            for suite, use in ((self.suite, "test"), (self.train_suite, "fit"))
+        )
 
     def evaluation(self, classifier: Classifier, batch: ImageBatch, group: Group) -> AttackedBatch:
         """Return `batch` under a group that is seeded already."""
@@ -114,10 +131,15 @@ class AttackedDataModule(ImageDataModule):
             attacker.suite = with_surrogates(attacker.suite, self.splits)
             training = train_attacks and with_surrogates(attacker.train_suite, self.splits)
             attacker.train_suite = training or attacker.suite
-        self.attacker, self.suite = attacker, attacker.suite
+        self.attacker = attacker
         for use in ("val", "test"):
             split, count, offset = self._selections[use]
             self._selections[use] = (split, count or self.suite.images, offset)
+
+    @property
+    def suite(self) -> Suite:
+        """Return the suite that evaluation runs."""
+        return self.attacker.suite
 
     def inputs(self, *uses: str) -> dict[str, Any]:
         if self.inner is not None:  # which is not set up yet
@@ -150,6 +172,8 @@ class AttackedDataModule(ImageDataModule):
                 "Use bf16-mixed or 32-true.",
             )
             self.classifier.to(self.trainer.strategy.root_device)
+        if self.inner is None:
+            self.attacker.learn_patterns(self.classifier, self.splits, self.seed)
 
     def teardown(self, stage: str) -> None:
         if self.inner is not None:

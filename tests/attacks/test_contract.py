@@ -25,9 +25,12 @@ from advjury.attacks import (
     Custom,
     DeepFool,
     HopSkipJump,
+    Patch,
+    SparseL0,
     Spatial,
     Square,
     StalledAttackWarning,
+    Universal,
     norms,
 )
 from advjury.attacks.engine import running
@@ -41,6 +44,26 @@ def noisy_sign(model, x, y):
     x = (x + 0.01 * torch.randn_like(x)).requires_grad_()
     (gradient,) = torch.autograd.grad(nn.functional.cross_entropy(model(x), y), x)
     return x + gradient.sign()
+
+
+class FitsItself:
+    """A universal attack that learns on fixed images of whatever shape it meets."""
+
+    VALUES = torch.rand(6 * 108, generator=torch.Generator().manual_seed(6))
+
+    def search(self, problem):
+        if not self.needs_fitting:
+            return super().search(problem)
+        x = self.VALUES[: 6 * problem.x[0].numel()].view(6, *problem.x.shape[1:]).to(problem.x)
+        return self.fit(problem.classifier, x).search(problem)
+
+
+class AnyUniversal(FitsItself, Universal):
+    pass
+
+
+class AnyPatch(FitsItself, Patch):
+    pass
 
 
 BALLS = {"inf": 0.15, "2": 1.0, "1": 6.0}
@@ -63,6 +86,10 @@ WITH_GRADIENTS = {
     "cw": CarliniWagner(steps=4, rounds=2),
     "cw-inf": CarliniWagner(norm="inf", steps=4, rounds=2),
     "cw-box": CarliniWagner(norm="inf", eps=0.3, steps=4, learning_rate=0.3),
+    "patch": Patch(area=9, steps=4, step_size=0.3),
+    "patch-universal": AnyPatch(area=16, steps=2, step_size=0.5, universal=True),
+    "universal": AnyUniversal(eps=0.15, steps=3, step_size=0.15, batch_size=4),
+    "l0": SparseL0(pixels=5, steps=3),
     "autoattack": AutoAttack(eps=0.15, steps=2, targets=1, queries=3),
     **{f"pgd-{n}": PGD(norm=n, eps=eps, steps=4) for n, eps in BALLS.items()},
     **{f"apgd-{n}": APGD(norm=n, eps=eps, steps=4) for n, eps in BALLS.items()},
@@ -193,7 +220,7 @@ def test_memory_is_flat_in_the_number_of_steps(attack):
     def watched(images):
         alive.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
         logits = model(images)
-        stubborn = isinstance(attack, Square | Spatial | DeepFool | AutoAttack)
+        stubborn = isinstance(attack, Square | Spatial | SparseL0 | DeepFool | AutoAttack)
         return logits + 100 * nn.functional.one_hot(y[:1], 5) * stubborn
 
     def peak(steps):

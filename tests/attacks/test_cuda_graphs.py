@@ -9,7 +9,19 @@ import torch
 from torch import nn
 
 from advjury import Classifier
-from advjury.attacks import APGD, BIM, PGD, TIFGSM, CarliniWagner, Group, Square, losses, norms
+from advjury.attacks import (
+    APGD,
+    BIM,
+    PGD,
+    TIFGSM,
+    CarliniWagner,
+    Group,
+    Patch,
+    SparseL0,
+    Square,
+    losses,
+    norms,
+)
 from advjury.attacks.engine import cuda_graphs
 from advjury.attacks.losses import LOSSES
 from advjury.networks.agreement import FallbackWarning
@@ -28,6 +40,8 @@ RECORDED = {
     "ti-targeted": TIFGSM(eps=0.15, steps=6, kernel=3, target="random"),
     "pgd-restarts": PGD(eps=0.15, steps=6, loss="margin", restarts=2),
     "apgd-targeted": APGD(eps=0.15, steps=6, loss="targeted", targets=1),
+    "patch": Patch(area=9, steps=6),
+    "l0": SparseL0(pixels=1, steps=10),
     "cw": CarliniWagner(steps=6, rounds=2),
     "cw-box": CarliniWagner(norm="inf", eps=0.3, steps=12, learning_rate=0.05),
 }

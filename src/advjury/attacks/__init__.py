@@ -13,12 +13,15 @@ from advjury.attacks.from_file import FromFile
 from advjury.attacks.groups import Group
 from advjury.attacks.hop_skip_jump import HopSkipJump
 from advjury.attacks.joint import JointPGD
+from advjury.attacks.patch import Patch
 from advjury.attacks.pgd import BIM, FGSM, PGD
 from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectivePGD
+from advjury.attacks.sparse import SparseL0
 from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
 from advjury.attacks.suites import Suite, load_suite
 from advjury.attacks.transfer import DIFGSM, MIFGSM, TIFGSM
+from advjury.attacks.universal import Universal
 
 __all__ = [
     "APGD",
@@ -41,12 +44,15 @@ __all__ = [
     "HopSkipJump",
     "JointPGD",
     "OrthogonalPGD",
+    "Patch",
     "Penalised",
     "Problem",
     "SelectivePGD",
+    "SparseL0",
     "Spatial",
     "Square",
     "StalledAttackWarning",
     "Suite",
+    "Universal",
     "load_suite",
 ]

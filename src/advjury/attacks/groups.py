@@ -14,6 +14,7 @@ from advjury.attacks.custom import as_attack
 from advjury.attacks.engine.running import Outcome, predict, run_stacked
 from advjury.attacks.engine.shared_search import SharedSearches
 from advjury.attacks.rounding import rounded, stops_at_boundary
+from advjury.attacks.universal import Patterned
 from advjury.networks import Classifier
 from advjury.support.batches import AttackedBatch, ImageBatch
 from advjury.support.randomness import Draws, derive_seed
@@ -69,6 +70,27 @@ class Group:
             for name, arm in self.arms.items()
         }
         return dataclasses.replace(self, arms=arms)
+
+    @property
+    def unfitted(self) -> dict[str, Patterned]:
+        """Return the universal arms that have yet to learn their patterns."""
+        arms = self.arms.items()
+        return {n: arm for n, arm in arms if isinstance(arm, Patterned) and arm.needs_fitting}
+
+    @property
+    def examples(self) -> int:
+        """Return the most images that one of the `unfitted` arms learns on."""
+        return max((arm.examples for arm in self.unfitted.values()), default=0)
+
+    def learn_patterns(self, classifier: Classifier, batch: ImageBatch) -> dict[str, Tensor]:
+        """Return the pattern that each of the `unfitted` arms learns on `batch`."""
+        x, y = batch.images, batch.labels
+        return {name: arm.fit(classifier, x, y).pattern for name, arm in self.unfitted.items()}
+
+    def with_patterns(self, patterns: Mapping[str, Tensor]) -> "Group":
+        """Return the group with the `patterns` that `learn_patterns` gave."""
+        fitted = {name: arm.with_pattern(patterns[name]) for name, arm in self.unfitted.items()}
+        return dataclasses.replace(self, arms={**self.arms, **fitted})
 
     @torch.no_grad()
     def attack(

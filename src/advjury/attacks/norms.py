@@ -177,6 +177,21 @@ def to_8_bits(images: Tensor, x: Tensor, norm: str | None, eps: float | None) ->
     return (levels.clamp(0, 255) / 255).to(images.dtype)
 
 
+def pixel_count(amount: float, x: Tensor) -> int:
+    """Return how many of the pixels of `x` [N, C, H, W] a count, or a share below 1, stands for."""
+    total = x.shape[2] * x.shape[3]
+    return min(total, max(1, int(amount if amount >= 1 else amount * total + 1e-6)))
+
+
+def pixels_text(amount: float) -> str:
+    """Return `20 pixels` for a count, and `5% of pixels` for a share below 1."""
+    return (
+        f"{int(amount)} pixel{'s' * (amount >= 2)}"
+        if amount >= 1
+        else f"{100 * amount:g}% of pixels"
+    )
+
+
 def select(rows: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     """Return `chosen` in the `rows` [N] that are true, and `other` in the rest."""
     return torch.where(per_row(rows, chosen), chosen, other)

@@ -21,11 +21,14 @@ from advjury.attacks.from_file import FromFile
 from advjury.attacks.groups import Group
 from advjury.attacks.hop_skip_jump import HopSkipJump
 from advjury.attacks.joint import JointPGD
+from advjury.attacks.patch import Patch
 from advjury.attacks.pgd import BIM, FGSM, PGD
 from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectivePGD
+from advjury.attacks.sparse import SparseL0
 from advjury.attacks.spatial import Spatial
 from advjury.attacks.square import Square
 from advjury.attacks.transfer import DIFGSM, MIFGSM, TIFGSM
+from advjury.attacks.universal import Universal
 from advjury.errors import InputError, Problems, require, unknown
 from advjury.support.imports import import_object
 from advjury.support.settings import build, merge, plain
@@ -33,9 +36,10 @@ from advjury.support.yaml_files import read_yaml
 
 # A suite's `eps` reaches the first kind only.
 _TAKING_EPS: tuple[type[Attack], ...] = (FGSM, BIM, PGD, APGD, FAB, Square, AutoAttack)
-_TAKING_EPS += (MIFGSM, DIFGSM, TIFGSM)
+_TAKING_EPS += (MIFGSM, DIFGSM, TIFGSM, Universal)
 _TAKING_EPS += (Penalised, SelectivePGD, OrthogonalPGD, FeatureMatching, JointPGD, AdaptiveSquare)
 _OTHERS: tuple[type[Attack], ...] = (DeepFool, CarliniWagner, HopSkipJump, Spatial, FromFile)
+_OTHERS += (Patch, SparseL0)
 ATTACKS = {attack.family: attack for attack in _TAKING_EPS + _OTHERS}
 _MOST_ARMS = 1000
 

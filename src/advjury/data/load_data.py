@@ -136,6 +136,11 @@ class Splits:
         """Return whether `fit` and `calibration` are the same images, which have to take turns."""
         return self.images["fit"] is self.images["calibration"]
 
+    @property
+    def for_patterns(self) -> Images:
+        """Return the images that universal attacks learn on, which are never the test split's."""
+        return self["fit" if len(self.images["fit"]) else "calibration"]
+
     @cached_property
     def classes(self) -> int:
         """Return the classifier's number of classes or, without one, read all labels to count them."""

@@ -17,6 +17,7 @@ from advjury.detectors.jury import Jury
 from advjury.experiment.context import Context
 from advjury.experiment.folder import Stage
 from advjury.experiment.idling import Idling
+from advjury.experiment.stages.patterns import with_patterns
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks.layers import USUAL, layouts
 from advjury.support.batches import ImageBatch
@@ -147,6 +148,7 @@ def open_features(
 ) -> FeatureJob:
     """Open the stage for this jury's features of `group`, on so many `images` of a split."""
     config, runner = context.config, context.runner
+    group = with_patterns(context, place, group, split)
     cache = runner.folder.path / "attacks" if config.cache_attacks is True else config.cache_attacks
     others = [str(donor / "attacks") for donor in runner.folder.donors]
     data = AttackedDataModule(
