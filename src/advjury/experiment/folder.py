@@ -51,7 +51,7 @@ _RESERVED = (
     *("run.json", "superseded", "attacks", "guard", "evaluation", "scores", "features"),
     *SECTIONS,
     *("reference", "detectors", "calibration", "fit", "validate", "test", "predict"),
-    *("hardening", "thresholds", "networks", "binarization", "mistakes"),
+    *("hardening", "thresholds", "networks", "binarization", "mistakes", "patterns"),
 )
 
 
