@@ -1,6 +1,7 @@
 """Checkpoints that are always whole, always the latest, and saved before a signal stops a run."""
 
 import io
+import os
 import time
 import warnings
 from contextlib import ExitStack
@@ -31,10 +32,22 @@ class AtomicCheckpointIO(CheckpointIO):
         write_bytes(Path(path), buffer.getbuffer())
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> Any:
-        return read_checkpoint(Path(path))
+        checkpoint = read_checkpoint(Path(path))
+        # A ModelCheckpoint deletes the files that its state names, if they seem to be in its folder.
+        for name, state in checkpoint.get("callbacks", {}).items():
+            if "best_k_models" in state:
+                checkpoint["callbacks"][name] = _with_normal_paths(state)
+        return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
         Path(path).unlink(missing_ok=True)
+
+
+def _with_normal_paths(state: Any) -> Any:
+    """Return a callback's state without `..` in its paths, which are keys or values."""
+    if isinstance(state, dict):
+        return {_with_normal_paths(key): _with_normal_paths(value) for key, value in state.items()}
+    return os.path.normpath(state) if isinstance(state, str) and ".." in state else state
 
 
 def stop_if_signalled() -> None:

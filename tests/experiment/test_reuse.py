@@ -8,8 +8,9 @@ import torch
 from rich.console import Console
 
 from advjury.attacks import Group
-from advjury.experiment.folder import RunFolder, Stage
+from advjury.experiment.folder import RunFolder
 from advjury.experiment.runner import Runner
+from advjury.experiment.stage_record import Stage
 from advjury.support.storage import file_hash, read_json
 from advjury.tables import ScoreTable
 from tests.helpers import assert_same_run, command, smoke

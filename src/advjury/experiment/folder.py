@@ -1,4 +1,4 @@
-"""A run's folder, and the stages in it.
+"""A run's folder, which keeps its stages' work and its results.
 
 A stage is keyed by its settings and its inputs' hashes. Finished means skipped, unfinished means
 resumed, and changed means moved to `superseded/` and redone.
@@ -6,29 +6,36 @@ resumed, and changed means moved to `superseded/` and redone.
 
 import glob
 import json
+import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import filelock
 from rich.console import Console
-from torch import Tensor
 
 from advjury.callbacks.checkpointing import stop_if_signalled
 from advjury.distributed import ranks
-from advjury.errors import DamagedFileError, InputError, require
+from advjury.errors import InputError, require
 from advjury.experiment.config.training import SECTIONS
+from advjury.experiment.stage_record import (
+    RECORD,
+    Stage,
+    changes_since,
+    faulty_output,
+    finishes,
+    read_mapping,
+    read_record,
+)
 from advjury.networks.precision import precision_key
+from advjury.support.folder_changes import changing, is_unsettled, settle
 from advjury.support.output_hash import as_before
 from advjury.support.storage import (
-    PARTIAL_SUFFIX,
     file_hash,
     fingerprint,
-    read_json,
-    read_tensors,
+    inside,
     safe_name,
     write_bytes,
     write_json,
@@ -44,67 +51,15 @@ RESULT_FILES = (
     "mistakes.html",
 )
 SPREAD_FILE = "spread.csv"
-_RECORD = "stage.json"
+_MANIFEST, _LOCK = "run.json", ".lock"
 _RESERVED = (
     *RESULT_FILES,
     SPREAD_FILE,
-    *("run.json", "superseded", "attacks", "guard", "evaluation", "scores", "features"),
+    *(_MANIFEST, "superseded", "attacks", "guard", "evaluation", "scores", "features"),
     *SECTIONS,
     *("reference", "detectors", "calibration", "fit", "validate", "test", "predict"),
     *("hardening", "thresholds", "networks", "binarization", "mistakes", "patterns"),
 )
-
-
-@dataclass
-class Stage:
-    """One step of a run, as it states itself. `Runner.run` does the rest.
-
-    Args:
-        place: The parts of its name, which is also its folder.
-        settings, inputs: Plain values and hashes that decide its outcome, and so make its key. The
-            input `precisions` lists those whose work will do, and is replaced by the one that has.
-        files: What it leaves for later stages.
-        together: The work that takes every rank, such as a Trainer's.
-        work: What rank zero does after that. Tensors that it returns become the first file.
-    """
-
-    place: tuple[str, ...]
-    settings: Mapping[str, Any]
-    inputs: Mapping[str, Any]
-    files: Sequence[str] = ()
-    together: Callable[["Stage"], object] | None = None
-    work: Callable[["Stage"], Mapping[str, Tensor] | None] | None = None
-    folder: Path = field(init=False)
-    """Once it is open."""
-    outputs: dict[str, str] | None = field(init=False, default=None)
-    """Once it is finished: the hash of each file."""
-    seconds: float = field(init=False, default=0.0)
-
-    @property
-    def name(self) -> str:
-        return "/".join(self.place)
-
-    @property
-    def key(self) -> str:
-        return fingerprint(self.settings, self.inputs)
-
-    @property
-    def finished(self) -> bool:
-        return self.outputs is not None
-
-    @property
-    def result(self) -> str:
-        """Return what later stages list among their inputs."""
-        assert self.outputs is not None
-        return fingerprint(self.outputs)
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Return what `work` returned, on whichever rank and in whichever run."""
-        return read_tensors(self.folder / self.files[0])[0]
-
-    def save(self) -> None:
-        names = ("name", "key", "settings", "inputs", "outputs", "seconds")
-        write_json(self.folder / _RECORD, {name: getattr(self, name) for name in names})
 
 
 class RunFolder:
@@ -120,7 +75,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out. The system drops the lock when the process ends, however it does."""
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
         try:
             self.uid = ranks.on_root(lambda: self._claim(lock))
             yield
@@ -140,7 +95,7 @@ class RunFolder:
     def open(self, stage: Stage) -> Stage:
         """Give `stage` a folder that holds work for its settings and inputs only."""
         stop_if_signalled()
-        stage.folder = self.path.joinpath(*map(safe_name, stage.place))
+        stage.folder = inside(self.path, Path(*map(safe_name, stage.place)))
         stage.settings, stage.inputs = json.loads(json.dumps([stage.settings, stage.inputs]))
         stage.inputs, stage.outputs, stage.seconds = ranks.on_root(lambda: self._recall(stage))
         self.stages.append(stage)
@@ -166,39 +121,38 @@ class RunFolder:
     ) -> None:
         """Write the result `files`, unless they already stand for these score tables. Rank zero only."""
         listed = [path.relative_to(self.path).as_posix() for path in tables]
-        before = _record(self.path / "run.json") or {}
-        now = {"tables": listed, "files": self._result_hashes(), "study": about.get("study")}
+        before, hashes = read_mapping(self.path / _MANIFEST), self._result_hashes(self.path)
+        now = {"tables": listed, "files": hashes, "study": about.get("study")}
         if any(before.get(key) != value for key, value in now.items()):
-            with writing(self.path):
-                self._retire_results()
-            for name, render in files.items():
-                write_bytes(self.path / name, render().encode())
-        described = {"id": self.uid, "tables": listed, "files": self._result_hashes()}
-        write_json(self.path / "run.json", described | dict(about))
+            self._replace_results(files, {"tables": listed, **about})
+        else:
+            self._describe(self.path, {"tables": listed, **about})
 
-    def _result_hashes(self) -> dict[str, str]:
-        paths = (self.path / name for name in RESULT_FILES)
+    @staticmethod
+    def _result_hashes(home: Path) -> dict[str, str]:
+        paths = (home / name for name in RESULT_FILES)
         return {path.name: file_hash(path) for path in paths if path.is_file()}
 
     def _claim(self, lock: filelock.BaseFileLock) -> str:
-        manifest = self.path / "run.json"
-        ours = _record(manifest) or any(map(_record, self.path.glob(f"*/{_RECORD}")))
+        manifest = self.path / _MANIFEST
+        records = (path for path in (manifest, *self.path.glob(f"*/{RECORD}")) if path.is_file())
         foreign = [name for name in _RESERVED if (self.path / name).exists()]
         require(
-            ours or not foreign,
+            not foreign or any(map(read_mapping, records)),
             f"'{self.path}' holds {', '.join(foreign)} but is no advjury run. Choose another --out.",
         )
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
+            _check_entries(self.path, [_LOCK])
             try:
                 lock.acquire()
             except filelock.Timeout:
                 raise InputError(
                     f"Another run is using '{self.path}'. Wait for it, or choose another --out."
                 ) from None
-            for partial in self.path.rglob(f".*{PARTIAL_SUFFIX}"):  # left by a kill
-                partial.unlink()
-        uid = (_record(manifest) or {}).get("id")
+            settle(self.path)
+            _check_entries(self.path, [*_RESERVED, "wandb"])
+        uid = read_mapping(manifest).get("id")
         if uid is None:
             uid = uuid.uuid4().hex[:8]
             write_json(manifest, {"id": uid})
@@ -212,7 +166,7 @@ class RunFolder:
         stage.inputs = candidates[0]
         for home in reversed([self.path, *self.donors]):
             with suppress(OSError, InputError):  # another run's may be unreadable
-                if record := _stage_record(home / place):
+                if record := read_record(home / place):
                     candidates = [as_before(inputs, record["inputs"]) for inputs in candidates]
                     same = (
                         c for c in candidates if fingerprint(stage.settings, c) == record["key"]
@@ -222,8 +176,8 @@ class RunFolder:
         return stage.inputs, outputs, seconds
 
     def _prepare(self, stage: Stage) -> tuple[dict[str, str] | None, float]:
-        record = _stage_record(stage.folder)
-        unfinished = not _finishes(record, stage)
+        record = read_record(stage.folder)
+        unfinished = not finishes(record, stage)
         with writing(stage.folder):
             if record is None or record["key"] != stage.key:
                 self._retire_results()
@@ -236,13 +190,11 @@ class RunFolder:
             if record["outputs"] is None:
                 self._retire_results()
                 return None, 0.0
-            for name, expected in record["outputs"].items():
-                path = stage.folder / name
-                if not path.is_file() or file_hash(path) != expected:
-                    self.console.print(f"Warning: '{path}' is missing or damaged. Making it again.")
-                    self._retire_results()
-                    stage.save()
-                    return None, 0.0
+            if path := faulty_output(stage.folder, record):
+                self.console.print(f"Warning: '{path}' is missing or damaged. Making it again.")
+                self._retire_results()
+                stage.save()
+                return None, 0.0
         kind = stage.name.split("/")[0]
         if kind not in self._skipped and not unfinished:
             self._skipped.add(kind)
@@ -253,11 +205,13 @@ class RunFolder:
         """Move other work out of the stage's folder, and bring back its own if that was kept."""
         shelf = self.path / "superseded" / stage.folder.relative_to(self.path)
         if stage.folder.is_dir() and any(stage.folder.iterdir()):
-            kept = _move(stage.folder, f"{shelf}-{old['key'] if old else 'unknown'}")
-            cause = _changes(old, stage) if old else f"its {_RECORD} is missing or damaged"
+            kept = _vacant(Path(f"{shelf}-{old['key'] if old else 'unknown'}"))
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            stage.folder.rename(kept)
+            cause = changes_since(old, stage) if old else f"its {RECORD} is missing or damaged"
             self.console.print(f"{stage.name}: redoing, because {cause}. The old work is in {kept}")
         earlier = Path(f"{shelf}-{stage.key}")
-        record = _stage_record(earlier)
+        record = read_record(earlier)
         if record is not None:
             stage.folder.parent.mkdir(parents=True, exist_ok=True)
             earlier.replace(stage.folder)
@@ -266,13 +220,13 @@ class RunFolder:
 
     def _borrow(self, stage: Stage) -> dict[str, Any] | None:
         for donor in self.donors:
-            source = donor / stage.folder.relative_to(self.path)
-            record, files = _finished_work(source, stage)
+            record, files = _finished_work(donor, stage.folder.relative_to(self.path), stage)
             if record is None:
                 continue
-            for name, content in files.items():
-                write_bytes(stage.folder / name, content)
-            write_json(stage.folder / _RECORD, record)  # last, since it says "finished"
+            with changing(stage.folder) as draft:
+                for name, content in files.items():
+                    write_bytes(draft / name, content)
+                write_json(draft / RECORD, record)
             if (kind := stage.name.split("/")[0]) not in self._skipped:
                 self._skipped.add(kind)
                 self.console.print(f"{kind}: reusing what {donor} finished", style="dim")
@@ -281,89 +235,66 @@ class RunFolder:
 
     def _retire_results(self) -> None:
         """Results must not outlive the stages that they came from."""
-        present = [self.path / name for name in RESULT_FILES if (self.path / name).exists()]
+        if self._result_hashes(self.path):
+            self._replace_results({}, {})
+
+    def _replace_results(
+        self, files: Mapping[str, Callable[[], str]], about: Mapping[str, Any]
+    ) -> None:
+        """Shelve the present result files, and write these and `run.json`, as one change."""
+        present = self._result_hashes(self.path)
+        shelf = _vacant(self.path / "superseded" / f"results-{next(iter(present.values()), '')}")
+        with changing(self.path, removing=present) as draft, writing(self.path):
+            for name in present:
+                kept = draft / shelf.relative_to(self.path) / name
+                write_bytes(kept, (self.path / name).read_bytes())
+            for name, render in files.items():
+                write_bytes(draft / name, render().encode())
+            self._describe(draft, about)
         if present:
-            shelf = self.path / "superseded" / f"results-{file_hash(present[0])}"
-            for path in present:
-                _move(path, shelf / path.name)
-            write_json(self.path / "run.json", {"id": self.uid})
             self.console.print(f"The earlier results are now in {shelf}")
 
-
-def holds_unrounded_fitting(path: Path) -> bool:
-    """Return whether a run's folder holds fitting features from before format 3 rounded them."""
-    for record in path.glob(f"features/calibration/*/{_RECORD}"):
-        # `RunFolder` will name the fault of a damaged record.
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            stored = json.loads(record.read_bytes())
-            if stored["format_version"] < 3 and not stored["settings"]["quantize"]:
-                return True
-    return False
+    def _describe(self, home: Path, about: Mapping[str, Any]) -> None:
+        hashes = {"files": self._result_hashes(home)} if about else {}
+        write_json(home / _MANIFEST, {"id": self.uid, **hashes, **about})
 
 
-def _record(path: Path) -> dict[str, Any] | None:
-    try:
-        return read_json(path)
-    except (FileNotFoundError, NotADirectoryError, DamagedFileError):
-        return None
-
-
-def _stage_record(folder: Path) -> dict[str, Any] | None:
-    """Return the folder's record, unless it is missing or is not what `Stage.save` wrote."""
-    record = _record(folder / _RECORD) or {}
-    kinds: dict[str, Any] = {
-        "settings": dict,
-        "inputs": dict,
-        "outputs": dict | None,
-        "seconds": int | float,
-    }
-    whole = all(isinstance(record.get(name, ...), kind) for name, kind in kinds.items())
-    return record if whole and isinstance(record.get("key"), str) else None
-
-
-def _finishes(record: Mapping[str, Any] | None, stage: Stage) -> bool:
-    record = record or {}
-    return record.get("key") == stage.key and isinstance(record.get("outputs"), dict)
-
-
-def _finished_work(folder: Path, stage: Stage) -> tuple[dict[str, Any] | None, dict[str, bytes]]:
-    """Return the record and files of `stage` in another run's `folder`, if they are whole."""
+def _finished_work(
+    run: Path, place: Path, stage: Stage
+) -> tuple[dict[str, Any] | None, dict[str, bytes]]:
+    """Return the record and files of `stage` at its `place` in another `run`, if they are whole."""
     with suppress(OSError, InputError):
-        record = read_json(folder / _RECORD)
-        if _finishes(record, stage) and all(
-            Path(name).name == name and file_hash(folder / name) == expected
-            for name, expected in record["outputs"].items()
-        ):
+        record = read_record(folder := inside(run, place))
+        if record and finishes(record, stage) and not faulty_output(folder, record):
             return record, {name: (folder / name).read_bytes() for name in record["outputs"]}
     return None, {}
 
 
-def _move(source: Path, wanted: Path | str) -> Path:
-    """Rename without ever overwriting."""
-    target = Path(wanted)
-    while target.exists():
-        target = target.with_name(f"{target.stem}+{target.suffix}")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return source.rename(target)
+def _check_entries(home: Path, names: Iterable[str]) -> None:
+    """Refuse what could lead a run out of its folder, and clear up after a kill.
+
+    A link has to stay in the folder that holds it, since stages' folders are moved.
+    """
+    for path in (home / name for name in names):
+        if path.is_symlink():
+            if not _is_wandbs_link(path):
+                inside(home, path.name)
+        elif path.is_dir():
+            if is_unsettled(path):
+                settle(path)
+            _check_entries(path, [entry.name for entry in path.iterdir()])
+        else:
+            require(path.is_file() or not path.exists(), f"'{path}' is no plain file. Remove it.")
 
 
-def _changes(old: Mapping[str, Any], stage: Stage) -> str:
-    before, after = _flat(old["settings"]), _flat(stage.settings)
-    changes = [
-        f"{key} changed from {before.get(key, 'nothing')} to {after.get(key, 'nothing')}"
-        for key in before | after
-        if before.get(key, ...) != after.get(key, ...)
-    ]
-    inputs = [
-        k for k in {**old["inputs"], **stage.inputs} if old["inputs"].get(k) != stage.inputs.get(k)
-    ]
-    changes += [f"the {key} changed" for key in inputs]
-    return "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if changes[3:] else "")
+def _is_wandbs_link(path: Path) -> bool:
+    """W&B links to its service's log, and to files that it was told to upload."""
+    is_its = path.match("wandb/*/logs/debug-core.log") or path.match("wandb/*/files/*")
+    return is_its and not path.is_dir()
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        nested = isinstance(value, Mapping) and value
-        flat |= _flat(value, f"{prefix}{key}.") if nested else {prefix + key: value}
-    return flat
+def _vacant(wanted: Path) -> Path:
+    """Return `wanted`, or a name like it that nothing has yet."""
+    while os.path.lexists(wanted):
+        wanted = wanted.with_name(f"{wanted.name}+")
+    return wanted

@@ -15,8 +15,9 @@ from advjury.callbacks.dashboards import Prefixed
 from advjury.distributed import ranks
 from advjury.errors import DamagedFileError, first_line, require
 from advjury.experiment.config.trainer import TrainerSettings
-from advjury.experiment.folder import RunFolder, Stage
-from advjury.support.storage import fingerprint, read_json, write_json
+from advjury.experiment.folder import RunFolder
+from advjury.experiment.stage_record import Stage
+from advjury.support.storage import fingerprint, read_json, safe_name, write_json
 
 _PATIENCE = 30  # seconds that W&B may take to start or to finish
 RUN_ID = "wandb.json"
@@ -98,7 +99,7 @@ class Dashboards:
         # The same stage of the same folder has the same id, so a resume continues its run.
         known = fingerprint(self.run.uid, stage.name, stage.key)
         with suppress(FileNotFoundError, DamagedFileError, KeyError):
-            known = read_json(stage.folder / RUN_ID)["id"]
+            known = safe_name(str(read_json(stage.folder / RUN_ID)["id"]))  # it names a folder
 
         def start(run_id: str) -> Any:
             online = self._mode == "online"

@@ -14,16 +14,18 @@ from advjury.datamodules.images import has_splits
 from advjury.distributed import ranks
 from advjury.errors import InputError
 from advjury.experiment.config.trainer import TrainerSettings
-from advjury.experiment.folder import Stage
 from advjury.experiment.loggers import RUN_ID
 from advjury.experiment.runner import Runner, running
+from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.train import module_inputs
 from advjury.lightning_modules import Module
 from advjury.support.code_hash import identify
+from advjury.support.folder_changes import changing, discard
 from advjury.support.imports import is_bundled
-from advjury.support.storage import file_hash, read_checkpoint, write_bytes
+from advjury.support.storage import file_hash, read_checkpoint, write_bytes, writing
 
 _PREDICTIONS = "predictions.csv"
+_WAITING = Path("superseded", "start-of-fit")
 
 
 @dataclass
@@ -52,7 +54,7 @@ class SingleRun:
         if not is_bundled(type(self.data)):
             inputs["datamodule's code"] = identify(type(self.data))
         if self.checkpoint is not None:
-            read_checkpoint(self.checkpoint)
+            read_checkpoint(self._found(self.checkpoint))
         elif command != "fit" and not any(
             (self.out / "fit" / n).exists() for n in (LAST, PREVIOUS)
         ):
@@ -70,28 +72,47 @@ class SingleRun:
             else:
                 self._evaluate(runner, command, inputs)
 
+    def _extends(self, checkpoint: Path) -> bool:
+        return checkpoint.resolve() == (self.out / "fit" / LAST).resolve()
+
+    def _found(self, checkpoint: Path) -> Path:
+        """Return `checkpoint`, or what stands in for the folder's own after a kill in mid-move."""
+        spares = (self.out / _WAITING / LAST, self.out / "fit" / PREVIOUS)
+        candidates = [checkpoint, *spares] if self._extends(checkpoint) else []
+        return next(filter(Path.exists, candidates), checkpoint)
+
     def _fit(self, runner: Runner, inputs: dict[str, Any]) -> None:
-        last = self.out / "fit" / LAST
-        extends = self.checkpoint is not None and self.checkpoint.resolve() == last.resolve()
-        # Read first: changed settings move the folder that may hold these very files.
-        start = ranks.on_root(lambda: _start(self.checkpoint, extends) if self.checkpoint else {})
-        if self.checkpoint is not None and not extends:
-            inputs["starting checkpoint"] = file_hash(self.checkpoint)
+        last, waiting, given = self.out / "fit" / LAST, self.out / _WAITING, self.checkpoint
+        extends = given is not None and self._extends(given)
+        if given is not None and not extends:
+            inputs["starting checkpoint"] = file_hash(given)
+
+        def read_start() -> dict[str, bytes]:
+            # Changed settings move the folder that may hold these very files.
+            files = _start(self._found(given), extends) if given else {}
+            if extends:
+                _write_all(waiting, files)
+            return files
 
         def place_start(stage: Stage) -> None:
-            if not any(stage.folder.glob("*.ckpt")):
-                for name, content in start.items():
-                    write_bytes(stage.folder / name, content)
+            if start and not any(stage.folder.glob("*.ckpt")):
+                _write_all(stage.folder, start)
+            with writing(waiting):
+                discard(waiting)
+
+        start = ranks.on_root(read_start)
 
         def fit(stage: Stage) -> None:
-            ranks.on_root(lambda: place_start(stage))
             runner.fit(stage, self.module, self.data)
 
-        runner.run(Stage(("fit",), self.settings, inputs, [LAST], together=fit))
+        stage = runner.open(Stage(("fit",), self.settings, inputs, [LAST], together=fit))
+        ranks.on_root(lambda: place_start(stage))
+        runner.run(stage)
         runner.console.print(f"Checkpoint: {last}")
 
     def _evaluate(self, runner: Runner, command: str, inputs: dict[str, Any]) -> None:
-        checkpoint = self.checkpoint or ranks.on_root(Checkpointing(self.out / "fit").latest)
+        given = self.checkpoint and self._found(self.checkpoint)
+        checkpoint = given or ranks.on_root(Checkpointing(self.out / "fit").latest)
         if checkpoint is None:
             raise InputError(f"No checkpoint in '{self.out / 'fit'}' is whole. Run `fit` again.")
         inputs["checkpoint"] = file_hash(checkpoint)
@@ -117,11 +138,18 @@ class SingleRun:
         runner.console.print(f"Written to {stage.folder / written}")
 
 
+def _write_all(folder: Path, files: Mapping[str, bytes]) -> None:
+    with changing(folder) as draft:
+        for name, content in files.items():
+            write_bytes(draft / name, content)
+
+
 def _start(checkpoint: Path, extends: bool) -> dict[str, bytes]:
-    """Return the files that a fit starts with: the logs that led to `checkpoint`, and lastly itself."""
+    """Return the files that a fit starts with: the logs that led to `checkpoint`, and itself."""
     home = checkpoint.parent
     logs = [home / "metrics.csv"] if checkpoint.name in (LAST, PREVIOUS) else []
     if extends:  # a branch would write over the later steps on the dashboards
         logs += [home / RUN_ID, *home.glob("tensorboard/events.*")]
-    files = {str(path.relative_to(home)): path.read_bytes() for path in logs if path.is_file()}
+    logs = [path for path in logs if path.is_file() and not path.is_symlink()]
+    files = {str(path.relative_to(home)): path.read_bytes() for path in logs}
     return files | {LAST: checkpoint.read_bytes()}

@@ -17,7 +17,7 @@ from advjury.experiment.config.read import Config
 from advjury.experiment.config.suites import by_size, read_evaluations, read_fitting
 from advjury.experiment.context import Setup
 from advjury.experiment.dry_run import dry_run, guard_without_attacks
-from advjury.experiment.folder import holds_unrounded_fitting
+from advjury.experiment.stage_record import holds_unrounded_fitting
 from advjury.experiment.stages.fit import MOST_NATURALS
 from advjury.experiment.stages.train import accuracy_note, built_module
 from advjury.guard.harmless import read_harmless

@@ -23,7 +23,7 @@ from advjury.reports.blocks import Cell, Line, Table
 from advjury.reports.run import Run
 from advjury.reports.terminal import MOST_COLUMNS, print_table
 from advjury.support.sheets import csv_text
-from advjury.support.storage import safe_name, write_bytes, writing
+from advjury.support.storage import inside, safe_name, write_bytes, writing
 
 _PLACEMENT = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 
@@ -50,7 +50,8 @@ def run_repeats(name: str, settings: Mapping[str, Any], out: Path, logger: str) 
             runner.console.print(f"\nRun {number} of {len(runs)}: {run}", style="bold")
             changed, folder = changed | {"reuse": _reuse(changed, runs, out)}, safe_name(run)
             config = read_config(f"{name} {run}", changed, scope=f"{folder}/")
-            results[run] = run_experiment(prepare(config, out / folder), out / folder, logger)
+            home = inside(out, folder)
+            results[run] = run_experiment(prepare(config, home), home, logger)
         spread = spread_rows(results)
         ranks.on_root(lambda: write_bytes(path, csv_text(spread).encode()))
         if ranks.rank() == 0:

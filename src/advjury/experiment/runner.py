@@ -20,9 +20,10 @@ from advjury.distributed.signals import deferred_signals
 from advjury.errors import require
 from advjury.experiment import launchers
 from advjury.experiment.config.trainer import TrainerSettings, quiet_lightning
-from advjury.experiment.folder import RunFolder, Stage
+from advjury.experiment.folder import RunFolder
 from advjury.experiment.hardware import Hardware
 from advjury.experiment.loggers import Dashboards, check_loggers
+from advjury.experiment.stage_record import Stage
 from advjury.reports.terminal import plain_console
 from advjury.support.storage import write_tensors
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
@@ -21,23 +21,24 @@ from advjury.networks import Classifier
 from advjury.networks.loading.models import ModelSpec, given_network
 from advjury.networks.loading.weights import check_weights
 from advjury.networks.model_checks import plain_tensors
+from advjury.support.folder_changes import changing, current, names_in
 from advjury.support.image_files import Preprocessing
 from advjury.support.imports import import_object
+from advjury.support.outputs import Outputs
 from advjury.support.randomness import Draws
 from advjury.support.settings import build, plain
 from advjury.support.storage import (
-    PARTIAL_SUFFIX,
     file_hash,
     fingerprint,
     read_json,
     read_tensors,
     write_json,
     write_tensors,
-    writing,
 )
 
 MANIFEST = "guard.json"
 TENSOR_FILES = ("classifier.safetensors", "detectors.safetensors", "calibration.safetensors")
+FILES = (MANIFEST, *TENSOR_FILES)
 
 
 class Origin(NamedTuple):
@@ -84,40 +85,47 @@ def create(
             detectors[name]["network_code"], code[name] = True, network
         elif specs[name].uses_user_code:
             code[name] = specs[name].user_code
-    write(folder, guard, Origin(spec, detectors, list(code), candidates, guard.false_alarm_rate))
-    try:
-        if code:
-            read(folder, guard.classifier, code)
-    except Exception as error:  # a user's detector can raise anything
-        (folder / MANIFEST).unlink()
-        raise InputError(
-            f"A guard with {', '.join(code)} could not be loaded again ({first_line(error)}). "
-            "Keep all that a detector learns in its buffers or parameters."
-        ) from error
+    origin = Origin(spec, detectors, list(code), candidates, guard.false_alarm_rate)
+    with changing(folder) as draft:
+        write(draft, guard, origin)
+        try:
+            if code:
+                read(draft, guard.classifier, code)
+        except Exception as error:  # a user's detector can raise anything
+            raise InputError(
+                f"A guard with {', '.join(code)} could not be loaded again ({first_line(error)}). "
+                "Keep all that a detector learns in its buffers or parameters."
+            ) from error
 
 
-def check_vacant(folder: Path, replace: bool = False) -> None:
-    """Refuse a `folder` that holds anything or, with `replace`, anything but a guard's own files."""
-    allowed = {MANIFEST, *TENSOR_FILES} if replace else set()
-    vacant = not folder.exists() or (
-        folder.is_dir() and {path.name for path in folder.iterdir()} <= allowed
-    )
-    require(vacant, f"'{folder}' exists and would be overwritten. Name a new folder.")
+def save(folder: Path, guard: Any, origin: Origin, outputs: Outputs | None = None) -> None:
+    """Store a guard as one change: over a saved guard, or over what a command's `outputs` allow."""
+    if outputs is None:
+        names = names_in(folder)
+        is_guard = MANIFEST in names and names <= set(FILES) and _is_manifest(folder)
+        require(
+            not folder.is_file() and (is_guard or not names),
+            f"'{folder}' exists and would be overwritten. Name a new folder.",
+        )
+    with outputs.folder(folder) if outputs else changing(folder) as draft:
+        write(draft, guard, origin)
 
 
-def save(folder: Path, guard: Any, origin: Origin) -> None:
-    """Store a guard so that an earlier one in `folder` stays whole until all new files are on disk."""
-    check_vacant(folder, replace=True)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(PARTIAL_SUFFIX, ".", folder) as scratch:
-            write(Path(scratch), guard, origin)
-            for name in (*TENSOR_FILES, MANIFEST):
-                Path(scratch, name).replace(folder / name)
+def home_of(folder: Path) -> Path:
+    """Return `folder` if it is a guard's, and otherwise the guard's folder in it."""
+    homes = [home for home in (folder, folder / "guard") if current(home, MANIFEST).is_file()]
+    require(homes, f"'{folder}' holds no {MANIFEST}. Give the `guard` folder of a finished run.")
+    return homes[0]
+
+
+def _is_manifest(folder: Path) -> bool:
+    with suppress(DamagedFileError):
+        return "checksum" in read_json(current(folder, MANIFEST))
+    return False
 
 
 def write(folder: Path, guard: Any, origin: Origin) -> None:
-    """Store a `Guard`, its manifest last."""
+    """Write the files of a `Guard` into an empty folder."""
     jury, (spec, detectors, foreign, candidates, rate) = guard.jury, origin
     states = {
         f"{name}/{key}": tensor
@@ -156,10 +164,8 @@ def write(folder: Path, guard: Any, origin: Origin) -> None:
 
 def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     """Check and rebuild a guard, with the caller's own `model` and `members`."""
-    homes = [home for home in (folder, folder / "guard") if (home / MANIFEST).is_file()]
-    require(homes, f"'{folder}' holds no {MANIFEST}. Give the `guard` folder of a finished run.")
-    folder, manifest = homes[0], _checked_manifest(homes[0])
-    weights, states, calibration = (read_tensors(folder / file)[0] for file in TENSOR_FILES)
+    manifest = _checked_manifest(folder := home_of(folder))
+    weights, states, calibration = (read_tensors(current(folder, f))[0] for f in TENSOR_FILES)
     model_spec = build(ModelSpec, manifest["classifier"], "the guard's classifier")
     entries = manifest["detectors"]
     specs = {name: Spec(entry["kind"], entry["settings"]) for name, entry in entries.items()}
@@ -226,10 +232,10 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
 
 def _checked_manifest(folder: Path) -> dict[str, Any]:
     problem = "is missing, damaged or edited. Copy the whole guard again."
-    manifest = read_json(folder / MANIFEST)
+    manifest = read_json(current(folder, MANIFEST))
     if manifest.pop("checksum", None) != fingerprint(manifest):
         raise DamagedFileError(f"'{folder / MANIFEST}' {problem}")
-    for path in (folder / name for name in TENSOR_FILES):
+    for path in (current(folder, name) for name in TENSOR_FILES):
         if not path.is_file() or file_hash(path) != manifest["files"][path.name]:
             raise DamagedFileError(f"'{path}' {problem}")
     return manifest

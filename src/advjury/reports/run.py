@@ -13,7 +13,8 @@ from advjury.evaluation.adaptive import Check, adaptive_rows, checks
 from advjury.evaluation.results import Row, is_adaptive, result_rows
 from advjury.reports.charts import BOLD, Pen, pen
 from advjury.reports.trajectories import Trajectories
-from advjury.support.storage import file_hash, read_json
+from advjury.support.folder_changes import current
+from advjury.support.storage import file_hash, inside, read_json
 from advjury.tables import ScoreTable
 
 T = TypeVar("T")
@@ -50,8 +51,9 @@ class Run:
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Read the score tables that `run.json` lists, and judge them."""
-        about = read_json(folder / "run.json") if (folder / "run.json").is_file() else {}
-        paths = [folder / name for name in about.get("tables", ())]
+        manifest = _latest(folder, "run.json")
+        about = read_json(manifest) if manifest.is_file() else {}
+        paths = [inside(folder, str(name)) for name in about.get("tables", ())]
         require(
             "tables" in about and all(path.is_file() for path in paths),
             f"'{folder}' holds no finished run. Finish it with `advjury run`, or check the path.",
@@ -108,13 +110,18 @@ class Run:
     @cached_property
     def trajectories(self) -> Trajectories | None:
         name = self.about.get("trajectories")
-        stored = name and (self.folder / name).is_file()
-        return Trajectories.load(self.folder / str(name)) if stored else None
+        path = inside(self.folder, str(name))
+        return Trajectories.load(path) if name and path.is_file() else None
+
+
+def _latest(folder: Path, name: str) -> Path:
+    inside(folder, name)
+    return current(folder, name)
 
 
 def _earlier_rows(folder: Path, about: Mapping[str, Any]) -> list[Row]:
     """Return the rows of `results.csv`, if it is still as the run wrote it."""
-    path = folder / "results.csv"
+    path = _latest(folder, "results.csv")
     if not path.is_file() or file_hash(path) != about.get("files", {}).get(path.name):
         return []
     with path.open(newline="", encoding="utf-8") as file:

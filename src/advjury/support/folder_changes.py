@@ -51,6 +51,11 @@ def current(folder: Path, name: str) -> Path:
     return inside(folder, f"{_COMMITTED}/{name}") if changed else folder / name
 
 
+def is_unsettled(folder: Path) -> bool:
+    """Return whether a kill left a write to `folder` unfinished."""
+    return any(p.name == _COMMITTED or p.name.endswith(PARTIAL_SUFFIX) for p in folder.iterdir())
+
+
 def settle(folder: Path) -> None:
     """Finish a change that was committed before a kill, and drop one that was not."""
     with _exclusive(folder), writing(folder):
@@ -102,7 +107,7 @@ def discard(path: Path) -> None:
 def _moves(change: Path, folder: Path) -> list[tuple[Path, Path]]:
     """Return each file of a `change` with its place in `folder`."""
     moves = []
-    for source in sorted(path for path in change.rglob("*") if not path.is_dir()):
+    for source in sorted(p for p in change.rglob("*") if p.is_file() and not p.is_symlink()):
         home = inside(folder, source.parent.relative_to(change))
         moves.append((source, home / source.name.removesuffix(_REMOVED)))
     return moves

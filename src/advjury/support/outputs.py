@@ -65,8 +65,8 @@ class Outputs:
             )
             require(
                 self.force or place in self._expected or self._is_replaceable(path),
-                f"'{path}' exists, and is not as `advjury {self.command}` wrote it. "
-                "Choose another name, or add --force to overwrite it.",
+                f"'{path}' exists and would be overwritten, but is not as `advjury {self.command}` "
+                "wrote it. Choose another name, or add --force.",
             )
 
     def write(self, files: Mapping[Path, bytes]) -> None:

@@ -74,8 +74,10 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     """Return the mapping that `write_json` stored."""
     try:
+        if path.exists() and not path.is_file():  # reading a pipe would never end
+            raise _damaged(path)
         content = json.loads(path.read_bytes())
-    except ValueError:
+    except (ValueError, RecursionError):
         raise _damaged(path) from None
     return without_version(content, path)
 

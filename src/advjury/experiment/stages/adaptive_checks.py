@@ -19,7 +19,7 @@ from advjury.evaluation.at_threshold import trade_off
 from advjury.evaluation.binarization import trial
 from advjury.evaluation.results import Row
 from advjury.experiment.context import Context
-from advjury.experiment.folder import Stage
+from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.features import Version, open_features
 from advjury.experiment.stages.fitted import FittedJury
 from advjury.experiment.stages.score import OpenSuite

@@ -9,8 +9,8 @@ from typing import Any
 from advjury.distributed import ranks
 from advjury.evaluation.results import Row
 from advjury.experiment.context import Context
-from advjury.experiment.folder import Stage
 from advjury.experiment.input_note import input_note
+from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.adaptive_checks import binarization, witness_alone
 from advjury.experiment.stages.adaptive_targets import aim
 from advjury.experiment.stages.dss_trajectories import trace

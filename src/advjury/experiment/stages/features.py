@@ -15,8 +15,8 @@ from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.datamodules.attacked import classifier_inputs
 from advjury.detectors.jury import Jury
 from advjury.experiment.context import Context
-from advjury.experiment.folder import Stage
 from advjury.experiment.idling import Idling
+from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.patterns import with_patterns
 from advjury.lightning_modules.evaluation import EvaluationModule
 from advjury.networks.layers import USUAL, layouts

@@ -24,8 +24,8 @@ from advjury.detectors.jury import Jury
 from advjury.detectors.p_values import knots
 from advjury.evaluation.metrics import detection
 from advjury.experiment.context import Context
-from advjury.experiment.folder import Stage
 from advjury.experiment.parallel_heads import Task, fit_heads, on_the_fitting_suite
+from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.features import STATE, Version, open_features
 from advjury.experiment.stages.fitted import Collected, FittedJury, copy_for_refitting
 from advjury.support.storage import fingerprint

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from advjury.experiment.context import Context
-from advjury.experiment.folder import Stage
+from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.choice import chosen, shares_caught
 from advjury.experiment.stages.features import Version, batch_size
 from advjury.experiment.stages.fitted import FittedJury

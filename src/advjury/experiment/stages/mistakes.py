@@ -12,7 +12,7 @@ from advjury.detectors.jury import Jury
 from advjury.distributed import ranks
 from advjury.experiment.config.suites import adaptive_arms
 from advjury.experiment.context import Context
-from advjury.experiment.folder import Stage
+from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.features import FeatureJob, batch_size
 from advjury.experiment.stages.fitted import FittedJury
 from advjury.experiment.stages.score import OpenSuite

@@ -6,7 +6,7 @@ from advjury.attacks import Group
 from advjury.datamodules.attacked import classifier_inputs
 from advjury.datamodules.cache import arm_behaviours
 from advjury.experiment.context import Context
-from advjury.experiment.folder import Stage
+from advjury.experiment.stage_record import Stage
 
 _PATTERNS = "patterns.safetensors"
 

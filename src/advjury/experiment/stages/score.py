@@ -15,7 +15,7 @@ from advjury.evaluation import protocols
 from advjury.evaluation.protocols import Arm, family
 from advjury.experiment.config.suites import Evaluation
 from advjury.experiment.context import Context
-from advjury.experiment.folder import Stage
+from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.features import FeatureJob, open_features, sharing_passes
 from advjury.experiment.stages.fit import refit_without
 from advjury.experiment.stages.fitted import FittedJury

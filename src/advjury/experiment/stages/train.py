@@ -13,8 +13,8 @@ from advjury.datamodules import AttackedDataModule, ImageDataModule
 from advjury.errors import require
 from advjury.experiment.config.training import Training
 from advjury.experiment.context import Context, Setup
-from advjury.experiment.folder import Stage
 from advjury.experiment.runner import Runner
+from advjury.experiment.stage_record import Stage
 from advjury.lightning_modules import Module
 from advjury.networks import Classifier
 from advjury.networks.agreement import FallbackWarning
