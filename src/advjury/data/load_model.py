@@ -42,7 +42,7 @@ class ModelConfig:
         model: Instead of `architecture`: an import path, a `.pt2` file or an `nn.Module`.
         init_args: For the class or function that the import path names.
         checkpoint_key: Which network to take from a checkpoint that holds several.
-        allow_pickle: Let the checkpoint run code, as a whole pickled model does.
+        allow_pickle: Let the checkpoint or `.pt2` file run code, as a whole pickled model does.
         outputs: `logits` or `probabilities`. By default this is found out.
         output_key: Where those are in a tuple, mapping or object that the model returns.
         min_accuracy: Stop below this clean accuracy. By default, stop near chance.
@@ -198,7 +198,7 @@ def _users_network(
         network = unwrapped(model(**init_args or {}))
     elif os.fspath(model).lower().endswith(".pt2"):
         file = find_file(os.fspath(model), sources.data_dir)
-        network, code = user_network(str(file), init_args), file_hash(file)
+        network, code = user_network(str(file), init_args, config.allow_pickle), file_hash(file)
     else:
         network = unwrapped(user_network(os.fspath(model), init_args))
     if path:

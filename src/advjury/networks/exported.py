@@ -12,17 +12,24 @@ from torch.jit import ScriptModule
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from advjury.errors import InputError, require
+from advjury.networks.plain_exports import plain_copy
 
 
-def exported_network(path: Path) -> nn.Module:
-    """Return the network in a `.pt2` file, on the CPU, for batches of any size."""
+def exported_network(path: Path, allow_pickle: bool = False) -> nn.Module:
+    """Return the network in a `.pt2` file, on the CPU, for batches of any size.
+
+    Only its graph and tensors are read, unless `allow_pickle` lets the file run its own code.
+    """
     require(path.is_file(), f"There is no file '{path}'. Check the path.")
     unreadable = f"'{path}' is no torch.export file that this torch can read. Export it again."
     require(zipfile.is_zipfile(path), unreadable)
     from torch.export.passes import move_to_device_pass
 
     try:
-        program = move_to_device_pass(torch.export.load(path), "cpu")
+        program = torch.export.load(path if allow_pickle else plain_copy(path))
+        program = move_to_device_pass(program, "cpu")
+    except InputError:
+        raise
     except Exception:  # the reader raises errors of many kinds
         raise InputError(unreadable) from None
     fixed_batches = FixedBatches(program.module())

@@ -176,11 +176,13 @@ def _torchvision_network(name: str, shape: Sequence[int], classes: int) -> nn.Mo
     return get_model(architecture, num_classes=classes, **options)
 
 
-def user_network(path_or_import: str, init_args: Mapping[str, Any] | None = None) -> nn.Module:
+def user_network(
+    path_or_import: str, init_args: Mapping[str, Any] | None = None, allow_pickle: bool = False
+) -> nn.Module:
     """Return a `.pt2` file's network, or the one that an import path names or makes."""
     if path_or_import.lower().endswith(".pt2"):
         require(not init_args, "A torch.export file takes no `init_args`. Leave them out.")
-        return exported_network(Path(path_or_import).expanduser())
+        return exported_network(Path(path_or_import).expanduser(), allow_pickle)
     return make_imported(path_or_import, nn.Module, init_args)
 
 
