@@ -18,6 +18,7 @@ from advjury.datamodules.images import has_splits
 from advjury.detectors.state import migrated
 from advjury.distributed import ranks
 from advjury.errors import InputError, require, unknown
+from advjury.lightning_modules.stored_settings import stored_settings
 from advjury.networks import Classifier
 from advjury.networks.loading.models import ModelSpec
 from advjury.networks.loading.weights import check_weights
@@ -30,9 +31,6 @@ from advjury.support.storage import FORMAT_VERSION, read_checkpoint, without_ver
 
 Optimizer = Literal["adam", "sgd"]
 Schedule = Literal["constant", "cosine", "steps", "triangle"]
-
-UNSAVED = ("classifier", "attacks", "model", "init_args", "checkpoint", "classes")
-"""Arguments that are objects, code or files, or that the checkpoint's own entry stands for."""
 
 _TRAINING_ONLY = {"optimizer", "lr", "momentum", "weight_decay", "schedule", "shared_lr"}
 _TRAINING_ONLY |= {"shift", "flip", "noise", "c", "attack"}
@@ -79,6 +77,7 @@ class Module(LightningModule):
         # In a list, so that it is no submodule and enters no checkpoint.
         self._given: list[Any] = [] if classifier is None else [classifier]
         self._model: LoadedModel | None = None
+        self._lacks_attack = False
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:
         """Return an untrained network for images of `shape` (C, H, W)."""
@@ -173,6 +172,11 @@ class Module(LightningModule):
         return self._numbering(self.trainer, batch, loader)
 
     def setup(self, stage: str) -> None:
+        require(
+            stage != "fit" or not self._lacks_attack,
+            "The checkpoint's attack names code or files, which are never opened unasked. To train "
+            "on, pass it to `load_from_checkpoint` as `attack=`, or pass `attack=None`.",
+        )
         self._numbering = Numbering()
         if has_splits(data := self._datamodule):
             data.follow(self.load_model(data.images.sources))
@@ -298,10 +302,9 @@ class Module(LightningModule):
         checkpoint = read_checkpoint(Path(checkpoint_path))
         about = cls._about(checkpoint, checkpoint_path)
         classifier = changes.pop("classifier", None)
-        saved = checkpoint.get("hyper_parameters", {})
-        if is_bundled(cls):  # these would name code, and are never saved
-            saved = {key: value for key, value in saved.items() if key not in UNSAVED}
-        module = build(cls, saved | changes, str(checkpoint_path))
+        settings = stored_settings(cls, checkpoint) | changes
+        module = build(cls, settings, str(checkpoint_path))
+        module._lacks_attack = "attack" in checkpoint.get("hyper_parameters", {}).keys() - settings
         if classifier is not None:
             module.starting_from(classifier)
         module.trained_against = about["classifier"]

@@ -17,8 +17,9 @@ from advjury.datamodules import user_loaders
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.cache import behaviours
 from advjury.errors import require
-from advjury.lightning_modules.base import UNSAVED, Module, Optimizer, Schedule, grey_sources
+from advjury.lightning_modules.base import Module, Optimizer, Schedule, grey_sources
 from advjury.lightning_modules.layout import prefer_channels_last
+from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.networks import ARCHITECTURES, Classifier
 from advjury.networks.architectures import check_architecture
 from advjury.networks.classifier import Normalize

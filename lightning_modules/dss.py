@@ -13,9 +13,9 @@ from advjury.detectors.jury import Jury
 from advjury.distributed import ranks
 from advjury.errors import require
 from advjury.evaluation.protocols import example_rows, feature_columns, joined_examples
-from advjury.lightning_modules.base import UNSAVED
 from advjury.lightning_modules.detector_base import DetectingModule
 from advjury.lightning_modules.inpainter import InpainterModule
+from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.networks import Inpainter
 from advjury.support.storage import fingerprint
 from advjury.tables import FeatureTable

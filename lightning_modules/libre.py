@@ -9,8 +9,9 @@ from torch import Tensor
 
 from advjury.detectors import LiBRe
 from advjury.errors import require
-from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
+from advjury.lightning_modules.base import Optimizer, Schedule
 from advjury.lightning_modules.fine_tuning_base import Tuning, freeze_unused
+from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block
 from advjury.support.batches import ImageBatch

@@ -16,8 +16,9 @@ from advjury.detectors.attack_target import JuryTarget
 from advjury.detectors.jury import Jury
 from advjury.detectors.shallow import shallow_network
 from advjury.errors import require
-from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
+from advjury.lightning_modules.base import Optimizer, Schedule
 from advjury.lightning_modules.detector_base import DetectingModule
+from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.support.batches import LogitBatch
 from advjury.support.settings import build, parse_number
 

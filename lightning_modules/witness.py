@@ -10,9 +10,10 @@ from torch import Tensor
 from advjury.datamodules.augmentation import augment
 from advjury.detectors import Witness
 from advjury.errors import require
-from advjury.lightning_modules.base import UNSAVED, Optimizer, Schedule
+from advjury.lightning_modules.base import Optimizer, Schedule
 from advjury.lightning_modules.classifier import Classifying
 from advjury.lightning_modules.fine_tuning_base import Tuning, freeze_unused
+from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.networks.trainable_copy import Replica
 from advjury.support.torch_modes import input_gradients
 

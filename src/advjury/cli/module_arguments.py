@@ -16,8 +16,8 @@ from advjury.errors import InputError, require
 from advjury.experiment.config.class_paths import importable, short_error
 from advjury.experiment.config.trainer import HARDWARE, TrainerSettings
 from advjury.experiment.module_commands import SingleRun
-from advjury.lightning_modules.base import UNSAVED
 from advjury.lightning_modules.classifier import DEFAULT_ARCHITECTURE
+from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.support.settings import merge
 from advjury.support.storage import safe_name
 from advjury.support.yaml_files import read_yaml

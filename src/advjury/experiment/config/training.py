@@ -14,8 +14,8 @@ from advjury.detectors.registry import CLASSES
 from advjury.errors import Problems, require, unknown
 from advjury.experiment.config.detectors import Roster
 from advjury.lightning_modules import ClassifierModule, Module
-from advjury.lightning_modules.base import UNSAVED
 from advjury.lightning_modules.classifier import DEFAULT_ARCHITECTURE
+from advjury.lightning_modules.stored_settings import UNSAVED, stored_settings
 from advjury.support.imports import is_bundled
 from advjury.support.settings import arguments, build, plain
 from advjury.support.storage import read_checkpoint
@@ -130,7 +130,7 @@ def read_training(name: str, module: Any, section: Any, data_dir: Path) -> Train
     trains = checkpoint is None and (tunes or not model.given)
     values = arguments(kind, part(kind) if trains else {}, name)
     if checkpoint:
-        stored = saved.get("hyper_parameters", {})
+        stored = stored_settings(kind, saved)
         values |= {key: stored[key] for key in (values.keys() & stored) - {*UNSAVED}}
     curriculum = kind.curriculum and kind.curriculum(**part(kind.curriculum))
     training = Training(name, kind, values, length, curriculum, model, checkpoint, trains)
