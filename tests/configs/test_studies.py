@@ -18,7 +18,7 @@ from advjury.experiment.config.layers import overlaid, read_experiment, with_bas
 from advjury.experiment.config.read import read_config
 from advjury.experiment.config.suites import by_size, read_evaluations
 from advjury.experiment.repeats import repeated
-from advjury.lightning_modules.base import UNSAVED
+from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.networks import build_network
 from tests.data.test_load_data import write_official
 from tests.helpers import write_shapes

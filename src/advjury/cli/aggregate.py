@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from advjury.cli.output_arguments import add_force
 from advjury.errors import InputError, StorageError
+from advjury.support.private_paths import without_folders
 
 if TYPE_CHECKING:
     import numpy as np
@@ -128,7 +129,7 @@ def _calibrate(
             f"{len(shared)} ids are in both files. If they are the same images, the figures for "
             "'agree' are optimistic."
         )
-    return from_file(table, examples, signs), f"fitted on '{path}'"
+    return from_file(table, examples, signs), f"fitted on '{without_folders(str(path))}'"
 
 
 def _print(blocks: Iterable[bytes]) -> bool:

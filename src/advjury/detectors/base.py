@@ -178,6 +178,10 @@ class Detector(Fitted, ABC):
             k: v for k, v in state.items() if not (self.takes_members and k.startswith("members."))
         }
 
+    def state_to_pass_on(self) -> dict[str, Tensor]:
+        """Return the state that a guard stores. It gives the same scores, and may reveal less."""
+        return self.state_without_members()
+
     def member_names(self) -> Sequence[str]:
         """Return the names of the detectors whose features, side by side, are this one's."""
         return ()

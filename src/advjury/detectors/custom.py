@@ -8,24 +8,27 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from advjury.detectors.base import Detector
+from advjury.detectors.estimators import (
+    SCORERS,
+    EstimatorHead,
+    checked_scores,
+    estimator_scores,
+    is_fitted,
+)
 from advjury.detectors.gradient_estimates import estimated, is_attacked
-from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples
 from advjury.detectors.observation import Observation
-from advjury.errors import InputError, NonFiniteScoreError, require
+from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.networks.layers import find_layers
 from advjury.networks.loading.weights import load_weights
 from advjury.support.code_hash import identify
 from advjury.support.imports import import_object
 from advjury.support.storage import fingerprint, read_checkpoint
-from advjury.support.torch_modes import input_gradients, is_traced
-
-_SCORERS = ("decision_function", "predict_proba", "score_samples", "predict")
+from advjury.support.torch_modes import input_gradients
 
 
 class Custom(Detector):
@@ -67,9 +70,9 @@ class Custom(Detector):
         scorer = _make(detector, init_args, weights)
         is_estimator = not isinstance(scorer, nn.Module) and hasattr(scorer, "fit")
         require(
-            any(hasattr(scorer, name) for name in _SCORERS) if is_estimator else callable(scorer),
+            any(hasattr(scorer, name) for name in SCORERS) if is_estimator else callable(scorer),
             f"The detector must be a function, an nn.Module or an estimator with one of "
-            f"{', '.join(_SCORERS)}, not {type(scorer).__name__}. (LocalOutlierFactor needs "
+            f"{', '.join(SCORERS)}, not {type(scorer).__name__}. (LocalOutlierFactor needs "
             "`novelty: true`.)",
         )
         require(
@@ -77,8 +80,8 @@ class Custom(Detector):
             "An estimator's input is images, logits or features.",
         )
         sign = 1 if direction == "higher" else -1
-        needs_fitting = is_estimator and not _is_fitted(scorer)
-        super().__init__(_Refitted(scorer, sign) if needs_fitting else None)
+        needs_fitting = is_estimator and not is_fitted(scorer)
+        super().__init__(EstimatorHead(scorer, sign) if needs_fitting else None)
         self.detector, self.input = scorer, input
         self._sign, self._is_estimator = sign, is_estimator
         self._code = identify(scorer, ignored=self._weights().values())
@@ -92,6 +95,12 @@ class Custom(Detector):
     def fingerprint(self) -> str:
         """Return a hash of the code, the settings and the weights, but not of what `fit` learns."""
         return fingerprint(self._code, self._sign, self.input, self._weights())
+
+    def state_to_pass_on(self) -> dict[str, Tensor]:
+        state = super().state_to_pass_on()
+        if isinstance(self.head, EstimatorHead) and self.input == "images":
+            state |= {f"head.{key}": value for key, value in self.head.without_examples().items()}
+        return state
 
     def hidden_layers(self, classifier: Classifier, images: Tensor) -> Sequence[str]:
         if self.input != "features":
@@ -114,67 +123,17 @@ class Custom(Detector):
 
     def _score(self, classifier: Classifier, inputs: Tensor) -> Tensor:
         if self._is_estimator:
-            output = _estimate(self.detector, inputs.flatten(1))
+            output = estimator_scores(self.detector, inputs.flatten(1))
         elif self.input == "both":
             with input_gradients(inputs.device):
                 output = self.detector(classifier, inputs.clone())
         else:
             output = self.detector(inputs.clone())  # other detectors share the original
-        return self._sign * _checked(output, inputs)
+        return self._sign * checked_scores(output, inputs)
 
     def _weights(self) -> dict[str, Any]:
         is_module = isinstance(self.detector, nn.Module)
         return self.detector.state_dict(keep_vars=True) if is_module else {}
-
-
-class _Refitted(Head):
-    """This head stores an estimator's examples instead of a pickle, and refits it after loading."""
-
-    examples: Tensor
-    adversarial: Tensor
-    to_log_odds: Tensor
-    """These are a slope and an intercept. The slope is positive, so the direction stands."""
-
-    def __init__(self, estimator: Any, sign: int) -> None:
-        super().__init__()
-        self._template, self._sign, self._fitted = copy.deepcopy(estimator), sign, None
-        self.declare("examples", "adversarial", "to_log_odds")
-
-    def fit(self, features: Tensor, adversarial: Tensor) -> None:
-        check_examples(features, adversarial)
-        self.examples, self.adversarial, self._fitted = features.detach(), adversarial, None
-        scores, platt = self._scores(features), Logistic()
-        platt.fit(scores[:, None], adversarial)
-        slope = platt.weight[0].clamp(min=1e-3 / scores.std().clamp(min=1e-12))
-        self.to_log_odds = torch.stack(
-            [slope, platt.bias[0] + (platt.weight[0] - slope) * scores.mean()]
-        )
-
-    def forward(self, features: Tensor) -> Tensor:
-        self.require_fitted(self.to_log_odds, FIT_FIRST)
-        return estimated(self._scores, features) * self.to_log_odds[0] + self.to_log_odds[1]
-
-    def _scores(self, features: Tensor) -> Tensor:
-        if self._fitted is None:
-            self._fitted = self._refit()
-        return self._sign * _checked(_estimate(self._fitted, features), features)
-
-    def _refit(self) -> Any:
-        from sklearn.base import clone, is_classifier, is_regressor
-
-        estimator = clone(self._template)
-        unseeded = [
-            k for k, v in estimator.get_params().items() if "random_state" in k and v is None
-        ]
-        estimator.set_params(**dict.fromkeys(unseeded, 0))
-        x, y = self.examples.cpu().double().numpy(), self.adversarial.cpu().long().numpy()
-        if is_classifier(estimator) or is_regressor(estimator):
-            return estimator.fit(x, y)
-        return estimator.fit(x[y == 0])
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._fitted = None
-        super()._load_from_state_dict(*args, **kwargs)
 
 
 def _make(detector: Any, init_args: dict[str, Any] | None, weights: str | None) -> Any:
@@ -193,48 +152,3 @@ def _make(detector: Any, init_args: dict[str, Any] | None, weights: str | None) 
         if weights is not None:
             load_weights(scorer, read_checkpoint(Path(weights)), Path(weights))
         return scorer
-
-
-def _is_fitted(estimator: Any) -> bool:
-    from sklearn.exceptions import NotFittedError
-    from sklearn.utils.validation import check_is_fitted
-
-    try:
-        check_is_fitted(estimator)
-    except NotFittedError:
-        return False
-    except AttributeError:
-        raise InputError(
-            f"{type(estimator).__name__} has `fit`, but is no scikit-learn estimator. Derive it "
-            "from BaseEstimator, or pass the function that scores."
-        ) from None
-    return True
-
-
-def _estimate(estimator: Any, features: Tensor) -> np.ndarray:
-    if len(features) == 0:
-        return np.empty(0)
-    method = next(name for name in _SCORERS if hasattr(estimator, name))
-    output = getattr(estimator, method)(features.detach().cpu().double().numpy())
-    return output[:, 1] if method == "predict_proba" and output.shape[1] == 2 else output
-
-
-def _checked(output: Any, inputs: Tensor) -> Tensor:
-    """Return `output` as float64 scores [N] on the device of `inputs` [N, ...]."""
-    try:
-        copied = output if isinstance(output, Tensor) else np.array(output, dtype=np.float64)
-        scores = torch.as_tensor(copied, dtype=torch.float64, device=inputs.device)
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError(
-            f"The detector must return a tensor or an array, not {type(output).__name__}."
-        ) from None
-    require(
-        scores.shape in ((inputs.shape[0],), (inputs.shape[0], 1)),
-        f"The detector must return one score for each of {inputs.shape[0]} images, not shape "
-        f"{list(scores.shape)}. Reduce its output to [N].",
-    )
-    if not is_traced(scores) and not scores.isfinite().all():
-        raise NonFiniteScoreError(
-            "The detector returned NaN or infinity. Clamp its logarithms and divisions."
-        )
-    return (scores if inputs.requires_grad else scores.detach()).flatten()

@@ -25,6 +25,7 @@ from advjury.support.folder_changes import changing, current, names_in
 from advjury.support.image_files import Preprocessing
 from advjury.support.imports import import_object
 from advjury.support.outputs import Outputs
+from advjury.support.private_paths import without_folders
 from advjury.support.randomness import Draws
 from advjury.support.settings import build, plain
 from advjury.support.storage import (
@@ -130,7 +131,7 @@ def write(folder: Path, guard: Any, origin: Origin) -> None:
     states = {
         f"{name}/{key}": tensor
         for name, detector in jury.detectors.items()
-        for key, tensor in detector.state_without_members().items()
+        for key, tensor in detector.state_to_pass_on().items()
     }
     calibration = {"natural_scores": guard.natural_scores} | guard.kept.tensors()
     calibration |= _probe(guard.classifier, jury, foreign, guard.shape, guard.natural_scores.device)
@@ -154,8 +155,9 @@ def write(folder: Path, guard: Any, origin: Origin) -> None:
         "class_names": sorted(guard.class_names.items()),
         "shape": guard.shape,
         "preprocessing": guard.preprocessing.describe(),
-        "classifier": dataclasses.asdict(spec),
-        "detectors": detectors,
+        # Whoever loads it passes the code, which is then made with its `init_args`.
+        "classifier": without_folders(dataclasses.asdict(spec), keep="init_args"),
+        "detectors": without_folders(detectors, keep="init_args"),
         "aggregates": aggregates,
         "files": {file: file_hash(folder / file) for file in TENSOR_FILES},
     }

@@ -2,8 +2,8 @@
 
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from statistics import stdev
 from typing import Any
 
@@ -16,14 +16,14 @@ from advjury.reports.sections.suites import STARRED
 from advjury.reports.sections.summary import findings
 from advjury.reports.sections.threshold import EVADED
 from advjury.support.budget_text import in_levels
+from advjury.support.private_paths import without_folders
 
 Runs = Mapping[str, Run]
 
 
 def compare(given: Sequence[Run]) -> Report:
-    """Return the report on two or more runs, each named by the part of its path that differs."""
-    root = os.path.commonpath([run.folder.resolve().parent for run in given])
-    runs = {run.folder.resolve().relative_to(root).as_posix(): run for run in given}
+    """Return the report on two or more runs, each named by the end of its path."""
+    runs = dict(zip(_names([run.folder.resolve() for run in given]), given, strict=True))
     differences = list(_differences("", [run.about["settings"] for run in given]))
     repeats = [row[0] for row in differences] == ["seed"]
     sections = [_answers(runs)]
@@ -41,6 +41,15 @@ def compare(given: Sequence[Run]) -> Report:
     ]
     sections.append(Section("set-up", "Set-up", blocks))
     return Report(f"{len(runs)} runs compared", ", ".join(runs), sections)
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """Return the shortest ends of these paths that tell them apart."""
+    for length in range(1, max(len(folder.parts) for folder in folders) + 1):
+        names = ["/".join(folder.parts[1:][-length:]) for folder in folders]
+        if len(set(names)) == len(names):
+            break
+    return names
 
 
 def _answers(runs: Runs) -> Section:
@@ -144,4 +153,5 @@ def _differences(key: str, values: Sequence[Any]) -> Iterator[list[str]]:
 def _text(value: Any) -> str:
     if value is ...:  # this run lacks the setting
         return "–"
+    value = without_folders(value)
     return in_levels(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

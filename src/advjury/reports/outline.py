@@ -14,6 +14,7 @@ from advjury.reports.sections.suites import suite_section
 from advjury.reports.sections.summary import answer
 from advjury.reports.sections.threshold import operation_section
 from advjury.support.budget_text import in_levels
+from advjury.support.private_paths import without_folders
 
 
 class Report(NamedTuple):
@@ -41,7 +42,8 @@ def outline(run: Run, in_folder: bool = True) -> Report:
 
 def _set_up(run: Run) -> Section:
     rows = [[name, str(value)] for name, value in run.about["environment"].items()]
-    settings = yaml.safe_dump(run.about["settings"], sort_keys=False, allow_unicode=True)
+    shown = without_folders(run.about["settings"])
+    settings = yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
     blocks: list[Block] = [
         Table("versions", "Hardware and versions", "", ("Part", "Used"), rows),
         Section(

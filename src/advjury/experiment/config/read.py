@@ -29,11 +29,13 @@ class GuardSettings:
             split, of attacks that it has met and ones that it has not.
         false_alarm_rate: The share of natural images that may be rejected.
         images: How many test images its false alarms are counted on.
+        keep_images: Write it even if a detector of the user's keeps images that it learnt from.
     """
 
     detector: str | None = None
     false_alarm_rate: float = 0.05
     images: int = 500
+    keep_images: bool = False
 
     def __post_init__(self) -> None:
         require(self.images >= 1, f"images must be at least 1, not {self.images}.")

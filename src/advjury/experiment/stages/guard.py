@@ -11,6 +11,7 @@ from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.choice import chosen, shares_caught
 from advjury.experiment.stages.features import Version, batch_size
 from advjury.experiment.stages.fitted import FittedJury
+from advjury.experiment.stages.private_images import check_no_images
 from advjury.guard import Guard, files
 from advjury.guard.harmless import USUAL, Harmless
 from advjury.guard.kept_scores import FAILED, KeptScores
@@ -50,6 +51,7 @@ def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
         figures = {} if settings.detector else shares_caught(context, fitted)
         name = settings.detector or chosen(figures, candidates, len(fitted.naturals.table))
         jury = candidates.behind(name)
+        check_no_images(context, jury)
         guard = Guard(classifier, jury, name, splits.preprocessing)
         guard.natural_scores = fitted.natural_scores(jury)[name]
         guard.false_alarm_rate, guard.class_names = settings.false_alarm_rate, names
@@ -61,7 +63,8 @@ def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
             files.create(stage.folder, guard, context.setup.model.spec, specs, figures)
 
     made = [files.MANIFEST, *files.TENSOR_FILES]
-    stage = Stage(("guard",), asdict(settings) | described, inputs, made, work=write)
+    keyed = {key: value for key, value in asdict(settings).items() if value is not False}
+    stage = Stage(("guard",), keyed | described, inputs, made, work=write)
     manifest = read_json(runner.run(stage).folder / files.MANIFEST)
     return {key: manifest[key] for key in _SUMMARY}
 
