@@ -1,5 +1,6 @@
 """Images that are attacked as they arrive on the device."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -51,7 +52,20 @@ class Attacker:
         self._folders = [
             Path(f) for f in ([cache_dir] if isinstance(cache_dir, str) else cache_dir or ())
         ]
+        self.cache_limit = math.inf
+        """The most bytes that the cache's first folder may hold."""
         self._cache: AttackCache | None = None
+
+    @property
+    def cache_overflowed(self) -> bool:
+        """Return whether the cache had no room for some of this rank's attacked images."""
+        return self._cache is not None and self._cache.overflowed
+
+    def cache(self, classifier: Classifier) -> AttackCache | None:
+        """Return the cache of attacked images, if there is a folder for one."""
+        if self._folders and self._cache is None:
+            self._cache = AttackCache(self._folders, classifier, self.cache_limit)
+        return self._cache
 
     def learn_patterns(self, classifier: Classifier, splits: Splits, seed: int) -> None:
         """Give the universal attacks their patterns. Training and evaluation get different ones."""
@@ -70,10 +84,9 @@ class Attacker:
 
     def evaluation(self, classifier: Classifier, batch: ImageBatch, group: Group) -> AttackedBatch:
         """Return `batch` under a group that is seeded already."""
-        if not self._folders:
-            return group.attack(classifier, batch, self.noise)
-        self._cache = self._cache or AttackCache(self._folders, classifier)
-        return self._cache.attack(group, batch, self.noise)
+        if cache := self.cache(classifier):
+            return cache.attack(group, batch, self.noise)
+        return group.attack(classifier, batch, self.noise)
 
     def training(
         self, classifier: Classifier, batch: ImageBatch, seed: int, epoch: int, index: int

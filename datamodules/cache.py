@@ -1,9 +1,13 @@
 """Attacked images on disk, so that a new detector is evaluated without attacking again."""
 
 import itertools
+import math
+import shutil
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +17,16 @@ from torch import Tensor, nn
 
 from advjury.attacks import Attack, Group
 from advjury.attacks.engine.running import Outcome, predict
+from advjury.distributed import ranks
 from advjury.errors import DamagedFileError
 from advjury.networks import Classifier
 from advjury.networks.precision import precision_key
 from advjury.support.batches import AttackedBatch, ImageBatch
 from advjury.support.output_hash import SUFFIX, probes, sketch
 from advjury.support.randomness import seeded
-from advjury.support.storage import fingerprint, read_tensors, write_tensors
+from advjury.support.storage import fingerprint, read_tensors, write_tensors, writing
+
+_HEADER = 512  # bytes of a file beside its tensors, at most
 
 
 def behaviours(classifier: Classifier, shape: Sequence[int]) -> dict[str, list[int]]:
@@ -57,15 +64,42 @@ def arm_behaviours(group: Group, classifier: Classifier, shape: Sequence[int]) -
 class AttackCache:
     """One file for each attack and batch, named by a hash of classifier, precision, images and attack.
 
-    Files are read from all `folders`, and written to the first, by the rank that made them.
+    Files are read from all `folders`, and written to the first, by the rank that made them. A full
+    cache takes no more: a run reads its attacks in turn, so replacing old ones would lose them all.
+
+    Args:
+        limit: The most bytes in the first folder. As many again are then left free on its disk.
     """
 
-    def __init__(self, folders: Sequence[Path], classifier: Classifier) -> None:
+    def __init__(
+        self, folders: Sequence[Path], classifier: Classifier, limit: float = math.inf
+    ) -> None:
         self.folders, self.classifier = folders, classifier
         self._weights, self._sketches = classifier.fingerprint(), dict[str, Any]()
+        self._room = _room(folders[0], limit) / ranks.world_size()
+        self.overflowed = False
+        """Some attacked images were not stored, for lack of room."""
 
     def attack(self, group: Group, batch: ImageBatch, noise: bool) -> AttackedBatch:
         """Do what `group.attack` does, but run only the arms that are not stored."""
+        paths = self._paths(group, batch)
+        known = self._read(paths, batch.images)
+        attacked = group.attack(self.classifier, batch, noise, known)
+        fresh = {name: choices[0] for name, choices in paths.items() if name not in known}
+        if fresh and not self.overflowed:
+            self._write(fresh, attacked, group.quantize)
+        return attacked
+
+    def stored(self, group: Group, batch: ImageBatch) -> dict[str, Outcome]:
+        """Return the outcomes of those of the group's arms that are stored for this batch."""
+        return self._read(self._paths(group, batch), batch.images)
+
+    def _paths(self, group: Group, batch: ImageBatch) -> dict[str, list[Path]]:
+        """Return a file for each precision that will do, for the arms that are worth storing."""
+        # Harmless changes, files and learnt patterns take no longer to make than to read.
+        group = replace(group, arms={n: arm for n, arm in group.arms.items() if _is_costly(arm)})
+        if not group.arms:
+            return {}
         shared = group.describe()
         shape, arms = batch.images.shape[1:], shared.pop("arms")
         shared |= behaviours(self.classifier, shape)
@@ -79,43 +113,92 @@ class AttackCache:
             fingerprint(*content, shared | precision_key(precision))
             for precision in self.classifier.precisions(shape)
         ]
+        return {
+            name: [Path(self._weights, f"{s}-{fingerprint(arm)}.safetensors") for s in sources]
+            for name, arm in arms.items()
+        }
 
-        def path(source: str, name: str) -> Path:
-            return Path(self._weights, f"{source}-{fingerprint(arms[name])}.safetensors")
-
+    def _read(self, paths: Mapping[str, Sequence[Path]], x: Tensor) -> dict[str, Outcome]:
         known = {}
-        for name, source, folder in itertools.product(arms, sources, self.folders):
-            if name in known:
-                continue
-            with suppress(FileNotFoundError, DamagedFileError):  # either way it is made again
-                stored, _ = read_tensors(folder / path(source, name))
-                device = batch.images.device
-                images = stored["images"] if "images" in stored else _unpacked(stored, batch.images)
-                known[name] = Outcome(images.to(device), stored["stalled"].to(device))
+        for name, choices in paths.items():
+            for path, folder in itertools.product(choices, self.folders):
+                with suppress(OSError, DamagedFileError):  # either way it is made again
+                    stored, about = read_tensors(file := folder / path)
+                    if file.with_name(about.get("last", file.name)).exists():
+                        images = stored["images"] if "images" in stored else _unpacked(stored, x)
+                        known[name] = Outcome(images.to(x.device), stored["stalled"].to(x.device))
+                        break
+        return known
 
-        attacked = group.attack(self.classifier, batch, noise, known)
-        for arm, name in enumerate(arms):
-            if name not in known:
-                fresh = _packed(attacked.variants[:, arm], batch.images)
-                fresh["stalled"] = attacked.stalled[:, arm]
-                write_tensors(self.folders[0] / path(sources[0], name), fresh, {})
-        return attacked
+    def _write(self, paths: Mapping[str, Path], attacked: AttackedBatch, quantized: bool) -> None:
+        """Store these arms, so that they count only once the last is there.
+
+        Arms share passes, whose size decides their rounding, so after a kill all must run again.
+        """
+        columns = [attacked.arms.index(name) for name in paths]
+        pack = partial(_packed, clean=attacked.images.cpu(), quantized=quantized)
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            contents = list(pool.map(pack, (attacked.variants[:, n].cpu() for n in columns)))
+        for content, column in zip(contents, columns, strict=True):
+            content["stalled"] = attacked.stalled[:, column]
+        self._room -= sum(_HEADER + sum(t.nbytes for t in part.values()) for part in contents)
+        self.overflowed = self._room < 0
+        about = {"last": list(paths.values())[-1].name}
+        for path, content in zip(paths.values(), contents, strict=True):
+            if not self.overflowed:
+                write_tensors(self.folders[0] / path, content, about)
 
 
-def _packed(attacked: Tensor, clean: Tensor) -> dict[str, Tensor]:
+def _is_costly(arm: Attack) -> bool:
+    return arm.passes > 1 or arm.uses_user_code
+
+
+def _room(folder: Path, limit: float) -> float:
+    """Return how many more bytes `folder` may take."""
+    if limit == math.inf:
+        return limit
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        used = sum(file.stat().st_size for file in folder.glob("*/*.safetensors"))
+        return min(limit - used, shutil.disk_usage(folder).free - limit)
+
+
+def _packed(attacked: Tensor, clean: Tensor, quantized: bool) -> dict[str, Tensor]:
     """Compress the perturbation, whose values mostly repeat, and the bits that adding it misses."""
-    attacked, clean = attacked.cpu().contiguous(), clean.cpu().contiguous()
-    change = attacked - clean
-    missed = attacked.view(torch.uint8) ^ (clean + change).view(torch.uint8)
-    parts = {"change": change, "missed": missed}
-    packed = {name: bytearray(zlib.compress(part.numpy().data, 1)) for name, part in parts.items()}
-    return {name: torch.frombuffer(part, dtype=torch.uint8) for name, part in packed.items()}
-
-
-def _unpacked(stored: dict[str, Tensor], clean: Tensor) -> Tensor:
-    contents = (
-        bytearray(zlib.decompress(stored[name].numpy().data)) for name in ("change", "missed")
+    attacked, clean = attacked.contiguous(), clean.contiguous()
+    parts = (
+        {"levels": _levels(attacked) - _levels(clean)}
+        if quantized
+        else {"change": attacked - clean}
     )
-    change, missed = (torch.frombuffer(content, dtype=torch.uint8) for content in contents)
-    near = clean.cpu().flatten() + change.view(clean.dtype)
-    return (near.view(torch.uint8) ^ missed).view(clean.dtype).view(clean.shape)
+    parts["missed"] = attacked.view(torch.uint8) ^ _near(parts, clean).view(torch.uint8)
+    packed = {}
+    for name, part in parts.items():
+        # Only floats repeat as groups of bytes, and looking for runs alone is faster.
+        strategy = zlib.Z_DEFAULT_STRATEGY if name == "change" else zlib.Z_RLE
+        packer = zlib.compressobj(1, strategy=strategy)
+        content = bytearray(packer.compress(part.numpy().data) + packer.flush())
+        packed[name] = torch.frombuffer(content, dtype=torch.uint8)
+    return packed
+
+
+def _unpacked(stored: Mapping[str, Tensor], clean: Tensor) -> Tensor:
+    parts = {
+        name: torch.frombuffer(bytearray(zlib.decompress(part.numpy().data)), dtype=torch.uint8)
+        for name, part in stored.items()
+        if name != "stalled"
+    }
+    near = _near(parts, clean.cpu().flatten())
+    return (near.view(torch.uint8) ^ parts["missed"]).view(clean.dtype).view(clean.shape)
+
+
+def _near(parts: Mapping[str, Tensor], clean: Tensor) -> Tensor:
+    """Return the attacked images up to rounding, from a change in floats or in 8-bit levels."""
+    if "levels" in parts:
+        return (_levels(clean) + parts["levels"]).to(clean.dtype) / 255
+    return clean + parts["change"].view(clean.dtype)
+
+
+def _levels(x: Tensor) -> Tensor:
+    """Return uint8 values, whose sums and differences wrap around without loss."""
+    return (255 * x).round().byte()

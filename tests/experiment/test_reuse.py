@@ -13,7 +13,7 @@ from advjury.experiment.runner import Runner
 from advjury.experiment.stage_record import Stage
 from advjury.support.storage import file_hash, read_json
 from advjury.tables import ScoreTable
-from tests.helpers import assert_same_run, command, smoke
+from tests.helpers import assert_same_run, command, read_csv, smoke
 
 
 def opened(path, reuse=(), size=1):
@@ -74,6 +74,21 @@ def test_an_equal_run_computes_nothing_and_then_stands_alone(smoke_run, smoke_co
     assert command(*smoke(mine, "reuse=run", "study.title=A late title")) == 0
     assert_same_run(mine, smoke_run)
     assert (mine / "report.html").stat().st_mtime_ns > written
+
+
+def test_a_new_detector_attacks_nothing_again_unless_the_cache_was_full(
+    smoke_copy, monkeypatch, capsys
+):
+    with monkeypatch.context() as patch:
+        patch.setattr("advjury.attacks.groups.run_stacked", None)
+        assert command(*smoke(smoke_copy, "detectors.margin={}")) == 0
+    assert "margin" in {row["detector"] for row in read_csv(smoke_copy / "results.csv")}
+    assert "no room" not in capsys.readouterr().out
+    files = set(smoke_copy.glob("attacks/*/*"))
+    changes = "detectors.margin={}", "suites.dss.eps=0.1", "cache_gigabytes=1e-6"
+    assert command(*smoke(smoke_copy, *changes)) == 0
+    assert capsys.readouterr().out.count("no room") == 1
+    assert set(smoke_copy.glob("attacks/*/*")) == files
 
 
 def test_one_attack_at_a_time_takes_the_cached_attacks(smoke_copy, monkeypatch):

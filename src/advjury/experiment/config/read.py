@@ -1,5 +1,6 @@
 """From an experiment's settings to a checked `Config`. No image is opened and no model loaded."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
@@ -18,6 +19,8 @@ from advjury.experiment.config.trainer import TrainerSettings, read_trainer
 from advjury.experiment.config.training import SECTIONS, Training, read_training, read_trainings
 from advjury.guard.harmless import Harmless, read_harmless
 from advjury.support.settings import arguments, build, plain
+
+_CACHE_GIGABYTES = 2
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,22 @@ class Config:
     seed: int = 0
     reference_images: int = 10_000
     batch_size: int = 100
-    cache_attacks: bool | str = False
+    cache_attacks: bool | str | None = None
+    cache_gigabytes: float | None = None
     reuse: list[str] | str | None = None
     checkpoint_seconds: float = 120
+
+    @property
+    def cache_limit(self) -> float:
+        """Return the most bytes of attacked images to keep. Who asks for a cache gets all of them."""
+        usual = _CACHE_GIGABYTES if self.cache_attacks is None else math.inf
+        return 1e9 * (usual if self.cache_gigabytes is None else self.cache_gigabytes)
+
+    def cache_folder(self, out: Path) -> Path | None:
+        """Return where the run in the folder `out` keeps attacked images, if it does."""
+        if self.cache_attacks is None or self.cache_attacks is True:
+            return out / "attacks"
+        return Path(self.cache_attacks) if self.cache_attacks else None
 
     def describe(self) -> dict[str, Any]:
         """Return the settings with their defaults, as plain values."""
@@ -145,6 +161,8 @@ def read_config(name: str, settings: Mapping[str, Any], scope: str = "") -> Conf
     values = read(arguments, Config, given, "", tuple(sections))
     if values and min(values["batch_size"], values["reference_images"]) < 1:
         problems.found.append(InputError("batch_size and reference_images must be at least 1."))
+    if values and (values["cache_gigabytes"] or 0) < 0:
+        problems.found.append(InputError("cache_gigabytes must not be negative."))
 
     data = settings.get("data")
     data = data if isinstance(data, Data) else read(build, Data, data, "data")

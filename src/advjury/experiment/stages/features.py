@@ -149,7 +149,7 @@ def open_features(
     """Open the stage for this jury's features of `group`, on so many `images` of a split."""
     config, runner = context.config, context.runner
     group = with_patterns(context, place, group, split)
-    cache = runner.folder.path / "attacks" if config.cache_attacks is True else config.cache_attacks
+    cache = config.cache_folder(runner.folder.path)
     others = [str(donor / "attacks") for donor in runner.folder.donors]
     data = AttackedDataModule(
         context.classifier,
@@ -159,6 +159,7 @@ def open_features(
         test_offset=offset,
         **_selection(context, split, images),
     )
+    data.attacker.cache_limit = config.cache_limit
     settings = group.describe() | {"noise": noise, "seed": config.seed}
     settings["batch_size"] = config.batch_size
     inputs = data.inputs("test") | {f"detector {n}": versions[n].hash for n in jury.members}
@@ -173,6 +174,9 @@ def open_features(
         if not set(data.done) >= set(ids):
             _test(context, stage, jury.subset(jury.members), data, collector)
         collector.finish()
+        if data.attacker.cache_overflowed:
+            full = f"'{cache}' has no room for these attacks, so a new detector will repeat them"
+            runner.console.print(f"{stage.name}: {full}. See `cache_gigabytes`.", style="dim")
 
     def save(stage: Stage) -> None:
         collectors.pop().save(stage.folder / _FEATURES)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advjury.attacks import Group
+from advjury.attacks.engine.running import Outcome
 from advjury.detectors.jury import Jury
 from advjury.distributed import ranks
 from advjury.experiment.config.suites import adaptive_arms
@@ -21,7 +23,7 @@ from advjury.guard.harmless import USUAL
 from advjury.reports.mistakes import Mistake, save_mistakes
 from advjury.reports.pictures import to_bytes
 from advjury.reports.run import grouped
-from advjury.support.batches import ImageBatch
+from advjury.support.batches import AttackedBatch, ImageBatch
 from advjury.support.budget_text import in_levels
 from advjury.support.storage import fingerprint
 from advjury.tables import ScoreTable
@@ -112,19 +114,32 @@ def _missed_attacks(
         cause = f"{table.suite}/{table.group}: {arm} ({in_levels(alone.budget)})"
         images, ids = job.data.selection("test"), [miss[2] for miss in chosen]
         wanted = torch.isin(images.ids, images.ids.new_tensor(ids))
-        group, parts = alone, [wanted.nonzero()[:, 0]]
-        if context.config.cache_attacks:  # it knows only the whole batches that it was given
-            every = torch.arange(len(images), device=wanted.device).split(batch_size(context))
-            group = replace(job.group, _shared=None)
-            parts = [rows for rows in every if wanted[rows].any()]
-        group, column = group.seeded(context.config.seed), list(group.arms).index(arm)
-        for rows in parts:
-            batch = images.batch(rows).to(context.device)
-            attacked = job.data.attacker.evaluation(context.classifier, batch, group)
-            keep = wanted[rows].to(context.device) & attacked.fooled[:, column]
-            batch = ImageBatch(batch.ids[keep], batch.labels[keep], batch.images[keep])
-            judged = _judged(context, guard, batch, attacked.variants[keep, column], cause)
+        group = alone.seeded(context.config.seed)
+        for attacked in _made_again(context, job, group, wanted):
+            keep = attacked.fooled[:, 0]
+            batch = ImageBatch(attacked.ids[keep], attacked.labels[keep], attacked.images[keep])
+            judged = _judged(context, guard, batch, attacked.variants[keep, 0], cause)
             yield from (mistake for mistake in judged if not mistake.rejected)
+
+
+def _made_again(
+    context: Context, job: FeatureJob, group: Group, wanted: Tensor
+) -> Iterator[AttackedBatch]:
+    """Yield the job's `wanted` [N] images under a `group` of one arm, from the cache if it can."""
+    classifier, images, missing = context.classifier, job.data.selection("test"), wanted.clone()
+    cache = job.data.attacker.cache(classifier)
+    # The cache knows only the whole batches that it was given.
+    for rows in torch.arange(len(images), device=wanted.device).split(batch_size(context)):
+        if not cache or not wanted[rows].any():
+            continue
+        batch, keep = images.batch(rows).to(context.device), wanted[rows].to(context.device)
+        if stored := cache.stored(group, batch):
+            known = {name: Outcome(x[keep], stalled[keep]) for name, (x, stalled) in stored.items()}
+            batch = ImageBatch(batch.ids[keep], batch.labels[keep], batch.images[keep])
+            yield group.attack(classifier, batch, known=known)
+            missing[rows] = False
+    if missing.any():
+        yield group.attack(classifier, images.batch(missing.nonzero()[:, 0]).to(context.device))
 
 
 def _misses(job: FeatureJob, table: ScoreTable, guard: Guard) -> list[tuple[str, int]]:
