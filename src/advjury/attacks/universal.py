@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from advjury.attacks import losses, norms
+from advjury.attacks import norms
 from advjury.attacks.base import Attack, Bounded
 from advjury.attacks.engine.inputs import classes_of, targets_of
 from advjury.attacks.engine.objectives import CHEAP, aim, read_loss
@@ -24,7 +24,6 @@ from advjury.support.storage import fingerprint
 from advjury.support.torch_modes import check_images, input_gradients
 
 _MOMENTUM = 0.9
-_SETTLED = 3.0  # an image with this lead in logits leaves the pattern to the others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,13 +185,11 @@ class Patterned(Attack):
         for step, rows in enumerate(itertools.islice(self._batches(problem), self.steps)):
             part = problem[rows].fork("step", step)
             with torch.enable_grad():
-                copies = pattern.repeat(len(part), 1, 1, 1).requires_grad_()
-                images = self._laid(copies, part.x, part.draws)
-            _, gradient, logits = part.gradient(images, aim(self.loss, part))
-            slopes = torch.autograd.grad(images, copies, gradient)[0]
-            informed |= slopes.any()
-            unsettled = losses.lead(logits, part.goals) < _SETTLED
-            slope = norms.select(unsettled, slopes, torch.zeros_like(slopes)).sum(0, keepdim=True)
+                shared = pattern.detach().requires_grad_()
+                images = self._laid(shared.expand(len(part), -1, -1, -1), part.x, part.draws)
+            gradient = part.gradient(images, aim(self.loss, part))[1]
+            slope = torch.autograd.grad(images, shared, gradient)[0]
+            informed |= slope.any()
             velocity = _MOMENTUM * velocity + norms.unit(slope, "1")
             share = (1 + math.cos(math.pi * step / self.steps)) / 2
             pattern = self._stepped(pattern, velocity, share)
