@@ -2,11 +2,19 @@
 
 import csv
 import io
+import os
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
+from advjury.experiment.repeats import spread_rows
+from advjury.reports.run import Run
+from advjury.support.sheets import csv_text
+from advjury.tables import ScoreTable
+from tests import synthetic_runs
 from tests.helpers import command, read_csv, smoke
 
 
@@ -67,3 +75,47 @@ def test_every_table_compiles_with_booktabs_alone(smoke_copy, tmp_path):
     for _ in range(2):
         subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=tmp_path, input="", check=True)
     assert "undefined" not in (tmp_path / "paper.log").read_text(errors="replace")
+
+
+@pytest.fixture
+def repeat(tmp_path):
+    """A repeat's folder. Its last run has a second detector, and one run is left from another repeat."""
+    for seed, shift in enumerate((0.1, 0.3, 0.7, 0.9)):
+        more = {"b": [2]} if seed == 2 else {}
+        shifts = {"weak": {"a": [shift]} | more, "strong": {"a": [1 - shift]} | more}
+        tables = [synthetic_runs.table("s", group, by_name) for group, by_name in shifts.items()]
+        tables[0].fooled[: 4 * seed] = False
+        synthetic_runs.write_run(tmp_path / f"seed-{seed}", tables, "a", seed=seed)
+    rows = spread_rows({f"seed-{n}": Run.load(tmp_path / f"seed-{n}").rows for n in range(3)})
+    (tmp_path / "spread.csv").write_text(csv_text(rows))
+    return tmp_path
+
+
+def test_a_repeat_gives_the_mean_and_spread_of_its_runs(repeat, capsys):
+    aurocs = np.zeros((3, 2))
+    for seed, place in np.ndindex(3, 2):
+        scores = ScoreTable.load(repeat / f"seed-{seed}/{place}.safetensors")
+        clean, attacked = scores.values["a"][:, 0], scores.values["a"][scores.fooled[:, 0], 1]
+        labels = [0] * len(clean) + [1] * len(attacked)
+        aurocs[seed, place] = 100 * roc_auc_score(labels, [*clean, *attacked])
+    rows = list(csv.DictReader(io.StringIO(table(repeat, capsys, "s", "--format", "csv"))))
+    text = table(repeat, capsys, "s")
+    for row, figures in zip(rows, (*aurocs.T, aurocs.mean(1)), strict=True):
+        mean, std = f"{figures.mean():.1f}", f"{figures.std(ddof=1):.1f}"
+        assert (row["a"], row["a std"]) == (mean, std) and f"{mean} $\\pm$ {std}" in text
+    assert [row["Positives"] for row in rows] == ["36", "40", ""]
+    assert "\\textbf{100.0} (1 of 3 runs)" in text and "3 runs, which differ in seed." in text
+    assert command("report", *(repeat / f"seed-{n}" for n in range(3)), "--table", "s") == 0
+    assert capsys.readouterr().out == text
+    assert "| 40 | 100.0 ± 0.0 | 10.0 ± 10.0 | 90.0 ± 10.0 |" in table(
+        repeat, capsys, "accuracy", "--format", "md"
+    )
+    assert command("report", repeat, "--table", "s", "--intervals") == 2
+
+
+@pytest.mark.parametrize("later", [True, False])
+def test_of_a_repeat_and_a_plain_run_in_one_folder_the_later_is_taken(repeat, capsys, later):
+    shutil.copytree(repeat / "seed-3", repeat, dirs_exist_ok=True)
+    (repeat / "results.csv").touch()
+    os.utime(repeat / ("run.json" if later else "spread.csv"), (0, 0))
+    assert ("3 runs" in table(repeat, capsys, "s")) == later

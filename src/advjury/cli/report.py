@@ -26,7 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=purpose)
     parser.add_argument("--pdf", type=Path, metavar="FOLDER", help="also write each figure as PDF")
     add_force(parser)
-    one = parser.add_argument_group("one table for a paper, printed or written to --out")
+    one = parser.add_argument_group(
+        "one table for a paper, printed or written to --out",
+        "Several runs, or a repeat's folder, give mean ± standard deviation.",
+    )
     one.add_argument("--table", metavar="NAME", help="a suite's name, or accuracy")
     one.add_argument("--format", choices=_FORMS, help="default: --out's ending, or tex")
     one.add_argument("--metric", choices=("auroc", "fpr95", "caught"), help="default: auroc")
@@ -74,16 +77,17 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _one_table(options: argparse.Namespace, folders: list[Path]) -> None:
-    alone = len(folders) == 1 and not (options.markdown or options.latex or options.pdf)
-    require(alone, "--table takes one run, and neither --markdown, --latex nor --pdf.")
-    outputs = _outputs(options, folders)
+    alone = not (options.markdown or options.latex or options.pdf)
+    require(alone, "--table takes neither --markdown, --latex nor --pdf.")
 
     from advjury.reports.exports import one_table
     from advjury.reports.paper import paper_table
-    from advjury.reports.run import Run
+    from advjury.reports.run import Run, repeats_in
 
+    runs = {run.resolve(): run for folder in folders for run in repeats_in(folder)}
+    outputs = _outputs(options, [*folders, *runs.values()])
     wishes = options.metric or "auroc", options.detectors or (), options.intervals
-    table = paper_table(Run.load(folders[0]), options.table, *wishes)
+    table = paper_table([Run.load(run) for run in runs.values()], options.table, *wishes)
     ending = options.out.suffix[1:].lower() if options.out else ""
     text = one_table(table, options.format or (ending if ending in _FORMS else "tex"))
     if options.out:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import stdev
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from advjury.evaluation.results import Row, percent
+from advjury.evaluation.results import Row, mean_known, percent
 from advjury.reports.charts import Figure
 
 
@@ -22,6 +23,8 @@ class Cell(NamedTuple):
     """The best figure of a row is set in bold."""
     numbers: tuple[float, ...] = ()
     """A CSV file gets these: the figure and then, if it has one, the ends of its interval."""
+    spread: float | None = None
+    """A mean over runs has this standard deviation, which a CSV file gets too."""
 
     @property
     def colour(self) -> str:
@@ -119,6 +122,18 @@ def percent_cell(rate: float, *interval: float) -> Cell:
         () if math.isnan(rate) else tuple(round(100 * share, 1) for share in (rate, *interval))
     )
     return Cell(percent(rate), "–".join(map(percent, interval)), numbers=numbers)
+
+
+def spread_cell(rates: Sequence[float]) -> Cell:
+    """Return the mean ± the standard deviation of one fraction for each run, without those of NaN."""
+    known = [rate for rate in rates if not math.isnan(rate)]
+    cell = percent_cell(mean_known(known))
+    if 0 < len(known) < len(rates):
+        cell = cell._replace(note=f"{len(known)} of {len(rates)} runs")
+    if len(known) < 2:
+        return cell
+    spread = stdev(known)
+    return cell._replace(text=f"{cell.text} ± {percent(spread)}", spread=round(100 * spread, 1))
 
 
 def result_cell(row: Row, fitted_here: bool) -> Cell:

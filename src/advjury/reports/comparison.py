@@ -24,7 +24,7 @@ Runs = Mapping[str, Run]
 def compare(given: Sequence[Run]) -> Report:
     """Return the report on two or more runs, each named by the end of its path."""
     runs = dict(zip(_names([run.folder.resolve() for run in given]), given, strict=True))
-    differences = list(_differences("", [run.about["settings"] for run in given]))
+    differences = differing_settings(given)
     repeats = [row[0] for row in differences] == ["seed"]
     sections = [_answers(runs)]
     for suite in dict.fromkeys(suite for run in given for suite in run.suites):
@@ -41,6 +41,11 @@ def compare(given: Sequence[Run]) -> Report:
     ]
     sections.append(Section("set-up", "Set-up", blocks))
     return Report(f"{len(runs)} runs compared", ", ".join(runs), sections)
+
+
+def differing_settings(runs: Sequence[Run]) -> list[list[str]]:
+    """Return each setting that differs between the runs: its key, and then its value in each."""
+    return list(_differences("", [run.about["settings"] for run in runs]))
 
 
 def _names(folders: Sequence[Path]) -> list[str]:

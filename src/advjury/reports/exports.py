@@ -61,6 +61,8 @@ def one_table(table: Table, form: str) -> str:
             columns = (name, f"{name} low", f"{name} high") if intervals else (name,)
             values = [entry] if isinstance(entry, str) else entry.numbers
             fields.update(zip_longest(columns, values, fillvalue=""))
+            if any(as_cell(other[place]).spread is not None for other in table.rows):
+                fields[f"{name} std"] = "" if (spread := as_cell(entry).spread) is None else spread
     return csv_text(rows)
 
 

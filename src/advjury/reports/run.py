@@ -14,7 +14,7 @@ from advjury.evaluation.results import Row, is_adaptive, result_rows
 from advjury.reports.charts import BOLD, Pen, pen
 from advjury.reports.trajectories import Trajectories
 from advjury.support.folder_changes import current
-from advjury.support.storage import file_hash, inside, read_json
+from advjury.support.storage import file_hash, inside, read_json, safe_name
 from advjury.tables import ScoreTable
 
 T = TypeVar("T")
@@ -117,6 +117,20 @@ class Run:
 def _latest(folder: Path, name: str) -> Path:
     inside(folder, name)
     return current(folder, name)
+
+
+def repeats_in(folder: Path) -> list[Path]:
+    """Return the runs of the `repeat` in `folder`, or `folder` itself if its own run ended later."""
+    spread, results = folder / "spread.csv", folder / "results.csv"
+    if not spread.is_file():
+        return [folder]
+    if results.is_file() and (folder / "run.json").stat().st_mtime > spread.stat().st_mtime:
+        return [folder]
+    with spread.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+        columns = next(csv.reader(file), [])
+    names = [name.removeprefix("auroc ") for name in columns if name.startswith("auroc ")]
+    require(names, f"'{spread}' names no runs. Name their folders, or run the repeat again.")
+    return [inside(folder, safe_name(name)) for name in names]
 
 
 def _earlier_rows(folder: Path, about: Mapping[str, Any]) -> list[Row]:

@@ -1,17 +1,26 @@
 """This section shows the classifier's clean and robust accuracy, without any detector."""
 
-from advjury.reports.blocks import Line, Section, Table, count_cell, percent_cell
-from advjury.reports.run import Run
+import math
+from operator import itemgetter
+from statistics import fmean
+
+from advjury.reports.blocks import Line, Section, Table, count_cell, spread_cell
+from advjury.reports.run import Run, grouped
 
 _RATES = {"clean": "Clean accuracy", "robust": "Robust accuracy", "success": "Attack success"}
 
 
-def accuracy_table(run: Run) -> Table:
-    """Return the table of the classifier's accuracy, with a row for each group."""
+def accuracy_table(*runs: Run) -> Table:
+    """Return the table of the classifier's accuracy, with a row for each group of these runs."""
     rows: list[Line] = []
-    for row in run.accuracy_rows:
-        rates = (percent_cell(row[key]) for key in _RATES)
-        rows.append([row["suite"], row["cell"], count_cell(row["images"]), *rates, row["budget"]])
+    results = (row for run in runs for row in run.accuracy_rows)
+    for names, alike in grouped(results, itemgetter("suite", "cell")).items():
+        absent = [math.nan] * (len(runs) - len(alike))
+        rates = (spread_cell([row[key] for row in alike] + absent) for key in _RATES)
+        images = count_cell(round(fmean(row["images"] for row in alike)))
+        rows.append(
+            [*names, images, *rates, " or ".join(dict.fromkeys(row["budget"] for row in alike))]
+        )
     header = ("Suite", "Group", "Images", *_RATES.values(), "Budget")
     caption = (
         "In percent, without any detector. An image is robust if it is classified correctly under every "
