@@ -8,6 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 
 from advjury.experiment.repeats import spread_rows
@@ -84,7 +85,7 @@ def repeat(tmp_path):
         more = {"b": [2]} if seed == 2 else {}
         shifts = {"weak": {"a": [shift]} | more, "strong": {"a": [1 - shift]} | more}
         tables = [synthetic_runs.table("s", group, by_name) for group, by_name in shifts.items()]
-        tables[0].fooled[: 4 * seed] = False
+        tables[0].fooled = torch.arange(40)[:, None] >= 4 * seed
         synthetic_runs.write_run(tmp_path / f"seed-{seed}", tables, "a", seed=seed)
     rows = spread_rows({f"seed-{n}": Run.load(tmp_path / f"seed-{n}").rows for n in range(3)})
     (tmp_path / "spread.csv").write_text(csv_text(rows))
