@@ -119,6 +119,11 @@ def home_of(folder: Path) -> Path:
     return homes[0]
 
 
+def checksum(folder: Path) -> str:
+    """Return the checksum in a guard's manifest, which covers all its files. `read` checks it."""
+    return str(read_json(current(home_of(folder), MANIFEST)).get("checksum"))
+
+
 def _is_manifest(folder: Path) -> bool:
     with suppress(DamagedFileError):
         return "checksum" in read_json(current(folder, MANIFEST))
