@@ -36,6 +36,7 @@ NOT_RUN = (
     "make ",
     "source ",
     "pip ",
+    "sudo ",
     "python3 -m venv",
     "sbatch ",
     "torchrun ",
@@ -194,8 +195,9 @@ def service():
                 f"curl --retry 90 --retry-connrefused --retry-delay 1 {home}/health"
             )
         if words[0] == "curl":
-            answer = subprocess.check_output([*words, "--noproxy", "*"], text=True)
-            assert answer == "ok" or json.loads(answer).keys() >= {"label", "score", "rejected"}
+            answer = json.loads(subprocess.check_output([*words, "--noproxy", "*"]))
+            for row in answer if "-F" in words else [answer]:
+                assert row.get("status") == "ok" or ("rejected" in row and "error" not in row)
         else:
             servers[-1].terminate()
             assert servers[-1].wait(60) == 0
@@ -263,6 +265,8 @@ def test_commands_and_examples_run(page, prepared, tmp_path, monkeypatch, capsys
     serve = (stack := ExitStack()).enter_context(service())
     request.addfinalizer(stack.close)
     for number, (language, text) in enumerate(blocks(page)):
+        if text.startswith("# /etc/"):  # another program's settings
+            continue
         if language == "python":
             if "class KNN" in text:
                 assert len(text.splitlines()) < 25

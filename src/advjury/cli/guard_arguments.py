@@ -34,8 +34,7 @@ def add_guard(parser: argparse.ArgumentParser, device: bool = True) -> None:
 
 
 def loader(options: argparse.Namespace, rate: float | None) -> Callable[[], "Guard"]:
-    """Return a function that opens the guard at this false-alarm `rate`, also in another process."""
-
+    """Return a function that opens the guard at this false-alarm `rate`."""
     from advjury.guard import Guard
 
     for member in options.member:

@@ -1,0 +1,20 @@
+"""This module holds what an operator may choose about the service."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Settings:
+    """These are the options of `advjury serve`, which docs/deployment.md explains."""
+
+    host: str
+    port: int
+    batch_size: int
+    most_bytes: int
+    """A file may be this large."""
+    most_images: int
+    """This many images may wait for their verdicts, and so may be in one form."""
+    timeout: float
+    """A request has this many seconds from its headers to its answer."""
+    hide_score: bool
+    api_key: str | None = field(repr=False)
