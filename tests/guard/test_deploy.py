@@ -151,7 +151,8 @@ def test_an_export_gives_the_guards_verdicts(folder, suffix, traffic, tmp_path, 
     path, guard = tmp_path / f"guard{suffix}", Guard.load(folder)
     assert command("export", folder, path) == 0
     assert "in [0, 1] and not normalised" in capsys.readouterr().out
-    x = torch.cat([traffic[:30] / 0.7, torch.rand_like(traffic[:3])]).clamp(0, 1).contiguous()
+    flat = torch.tensor([0, 0.2, 1])[:, None, None, None].expand_as(traffic[:3])
+    x = torch.cat([traffic[:30] / 0.7, torch.rand_like(flat), flat]).clamp(0, 1).contiguous()
     expected = guard(x)
     assert 0 < expected.rejected.sum() < len(x)
     label, score, rejected = run_file(

@@ -111,8 +111,12 @@ def _onnx(work: Work, shape: tuple[int, ...], about: str, names: Any) -> tuple[b
             dynamic_shapes=({0: "batch"},),
             dynamo=True,
             verbose=False,
+            optimize=False,  # its rules drop `+ 1e-8` as if it were `+ 0`, and divisions then fail
         )
-    assert program is not None
+        assert program is not None
+        optimizer = importlib.import_module("onnxscript.optimizer")
+        for step in (optimizer.inline, optimizer.fold_constants, optimizer.remove_unused_nodes):
+            step(program.model)
     program.model.metadata_props["advjury"] = about
     for node in program.model.graph.all_nodes():  # their stack traces hold this machine's paths
         node.metadata_props.clear()
@@ -151,14 +155,15 @@ def _exports(kind: str, work: Work, guard: Guard) -> bool:
 
 
 def _probes(shape: tuple[int, ...]) -> Tensor:
-    """Return test images: blobs of several sizes, each also with noise, and one that is not finite."""
+    """Return test images: blobs with and without noise, flat and saturated ones, and one of NaN."""
     draws, images = Draws(torch.arange(3, device="cpu")).fork("export"), []
     for side in (3, 8):
         blobs = F.interpolate(
             draws.fork(side).uniform(shape[0], side, side), shape[1:], mode="bilinear"
         )
         images += [blobs, (blobs + 0.03 * draws.signs(*shape)).clamp(0, 1)]
-    return torch.cat([*images, torch.full_like(images[0][:1], torch.nan)])
+    flat = [torch.full_like(blobs[:1], value) for value in (0, 128 / 255, 1, torch.nan)]
+    return torch.cat([*images, blobs[:1].round(), *flat])
 
 
 @torch.no_grad()
