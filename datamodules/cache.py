@@ -100,6 +100,8 @@ class AttackCache:
         group = replace(group, arms={n: arm for n, arm in group.arms.items() if _is_costly(arm)})
         if not group.arms:
             return {}
+        if self.classifier.may_change:
+            self._weights = self.classifier.fingerprint()
         shared = group.describe()
         shape, arms = batch.images.shape[1:], shared.pop("arms")
         shared |= behaviours(self.classifier, shape)

@@ -22,15 +22,16 @@ from advjury.lightning_modules.layout import prefer_channels_last
 from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.networks import ARCHITECTURES, Classifier
 from advjury.networks.architectures import check_architecture
-from advjury.networks.classifier import Normalize
 from advjury.networks.loading.models import ModelSpec
-from advjury.networks.loading.outputs import Adapter
+from advjury.networks.loading.outputs import Adapter, heads
+from advjury.networks.normalize import Normalize
 from advjury.support.batches import ImageBatch
 from advjury.support.output_hash import probes
 from advjury.support.randomness import derive_seed, seeded
 
 DEFAULT_ARCHITECTURE = "lenet"
 _OWN = "own"  # the `architecture` in the checkpoint of a user's model
+_AUXILIARY_WEIGHT = 0.3  # GoogLeNet's (Szegedy et al., 2015)
 
 
 class Classifying(Module):
@@ -47,7 +48,7 @@ class Classifying(Module):
 
 
 class ClassifierModule(Classifying):
-    """Any classifier, trained with cross-entropy.
+    """Any classifier, trained with cross-entropy. Auxiliary heads each add theirs, times 0.3.
 
     Args:
         architecture: lenet, vgg19, resnet18, resnet50, resnet20, resnet32, resnet44 or resnet56;
@@ -157,7 +158,12 @@ class ClassifierModule(Classifying):
         """Return logits [N, classes] of images [N, C, H, W] in [0, 1]."""
         spec = self.spec
         adapter = Adapter(spec.outputs, spec.output_key, spec.single_output)
-        return adapter(self, x, self.network(self.normalize(x)))
+        output = self.network(self.normalize(x))
+        if spec.output_key is not None:
+            return adapter(self, x, output)
+        logits, *auxiliary = (adapter(self, x, head) for head in heads(output, spec.classes))
+        self._helpers["auxiliary"] = auxiliary
+        return logits
 
     @property
     def _bundled(self) -> bool:
@@ -182,17 +188,16 @@ class ClassifierModule(Classifying):
         x = augment(batch.images, self.hparams["shift"], self.hparams["flip"])
         if self._attack is not None:
             x = self._attacked(self._attack, x, batch.labels)
-        return self.log_loss(F.cross_entropy(self(x), batch.labels), batch)
+        loss = F.cross_entropy(self(x), batch.labels)
+        for logits in self._helpers.pop("auxiliary", ()):
+            loss = loss + _AUXILIARY_WEIGHT * F.cross_entropy(logits, batch.labels)
+        return self.log_loss(loss, batch)
 
     def _attacked(self, attack: Attack, x: Tensor, y: Tensor) -> Tensor:
         attack = replace(attack, seed=derive_seed(attack.seed, self.seed, self.global_step))
-        modes = [(module, module.training) for module in self.network.modules()]
-        self.network.eval()  # the attack's passes must not enter batch norm's statistics
         if "target" not in self._helpers:
             self._helpers["target"] = Classifier(self.forward)
         found = run_stacked([attack], self._helpers["target"], x, y, trusted=True)[0].images
-        for module, training in modes:
-            module.training = training
         return x.lerp(found, min(1, 3 * self.global_step / self.trainer.estimated_stepping_batches))
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 
 import numpy as np
 import pytest
@@ -33,7 +32,6 @@ from advjury.attacks import (
     transfer,
 )
 from advjury.errors import InputError
-from advjury.networks.model_copies import StaleSnapshotWarning
 from tests.attacks.models import batch_for, central_images, linear, predictions, small_cnn
 from tests.attacks.test_contract import BUILT_IN, assert_valid, each, images
 
@@ -237,21 +235,6 @@ def test_a_model_is_followed_through_training_and_left_as_it_was(live, monkeypat
     model[0].register_forward_hook(lambda *_: passes.append(1))
     FGSM()(attacked, x, y)
     assert len(passes) == 1
-
-
-@pytest.mark.parametrize(
-    "change", [lambda m: m[1].running_mean.add_(1), lambda m: m[6].weight.data.mul_(2)]
-)
-def test_a_stale_snapshot_warns_once(change):
-    model, x = small_cnn(), images()
-    snapshot = Classifier(model)
-    with warnings.catch_warnings(record=True, action="always") as said:
-        model.load_state_dict(model.state_dict())
-        FGSM()(snapshot, x)
-        assert not said
-        change(model)
-        FGSM()(snapshot, x), FGSM()(snapshot, x)
-    assert [warning.category for warning in said] == [StaleSnapshotWarning]
 
 
 def test_robust_accuracy_is_that_of_a_linear_model():

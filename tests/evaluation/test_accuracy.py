@@ -1,12 +1,17 @@
 """Robust accuracy in runs without detectors, and under attacks on a surrogate."""
 
+import math
+from unittest.mock import MagicMock
+
 import pytest
 import torch
+from torch import nn
 
 import advjury
-from advjury.attacks import MIFGSM
+from advjury.attacks import FGSM, MIFGSM, AutoAttack, Square
 from advjury.datamodules import Data
 from advjury.errors import InputError
+from advjury.evaluation.accuracy import accuracy_rows
 from tests.attacks.models import hidden, labelled, linear
 from tests.helpers import command, read_csv, smoke
 
@@ -48,3 +53,38 @@ def test_a_named_surrogate_enters_the_keys_and_the_report(smoke_copy, capsys):
     assert (
         "robust accuracy" in said and "Robust accuracy" in (smoke_copy / "report.html").read_text()
     )
+
+
+class Rounding(nn.Module):
+    def forward(self, x):
+        return (255 * x).round() / 255
+
+
+@pytest.mark.parametrize(
+    ("model", "attack", "cause"),
+    [
+        (lambda x: linear()(x.detach()), AutoAttack(), "no gradient, which 'autoattack' needs"),
+        (nn.Sequential(Rounding(), linear()), FGSM(), "zero or non-finite gradients"),
+        (linear(), [FGSM(target="random"), FGSM(target=0)], "Targeted attacks alone"),
+        (nn.Sequential(Rounding(), linear()), [FGSM(), Square(queries=2, target=0)], "zero or"),
+    ],
+)
+def test_attacks_that_prove_nothing_give_no_figure(model, attack, cause):
+    with pytest.raises(InputError, match=cause):
+        advjury.robust_accuracy(model, labelled(linear(), 20), attack)
+
+
+def test_an_attack_without_gradients_gives_the_figure():
+    model, attack = nn.Sequential(Rounding(), linear()), Square(eps=0.1, queries=30)
+    data = labelled(model, 20)
+    found = advjury.robust_accuracy(model, data, [FGSM(), attack])
+    assert found == advjury.robust_accuracy(model, data, attack) and found.robust < 0.2
+
+
+@pytest.mark.parametrize(("stalled", "expected"), [(0, 1), (1, 0.99), (2, math.nan)])
+def test_a_run_counts_no_image_as_robust_on_which_every_attack_stalled(stalled, expected):
+    rows = torch.arange(100)
+    table = MagicMock(arms=[{}, {}], dropped=0, correct=rows >= 0, **{"__len__.return_value": 100})
+    table.fooled = torch.zeros(100, 2, dtype=torch.bool)
+    table.stalled = torch.stack([rows < 50, rows < stalled], 1)
+    assert accuracy_rows([table])[0]["robust"] == pytest.approx(expected, nan_ok=True)

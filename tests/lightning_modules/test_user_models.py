@@ -20,6 +20,7 @@ from advjury.lightning_modules import (
     InpainterModule,
     LiBReModule,
     ShallowModule,
+    WitnessModule,
 )
 from tests.helpers import write_shapes
 
@@ -205,3 +206,37 @@ def test_a_run_fine_tunes_a_users_model_from_its_weights(shapes, pair, trained, 
     mine = copy.deepcopy(trained)
     run(shapes, tmp_path / "object", model=mine, train=True, epochs=1)
     torch.testing.assert_close(mine.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+class Auxiliary(nn.Module):
+    """Has a second head in training mode, as GoogLeNet does."""
+
+    def __init__(self, pack):
+        super().__init__()
+        self.main, self.second, self.pack = nn.Linear(48, 3), nn.Linear(48, 3), pack
+
+    def forward(self, x):
+        x = x.flatten(1)
+        return self.pack(x, self.main(x), self.second(x)) if self.training else self.main(x)
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda features, main, second: (features, main, None, second),
+        lambda features, main, second: {"aux": second, "out": main},
+    ],
+    ids=["tuple", "dict"],
+)
+def test_auxiliary_heads_are_trained_with_their_share_of_the_loss(pack):
+    x, y, model = torch.rand(6, 3, 4, 4), torch.arange(6) % 3, Auxiliary(pack)
+    loader, before = DataLoader(TensorDataset(x, y), 6), copy.deepcopy(model)
+    recipe = {"optimizer": "sgd", "lr": 1, "schedule": "constant"}
+    Trainer(max_steps=1, **QUIET).fit(ClassifierModule(model=model, **recipe), loader)
+    for name, share in (("main", 1), ("second", 0.3)):
+        head = before.get_submodule(name)
+        nn.functional.cross_entropy(head(x.flatten(1)), y).backward()
+        expected = head.weight - share * head.weight.grad
+        torch.testing.assert_close(model.get_submodule(name).weight, expected)
+    Trainer(max_steps=1, **QUIET).fit(witness := WitnessModule(classifier=model), loader)
+    assert not torch.equal(witness.network.model.main.weight, model.main.weight)

@@ -142,7 +142,7 @@ def test_threads_get_their_own_results(resnet):
 
 def test_is_frozen_and_leaves_the_original_alone():
     model = Odd().train()
-    classifier = Classifier(model).train()
+    classifier = Classifier(model).fixed().train()
     logits, hash_before = classifier(X), classifier.fingerprint()
     assert model.training and not any(module.training for module in classifier.modules())
     assert not logits.requires_grad and model.conv.weight.requires_grad

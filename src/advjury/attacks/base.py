@@ -18,9 +18,11 @@ from advjury.attacks.engine.running import Outcome, predict, run_stacked
 from advjury.attacks.losses import reached
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
+from advjury.networks.model_changes import training_mark
 from advjury.support.code_hash import identify
 from advjury.support.imports import is_bundled
 from advjury.support.limits import check_limits
+from advjury.support.randomness import derive_seed
 from advjury.support.settings import parse_number, plain
 from advjury.support.torch_modes import check_images, input_gradients, per_row
 
@@ -42,7 +44,8 @@ class StalledAttackWarning(UserWarning):
 class Attack(ABC):
     """An attack holds its settings. Subclasses write `search`.
 
-    Random draws depend on `seed`, the other settings and each image's pixels, and on nothing else.
+    Random draws depend on `seed`, the other settings and each image's pixels. Once a model has
+    changed between two calls, as in adversarial training, they depend on its weights too.
 
     Args:
         target: A class, `random` or `least-likely`, which an image has to reach to count as fooled.
@@ -169,14 +172,27 @@ class Attack(ABC):
             mask: True where the images may change. It is broadcast to their shape.
         """
         check_images(x)
-        on_cpu = x.is_cpu and len(x) * self.passes >= _REPAYS_COPYING_ON_CPU
-        wrap = Classifier.of if on_cpu or self.passes >= _REPAYS_COPYING else Classifier.following
-        for model in (classifier, self.surrogate):
-            if isinstance(model, Classifier):
-                model.warn_if_stale()
-        classifier = wrap(classifier)
+        if isinstance(classifier, Classifier):
+            mark = classifier.training_mark()
+        else:
+            mark, classifier = training_mark(classifier), self._wrapped(classifier, x)
         if len(x) == 0:
             return x.detach().clone()
+        attack = self
+        if mark is not None:  # or an image would start from the same point in every epoch
+            attack = dataclasses.replace(self, seed=derive_seed(self.seed, mark))
+        with classifier.held():
+            return attack._attacked(classifier, x, y, target, mask)
+
+    def _wrapped(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Classifier:
+        """Return a bare model's classifier, which is a copy only where this call repays one."""
+        on_cpu = x.is_cpu and len(x) * self.passes >= _REPAYS_COPYING_ON_CPU
+        repays = on_cpu or self.passes >= _REPAYS_COPYING
+        return Classifier(model).fixed() if repays else Classifier.following(model)
+
+    def _attacked(
+        self, classifier: Classifier, x: Tensor, y: Tensor | None, target: Any, mask: Tensor | None
+    ) -> Tensor:
         target = self.target if target is None else target
         y, targets, logits = self._labels_and_targets(classifier, x.detach(), y, target)
         mask = None if mask is None else mask_of(mask, x)

@@ -16,6 +16,7 @@ from advjury.attacks.engine.steps import Seen, State, Step
 from advjury.attacks.losses import lead
 from advjury.attacks.norms import select
 from advjury.errors import require
+from advjury.networks.logit_range import logit_unit
 from advjury.support.torch_modes import per_row
 
 # The box ends where tanh reaches this, not at 1, where a saturated pixel could never move again.
@@ -85,19 +86,19 @@ class CarliniWagner(Attack):
         return found
 
     def _l2(self, problem: Problem) -> Tensor:
-        x, aim, step = problem.x, Aim(lead, (problem.goals,)), _L2Step(self.confidence)
+        x, aim, step = problem.x, _margin(problem), _L2Step(self.confidence)
         distance = x.new_full((len(x),), torch.inf)
         too_small, enough = x.new_zeros(len(x)), distance
         value, gradient, _ = problem.gradient(x, aim)
         c, rate = self._first_guess(problem, gradient)
         schedule = _schedule(x, [_cosine(done / self.steps) for done in range(self.steps)])
-        state, clearance = {"best": x, "distance": distance}, problem.clearance(problem.logits)
+        state, share = {"best": x, "distance": distance}, problem.searcher.clearance
         for _ in range(self.rounds):
             state |= _box(torch.zeros_like(x), torch.ones_like(x), x)
             state |= {"c": c, "rate": rate, "succeeded": torch.zeros_like(problem.correct)}
             # Every round starts at the clean image, whose gradient is known.
             first_state = state | {"x": x, "y": problem.goals, "now": schedule[:, 0]}
-            seen = Seen(step.propose(first_state), value, gradient, problem.logits, clearance)
+            seen = Seen(step.propose(first_state), value, gradient, problem.logits, share)
             state |= step.update(first_state, seen)
             state = repeat(step, problem, aim, state, schedule[:, 1:], self.rounds * self.steps)
             enough = torch.where(state["succeeded"], c, enough)
@@ -112,6 +113,7 @@ class CarliniWagner(Attack):
         """Return c and the learning rate [N]. If linear, δ = (m + κ)·g / ‖g‖² at c = 2‖δ‖ / ‖g‖."""
         clean_lead = lead(problem.logits, problem.goals)
         missing = self.confidence - clean_lead + problem.clearance(problem.logits)
+        missing = missing / logit_unit(problem.logits)
         reach = (missing.to(gradient.dtype) / norms.size(gradient, "2") ** 2).nan_to_num(1, 1, 1)
         c = 8 * reach
         rate = (25 / self.steps * reach * norms.size(gradient, "inf")).clamp(1e-5, _MAX_RATE)
@@ -151,9 +153,18 @@ class CarliniWagner(Attack):
                 break
             part, until = unfinished.problem, unfinished.next_drop(taken)
             turns = schedule[: len(part), taken:until]
-            state = repeat(step, part, Aim(lead, (part.goals,)), state, turns, planned)
+            state = repeat(step, part, _margin(part), state, turns, planned)
             taken = until
         return unfinished.finish(state["found"])
+
+
+def _margin(problem: Problem) -> Aim:
+    """Return the lead, in units that keep c and Adam's squares within their range."""
+    return Aim(_lead_in_units, (problem.goals, logit_unit(problem.logits)))
+
+
+def _lead_in_units(logits: Tensor, goals: Tensor, units: Tensor) -> Tensor:
+    return lead(logits, goals) / units
 
 
 def _box(low: Tensor, high: Tensor, start: Tensor) -> State:

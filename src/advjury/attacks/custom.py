@@ -85,7 +85,7 @@ class Custom(Attack):
     def search(self, problem: Problem) -> Tensor:
         x, normalize = problem.x, problem.classifier.normalize
         statistics = (normalize.mean, normalize.std) if normalize.active else ()
-        model = Classifier(problem.classifier.model, *statistics)
+        model = Classifier(problem.classifier.model, *statistics).fixed()
         with seeded(derive_seed(problem.draws.keys.tolist()), x.device), torch.enable_grad():
             attacked = self._bound(model)(x.clone(), problem.y.clone())
         if isinstance(attacked, np.ndarray):

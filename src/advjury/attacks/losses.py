@@ -3,7 +3,8 @@
 With q the softmax at the attacked image, each loss's gradient in the logits is a positive multiple
 of q − t for some distribution t. On a confident prediction that difference underflows, so the
 gradient is worked out in log space and rescaled per image. Values are the paper's; gradients have
-the paper's direction but not its length, which normalised steps never use.
+the paper's direction but not its length, which normalised steps never use. Where a value would
+underflow too, the log-odds against the label stand in, so that APGD can still tell progress.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from advjury.networks.logit_range import ruled_out
 from advjury.support.torch_modes import with_gradient_of
 
 Loss = Callable[..., Tensor]
@@ -20,11 +22,13 @@ Loss = Callable[..., Tensor]
 ROUNDING = 1e-4  # of a logit, between two float32 passes over the same image
 Rounding = float | Tensor
 
+_SATURATED = -36  # log-odds at which a probability rounds to 1 in float64
+
 
 def ace(logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUNDING) -> Tensor:
     """Return the adversarial cross-entropy, −log q_y (equation 2)."""
     log_q = _log_softmax(logits)
-    value = _value("ace", log_q, labels, log_q)
+    value = _rising("ace", log_q, labels, log_q)
     return value + _towards(logits, log_q, _log_one_hot(labels, log_q))
 
 
@@ -32,7 +36,7 @@ def kl(logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUND
     """Return Σ p log(p / q), with p the clean softmax (equation 3). See `_off_the_plateau`."""
     log_q, log_p = _log_softmax(logits), _log_softmax(clean)
     log_t = _off_the_plateau(log_p, log_q, log_p, rounding)
-    return _value("kl", log_q, labels, log_p) + _towards(logits, log_q, log_t)
+    return _rising("kl", log_q, labels, log_p) + _towards(logits, log_q, log_t)
 
 
 def fisher_rao(
@@ -41,13 +45,13 @@ def fisher_rao(
     """Return 2 arccos Σ √(p q) (equation 4). See `_off_the_plateau`."""
     log_q, log_p = _log_softmax(logits), _log_softmax(clean)
     log_t = _off_the_plateau(_log_root(log_q, log_p), log_q, log_p, rounding)
-    return _value("fr", log_q, labels, log_p) + _towards(logits, log_q, log_t)
+    return _rising("fr", log_q, labels, log_p) + _towards(logits, log_q, log_t)
 
 
 def gini(logits: Tensor, labels: Tensor, clean: Tensor, rounding: Rounding = ROUNDING) -> Tensor:
     """Return the Gini impurity, 1 − √Σq² (equation 5)."""
     log_q = _log_softmax(logits)
-    value = _value("gini", log_q, labels, log_q)
+    value = _rising("gini", log_q, labels, log_q)
     return value + _towards(logits, log_q, (2 * log_q).log_softmax(1))
 
 
@@ -98,27 +102,34 @@ def dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor
     """Return the difference of logits ratio (Croce and Hein, 2020, equations 6 and 7).
 
     With too few classes for the denominator (3, or 4 with targets) it is the numerator alone.
+    Classes that are ruled out do not count.
     """
-    logits, ranks = logits.double(), 3 if targets is None else 4
+    logits = logits.double()
     if targets is None:
         gap = lead(logits, labels)
     else:
         gap = (logits.gather(1, targets[:, None]) - logits.gather(1, labels[:, None]))[:, 0]
-    if logits.shape[1] < ranks:
-        return gap
-    top = logits.topk(ranks).values
-    return gap / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
+    return gap / (_dlr_spread(logits, targets is not None) + 1e-12)
 
 
 def steady_dlr(logits: Tensor, labels: Tensor, targets: Tensor | None = None) -> Tensor:
     """Return `dlr` with each row's gradient scaled to about 1, so that float16 cannot overflow."""
     value = dlr(logits, labels, targets)
-    ranks = 3 if targets is None else 4
-    if logits.shape[1] < ranks:
-        return value
-    top = logits.detach().topk(ranks).values
-    scale = (top[:, 0] - top[:, 2:].mean(1)) / (1 + value.detach().abs())
+    scale = _dlr_spread(logits.detach(), targets is not None) / (1 + value.detach().abs())
     return with_gradient_of(value * scale, value)
+
+
+def _dlr_spread(logits: Tensor, targeted: bool) -> Tensor:
+    ranks = 4 if targeted else 3
+    if logits.shape[1] < ranks:
+        return logits.new_ones(len(logits))
+    top = logits.topk(ranks).values
+    return torch.where(ruled_out(top).any(1), 1, top[:, 0] - top[:, 2:].mean(1))
+
+
+def _rising(loss: str, log_q: Tensor, labels: Tensor, log_p: Tensor) -> Tensor:
+    odds = _log_odds_against(log_q, labels)
+    return torch.where(odds < _SATURATED, odds, _value(loss, log_q, labels, log_p))
 
 
 def _value(loss: str, log_q: Tensor, labels: Tensor, log_p: Tensor) -> Tensor:

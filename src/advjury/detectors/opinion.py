@@ -36,7 +36,7 @@ class Opinion(Detector):
     def __init__(self, network: nn.Module) -> None:
         assert isinstance(network, PublishedEncoder)
         super().__init__(None if network.classes else LabelHead())
-        self.network = Classifier(network)
+        self.network = Classifier(network).fixed()
         self.network.gives_logits = True
         self._sizes = [network.name, network.side, network.shape, network.classes]
 

@@ -4,13 +4,16 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from advjury.detectors.base import Detector, TrainedNetwork
 from advjury.detectors.observation import Observation
 from advjury.networks import Classifier
+from advjury.networks.logit_range import USUAL_RANGE, contrasts, ruled_out
 
 MOST_LOGITS = 100
+_LARGEST_LOGIT = 1e3  # training would diverge on larger ones
 
 
 def shallow_network(classes: int, width: int = 256) -> nn.Module:
@@ -29,7 +32,7 @@ class _FirstLayer(nn.Linear):
     def forward(self, logits: Tensor) -> Tensor:
         if self.in_features == MOST_LOGITS < logits.shape[-1]:
             logits = logits.topk(MOST_LOGITS).values
-        return super().forward(logits)
+        return super().forward(_trainable(logits))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         stored = state.get(f"{prefix}weight", self.weight)
@@ -37,6 +40,14 @@ class _FirstLayer(nn.Linear):
             self.in_features = stored.shape[1]
             self.weight.data = self.weight.new_zeros(self.out_features, self.in_features)
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _trainable(logits: Tensor) -> Tensor:
+    """Return `logits` [..., K] as they are or, in rows that have a huge one, in the usual range."""
+    usual, out = contrasts(logits), ruled_out(logits)
+    usual = torch.where(out, usual.masked_fill(out, torch.inf).amin(-1, keepdim=True), usual)
+    usual = usual / usual.detach().abs().amax(-1, keepdim=True).div(USUAL_RANGE).clamp(min=1)
+    return torch.where(logits.abs().amax(-1, keepdim=True) >= _LARGEST_LOGIT, usual, logits)
 
 
 class Shallow(Detector):

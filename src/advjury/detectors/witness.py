@@ -31,7 +31,7 @@ class Witness(Detector):
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network = Classifier.of(network)
+        self.network = network if isinstance(network, Classifier) else Classifier(network).fixed()
 
     def second_classifier(self) -> Classifier:
         return self.network

@@ -1,14 +1,13 @@
 """This module measures the classifier's accuracy, on clean images and under attack."""
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from advjury.attacks import Attack, AutoAttack, FromFile
+from advjury.attacks import Attack, AutoAttack
 from advjury.attacks.custom import as_attack
 from advjury.attacks.engine.inputs import classes_of
 from advjury.attacks.engine.running import predict
@@ -17,6 +16,8 @@ from advjury.networks import Classifier
 from advjury.support.image_ids import unpacked
 from advjury.support.torch_modes import check_images, full_precision
 from advjury.tables import ScoreTable
+
+_MOST_UNTESTED = 0.01  # of the images
 
 
 class Accuracy(NamedTuple):
@@ -37,6 +38,7 @@ def robust_accuracy(
     """Attack images on the classifier's device, and count those that it still gets right.
 
     A random model is attacked on every image, and judged on one fresh draw, whatever its clean one was.
+    An image on which every attack lost its gradient is not robust. Over 1% of those are refused.
 
     Args:
         data: A loader of `(images, labels)`, or one such pair. Images are [N, C, H, W] in [0, 1].
@@ -45,12 +47,13 @@ def robust_accuracy(
     """
     attacks = list(map(as_attack, attack if isinstance(attack, list | tuple) else [attack]))
     require(attacks and batch_size >= 1, "Give at least one attack, and a batch_size of 1 or more.")
-    if all("target" in arm.options for arm in attacks):
-        warnings.warn(
-            "Targeted attacks alone overstate robust accuracy. Add another.", stacklevel=2
-        )
+    require(
+        any(arm.target is None for arm in attacks),
+        "Targeted attacks alone overstate robust accuracy, as they try one wrong class. Add an "
+        "attack without `target`.",
+    )
     model = Classifier.of(classifier)
-    clean = robust = count = 0
+    clean = robust = untested = count = 0
     weight = next(model.model.parameters(), None)
     pair = isinstance(data, list | tuple) and len(data) == 2 and hasattr(data[0], "shape")
     for batch in [data] if pair else data:
@@ -63,35 +66,44 @@ def robust_accuracy(
         device = images.device if weight is None else weight.device
         for start in range(0, len(images), batch_size):
             x, y = images[start : start + batch_size].to(device), labels[start : start + batch_size]
-            with full_precision(device):
-                correct, survived = _count_correct(model, x, y, attacks, count)
-            clean, robust, count = clean + correct, robust + survived, count + len(x)
+            with model.held(), full_precision(device):
+                correct, tested = _survivors(model, x, y, attacks, count)
+            clean, robust = clean + correct, robust + int(tested.sum())
+            untested, count = untested + int((~tested).sum()), count + len(x)
     require(count, "There are no images. Check the loader.")
+    require(
+        untested <= _MOST_UNTESTED * count,
+        f"On {untested} of {count} images the attacks met zero or non-finite gradients, which is not "
+        "robustness. Look for rounding or a saturated softmax in the model, or add an attack that "
+        "needs no gradient, such as Square.",
+    )
     return Accuracy(clean / count, robust / count, count)
 
 
-def _count_correct(
+def _survivors(
     model: Classifier, x: Tensor, labels: Tensor, attacks: list[Attack], first_id: int
-) -> tuple[int, int]:
-    """Return how many images are classified correctly when clean, and after every attack."""
+) -> tuple[int, Tensor]:
+    """Return how many clean images are correct, and which [survivors] met an attack that worked."""
     random = model.check(x, random=all("eot" in attack.options for attack in attacks)).random
+    if all(attack.needs_gradient and attack.surrogate is None for attack in attacks):
+        model.check(x, random=random).require_gradient(attacks[0].family)
     logits = predict(model, x)
     y = classes_of(labels, logits)
     correct = logits.argmax(1) == y
-    rows = (correct | random).nonzero()[:, 0]
+    rows, tested = (correct | random).nonzero()[:, 0], torch.zeros_like(correct)
     for attack in attacks:
         if len(rows):
-            if isinstance(attack, FromFile):  # whose rows are places in the whole data
-                attacked = attack.run(model, x[rows], y[rows], ids=first_id + rows).images
-            else:
-                attacked = attack(model, x[rows], y[rows])
+            attacked, stalled = attack.run(model, x[rows], y[rows], ids=first_id + rows)
+            tested[rows] |= ~stalled & (attack.target is None)
             rows = rows[predict(model, attacked).argmax(1) == y[rows]]
-    return int(correct.sum()), len(rows)
+    return int(correct.sum()), tested[rows]
 
 
 def accuracy_rows(tables: Iterable[ScoreTable]) -> list[dict[str, Any]]:
-    """Return the rows of `accuracy.csv`. `robust` leaves out targeted attacks, which may mislead even
-    when they fail. `success` is the share of correct images on which some attack succeeded."""
+    """Return the rows of `accuracy.csv`. `success` is the share of correct images that were fooled.
+
+    `robust` leaves out targeted attacks, and is NaN wherever `robust_accuracy` would refuse.
+    """
     rows = []
     for table in tables:
         correct_only = table.protocol == "dss" and not table.keep_misclassified
@@ -100,7 +112,9 @@ def accuracy_rows(tables: Iterable[ScoreTable]) -> list[dict[str, Any]]:
         count = len(table) + (table.dropped or 0)
         untargeted = [place for place, arm in enumerate(table.arms) if "target" not in arm]
         survived = table.correct & ~table.fooled[:, untargeted].any(1)
-        robust = int(survived.sum()) if untargeted else math.nan
+        untested = int((survived & table.stalled[:, untargeted].all(1)).sum())
+        measured = untargeted and untested <= _MOST_UNTESTED * count
+        robust = int(survived.sum()) - untested if measured else math.nan
         rates = {"clean": int(table.correct.sum()) / count, "robust": robust / count}
         rates["success"] = float(table.fooled[table.correct].any(1).double().mean())
         rows.append(

@@ -13,7 +13,6 @@ from advjury.errors import InputError, Problems, first_line, require, unknown
 from advjury.experiment.config.read import Config, GuardSettings
 from advjury.experiment.config.suites import adaptive_arms
 from advjury.networks import Classifier
-from advjury.networks.model_checks import NO_GRADIENT
 from advjury.support.limits import check_limit
 
 
@@ -101,11 +100,7 @@ def _check_work(config: Config, classifier: Classifier, x: Tensor, test_images: 
     check_limit("batch_size × an image's values", count * x[0].numel(), 2**30)
     arms = (arm for suite in suites for group in suite.groups for arm in group.arms.values())
     if arm := next((arm for arm in arms if arm.needs_gradient), None):
-        require(
-            not classifier.check(x, gradients=True).detached,
-            f"The model's outputs have no gradient, which '{arm.family}' needs. Look for "
-            f"`no_grad`, `detach` or quantised layers. {NO_GRADIENT}",
-        )
+        classifier.check(x).require_gradient(arm.family)
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from advjury.errors import first_line
+from advjury.networks.logit_range import contrasts
 from advjury.support.chunks import out_of_memory
 
 Network = Callable[[Tensor], Tensor]
@@ -62,7 +63,7 @@ def disagreement(found: Response, expected: Response, dtype: torch.dtype = torch
     pairs = zip(found, expected, strict=True)
     if any(new.isfinite().sum() < old.isfinite().sum() for new, old in pairs):
         return "it overflows"
-    if not same_outputs(found.logits, expected.logits, dtype):
+    if not same_logits(found.logits, expected.logits, dtype):
         return "its logits differ"
     gradient, reference = _finite(found.gradient).flatten(1), _finite(expected.gradient).flatten(1)
     errors = ((gradient - reference).norm(dim=1) / reference.norm(dim=1))[reference.any(1)]
@@ -96,6 +97,12 @@ def same_outputs(found: Tensor, expected: Tensor, dtype: torch.dtype = torch.flo
     found, expected = found.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0)
     allowed = _ROUNDED.get(dtype, _EXACT).outputs * expected.abs().max()
     return bool((found - expected).abs().max() <= allowed)
+
+
+def same_logits(found: Tensor, expected: Tensor, dtype: torch.dtype = torch.float32) -> bool:
+    """Return `same_outputs` for logits [N, classes], where no offset or mask widens the tolerance."""
+    alike = found.shape == expected.shape
+    return alike and same_outputs(contrasts(found, expected), contrasts(expected), dtype)
 
 
 def _finite(values: Tensor) -> Tensor:

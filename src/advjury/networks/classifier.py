@@ -2,8 +2,9 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, cast, get_args
 
@@ -13,8 +14,11 @@ from torch import Tensor, nn
 from advjury.errors import InputError, require, unknown
 from advjury.networks.exported import move_graphs
 from advjury.networks.fast_copy import Speedups, Variant, recording
+from advjury.networks.logit_range import contrasts
+from advjury.networks.model_changes import Original, training_mark
 from advjury.networks.model_checks import Habits, plain_tensors
-from advjury.networks.model_copies import Borrowed, Original, evaluating, private_copy
+from advjury.networks.model_copies import Borrowed, evaluating, private_copy
+from advjury.networks.normalize import Normalize, Statistics
 from advjury.networks.precision import (
     Needs,
     Precision,
@@ -30,47 +34,15 @@ from advjury.support.output_hash import probes, sketch
 from advjury.support.storage import fingerprint
 from advjury.support.torch_modes import full_precision
 
-Statistics = float | Sequence[float] | Tensor | None
-
-
 # What is known of bare models, with the modules and shapes that they then had.
 _EXAMINED: weakref.WeakKeyDictionary[Any, tuple[Any, Speedups]] = weakref.WeakKeyDictionary()
-
-
-class Normalize(nn.Module):
-    """This layer computes (x − mean) / std, with one value for each channel or one for all."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(
-        self, mean: Statistics, std: Statistics, device: torch.device | None = None
-    ) -> None:
-        super().__init__()
-        self.active = mean is not None or std is not None
-        for name, value, default in (("mean", mean, 0.0), ("std", std, 1.0)):
-            given = default if value is None else value
-            tensor = torch.as_tensor(given, dtype=torch.float32, device="cpu").reshape(-1, 1, 1)
-            valid = tensor.isfinite().all() and (name == "mean" or (tensor > 0).all())
-            require(valid, f"{name}={value} cannot normalise. Give finite numbers, std above 0.")
-            self.register_buffer(name, tensor.to(device, copy=True), persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if not self.active:
-            return x.clone()  # a model may work on its input in place
-        if not {len(self.mean), len(self.std)} <= {1, x.shape[1]}:
-            raise InputError(
-                f"mean and std have {len(self.mean)} and {len(self.std)} values, but the images "
-                f"have {x.shape[1]} channels. Give one value for each channel."
-            )
-        return (x - self.mean.to(x.device)) / self.std.to(x.device)
 
 
 class Classifier(nn.Module):
     """A classifier is a frozen model in evaluation mode that maps pixels in [0, 1] to logits.
 
-    It works on its own copy of `model`, so the original keeps its mode, weights and gradients,
-    and later changes to the original are not seen. Passes run on a second copy, with batch norm
+    It works on its own copy of `model`, so the original keeps its mode, weights and gradients.
+    If the original changes, it is copied again. Passes run on a second copy, with batch norm
     folded and in channels-last memory, wherever its logits and gradients are the same.
 
     Args:
@@ -83,8 +55,8 @@ class Classifier(nn.Module):
         precision: Attacks search in `float16`, `tf32` or `float32`. `auto` is float16 on a GPU.
             On a CPU it is float32 or, with the instructions and for attacks that lose nothing by
             it, bfloat16. Success is judged in float32, as is a call of this module.
-        live: Copy nothing, and follow `model` as it trains. Its modes, buffers and gradients stay as
-            they were. Without a copy there is no folding, float16 or CUDA graph.
+        live: Copy nothing, which is faster for a model that changes between attacks. Its modes,
+            buffers and gradients stay as they were. There is then no folding, float16 or CUDA graph.
     """
 
     def __init__(
@@ -117,8 +89,9 @@ class Classifier(nn.Module):
             self.normalize = Normalize(mean, std, None if weight is None else weight.device)
         self._speedups = Speedups(compile and not live)
         copied = isinstance(model, nn.Module) and not isinstance(self.model, Borrowed)
-        self._original = Original(cast(nn.Module, model) if copied else None)
+        self._original = Original(cast(nn.Module, model), self) if copied else Original()
         self.train(False)
+        self._original.note(self.model)
 
     @classmethod
     def of(cls, model: Callable[[Tensor], Tensor]) -> "Classifier":
@@ -132,7 +105,7 @@ class Classifier(nn.Module):
             return model
         classifier = cls(model, live=True)
         if any(t.is_inference() for t in classifier._tensors()):
-            return cls(model)  # only a copy of those can be differentiated
+            return cls(model).fixed()  # only a copy of those can be differentiated
         module_ids = list(map(id, classifier.model.modules()))[1:]
         outline = module_ids, [weight.shape for weight in classifier.model.parameters()]
         with suppress(TypeError):  # not every callable can be a weak key
@@ -141,13 +114,53 @@ class Classifier(nn.Module):
             classifier._speedups = _EXAMINED[model][1]
         return classifier
 
-    def warn_if_stale(self) -> None:
-        """Warn once if the model has changed since it was copied."""
-        self._original.warn_if_changed(self.model)
+    def fixed(self) -> Self:
+        """Keep the weights that were copied, whatever becomes of the original."""
+        self._original = Original()
+        return self
 
-    def held(self) -> AbstractContextManager[None]:
-        """Keep a borrowed model in evaluation mode through backward passes, which may recompute."""
-        return evaluating(self.model) if isinstance(self.model, Borrowed) else nullcontext()
+    @property
+    def may_change(self) -> bool:
+        """Return whether the weights are those of a model that someone else holds."""
+        return isinstance(self.model, Borrowed) or self._original.model is not None
+
+    def training_mark(self) -> float | None:
+        """Return a number that follows the weights of a model that is being trained, or None."""
+        if isinstance(self.model, Borrowed):
+            return training_mark(self.model.inner)
+        original = self._original.model
+        return training_mark(original) if original is not None and original.training else None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Run a block of many passes on the model as it now is.
+
+        A borrowed one stays in evaluation mode through backward passes, which may recompute.
+        """
+        self._follow(thorough=True)
+        with (
+            evaluating(self.model) if isinstance(self.model, Borrowed) else self._original.paused()
+        ):
+            yield
+
+    def _follow(self, thorough: bool = False) -> None:
+        """Copy the original again if it has changed."""
+        if (model := self._original.model) is None:
+            return
+        if not self._original.differs(self.model, thorough):
+            return
+        placed = self.normalize.mean
+        with torch.inference_mode(False):
+            self.model = private_copy(model, without=self).train(False)
+            if isinstance(self.model, Borrowed):  # it can no longer be copied
+                self.fixed()
+            else:
+                self.model.to(
+                    placed.device, None if placed.dtype == torch.float32 else placed.dtype
+                )
+                move_graphs(self.model, placed.device)
+        self._speedups.clear()
+        self._original.note(self.model, compare=True)
 
     def train(self, mode: bool = True) -> Self:
         """Stay in evaluation mode, whatever a parent module asks for."""
@@ -172,6 +185,7 @@ class Classifier(nn.Module):
 
         A compiled graph allows one backward pass; ask for `eager` to take more.
         """
+        self._follow()
         x = self._prepared(x)
         variant = self._variant(x)
         if variant is None:
@@ -181,10 +195,12 @@ class Classifier(nn.Module):
 
     def plain(self, x: Tensor) -> Tensor:
         """Return the logits from `self.model` itself, whose submodules' hooks are then called."""
+        self._follow()
         return self._logits(self.model, self._prepared(x))
 
     def with_hidden(self, x: Tensor, layers: Sequence[str]) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the logits and, from the same pass, the outputs of the model's named submodules."""
+        self._follow()
         modules = dict(self.model.named_modules())
         for name in layers:
             if name not in modules:
@@ -193,7 +209,7 @@ class Classifier(nn.Module):
 
         def record(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
             # A copy, because the next operation may work in place.
-            dtype = _at_least_float32(output.dtype)
+            dtype = torch.promote_types(output.dtype, torch.float32)
             hidden[name] = output.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
         x = self._prepared(x)
@@ -221,13 +237,16 @@ class Classifier(nn.Module):
         device, weight = self.normalize.mean.device, self._weight()
         step = 1e-3 if weight is None else max(1e-3, 4 * torch.finfo(weight.dtype).eps)
 
+        def read(x: Tensor) -> Tensor:
+            return contrasts(self(x, eager=True))
+
         @torch.enable_grad()
         def gradient() -> Iterable[Tensor]:
             x = probes(shape, device).requires_grad_()
-            return torch.autograd.grad(self(x, eager=True).square().sum(), x)
+            return torch.autograd.grad(read(x).square().sum(), x)
 
         def make(_: Tensor) -> list[int]:
-            logits = sketch(lambda: [self(probes(shape, device), eager=True)], device, step)
+            logits = sketch(lambda: [read(probes(shape, device))], device, step)
             return logits + sketch(gradient, device, max(0.1, 20 * step))  # rounding flips ReLUs
 
         blank = self.normalize.mean.new_zeros(1, *shape)
@@ -240,7 +259,13 @@ class Classifier(nn.Module):
 
     def searcher(self, x: Tensor, tolerates_bfloat16: bool = False) -> Searcher:
         """Return the form in which an attack searches on images like `x` [N, C, H, W]."""
-        asked = self.precision
+        contrast = self._habits(self._prepared(x[:1])).contrast
+        if contrast == 1:
+            return self._searcher(x, self.precision, tolerates_bfloat16)
+        exact = self._searcher(x, "float32", False)  # fewer bits would hold only the offset
+        return replace(exact, clearance=contrast * exact.clearance)
+
+    def _searcher(self, x: Tensor, asked: Precision, tolerates_bfloat16: bool) -> Searcher:
         may_round = tolerates_bfloat16 and asked == "auto"
         use_bfloat16 = may_round and x.is_cpu and has_bfloat16_instructions()
         if not (x.is_cuda or asked == "float16" or use_bfloat16):
@@ -277,6 +302,7 @@ class Classifier(nn.Module):
 
     def fingerprint(self) -> str:
         """Return a hash of the weights and the normalisation."""
+        self._follow(thorough=True)
         return fingerprint(plain_tensors(self.model), self.normalize.mean, self.normalize.std)
 
     def _tensors(self) -> Iterable[Tensor]:
@@ -316,8 +342,4 @@ def _checked(logits: Tensor) -> Tensor:
             f"The model must return logits [N, classes] for two or more classes, not {returned}. "
             "Wrap it in a module that does."
         )
-    return logits.to(_at_least_float32(logits.dtype))
-
-
-def _at_least_float32(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return logits

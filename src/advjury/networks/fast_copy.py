@@ -111,7 +111,7 @@ def _probing(device: torch.device) -> Iterator[None]:
 def _build(model: nn.Module, habits: Habits, probe: Tensor) -> Variant:
     """Return the fastest rearrangement that agrees with `model`, or else `model` as it is."""
     convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    if convolves and probe.dtype in (torch.float32, torch.float64):
+    if convolves and not habits.quantises_batch and probe.dtype in (torch.float32, torch.float64):
         with suppress(Exception):  # the pass that meets the model's own error will name it
             with _watching(model) as (outputs, pairs):
                 expected = respond(partial(habits.run, model), probe)

@@ -60,7 +60,7 @@ class _Trace(NamedTuple):
     """The hidden layers ran once, in this order, after the first weights and before the logits."""
 
 
-_TRACES: weakref.WeakKeyDictionary[Classifier, _Trace] = weakref.WeakKeyDictionary()
+_TRACES: weakref.WeakKeyDictionary[nn.Module, _Trace] = weakref.WeakKeyDictionary()
 _TRACING = threading.RLock()
 
 
@@ -146,11 +146,12 @@ def _is_batch(value: Any) -> bool:
 
 
 def _trace(classifier: Classifier, images: Tensor) -> _Trace:
-    """Watch one pass over blank images shaped like `images`, once for each classifier."""
+    """Watch one pass over blank images shaped like `images`, once for each copy of a model."""
     with _TRACING:
-        if classifier not in _TRACES:
-            _TRACES[classifier] = _traced(classifier, images)
-        return _TRACES[classifier]
+        if classifier.model not in _TRACES:
+            trace = _traced(classifier, images)  # which may bring the copy up to date
+            _TRACES[classifier.model] = trace
+        return _TRACES[classifier.model]
 
 
 def _traced(classifier: Classifier, images: Tensor) -> _Trace:

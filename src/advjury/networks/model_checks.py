@@ -4,7 +4,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
 from advjury.errors import first_line, require
+from advjury.networks.logit_range import USUAL_RANGE, contrasts, finite_logits, magnitude
 
 _ROUNDING = 1e-3  # of the largest output
 NO_GRADIENT = "Mend that, or use only attacks that need no gradient: square, hop and spatial."
+_DYNAMIC_QUANTISATION = "quantized.dynamic"  # in the name of such a layer's Python module
 CUDNN_REFUSES = "cudnn RNN"  # in the error for a recurrent layer's gradient in evaluation mode
 _patching = threading.RLock()
 
@@ -26,6 +28,8 @@ class Habits(NamedTuple):
     random: bool = False
     mixes_images: bool = False
     """An image's output depends on the others in its batch."""
+    quantises_batch: bool = False
+    """The model scales its int8 activations to the whole batch, so each image goes through alone."""
     needs_two: bool = False
     """The model fails on one image, as after a bare `squeeze()`."""
     recomputes: bool = False
@@ -34,6 +38,8 @@ class Habits(NamedTuple):
     detached: bool = False
     """The model's outputs have no gradient."""
     backward_error: str = ""
+    contrast: float = 1.0
+    """Rounding follows this share of a logit's size. It is below 1 if they all have a large offset."""
 
     @property
     def mendable(self) -> bool:
@@ -55,17 +61,32 @@ class Habits(NamedTuple):
         require(
             self.random or not self.mixes_images,
             "The model's output for an image depends on the rest of its batch. Look for batch norm "
-            "without running statistics, or a mean or softmax over the batch's dimension.",
+            "without running statistics, quantisation with one scale for the batch, or a mean or "
+            "softmax over the batch's dimension.",
+        )
+
+    def require_gradient(self, attack: str) -> None:
+        """Refuse a model without the gradient that the `attack` of this name needs."""
+        self.check(gradients=True, random=True)
+        require(
+            not self.detached,
+            f"The model's outputs have no gradient, which '{attack}' needs. Look for `no_grad`, "
+            f"`detach` or quantised layers. {NO_GRADIENT}",
         )
 
     def run(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Return `network(x)`, working around those of these findings that allow it."""
+        if self.quantises_batch and len(x) > 1:
+            return torch.cat([self.run(network, image) for image in x.split(1)])
         if self.needs_two and len(x) == 1:
             return self.run(network, torch.cat([x, x]))[:1]
         if self.recomputes:
             with _without_checkpointing():
                 return self._replace(recomputes=False).run(network, x)
-        return log_probabilities(network(x)) if self.probabilities else network(x)
+        outputs = network(x)
+        if not isinstance(outputs, Tensor):  # the caller refuses those, or takes its part
+            return outputs
+        return log_probabilities(outputs) if self.probabilities else finite_logits(outputs)
 
 
 def log_probabilities(probabilities: Tensor) -> Tensor:
@@ -74,16 +95,19 @@ def log_probabilities(probabilities: Tensor) -> Tensor:
     return wide.clamp_min(1e-30).log()
 
 
-def examine(model: Callable[[Tensor], Tensor], x: Tensor) -> Habits:
+def examine(model: nn.Module, x: Tensor) -> Habits:
     """Try `model` on three or more images `x`. An error is left to the pass that meets it."""
     habits = Habits()
     with suppress(Exception):
         first, again = model(x.clone()), model(x.clone())
         sums_to_one = (first >= 0).all() and (first.float().sum(1) - 1).abs().max() < 1e-2
         habits = Habits(probabilities=bool(sums_to_one), random=_differ(first, again))
+        habits = habits._replace(contrast=_contrast(finite_logits(first)))
         # The same number of images, since rounding follows the size of a batch.
         others = model(torch.cat([x[:1], x[1:].flip(-1) / 4]))
-        habits = habits._replace(mixes_images=_differ(first[:1], others[:1]))
+        if _differ(first[:1], others[:1]):
+            dynamic = any(_DYNAMIC_QUANTISATION in type(m).__module__ for m in model.modules())
+            habits = habits._replace(mixes_images=not dynamic, quantises_batch=dynamic)
         habits = habits._replace(needs_two=_fails_alone(model, x[:1], first.shape[1]))
         try:
             return habits._replace(detached=_detached(model, x))
@@ -106,9 +130,15 @@ def _detached(model: Callable[[Tensor], Tensor], x: Tensor) -> bool:
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
-    first, second = (output.nan_to_num(0, 0, 0) for output in (first, second))
-    tolerance = max(_ROUNDING, 4 * torch.finfo(first.dtype).eps)
-    return bool((first - second).abs().max() > tolerance * first.abs().max())
+    rounding, like = 4 * torch.finfo(first.dtype).eps, finite_logits(first)
+    first, second = (contrasts(output, like).nan_to_num(0, 0, 0) for output in (first, second))
+    allowed = (_ROUNDING * first.abs().max()).maximum(rounding * magnitude(like).max())
+    return bool((first - second).abs().max() > allowed)
+
+
+def _contrast(logits: Tensor) -> float:
+    spread = contrasts(logits).abs().max().clamp(min=1)
+    return float((USUAL_RANGE * spread / magnitude(logits).max()).nan_to_num(1).clamp(max=1))
 
 
 def _fails_alone(model: Callable[[Tensor], Tensor], x: Tensor, classes: int) -> bool:
@@ -124,13 +154,20 @@ def _without_checkpointing() -> Iterator[None]:
         yield
 
 
-def copied(model: nn.Module) -> nn.Module | None:
-    """Return a deep copy, or None if the model holds something without one, such as a lock."""
+def copied(model: nn.Module, without: nn.Module | None = None) -> nn.Module | None:
+    """Return a deep copy, or None if the model holds something without one, such as a lock.
+
+    The copy has None for the submodule `without`, and none of DDP's wrappers.
+    """
     # Weight norm and pruning keep a weight that is worked out from others, which torch will not copy.
     values = (value for module in model.modules() for value in vars(module).values())
-    derived = {id(t): t.detach().clone() for t in values if isinstance(t, Tensor) and not t.is_leaf}
+    derived = (value for value in values if isinstance(value, Tensor) and not value.is_leaf)
+    copies: dict[int, Any] = {id(t): t.detach().clone() for t in derived} | {id(without): None}
     with suppress(RuntimeError, TypeError):
-        return copy.deepcopy(model, derived)
+        for module in model.modules():
+            if isinstance(module, nn.parallel.DistributedDataParallel):
+                copies[id(module)] = copy.deepcopy(module.module, copies)
+        return copy.deepcopy(model, copies)
     return None
 
 

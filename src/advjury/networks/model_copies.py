@@ -1,26 +1,26 @@
 """A `Classifier` holds a user's model as a copy, or borrows it."""
 
-import itertools
-import warnings
-import weakref
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.ao.quantization import FakeQuantizeBase, ObserverBase
+from torch.nn.parallel import DistributedDataParallel
 
 from advjury.networks.model_checks import copied
 
+# By a borrowed model's id: how many blocks are using it, and what gives it back after the last.
+_users: Counter[int] = Counter()
+_returns: dict[int, ExitStack] = {}
+_lending = threading.RLock()
 
-class StaleSnapshotWarning(UserWarning):
-    """A model has changed since a `Classifier` copied it."""
 
-
-def private_copy(model: Callable[[Tensor], Tensor]) -> nn.Module:
-    """Return a frozen copy or, where there can be none, `model` borrowed."""
-    if not isinstance(model, nn.Module) or (duplicate := copied(model)) is None:
+def private_copy(model: Callable[[Tensor], Tensor], without: nn.Module | None = None) -> nn.Module:
+    """Return a frozen copy `without` that submodule or, where there can be none, `model` borrowed."""
+    if not isinstance(model, nn.Module) or (duplicate := copied(model, without)) is None:
         return Borrowed(model)
     for parameter in duplicate.parameters():
         parameter.requires_grad_(False).grad = None
@@ -46,62 +46,77 @@ class Borrowed(nn.Module):
 
 
 @contextmanager
-def evaluating(model: Borrowed) -> Iterator[None]:
+def evaluating(borrowed: Borrowed) -> Iterator[None]:
     """Run a block in evaluation mode, and then give each submodule its mode and buffers back."""
-    owner = getattr(model.inner, "__self__", None)  # of a method, such as `forward`
-    modules = list((owner if isinstance(owner, nn.Module) else model).modules())
-    training = [module for module in modules if module.training]
-    # Quantisation's observers write to their buffers in any mode.
-    writers = (module for module in modules if isinstance(module, ObserverBase | FakeQuantizeBase))
-    buffers = [(module._buffers, dict(module._buffers.items())) for module in writers]
-    for module in training:
-        module.training = False
-    for current, originals in buffers:
-        for name, tensor in originals.items():
-            current[name] = None if tensor is None else tensor.clone()
+    model = getattr(borrowed.inner, "__self__", borrowed.inner)  # of a method, such as `forward`
+    if not isinstance(model, nn.Module):
+        yield
+        return
+    with _lending:
+        if not _users[id(model)]:
+            with ExitStack() as stack:
+                for change in (_in_evaluation_mode, _with_spare_buffers, _without_collectives):
+                    stack.enter_context(change(list(model.modules())))
+                _returns[id(model)] = stack.pop_all()
+        _users[id(model)] += 1
     try:
         yield
     finally:
-        for module in training:
-            module.training = True
-        for current, originals in buffers:
-            for name, tensor in originals.items():
-                current[name] = tensor
+        with _lending:
+            _users[id(model)] -= 1
+            if not _users[id(model)]:
+                del _users[id(model)]
+                _returns.pop(id(model)).close()
 
 
-class Original:
-    """This watches the model that was copied, without keeping it alive. Its copies watch nothing."""
-
-    def __init__(self, model: nn.Module | None = None) -> None:
-        self._model = None if model is None else weakref.ref(model)
-        self._versions = [] if model is None else _versions(model)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Original, ()
-
-    def warn_if_changed(self, snapshot: nn.Module) -> None:
-        """Warn, once only, if the model's weights differ from those of its `snapshot`."""
-        model = None if self._model is None else self._model()
-        if model is None:
-            return
-        pairs: list[Any] = list(zip(_tensors(model), _tensors(snapshot), strict=False))
-        # Fused optimisers and writes through `.data` count no version, so the last weights are read.
-        if _versions(model) == self._versions:
-            pairs = list(zip(model.parameters(), snapshot.parameters(), strict=False))[-2:]
-        self._versions = _versions(model)
-        if not all(torch.equal(new.detach().to(old), old) for new, old in pairs):
-            self._model = None
-            message = (
-                "The model has changed since `Classifier` copied it, and the attack is on the old "
-                "weights. To follow a model as it trains, use `Classifier(model, live=True)`."
-            )
-            warnings.warn(message, StaleSnapshotWarning, stacklevel=4)
+@contextmanager
+def _in_evaluation_mode(modules: list[nn.Module]) -> Iterator[None]:
+    modes = [module.training for module in modules]
+    try:
+        _set_modes(modules, [False] * len(modules))
+        yield
+    finally:
+        _set_modes(modules, modes)
 
 
-def _tensors(model: nn.Module) -> Iterator[Tensor]:
-    tensors = itertools.chain(model.parameters(), model.buffers())
-    return (t for t in tensors if t.is_floating_point() and t.layout == torch.strided)
+def _set_modes(modules: list[nn.Module], modes: list[bool]) -> None:
+    """Set the modes, parents first, through `train`, in which models clear caches or merge weights."""
+    for module, mode in zip(modules, modes, strict=True):
+        if module.training != mode:
+            with suppress(NotImplementedError), torch.inference_mode(False):  # of an exported graph
+                module.train(mode)
+            module.training = mode
 
 
-def _versions(model: nn.Module) -> list[tuple[int, int]]:
-    return [(id(t), 0 if t.is_inference() else t._version) for t in _tensors(model)]
+@contextmanager
+def _with_spare_buffers(modules: list[nn.Module]) -> Iterator[None]:
+    """Let a block write to copies of the buffers, as quantisation's observers do in any mode."""
+    with torch.inference_mode(False), torch.no_grad():
+        swaps = [
+            (module._buffers, name, buffer, buffer.clone())
+            for module in modules
+            for name, buffer in module._buffers.items()
+            if buffer is not None and not nn.parameter.is_lazy(buffer)
+        ]
+    for buffers, name, _, spare in swaps:
+        buffers[name] = spare
+    try:
+        yield
+    finally:
+        for buffers, name, buffer, spare in swaps:
+            # One that was replaced by another shape is a cache, whose size the model remembers.
+            if (now := buffers[name]) is spare or getattr(now, "shape", None) == buffer.shape:
+                buffers[name] = buffer
+
+
+@contextmanager
+def _without_collectives(modules: list[nn.Module]) -> Iterator[None]:
+    """Let a block pass through DDP's wrappers, whose own passes would wait for the other ranks."""
+    wrappers = [module for module in modules if isinstance(module, DistributedDataParallel)]
+    for wrapper in wrappers:
+        vars(wrapper)["forward"] = wrapper.module
+    try:
+        yield
+    finally:
+        for wrapper in wrappers:
+            del vars(wrapper)["forward"]

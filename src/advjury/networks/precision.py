@@ -67,8 +67,7 @@ class Search(nn.Module):
             torch.autocast("cpu", torch.bfloat16) if self.autocast else nullcontext(),
             _WideSoftmax() if self.habits.probabilities else nullcontext(),
         ):
-            logits = self.habits.run(self._run, self.normalize(x).to(self.dtype))
-        return logits.to(torch.promote_types(logits.dtype, torch.float32))
+            return self.habits.run(self._run, self.normalize(x).to(self.dtype))
 
     def _run(self, x: Tensor) -> Tensor:
         return in_channels_last(self.module, x) if self.channels_last else self.module(x)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from advjury.errors import InputError
 from advjury.networks.classifier import Classifier
 from advjury.networks.loading.models import ModelSpec
+from advjury.networks.loading.outputs import heads
 from advjury.networks.model_checks import copied
 from advjury.networks.model_copies import Borrowed
 
@@ -30,8 +31,9 @@ class Replica(nn.Module):
             )
         self.model, self.normalize = model.float(), copy.deepcopy(classifier.normalize)
         self.shape, self.spec = shape, spec
-        self._habits = classifier.check(classifier.normalize.mean.new_zeros(1, *shape))
+        blank = classifier.normalize.mean.new_zeros(1, *shape)
+        self._habits, self._classes = classifier.check(blank), classifier.count_classes(blank)
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the logits [N, classes] of images [N, C, H, W]."""
-        return self._habits.run(self.model, self.normalize(x))
+        return self._habits.run(lambda z: heads(self.model(z), self._classes)[0], self.normalize(x))

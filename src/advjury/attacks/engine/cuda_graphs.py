@@ -19,7 +19,7 @@ from advjury.networks.agreement import (
     Network,
     Response,
     disagreement,
-    same_outputs,
+    same_logits,
 )
 from advjury.networks.precision import Searcher
 from advjury.support.chunks import evict, free_memory, out_of_memory
@@ -105,7 +105,7 @@ def forget_stale(searcher: Searcher, x: Tensor) -> None:
     with _lock:
         for form in (searcher, searcher.exact()) if searcher.rough else (searcher,):
             recording = next(iter(form.recordings.values()), None)
-            if recording and not same_outputs(_probe_logits(form, x), recording.probe_logits):
+            if recording and not same_logits(_probe_logits(form, x), recording.probe_logits):
                 form.recordings.clear()
 
 

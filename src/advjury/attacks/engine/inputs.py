@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from advjury.errors import InputError, require, unknown
+from advjury.networks.logit_range import ruled_out
 from advjury.support.randomness import Draws
 
 RULES = ("random", "least-likely")
@@ -43,10 +44,12 @@ def targets_of(target: Any, x: Tensor, y: Tensor, logits: Tensor, seed: int) -> 
         given = torch.as_tensor(target, device=y.device)
         return classes_of(given.expand(len(y)) if given.ndim == 0 else given, logits, "Targets")
     check_target(target)
+    allowed = ruled_out(logits).logical_not().scatter(1, y[:, None], False)
     if target == "least-likely":
-        return logits.scatter(1, y[:, None], torch.inf).argmin(1)
-    others = Draws.for_images(x, "target", seed).integers(logits.shape[1] - 1)
-    return others + (others >= y)
+        return logits.where(allowed, torch.inf).argmin(1)
+    count = allowed.sum(1)
+    rank = (Draws.for_images(x, "target", seed).uniform() * count).long().minimum(count - 1)
+    return (allowed.cumsum(1) <= rank[:, None]).sum(1)
 
 
 def mask_of(given: Any, x: Tensor) -> Tensor:

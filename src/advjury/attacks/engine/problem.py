@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advjury.attacks import losses, norms
 from advjury.networks import Classifier
+from advjury.networks.logit_range import magnitude, ruled_out
 from advjury.networks.precision import Searcher
 from advjury.support.chunks import Chunks
 from advjury.support.randomness import Draws
@@ -117,12 +118,16 @@ class Problem:
         return losses.lead(logits, self.goals[rows])
 
     def rivals(self, logits: Tensor, count: int) -> Tensor:
-        """Return the likeliest wrong classes [N, at most `count`] in order, or else the target."""
+        """Return the likeliest wrong classes [N, at most `count`] in order, or else the target.
+
+        The likeliest stands in for those that the model rules out.
+        """
         if self.targets is not None:
             return self.targets[:, None]
         ranked = logits.topk(min(count + 1, logits.shape[1])).indices
         label_last = (ranked == self.y[:, None]).byte().argsort(dim=1, stable=True)
-        return ranked.gather(1, label_last[:, :-1])
+        rivals = ranked.gather(1, label_last[:, :-1])
+        return torch.where(ruled_out(logits).gather(1, rivals), rivals[:, :1], rivals)
 
     def forward(self, images: Tensor, eager: bool = False) -> Tensor:
         """Return the logits with their graph. Ask for `eager` to take more than one gradient."""
@@ -198,8 +203,8 @@ class Problem:
 
 
 def clearance(logits: Tensor, share: float) -> Tensor:
-    """Return that `share` [N] of each row's largest finite logit."""
-    return share * logits.abs().nan_to_num(0, 0, 0).amax(1)
+    """Return that `share` [N] of each row's largest logit, without those that are ruled out."""
+    return share * magnitude(logits)[:, 0]
 
 
 def differentiate(value: Tensor, images: Tensor, scale: float, retain: bool = False) -> Tensor:

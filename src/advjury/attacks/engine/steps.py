@@ -28,8 +28,13 @@ class Seen(NamedTuple):
     gradient: Tensor
     """The gradient is finite. It is meaningful only for a step that `differentiates`."""
     logits: Tensor
-    clearance: Tensor
-    """The clearance [N] is the lead that counts as a success."""
+    share: float
+    """This share of the largest logit is the clearance."""
+
+    @property
+    def clearance(self) -> Tensor:
+        """Return the lead [N] that counts as a success."""
+        return clearance(self.logits, self.share)
 
     def fooled(self, y: Tensor, confidence: float = 0) -> Tensor:
         """Return whether [N] a class other than `y`, or the target ~y, leads by over `confidence`."""
@@ -104,5 +109,5 @@ def conclude(step: Step, state: State, reading: Reading, scale: float, share: fl
         gradient, stalls = usable(gradient * state["mask"] if "mask" in state else gradient, scale)
     else:
         stalls = OVERFLOW * ~logits.amax(1).isfinite()
-    changes = step.update(state, Seen(point, value, gradient, logits, clearance(logits, share)))
+    changes = step.update(state, Seen(point, value, gradient, logits, share))
     return {**changes, "stalls": state["stalls"] + stalls}

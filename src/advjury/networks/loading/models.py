@@ -82,7 +82,7 @@ class ModelSpec:
             classifier = _CodeHashedClassifier(model, self.mean, self.std, compile=compile)
             classifier.beyond_weights = fingerprint(self.code, vars(adapter))
         classifier.gives_logits, classifier.known_code = True, self.architecture is not None
-        return classifier
+        return classifier.fixed()
 
     def weights(self, classifier: Classifier) -> dict[str, Tensor]:
         """Return the state dict that `network()`, or the user's own class, loads."""

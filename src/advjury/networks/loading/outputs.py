@@ -26,7 +26,7 @@ class Adapter:
     single_output: bool = False
 
     def __call__(self, module: nn.Module, inputs: Any, output: Any) -> Tensor:
-        scores = _pick(output, self.output_key)
+        scores = heads(output)[0] if self.output_key is None else _pick(output, self.output_key)
         if self.single_output:
             scores = scores.reshape(-1, 1)
             both = (-scores / 2, scores / 2) if self.outputs == "logits" else (1 - scores, scores)
@@ -70,7 +70,8 @@ def find_adapter(
         f"The model must return floats [N, classes], but gives {_outline(scores)} for {len(x)} "
         "images. Wrap it in a module that does.",
     )
-    require(scores.isfinite().all(), "The model returns NaN or infinity. Check weights and `std`.")
+    largest = scores.reshape(len(x), -1).amax(1)  # −∞ may rule other classes out
+    require(largest.isfinite().all(), "The model returns NaN or infinity. Check weights and `std`.")
     single = scores.numel() == len(x)
     bounded = _is_bounded(scores)
     if outputs is None and bounded and single:
@@ -86,6 +87,19 @@ def find_adapter(
         "probabilities. Set `outputs: logits`.",
     )
     return Adapter(outputs, key, single)
+
+
+def heads(output: Any, classes: int | None = None) -> list[Any]:
+    """Return the main output of a network in training mode, and then any auxiliary ones like it.
+
+    The main one has a usual name, or else is the first that is [N, `classes`].
+    """
+    parts = {} if isinstance(output, Tensor) else _parts(output)
+    named_first = sorted(parts, key=lambda key: key not in _USUAL_KEYS)
+    found = [parts[key] for key in named_first if isinstance(parts[key], Tensor)]
+    found = [part for part in found if _is_scores(part, len(part) if part.ndim else 0)]
+    found = [part for part in found if part.shape[1:] == (classes,)] or found
+    return [part for part in found if part.shape == found[0].shape] or [output]
 
 
 def _parts(output: Any) -> dict[Any, Any]:

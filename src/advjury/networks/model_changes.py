@@ -1,0 +1,120 @@
+"""This module notices that a user's model has changed since it was copied, or last attacked."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+# For a model's last trainable weights: their first mark, or None once they have had another.
+_FIRST_MARKS = WeakTensorKeyDictionary()
+
+
+class Original:
+    """This watches the `model` that a classifier copied. Its own copies watch nothing.
+
+    Args:
+        classifier: It is left out of the model, which may hold it.
+    """
+
+    def __init__(self, model: nn.Module | None = None, classifier: nn.Module | None = None) -> None:
+        self.model, self._classifier = model, classifier
+        self._pauses: list[None] = []
+        self._outline: list[Any] = []
+        self._comparable: dict[int, int] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Original, ()
+
+    def note(self, copy: nn.Module, compare: bool = False) -> None:
+        """Take `copy` as up to date. With `compare`, find the tensors that its mode has altered."""
+        self._outline = self._outlined()
+        pairs = enumerate(self._pairs(copy))
+        self._comparable = {n: _version(p[1]) for n, p in pairs if not compare or _equal(*p)}
+
+    def differs(self, copy: nn.Module, thorough: bool) -> bool:
+        """Return whether the model has changed since `copy` was noted.
+
+        Fused optimisers and writes through `.data` count no version, so values are read too: all
+        if `thorough`, and otherwise the last weights.
+        """
+        if self.model is None or self._pauses or torch.compiler.is_compiling():
+            return False
+        if self._outlined() != self._outline:
+            return True
+        pairs = enumerate(self._pairs(copy))
+        untouched = [pair for n, pair in pairs if self._comparable.get(n) == _version(pair[1])]
+        compared = untouched if thorough else [p for p in untouched if p[0].requires_grad][-2:]
+        return not all(itertools.starmap(_equal, compared))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run a block in which the model is known not to change, and so is not looked at."""
+        self._pauses.append(None)
+        try:
+            yield
+        finally:
+            self._pauses.pop()
+
+    def _modules(self) -> list[nn.Module]:
+        skipped: Any = {self._classifier}
+        return [] if self.model is None else [m for _, m in self.model.named_modules(skipped)]
+
+    def _pairs(self, copy: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+        return zip(_tensors(self._modules()), _tensors(list(copy.modules())), strict=False)
+
+    def _outlined(self) -> list[Any]:
+        """Return the identities and versions of the layers and tensors, and the plain attributes."""
+        modules = self._modules()
+        outline: list[Any] = [(id(module), type(module)) for module in modules]
+        outline += [(id(tensor), _version(tensor)) for tensor in _tensors(modules)]
+        for module in modules:
+            for name, value in vars(module).items():
+                if isinstance(value, Tensor):
+                    outline.append((id(value), _version(value)))
+                elif isinstance(value, int | float | str) and name != "training":
+                    outline.append(value)
+        return outline
+
+
+def training_mark(model: Callable[[Tensor], Tensor] | None) -> float | None:
+    """Return a number that follows the weights, once they have changed between calls. Else None."""
+    weights = (weight for module in _modules_behind(model) for weight in module.parameters())
+    trainable = [w for w in weights if w.requires_grad and not nn.parameter.is_lazy(w)][-2:]
+    if not trainable:
+        return None
+    mark = sum(float(weight.detach().double().square().sum()) for weight in trainable)
+    if _FIRST_MARKS.setdefault(trainable[-1], mark) == mark:
+        return None
+    _FIRST_MARKS[trainable[-1]] = None
+    return mark
+
+
+def _modules_behind(model: Any) -> list[nn.Module]:
+    """Return the module itself, a method's owner, or the modules that a function names."""
+    found = [model, getattr(model, "__self__", None)]
+    if isinstance(model, functools.partial):
+        found += [model.func, *model.args, *model.keywords.values()]
+    if inspect.isfunction(model):
+        with suppress(ValueError):  # a variable that it names has no value yet
+            named = inspect.getclosurevars(model)
+            found += [*named.nonlocals.values(), *named.globals.values()]
+    return [thing for thing in found if isinstance(thing, nn.Module)]
+
+
+def _tensors(modules: list[nn.Module]) -> Iterator[Tensor]:
+    held = (t for m in modules for t in (*m._parameters.values(), *m._buffers.values()))
+    return (t for t in held if t is not None and t.layout == torch.strided and not t.is_quantized)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
+
+
+def _equal(new: Tensor, old: Tensor) -> bool:
+    return nn.parameter.is_lazy(new) or torch.equal(new.detach().to(old), old)
