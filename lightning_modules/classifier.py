@@ -99,6 +99,11 @@ class ClassifierModule(Classifying):
         # Networks are kept in this dict where they must not be submodules.
         self._helpers: dict[str, Any] = {}
 
+    @property
+    def attack_passes(self) -> float:
+        """Return how many forward passes it takes to attack a training image."""
+        return 0 if self._attack is None else self._attack.passes
+
     def load_model(self, sources: Sources) -> LoadedModel | None:
         """Load the weights that training starts from, if there are any."""
         if self._model or self._built_for or not self.start.given:

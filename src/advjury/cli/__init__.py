@@ -133,6 +133,11 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
         metavar="KEY=VALUE",
         help="change one setting, as in classifier.epochs=3",
     )
+    run.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="check everything, say which stages would run and for how long, and write nothing",
+    )
     run.set_defaults(work=_run)
     for name, module, purpose in (
         ("report", report, "make a run's report again, export it, or compare runs"),

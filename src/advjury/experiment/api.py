@@ -11,6 +11,7 @@ from advjury.experiment.config.layers import changed, overlaid, read_experiment,
 from advjury.experiment.config.read import read_config
 from advjury.experiment.pipeline import run_experiment
 from advjury.experiment.prepare import prepare
+from advjury.experiment.rehearsal import rehearse
 from advjury.experiment.repeats import run_repeats
 
 LOGGERS = ("csv", "wandb", "tensorboard")
@@ -27,6 +28,7 @@ def run(
     devices: int | None = None,
     overlay: str | Path | Sequence[str | Path] = (),
     set: str | Sequence[str] = (),
+    dry_run: bool = False,
     **sections: Any,
 ) -> list[dict[str, Any]]:
     """Run or resume an experiment, as `advjury run` does, and return the rows of `results.csv`.
@@ -44,6 +46,8 @@ def run(
         devices: How many on each node.
         overlay: Settings to lay on top of the experiment: bundled names or YAML files.
         set: Assignments such as `classifier.epochs=3`, which are applied after `sections`.
+        dry_run: Check everything and print what would be done, but write nothing. The rows then
+            hold each `stage` that would run, and its `cause`.
         sections: Changes to other top-level keys, as in `classifier={"mean": [0.5], "std": [0.5]}`.
     """
     if logger not in LOGGERS:
@@ -68,11 +72,14 @@ def run(
         settings = overlaid(settings, {"data": {"data_dir": str(data_dir)}})
     if devices is not None:
         settings = overlaid(settings, {"trainer": {"devices": devices}})
-    return run_settings(name, settings, Path(out or Path("runs", name)), logger)
+    return run_settings(name, settings, Path(out or Path("runs", name)), logger, dry_run)
 
 
-def run_settings(name: str, settings: dict[str, Any], out: Path, logger: str) -> list[Row]:
+def run_settings(
+    name: str, settings: dict[str, Any], out: Path, logger: str, dry_run: bool = False
+) -> list[Row]:
     """Check the settings, load what they name, and run the stages."""
     if settings.get("repeat"):
-        return run_repeats(name, settings, out, logger)
-    return run_experiment(prepare(read_config(name, settings), out), out, logger)
+        return run_repeats(name, settings, out, logger, dry_run)
+    setup = prepare(read_config(name, settings), out)
+    return rehearse(setup, out, logger) if dry_run else run_experiment(setup, out, logger)

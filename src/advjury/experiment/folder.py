@@ -133,7 +133,7 @@ class RunFolder:
         paths = (home / name for name in RESULT_FILES)
         return {path.name: file_hash(path) for path in paths if path.is_file()}
 
-    def _claim(self, lock: filelock.BaseFileLock) -> str:
+    def _check_is_a_run(self) -> None:
         manifest = self.path / _MANIFEST
         records = (path for path in (manifest, *self.path.glob(f"*/{RECORD}")) if path.is_file())
         foreign = [name for name in _RESERVED if (self.path / name).exists()]
@@ -141,6 +141,10 @@ class RunFolder:
             not foreign or any(map(read_mapping, records)),
             f"'{self.path}' holds {', '.join(foreign)} but is no advjury run. Choose another --out.",
         )
+
+    def _claim(self, lock: filelock.BaseFileLock) -> str:
+        self._check_is_a_run()
+        manifest = self.path / _MANIFEST
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             _check_entries(self.path, [_LOCK])

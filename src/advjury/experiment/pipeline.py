@@ -7,11 +7,12 @@ from advjury.evaluation.results import Row
 from advjury.experiment.context import Context, Setup
 from advjury.experiment.input_note import input_note
 from advjury.experiment.runner import Runner, running
+from advjury.experiment.stages.estimate import Estimate, total
 from advjury.experiment.stages.evaluate import evaluate
 from advjury.experiment.stages.features import prepare_members, sample_batch
 from advjury.experiment.stages.fit import fit_detectors
-from advjury.experiment.stages.guard import make_guard
-from advjury.experiment.stages.timing import Pace, estimate_run
+from advjury.experiment.stages.guard import expected_detector, make_guard
+from advjury.experiment.stages.timing import Pace
 from advjury.experiment.stages.train import train_classifier, train_networks
 
 
@@ -26,18 +27,28 @@ def run_experiment(setup: Setup, out: Path, logger: str) -> list[Row]:
 
 
 def run_stages(setup: Setup, runner: Runner) -> list[Row]:
-    """Hand each stage what the earlier ones returned. The runner skips the work that is finished."""
-    context = Context(setup, runner, train_classifier(setup, runner))
-    pace = Pace(context.classifier, setup.untrained, sample_batch(context))
+    """Say how long the run will take, and do it. The runner skips the work that is finished."""
+    context, pace = start_stages(setup, runner)
     far_along = any((runner.folder.path / name).exists() for name in ("guard", "evaluation"))
     if ranks.rank() == 0 and not far_along:
-        runner.console.print(estimate_run(setup, pace))
+        estimate = Estimate(setup, pace, expected_detector(context, setup.untrained))
+        runner.console.print(f"Estimate for the whole run: {total(estimate)}.")
+    rows = finish_stages(context, pace)
+    context.classifier.cpu()  # which frees its fast copy and its graphs
+    return rows
 
+
+def start_stages(setup: Setup, runner: Runner) -> tuple[Context, Pace]:
+    """Train the classifier, and return what all later stages are given."""
+    context = Context(setup, runner, train_classifier(setup, runner))
+    return context, Pace(context.classifier, setup.untrained, sample_batch(context))
+
+
+def finish_stages(context: Context, pace: Pace) -> list[Row]:
+    """Hand each stage after the classifier what the earlier ones returned."""
     networks, weight_hashes = train_networks(context)
-    jury = setup.config.detectors.assemble(networks)
+    jury = context.config.detectors.assemble(networks)
     versions = prepare_members(context, jury, weight_hashes)
     fitted = fit_detectors(context, jury, versions)
     guard = make_guard(context, fitted) if jury.detectors else {}
-    rows = evaluate(context, fitted, guard, pace)
-    context.classifier.cpu()  # which frees its fast copy and its graphs
-    return rows
+    return evaluate(context, fitted, guard, pace)

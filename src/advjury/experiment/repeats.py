@@ -2,7 +2,7 @@
 
 import glob
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -18,17 +18,20 @@ from advjury.experiment.config.read import read_config
 from advjury.experiment.folder import SPREAD_FILE
 from advjury.experiment.pipeline import run_experiment
 from advjury.experiment.prepare import prepare
+from advjury.experiment.rehearsal import rehearse
 from advjury.experiment.runner import running
 from advjury.reports.blocks import Cell, Line, Table
 from advjury.reports.run import Run
-from advjury.reports.terminal import MOST_COLUMNS, print_table
+from advjury.reports.terminal import MOST_COLUMNS, plain_console, print_table
 from advjury.support.sheets import csv_text
 from advjury.support.storage import inside, safe_name, write_bytes, writing
 
 _PLACEMENT = ("trainer", "trainer.accelerator", "trainer.devices", "trainer.num_nodes")
 
 
-def run_repeats(name: str, settings: Mapping[str, Any], out: Path, logger: str) -> list[Row]:
+def run_repeats(
+    name: str, settings: Mapping[str, Any], out: Path, logger: str, dry_run: bool = False
+) -> list[Row]:
     """Check all runs, and then run or resume each in a subfolder. Rank zero gets `spread.csv`'s rows."""
     runs, path = repeated(settings), out / SPREAD_FILE
     for run, changed in runs.items():
@@ -39,19 +42,27 @@ def run_repeats(name: str, settings: Mapping[str, Any], out: Path, logger: str) 
         except InputError as error:
             raise error.within(f"the repeat {run}") from None
 
+    def in_turn(console: Console, work: Callable[..., list[Row]]) -> dict[str, list[Row]]:
+        results = {}
+        for number, (run, changed) in enumerate(runs.items(), 1):
+            console.print(f"\nRun {number} of {len(runs)}: {run}", style="bold")
+            changed, folder = changed | {"reuse": _reuse(changed, runs, out)}, safe_name(run)
+            config = read_config(f"{name} {run}", changed, scope=f"{folder}/")
+            home = inside(out, folder)
+            results[run] = work(prepare(config, home), home, logger)
+        return results
+
+    if dry_run:
+        planned = in_turn(plain_console(), rehearse).items()
+        return [{"run": run} | row for run, rows in planned for row in rows]
+
     def retire() -> None:  # it must not outlive the results that it came from
         with writing(path):
             path.unlink(missing_ok=True)
 
     with running(out, config.trainer, logger, {}, 0) as runner:
         ranks.on_root(retire)
-        results = {}
-        for number, (run, changed) in enumerate(runs.items(), 1):
-            runner.console.print(f"\nRun {number} of {len(runs)}: {run}", style="bold")
-            changed, folder = changed | {"reuse": _reuse(changed, runs, out)}, safe_name(run)
-            config = read_config(f"{name} {run}", changed, scope=f"{folder}/")
-            home = inside(out, folder)
-            results[run] = run_experiment(prepare(config, home), home, logger)
+        results = in_turn(runner.console, run_experiment)
         spread = spread_rows(results)
         ranks.on_root(lambda: write_bytes(path, csv_text(spread).encode()))
         if ranks.rank() == 0:

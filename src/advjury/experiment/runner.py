@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -31,6 +31,9 @@ from advjury.support.storage import write_tensors
 @dataclass
 class Runner:
     """A locked folder, running processes and dashboards."""
+
+    rehearses: ClassVar[bool] = False
+    """In a dry run, stages are opened and none is worked on."""
 
     folder: RunFolder
     settings: TrainerSettings

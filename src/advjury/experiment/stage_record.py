@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from advjury.errors import DamagedFileError, InputError
 from advjury.support.storage import (
@@ -54,6 +54,8 @@ class Stage:
     outputs: dict[str, str] | None = field(init=False, default=None)
     """Once it is finished: the hash of each file."""
     seconds: float = field(init=False, default=0.0)
+    rehearsed: bool = field(init=False, default=False)
+    """A dry run has passed over its work, so it has a `result` but no files."""
 
     @property
     def name(self) -> str:
@@ -75,7 +77,12 @@ class Stage:
 
     def tensors(self) -> dict[str, Tensor]:
         """Return what `work` returned, on whichever rank and in whichever run."""
-        return read_tensors(self.folder / self.files[0])[0]
+        return {} if self.rehearsed else read_tensors(self.folder / self.files[0])[0]
+
+    def load_into(self, module: nn.Module) -> None:
+        """Give `module` the state that `work` returned."""
+        if not self.rehearsed:
+            module.load_state_dict(self.tensors())
 
     def save(self) -> None:
         names = ("name", "key", "settings", "inputs", "outputs", "seconds")
@@ -135,7 +142,8 @@ def changes_since(old: Mapping[str, Any], stage: Stage) -> str:
     inputs = [
         k for k in {**old["inputs"], **stage.inputs} if old["inputs"].get(k) != stage.inputs.get(k)
     ]
-    changes += [f"the {key} changed" for key in inputs]
+    added = {key for key in inputs if key.startswith("detector ") and key not in old["inputs"]}
+    changes += [f"the {key} {'is new' if key in added else 'changed'}" for key in inputs]
     return "; ".join(changes[:3]) + (f"; and {len(changes) - 3} more" if changes[3:] else "")
 
 

@@ -50,8 +50,13 @@ class Hardening:
 
     def group(self, name: str, detector: str, target: Target) -> Group:
         """Return the attacks, ready to run against `target`."""
-        arms = self._arms().items()
-        return Group(name, {n: replace(a, against=detector).aimed_at(target) for n, a in arms})
+        return Group(
+            name, {n: arm.aimed_at(target) for n, arm in self.arms_against(detector).items()}
+        )
+
+    def arms_against(self, detector: str) -> dict[str, Adaptive]:
+        """Return the attacks with this detector's name."""
+        return {name: replace(arm, against=detector) for name, arm in self._arms().items()}
 
     def _arms(self) -> dict[str, Adaptive]:
         (group,) = load_suite({"groups": {"hardening": self.attacks}}, "attacks").groups

@@ -1,6 +1,7 @@
 """The stages that put an adaptive suite's figures in proportion: the witness alone, and a test of
 the attacks."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,8 @@ from advjury.experiment.stages.fitted import FittedJury
 from advjury.experiment.stages.score import OpenSuite
 from advjury.support.storage import fingerprint
 
+_FITTING = ("detectors", "calibration", "hardening")  # the stages that thresholds come from
+
 
 def witness_alone(context: Context, opened: OpenSuite, guard: str) -> list[Row]:
     """Return each budget's `trade_off` for the guard's witness as the classifier, rejecting by margin.
@@ -48,7 +51,8 @@ def witness_alone(context: Context, opened: OpenSuite, guard: str) -> list[Row]:
         attack = replace(attack, against="margin").aimed_at(JuryTarget(jury, "margin"))
         alone = Group(group.name, {"joint": attack}, group.quantize)
         job = open_job(("witness", suite.name), jury, alone, split, suite.images)
-        context.runner.run(job.stage)
+        if context.runner.run(job.stage).rehearsed:
+            continue
         table = job.table()
         keep = table.correct | suite.keep_misclassified
         rejected, evaded = trade_off(table, table.values["margin"][..., 0], keep)
@@ -76,7 +80,9 @@ def binarization(context: Context, fitted: FittedJury, opened: OpenSuite, guard:
     if not evaluation.binarization or not budgets:
         return []
     images = context.splits[evaluation.split][: evaluation.binarization]
-    threshold = fitted.thresholds(opened.jury, context.config.guard.false_alarm_rate)[guard]
+    rate, threshold = context.config.guard.false_alarm_rate, math.nan
+    if not any(s.rehearsed for s in runner.folder.stages if s.place[0] in _FITTING):
+        threshold = fitted.thresholds(opened.jury, rate)[guard]
 
     def work(stage: Stage) -> dict[str, Tensor]:
         counts = torch.zeros(2, 3, dtype=torch.long, device="cpu")
@@ -93,13 +99,16 @@ def binarization(context: Context, fitted: FittedJury, opened: OpenSuite, guard:
     inputs = classifier_inputs(classifier, context.splits.shape) | {"images": images.fingerprint()}
     inputs["attacks"] = fingerprint(attacks)
     place = ("binarization", evaluation.suite.name)
-    stage = Stage(place, {"threshold": threshold}, inputs, ["counts.safetensors"], work=work)
+    settings = {"threshold": "a new one" if math.isnan(threshold) else threshold}
+    stage = Stage(place, settings, inputs, ["counts.safetensors"], work=work)
+    if runner.run(stage).rehearsed:
+        return []
     about = {"suite": evaluation.suite.name, "detector": guard}
     return [
         about
         | {"inverted": bool(row)}
         | dict(zip(("trials", "found", "sampled"), counts, strict=True))
-        for row, counts in enumerate(runner.run(stage).tensors()["counts"].tolist())
+        for row, counts in enumerate(stage.tensors()["counts"].tolist())
     ]
 
 

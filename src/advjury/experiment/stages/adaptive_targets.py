@@ -1,5 +1,6 @@
 """Aiming a suite's adaptive attacks at an experiment's fitted detectors."""
 
+import math
 from dataclasses import replace
 from functools import cache
 
@@ -29,25 +30,27 @@ def aim(
         for part in parts:  # an aggregate of all must not gain the other part's members
             for name, rule in part.aggregates.items():
                 jury.aggregates[name] = replace(rule, members=tuple(part.members_of(name)))
-    naturals, guides = fitted.natural_scores(jury), context.splits["calibration"][:MOST_GUIDES]
+    naturals = None if context.runner.rehearses else fitted.natural_scores(jury)
+    guides = context.splits["calibration"][:MOST_GUIDES]
     images = guides.batch(slice(None)).images
 
     @cache
     def target(name: str) -> JuryTarget:
         version = fingerprint(_versions(jury, name, fitted), guides.fingerprint())
-        return JuryTarget(jury, name, images, float(naturals[name].min()), version)
+        floor = -math.inf if naturals is None else float(naturals[name].min())
+        return JuryTarget(jury, name, images, floor, version)
 
     def aimed(arm: Attack) -> Attack:
         return arm.aimed_at(target(arm.against)) if isinstance(arm, Adaptive) else arm
 
     groups = tuple(
-        replace(group, arms={name: aimed(arm) for name, arm in _also_against(group, guard).items()})
+        replace(group, arms={name: aimed(arm) for name, arm in also_against(group, guard).items()})
         for group in evaluation.suite.groups
     )
     return replace(evaluation, suite=replace(evaluation.suite, groups=groups)), jury
 
 
-def _also_against(group: Group, guard: str) -> dict[str, Attack]:
+def also_against(group: Group, guard: str) -> dict[str, Attack]:
     """Return the group's arms. If they spare `guard`, each adaptive one is repeated against it."""
     adaptive = {name: arm for name, arm in group.arms.items() if isinstance(arm, Adaptive)}
     added: dict[str, Attack] = {}

@@ -14,11 +14,12 @@ from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.adaptive_checks import binarization, witness_alone
 from advjury.experiment.stages.adaptive_targets import aim
 from advjury.experiment.stages.dss_trajectories import trace
+from advjury.experiment.stages.estimate import forecast
 from advjury.experiment.stages.fitted import FittedJury
 from advjury.experiment.stages.mistakes import open_mistakes
 from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring, open_suite
-from advjury.experiment.stages.timing import Pace, detector_costs, forecast, seconds_per_image
+from advjury.experiment.stages.timing import Pace, detector_costs, seconds_per_image
 from advjury.networks.precision import precision_key
 from advjury.support.storage import fingerprint, read_json, write_json
 from advjury.tables import ScoreTable
@@ -44,9 +45,16 @@ def evaluate(
     settings = {section: described[section] for section in ("detectors", "suites")}
     stage = runner.open(Stage(("evaluation",), settings, inputs, [_COSTS, _TRAJECTORIES]))
 
+    if runner.rehearses:
+        for suite in suites:
+            list(Scoring(context, fitted, suite.evaluation, suite.jury).run(suite.jobs))
+            witness_alone(context, suite, detector)
+            binarization(context, fitted, suite, detector)
+        return []
+
     for suite in suites if ranks.rank() == 0 else ():
         if left := [job for job in suite.jobs if not job.stage.finished]:
-            size = forecast(left, suite.jury, pace)
+            size = forecast(left, suite.jury, pace, ranks.world_size())
             runner.console.print(f"{suite.evaluation.suite.name}: {size}")
 
     def measure(stage: Stage) -> None:

@@ -119,7 +119,7 @@ def _show_references(context: Context, jury: Jury, version: str) -> str:
 
     settings = {"seed": config.seed, "batch_size": config.batch_size}
     stage = Stage(("reference", name), settings, inputs, [STATE], collect, fit)
-    detector.load_state_dict(context.runner.run(stage).tensors())
+    context.runner.run(stage).load_into(detector)
     return stage.result
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advjury.detectors.jury import Jury
 from advjury.experiment.context import Context
-from advjury.experiment.stage_record import Stage
+from advjury.experiment.stage_record import Stage, read_mapping
 from advjury.experiment.stages.choice import chosen, shares_caught
 from advjury.experiment.stages.features import Version, batch_size
 from advjury.experiment.stages.fitted import FittedJury
@@ -65,8 +66,23 @@ def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
     made = [files.MANIFEST, *files.TENSOR_FILES]
     keyed = {key: value for key, value in asdict(settings).items() if value is not False}
     stage = Stage(("guard",), keyed | described, inputs, made, work=write)
-    manifest = read_json(runner.run(stage).folder / files.MANIFEST)
+    if runner.run(stage).rehearsed:
+        return {"detector": expected_detector(context, fitted.jury)}
+    manifest = read_json(stage.folder / files.MANIFEST)
     return {key: manifest[key] for key in _SUMMARY}
+
+
+def expected_detector(context: Context, jury: Jury) -> str:
+    """Return the guard's detector before it is chosen: the last choice, or else the winner of a tie."""
+    if not jury.names or context.config.guard.detector:
+        return context.config.guard.detector or ""
+    candidates = context.config.candidates(jury)
+    last = read_mapping(context.runner.folder.path / "guard" / files.MANIFEST).get("detector")
+    return (
+        last
+        if last in candidates.names
+        else chosen({n: {} for n in candidates.names}, candidates, 1)
+    )
 
 
 def _kept_scores(context: Context, fitted: FittedJury, guard: Guard) -> KeptScores:

@@ -31,4 +31,4 @@ def with_patterns(context: Context, place: tuple[str, ...], group: Group, split:
     inputs |= arm_behaviours(learners, classifier, shape)
     stage = Stage(("patterns", *place, group.name), learners.describe(), inputs, [_PATTERNS])
     stage.work = learn
-    return group.with_patterns(context.runner.run(stage).tensors())
+    return group if context.runner.run(stage).rehearsed else group.with_patterns(stage.tensors())

@@ -1,30 +1,22 @@
-"""Measuring what detectors cost, and estimating how long a run will take."""
+"""Measuring what attacks and detectors cost."""
 
-import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from advjury.attacks import BIM, Attack, Group
+from advjury.attacks.adaptive import Adaptive
 from advjury.attacks.engine.running import predict
 from advjury.detectors.jury import Jury
-from advjury.distributed import ranks
-from advjury.evaluation.results import counted
-from advjury.experiment.config.training import Training
-from advjury.experiment.context import Setup
-from advjury.experiment.stages.features import FeatureJob
-from advjury.experiment.stages.fit import MOST_NATURALS, group_size
-from advjury.experiment.stages.train import built_module
-from advjury.guard.harmless import USUAL
 from advjury.networks import Classifier
 from advjury.support.batches import ImageBatch
 from advjury.support.randomness import seeded
 
-_BACKWARD = 1.5  # detectors' gradients cost more than a network's
+_BACKWARD = 1.75  # detectors' gradients cost more than a network's
+_BRIEF = 0.05  # seconds, below which a search's set-up weighs in its time
 
 
 def seconds_per_image(work: Callable[[], object], x: Tensor) -> float:
@@ -72,8 +64,12 @@ class Pace:
     def search_seconds(self) -> float:
         """Return the seconds of a forward pass in an attack, where a gradient counts as two."""
         x = self.batch.images
-        sample = BIM(steps=20 if x.is_cuda else 1)  # enough steps for a graph
-        seconds = seconds_per_image(partial(sample.run, self.classifier, x, self.batch.labels), x)
+        for steps in (20,) if x.is_cuda else (1, 10):  # on a GPU, enough for a graph
+            search = partial(
+                (sample := BIM(steps=steps)).run, self.classifier, x, self.batch.labels
+            )
+            if (seconds := seconds_per_image(search, x)) * len(x) > _BRIEF:
+                break
         return seconds / sample.passes
 
     @cached_property
@@ -94,87 +90,29 @@ class Pace:
                 costs[name] = seconds_per_image(work, x)
         return costs
 
-    def features(self, names: Iterable[str]) -> float:
-        """Return the seconds of these detectors' features together."""
+    def features(self, names: Iterable[str], draws: int = 1) -> float:
+        """Return the seconds of these detectors' features together, with random ones' `draws`."""
         known = (name for name in names if name in self.jury.names)
         members = {member for name in known for member in self.jury.behind(name).members}
-        return self.float32_seconds + sum(self.member_seconds[name] for name in members)
+        repeats = {name: draws if self.jury.members[name].is_random else 1 for name in members}
+        return self.float32_seconds + sum(self.member_seconds[n] * repeats[n] for n in members)
 
-    def attacks(self, group: Group) -> float:
-        """Return the seconds to make and judge all the group's attacks, if none stops early."""
+    def searches(self, group: Group) -> float:
+        """Return the seconds to make all the group's attacks."""
 
         def one_pass(arm: Attack) -> float:
-            if against := getattr(arm, "against", None):
-                return self.features([against]) * (_BACKWARD if arm.needs_gradient else 1)
+            if isinstance(arm, Adaptive) and arm.against:
+                return self.features([arm.against], arm.draws) * (
+                    _BACKWARD if arm.needs_gradient else 1
+                )
             return self.float32_seconds if arm.needs_float32 else self.search_seconds
 
-        arms, judging = group.arms.values(), self.float32_seconds
-        return judging + sum(arm.passes * one_pass(arm) + judging for arm in arms)
+        return sum(arm.passes * one_pass(arm) for arm in group.arms.values())
+
+    def attacks(self, group: Group) -> float:
+        """Return the seconds to make and judge all the group's attacks."""
+        return self.searches(group) + (1 + len(group.arms)) * self.float32_seconds
 
     def group(self, group: Group, names: Iterable[str], noise: bool) -> float:
         """Return the seconds of the group's attacks, and of these detectors on each version."""
-        return self.attacks(group) + (1 + len(group.arms) * (1 + noise)) * self.features(names)
-
-
-def _duration(work: float) -> str:
-    """Return how long all ranks take for so many seconds of `work`, in the unit that suits it."""
-    seconds = work / ranks.world_size()
-    if seconds > 3 * 3600:
-        return f"{seconds / 3600:.0f} h"
-    return f"{math.ceil(seconds)} s" if seconds < 100 else f"{seconds / 60:.0f} min"
-
-
-def forecast(jobs: Sequence[FeatureJob], jury: Jury, pace: Pace) -> str:
-    """Return the size of these groups, and their time if no attack stops early."""
-    arms, images = sum(len(job.group.arms) for job in jobs), len(jobs[0].data.selection("test"))
-    each = sum(pace.group(job.group, jury.members, job.data.attacker.noise) for job in jobs)
-    return (
-        f"{counted(arms, 'attack')} in {counted(len(jobs), 'group')} on {images:,} images: "
-        f"{images * arms:,} attacked images, up to about {_duration(images * each)}"
-    )
-
-
-def estimate_run(setup: Setup, pace: Pace) -> str:
-    """Return a line with the time of all that follows the classifier, and of its parts."""
-    config, splits, jury = setup.config, setup.splits, setup.untrained
-    fitted, fitting = config.fitted_once(jury).names, config.fitting
-
-    def count(split: str, most: int | None) -> int:
-        return len(splits[split][:most])
-
-    trainings = (training for training in config.trainings.values() if training.trains)
-    parts = {"training": sum(_training_seconds(setup, training, pace) for training in trainings)}
-    parts["fitting"] = sum(
-        count(member.reference_split, config.reference_images) * pace.features([name])
-        for name, member in jury.members.items()
-        if member.reference_split
-    )
-    naturals = Group("naturals", config.harmless.all_changes(splits.preprocessing, {"test"}))
-    for split in ("fit", "calibration")[splits.pooled :] if fitted else ():
-        each = sum(pace.group(group, fitted, noise=True) for group in fitting.groups)
-        parts["fitting"] += count(split, group_size(fitting, splits, split)) * each
-        if split == "calibration" or naturals.arms or not fitting.groups:
-            parts["fitting"] += count(split, MOST_NATURALS) * pace.group(naturals, fitted, False)
-    if fitted:  # one process counts the guard's false alarms
-        images = (1 + len({*USUAL.changes, *naturals.arms})) * count("test", config.guard.images)
-        shipped = [config.guard.detector] if config.guard.detector else fitted
-        parts["guard"] = ranks.world_size() * images * pace.features(shipped)
-    for evaluation in config.suites:
-        suite, names = evaluation.suite, config.jury_of(evaluation, jury).names
-        each = sum(pace.group(group, names, suite.protocol == "dss") for group in suite.groups)
-        parts[f"suite {suite.name}"] = count(evaluation.split, suite.images) * each
-    listed = ", ".join(f"{name} {_duration(work)}" for name, work in parts.items() if work)
-    return f"Estimate for the whole run: about {_duration(sum(parts.values()))} ({listed})."
-
-
-def _training_seconds(setup: Setup, training: Training, pace: Pace) -> float:
-    images, x = len(setup.splits["train"][: training.length.images]), pace.batch.images
-    if training.curriculum:  # attacks are made once, and cost far more than learning from them
-        return images * pace.attacks(training.curriculum.all)
-    named = setup.named_models.get(training.name)
-    classifier = named.classifier if named else pace.classifier
-    module = built_module(training, setup.splits, setup.config.seed, classifier)
-    with seeded(0, x.device), suppress(Exception):  # a user's module may need its Trainer
-        each = seconds_per_image(partial(module.to(x.device).measure, pace.batch), x)
-        return training.length.epochs * images * module.passes_per_step * each
-    return 0
+        return self.attacks(group) + (1 + len(group.arms) + noise) * self.features(names)

@@ -28,9 +28,12 @@ def train_classifier(setup: Setup, runner: Runner) -> Classifier:
     """Return the classifier on this rank's device, after training it if it is not given."""
     training, classifier, splits = setup.config.classifier, setup.model.classifier, setup.splits
     if (module := setup.classifier_module) is not None:
-        _train(setup, runner, training, module)
+        stage = _train(setup, runner, training, module)
         classifier = module.frozen(training.model.compile)
-        for note in accuracy_note(check_accuracy(training.model, classifier, splits)):
+        accuracy = (
+            math.nan if stage.rehearsed else check_accuracy(training.model, classifier, splits)
+        )
+        for note in accuracy_note(accuracy):
             runner.console.print(note)
     classifier.to(runner.hardware.device)
     classifier.precision = training.model.precision
@@ -80,9 +83,9 @@ def train_networks(context: Context) -> tuple[dict[str, nn.Module], dict[str, st
             )
             hashes[name] = fingerprint(module.state_dict())
         else:
-            hashes[name] = _train(setup, runner, training, module, classifier)
+            hashes[name] = _train(setup, runner, training, module, classifier).result
             if group := training.curriculum and training.curriculum.second(module, hashes[name]):
-                hashes[name] = _train(setup, runner, training, module, classifier, group)
+                hashes[name] = _train(setup, runner, training, module, classifier, group).result
         if named:
             module.network.spec = named.spec  # type: ignore[assignment]
         networks[name] = module.network
@@ -105,8 +108,8 @@ def _train(
     module: Module,
     classifier: Classifier | None = None,
     hardening: Group | None = None,
-) -> str:
-    """Train `module` or load what was trained, and return the stage's result.
+) -> Stage:
+    """Train `module` or load what was trained, and return the stage.
 
     With `hardening`, this is a second stage, in which the module learns from those attacks.
     """
@@ -137,8 +140,8 @@ def _train(
         work=lambda stage: module.state_dict(),
     )
     # Also after training: batch norm's statistics differ between ranks, and rank zero's count.
-    module.load_state_dict(runner.run(stage).tensors())
-    return stage.result
+    runner.run(stage).load_into(module)
+    return stage
 
 
 def module_inputs(module: Any) -> dict[str, Any]:
