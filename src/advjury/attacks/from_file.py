@@ -1,43 +1,53 @@
-"""This module reads adversarial images from a file, as an arm of a suite."""
+"""This module reads adversarial images that were made elsewhere, as an arm of a suite."""
 
-import functools
-import zipfile
-import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Self
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
 from advjury.attacks.engine.problem import Problem
-from advjury.errors import DamagedFileError, InputError, require
-from advjury.support.storage import file_hash, read_checkpoint
-from advjury.support.torch_modes import check_images
+from advjury.errors import require
+from advjury.support.image_files import Preprocessing
+from advjury.support.image_sets import (
+    ArraySet,
+    FileSet,
+    numbers_in,
+    open_images,
+    repeated,
+    sources_by_name,
+)
+from advjury.support.pair_check import PairCheck
 
 
-class _Contents(NamedTuple):
-    images: Tensor
-    rows: dict[int, int]
-    """This maps a source id to its row of `images`."""
-    digest: str
+class _Stored:
+    """This holds the opened images, which all copies of an attack share."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.images = path, open_images(path, attacked=True)
+        self.digest = self.images.digest()
+        self._checks: dict[tuple[int, ...], PairCheck] = {}
+
+    def pair_check(self, shaping: Preprocessing) -> PairCheck:
+        if shaping.shape not in self._checks:
+            self._checks[shaping.shape] = PairCheck(self.images.batches(shaping), self.images.count)
+        return self._checks[shaping.shape]
 
 
 @dataclass(frozen=True, kw_only=True)
 class FromFile(Attack):
-    """This attack returns images that were attacked elsewhere, matched to their sources by id.
+    """This attack returns images that were attacked elsewhere, each for its source.
 
     Args:
-        path: A `.npz` or `.pt` file with `images` and optionally `ids`, or a `.npy` or `.pt` file
-            with the images alone. They are uint8 or floats in [0, 1], as [N, C, H, W],
-            [N, H, W, C] or [N, H, W]. An id is the source image's row in its data file; without
-            `ids`, row i is the attack on image i.
+        path: A folder of image files, or a `.npy`, `.npz` or `.pt` file, as `open_images` reads
+            them. Row i is the attack on image i of the data, unless the file has `ids`. Files have
+            the names of their sources or, if the data are no folder, their rows as names.
         norm, eps: If given, the budget. An image well beyond it is an error, since it most likely
             belongs to another source.
+        check_pairs: Refuse images whose pixels show that they were made from other sources.
     """
 
     family: ClassVar[str] = "file"
@@ -47,92 +57,89 @@ class FromFile(Attack):
     path: Path
     norm: str | None = None
     eps: float | None = None
+    check_pairs: bool = True
+    _stored: Any = field(default=None, compare=False, repr=False)
+    _rows: Any = field(default=None, compare=False, repr=False)  # by source id
+    _shaping: Preprocessing | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.eps is None or self.norm, "eps needs a norm. Add `norm: inf`, 2 or 1.")
-        path = Path(self.path).expanduser()
-        require(path.is_file(), f"There is no file of images at '{path}'. Check the path.")
-        status = path.stat()
-        object.__setattr__(self, "path", path)
-        object.__setattr__(
-            self, "_contents", _read(path.resolve(), status.st_mtime_ns, status.st_size)
-        )
+        object.__setattr__(self, "path", Path(self.path).expanduser())
+        if self._stored is None or self._stored.path != self.path:
+            object.__setattr__(self, "_stored", _Stored(self.path))
+            object.__setattr__(self, "_rows", None)
+
+    def for_sources(self, shaping: Preprocessing, files: Sequence[Path] = ()) -> Self:
+        """Return this attack for data that are read with `shaping`, from these `files` if any."""
+        return replace(self, _shaping=shaping, _rows=self._rows_by_source(files))
+
+    @property
+    def knows_sources(self) -> bool:
+        """Return whether this attack came from `for_sources`."""
+        return self._shaping is not None
 
     @property
     def effort(self) -> str:
         return self.path.name
 
     def describe(self) -> dict[str, Any]:
-        """Return the settings, with the file's hash in place of its path, which decides nothing."""
+        """Return the settings, with the images' hash in place of their path, which decides nothing."""
         settings = super().describe()
-        del settings["path"]
-        return settings | {"sha256": vars(self)["_contents"].digest}
+        del settings["path"], settings["check_pairs"]
+        return settings | {"sha256": self._stored.digest}
 
     def search(self, problem: Problem) -> Tensor:
-        stored: _Contents = vars(self)["_contents"]
-        x, ids = problem.x, problem.ids.tolist()
-        missing = [source for source in ids if source not in stored.rows]
+        if self._rows is None:
+            object.__setattr__(self, "_rows", self._rows_by_source(()))
+        x, ids, stored = problem.x, problem.ids.tolist(), self._stored.images
+        missing = [source for source in ids if source not in self._rows]
         require(
             not missing,
             f"'{self.path}' has no image for the source ids {missing[:5]}. It must cover every "
             "image that is evaluated; store the clean image where an attack failed.",
         )
-        images = torch.stack([stored.images[stored.rows[source]] for source in ids])
-        if images.shape[1:] != x.shape[1:]:
-            images = images[:, None] if images.ndim == 3 else images.movedim(3, 1)
+        if isinstance(stored, ArraySet):
+            require(
+                stored.has_shape(x.shape[1:]),
+                f"'{self.path}' holds images of shape {list(stored.shape)}, but the data's are "
+                f"{list(x.shape[1:])}. Check that it was made from this data set.",
+            )
+        rows = [self._rows[source] for source in ids]
+        shaping = self._shaping or Preprocessing(x.shape[1], x.shape[2], x.shape[3])
+        images = stored.read(rows, shaping).to(x)
+        self._check_budget(images - x)
+        if self.check_pairs:
+            objection = self._stored.pair_check(shaping).objection(x, rows, stored.row_name)
+            require(
+                not objection,
+                f"The images of '{self.path}' are paired wrongly: {objection}. Keep the data's order "
+                "and names, or store `ids`. If the pairs are right, set `check_pairs: false`.",
+            )
+        return images
+
+    def _rows_by_source(self, files: Sequence[Path]) -> dict[int, int]:
+        stored = self._stored.images
+        if not isinstance(stored, FileSet):
+            return {source: row for row, source in enumerate(stored.ids or range(stored.count))}
+        clean = [file.as_posix() for file in files]
+        sources = sources_by_name(stored.names, clean) if clean else numbers_in(stored.names)
         require(
-            images.shape == x.shape,
-            f"'{self.path}' holds images of shape {list(stored.images.shape[1:])}, but the data's "
-            f"are {list(x.shape[1:])}. Check that it was made from this data set.",
+            not (twins := repeated(sources)),
+            f"In '{self.path}', {' and '.join(map(stored.row_name, twins[:2]))} have the same source. "
+            "Name the folder of one attack.",
         )
-        images = images.to(x).contiguous() / (255 if images.dtype == torch.uint8 else 1)
+        rows = {source: row for row, source in enumerate(sources) if source is not None}
+        example = "its source's name" if clean else "its source's row as its name, such as 17.png"
+        require(rows, f"No file in '{self.path}' pairs with the data. Give each {example}.")
+        return rows
+
+    def _check_budget(self, changes: Tensor) -> None:
         if self.norm and self.eps is not None:
-            largest = float(norms.size(images - x, self.norm).max())
-            rounding = 0.5 / 255 * x[0].numel() ** (1 / float(self.norm))  # to 8 bits
+            largest = float(norms.size(changes, self.norm).max())
+            rounding = 0.5 / 255 * changes[0].numel() ** (1 / float(self.norm))  # to 8 bits
             require(
                 largest <= 1.001 * (self.eps + rounding),
                 f"'{self.path}' has an image {largest:.4g} from its source in L{self.norm}, beyond "
                 f"eps={self.eps:g}. Check its ids and the budget.",
             )
-        return images
-
-
-@functools.lru_cache(maxsize=4)  # seeding a group builds its arms again
-def _read(path: Path, modified: int, size: int) -> _Contents:
-    content = _load(path)
-    arrays = content if isinstance(content, Mapping) else {"images": content}
-    images = arrays.get("images")
-    if not isinstance(images, Tensor) or images.ndim not in (3, 4):
-        raise InputError(
-            f"'{path}' must hold `images` of shape [N, C, H, W]. Save them by that name."
-        )
-    if images.dtype != torch.uint8:
-        try:
-            check_images(images if images.ndim == 4 else images[:, None])
-        except InputError as error:
-            raise InputError(f"In '{path}': {error}") from None
-    ids = torch.as_tensor(arrays.get("ids", range(len(images))), device="cpu")
-    valid = ids.shape == images.shape[:1] and not ids.is_floating_point()
-    rows = {source: row for row, source in enumerate(ids.tolist() if valid else ())}
-    require(
-        len(rows) == len(images),
-        f"In '{path}', `ids` must be {len(images)} different whole numbers, one for each image.",
-    )
-    return _Contents(images.detach(), rows, file_hash(path))
-
-
-def _load(path: Path) -> Any:
-    if path.suffix.lower() not in (".npz", ".npy"):
-        return read_checkpoint(path)
-    try:
-        with path.open("rb") as file:
-            content = np.load(file, allow_pickle=False)
-            if isinstance(content, np.ndarray):
-                return torch.from_numpy(content)
-            return {key: torch.from_numpy(content[key]) for key in {"images", "ids"} & {*content}}
-    except (ValueError, TypeError, OSError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise DamagedFileError(
-            f"'{path}' is damaged, unreadable or holds more than numbers. Save it again with "
-            "`numpy.savez(path, images=..., ids=...)`."
-        ) from None

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -53,6 +53,14 @@ class Suite:
     protocol: Literal["mead", "dss"] = "mead"
     keep_misclassified: bool = True
     images: int | None = None
+
+    def with_arms(self, change: Callable[[Attack], Attack]) -> "Suite":
+        """Return the suite with `change(arm)` in place of each arm."""
+        groups = (
+            replace(group, arms={name: change(arm) for name, arm in group.arms.items()})
+            for group in self.groups
+        )
+        return replace(self, groups=tuple(groups))
 
 
 def load_suite(

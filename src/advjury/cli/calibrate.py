@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from advjury.cli.guard_arguments import add_guard, false_alarm_rate, image_files, loader
+from advjury.cli.guard_arguments import add_guard, false_alarm_rate, loader
 from advjury.cli.output_arguments import add_force
 from advjury.errors import require
 
@@ -26,6 +26,7 @@ def run(options: argparse.Namespace) -> None:
     from advjury.guard import files
     from advjury.reports.terminal import plain_console, print_rates
     from advjury.support.folder_changes import names_in
+    from advjury.support.image_files import readable_images
     from advjury.support.outputs import Outputs
 
     old = files.home_of(options.guard)
@@ -36,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
         options.force or not holds_others,
         f"'{options.out}' exists and holds other files. Name a new folder, or add --force.",
     )
-    paths, rate = image_files(options.images), false_alarm_rate(options)
+    paths, rate = readable_images(options.images), false_alarm_rate(options)
     guard = loader(options, None)()  # the old images may be too few for the new rate
     conformal_rank(len(paths), guard.false_alarm_rate if rate is None else rate, "give more images")
     batches = (

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from advjury.cli.guard_arguments import add_guard, false_alarm_rate, image_files, loader
+from advjury.cli.guard_arguments import add_guard, false_alarm_rate, loader
 from advjury.cli.output_arguments import add_force
 
 _MOST_CHECKED = 256
@@ -22,12 +22,13 @@ def run(options: argparse.Namespace) -> None:
     import torch
 
     from advjury.guard.export import check_name, export, instructions
+    from advjury.support.image_files import readable_images
     from advjury.support.outputs import Outputs
 
     check_name(options.file)
     outputs = Outputs("export", options.force, filter(None, [options.model]))
     outputs.check([options.file])
-    paths = image_files(options.check)[:_MOST_CHECKED] if options.check else []
+    paths = readable_images(options.check)[:_MOST_CHECKED] if options.check else []
     guard = loader(options, false_alarm_rate(options))()
     images = torch.stack([guard.preprocessing.read(path) for path in paths]) if paths else None
     agreement = export(guard, options.file, images, outputs)

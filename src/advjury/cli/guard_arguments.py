@@ -1,13 +1,12 @@
 """What the commands that open a saved guard share."""
 
 import argparse
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from advjury.errors import DataWarning, require
+from advjury.errors import require
 
 if TYPE_CHECKING:
     from advjury.guard import Guard
@@ -16,6 +15,16 @@ if TYPE_CHECKING:
 def add_guard(parser: argparse.ArgumentParser, device: bool = True) -> None:
     """Declare the argument GUARD, and the options that `loader` reads."""
     parser.add_argument("guard", type=Path, metavar="GUARD", help="a run's guard folder")
+    add_own_code(parser)
+    parser.add_argument(
+        "--false-alarm-rate", metavar="RATE", help="such as 0.01 or 1%%, in place of the saved one"
+    )
+    if device:
+        parser.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
+
+
+def add_own_code(parser: argparse.ArgumentParser) -> None:
+    """Declare the options that name a user's code, which a guard does not store."""
     parser.add_argument(
         "--model", metavar="IMPORT_PATH", help="your own model's class, or .pt2 file"
     )
@@ -26,11 +35,15 @@ def add_guard(parser: argparse.ArgumentParser, device: bool = True) -> None:
         metavar="NAME=IMPORT_PATH",
         help="your own detector's code",
     )
+
+
+def add_labels(parser: argparse.ArgumentParser) -> None:
+    """Declare `--labels`, which replaces those of the clean images."""
     parser.add_argument(
-        "--false-alarm-rate", metavar="RATE", help="such as 0.01 or 1%%, in place of the saved one"
+        "--labels",
+        metavar="FILE",
+        help="an array of the clean images' labels, or `predicted` (default: their own, if any)",
     )
-    if device:
-        parser.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
 
 
 def loader(options: argparse.Namespace, rate: float | None) -> Callable[[], "Guard"]:
@@ -51,15 +64,3 @@ def false_alarm_rate(options: argparse.Namespace) -> float | None:
     if (text := options.false_alarm_rate) is None:
         return None
     return parse_number(text.removesuffix("%"), "--false-alarm-rate") / (100 if "%" in text else 1)
-
-
-def image_files(given: list[Path]) -> list[Path]:
-    """Return the images in these files and folders, and warn of any that are left out."""
-    from advjury.support.image_files import describe_skipped, find_images
-
-    skipped: list[Path] = []
-    paths = find_images(given, skipped)
-    if skipped:
-        warnings.warn(describe_skipped(skipped), DataWarning, stacklevel=2)
-    require(paths, f"There are no images in '{given[0]}'. Check the path.")
-    return paths

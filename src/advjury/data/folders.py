@@ -3,12 +3,10 @@
 import os
 import unicodedata
 from collections.abc import Hashable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
@@ -41,9 +39,8 @@ class FolderStore(Store):
         ]
 
     def pixels(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # decoders release the GIL
-            images = pool.map(preprocessing.read, (self.files[row] for row in rows.tolist()))
-            return stacked(list(images), preprocessing)
+        files = (self.files[row] for row in rows.tolist())
+        return stacked(preprocessing.read_all(files), preprocessing)
 
     def contents(self, rows: Tensor) -> list[Hashable]:
         return [(self._stamps[row][1], _sample(self.files[row])) for row in rows.tolist()]

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from advjury.attacks import Attack, Suite
+from advjury.attacks import Attack, FromFile, Suite
 from advjury.data.checks import check_accuracy
+from advjury.data.folders import FolderStore
 from advjury.data.load_data import Splits
 from advjury.data.load_model import LoadedModel, ModelConfig, load_model
 from advjury.data.sources import Sources
@@ -25,10 +26,17 @@ def load_second_model(config: ModelConfig, splits: Splits, where: str) -> Loaded
 
 
 def with_surrogates(suite: Suite, splits: Splits) -> Suite:
-    """Return `suite` with a classifier for each surrogate that is given as a name or as settings."""
+    """Return `suite` with a classifier for each surrogate that is given as a name or as settings.
+
+    Its `file` attacks learn the names of the data's files, and how those are read.
+    """
     loaded: dict[str, Classifier] = {}
 
     def ready(arm: Attack) -> Attack:
+        if isinstance(arm, FromFile) and not arm.knows_sources:
+            store = splits.sources.unseen
+            files = store.files if isinstance(store, FolderStore) else []
+            arm = arm.for_sources(splits.preprocessing, files)
         given = arm.surrogate
         if given is None or isinstance(given, Classifier):
             return arm
@@ -36,10 +44,7 @@ def with_surrogates(suite: Suite, splits: Splits) -> Suite:
             loaded[repr(given)] = _load(given, splits)
         return replace(arm, surrogate=loaded[repr(given)])
 
-    groups = (
-        replace(g, arms={name: ready(arm) for name, arm in g.arms.items()}) for g in suite.groups
-    )
-    return replace(suite, groups=tuple(groups))
+    return suite.with_arms(ready)
 
 
 def _load(given: Any, splits: Splits) -> Classifier:

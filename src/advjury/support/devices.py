@@ -17,6 +17,11 @@ def failure_of(device: str | torch.device) -> str:
     return ""
 
 
+def best_device() -> str:
+    """Return `cuda` if there is a GPU that works, and otherwise `cpu`."""
+    return "cuda" if torch.cuda.is_available() and not failure_of("cuda") else "cpu"
+
+
 def refuse_mps(device: str | torch.device) -> None:
     """Refuse Apple's GPUs, which lack the float64 of scores and thresholds."""
     require(

@@ -7,6 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from advjury.errors import ImageTooLargeError, InputError, require, unknown
+from advjury.errors import DataWarning, ImageTooLargeError, InputError, require, unknown
 
 MAX_PIXELS = 120_000_000
 Resize = Literal["crop", "stretch", "squash", "border"]
@@ -83,6 +84,11 @@ class Preprocessing:
             return self.convert(ImageOps.exif_transpose(path))
         with open_image(path) as image:
             return self.convert(ImageOps.exif_transpose(image))
+
+    def read_all(self, paths: Iterable[Path]) -> list[Tensor]:
+        """Return what `read` does for each file, on several threads."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # decoders release the GIL
+            return list(pool.map(self.read, paths))
 
     def convert(self, image: Image.Image | Tensor) -> Tensor:
         """Return a PIL image, or [C, H, W] as uint8 or in [0, 1], in this shape and in [0, 1]."""
@@ -209,6 +215,16 @@ def find_images(
             elif skipped is not None and file.suffix.lower() not in _NO_IMAGES:
                 skipped.append(file)
     return list(dict.fromkeys(images))
+
+
+def readable_images(given: Sequence[Path]) -> list[Path]:
+    """Return the images in these files and folders, and warn of any that are left out."""
+    skipped: list[Path] = []
+    paths = find_images(given, skipped)
+    if skipped:
+        warnings.warn(describe_skipped(skipped), DataWarning, stacklevel=2)
+    require(paths, f"There are no images in '{given[0]}'. Check the path.")
+    return paths
 
 
 def describe_skipped(files: Sequence[Path]) -> str:

@@ -4,7 +4,6 @@ It knows its outputs by their hashes, which it lists in the user's state folder.
 room for a mark, and an output that was edited since counts as the user's file.
 """
 
-import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -44,6 +43,7 @@ class Outputs:
         self.command, self.force = command, force
         self._inputs = set(map(os.path.realpath, inputs))
         self._expected = set(map(_place, expected))
+        self._leftovers: dict[Path, list[Path]] = {}
         self._list = platformdirs.user_state_path("advjury") / f"{command}-outputs.txt"
 
     def check(self, paths: Iterable[Path]) -> None:
@@ -75,8 +75,7 @@ class Outputs:
         self._note(map(content_hash, files.values()))
         for path, content in files.items():
             with writing(path):
-                for leftover in path.parent.glob(f".{glob.escape(path.name)}.*{PARTIAL_SUFFIX}"):
-                    discard(leftover)
+                self._discard_leftovers(path)
             write_bytes(path, content)
 
     @contextmanager
@@ -88,6 +87,14 @@ class Outputs:
             files = [path for path in draft.rglob("*") if path.is_file()]
             self.check(inside(folder, path.parent.relative_to(draft)) / path.name for path in files)
             self._note(map(file_hash, files))
+
+    def _discard_leftovers(self, path: Path) -> None:
+        """Remove what a kill has left of `path`. A folder is listed once, since it may get thousands."""
+        if path.parent not in self._leftovers:
+            self._leftovers[path.parent] = list(path.parent.glob(f".*{PARTIAL_SUFFIX}"))
+        for leftover in self._leftovers[path.parent]:
+            if leftover.name.startswith(f".{path.name}.") and os.path.lexists(leftover):
+                discard(leftover)
 
     def _is_replaceable(self, path: Path) -> bool:
         with suppress(OSError):

@@ -34,6 +34,10 @@ class Bar:
     def __exit__(self, *error: object) -> None:
         self.stop()
 
+    @property
+    def done(self) -> int:
+        return int(self._bar.tasks[0].completed)
+
     def show(self, done: int | None, metrics: str | None = None) -> None:
         """Change what is given."""
         task = self._bar.tasks[0]

@@ -105,10 +105,14 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, about
 
 
-def read_checkpoint(path: Path, allow_pickle: bool = False) -> Any:
+def read_checkpoint(
+    path: Path, allow_pickle: bool = False, mapped: bool = False, checked: bool = False
+) -> Any:
     """Return the content of a `torch.save` or safetensors file, on the CPU.
 
     Only tensors and plain values are built, unless `allow_pickle` lets the file run its own code.
+    `mapped` tensors stay on disk, where the format allows it. A `checked` file was read before, and
+    its checksums are not compared again.
     """
     if not path.is_file():
         raise InputError(f"There is no checkpoint at '{path}'. Check the path, or train it first.")
@@ -116,13 +120,15 @@ def read_checkpoint(path: Path, allow_pickle: bool = False) -> Any:
         with path.open("rb") as file:
             if file.read(9)[8:] == b"{":  # a safetensors header, after its length
                 return safetensors.torch.load_file(path)
-        if zipfile.is_zipfile(path):
+        if (zipped := zipfile.is_zipfile(path)) and not checked:
             # torch.load does not compare checksums, and would return flipped bits as weights.
             with zipfile.ZipFile(path) as archive:
                 if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
                     raise _damaged(path)
         with torch.serialization.safe_globals(_plain_types()):
-            return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
+            return torch.load(
+                path, map_location="cpu", weights_only=not allow_pickle, mmap=mapped and zipped
+            )
     except PermissionError:
         raise InputError(f"Cannot read '{path}'. Check its permissions.") from None
     except Exception as error:  # a corrupt pickle or archive can raise nearly anything
