@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from advjury.detectors.aggregation import agree, agree_log_odds, agree_weights
     from advjury.evaluation.accuracy import robust_accuracy
     from advjury.evaluation.metrics import mead
+    from advjury.exchange.attack import attack
+    from advjury.exchange.evaluate import evaluate
     from advjury.experiment.api import run
     from advjury.guard import Guard
     from advjury.networks import Classifier
@@ -17,6 +19,8 @@ __all__ = [
     "agree",
     "agree_log_odds",
     "agree_weights",
+    "attack",
+    "evaluate",
     "mead",
     "robust_accuracy",
     "run",
@@ -27,6 +31,8 @@ _HOMES = {
     "Classifier": "advjury.networks",
     "Guard": "advjury.guard",
     "run": "advjury.experiment.api",
+    "attack": "advjury.exchange.attack",
+    "evaluate": "advjury.exchange.evaluate",
     "agree": "advjury.detectors.aggregation",
     "agree_log_odds": "advjury.detectors.aggregation",
     "agree_weights": "advjury.detectors.aggregation",

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from advjury import configs
-from advjury.cli import aggregate, calibrate, detect, export, report, serve
+from advjury.cli import aggregate, attack, calibrate, detect, evaluate, export, report, serve
 from advjury.distributed.signals import PARENT_PID, Interrupted, ignore_signals
 from advjury.errors import DataWarning, InputError, SharedError, StorageError, unknown
 from advjury.support.malloc import keep_freed_memory
@@ -141,6 +141,8 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     run.set_defaults(work=_run)
     for name, module, purpose in (
         ("report", report, "make a run's report again, export it, or compare runs"),
+        ("attack", attack, "attack images, and save them as PNG files"),
+        ("evaluate", evaluate, "measure a guard on images that were attacked anywhere"),
         ("detect", detect, "judge image files with a saved guard"),
         ("calibrate", calibrate, "set a guard's threshold from your own clean images"),
         ("export", export, "write a guard as one .pt2 or .onnx file"),

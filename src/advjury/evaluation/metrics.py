@@ -11,6 +11,8 @@ from torch import Tensor
 from advjury.errors import InputError, require
 from advjury.support.torch_modes import as_tensor
 
+_PICKS_AT_ONCE = 100_000
+
 
 @dataclass(frozen=True)
 class Detection:
@@ -127,9 +129,10 @@ def auroc_interval(
 
     Args:
         negatives: [N, M] scores: each source image's clean and noisy versions.
-        positives: [N] scores, which count where `is_positive` [N].
+        positives: [N + U] scores, which count where `is_positive` [N + U]. The last U source images
+            have no clean version.
     """
-    count, copies = negatives.shape
+    count, copies = len(positives), negatives.shape[1]
     if not is_positive.any():
         return math.nan, math.nan
     ordered, order = negatives.flatten().cpu().sort()
@@ -137,16 +140,28 @@ def auroc_interval(
     below, not_above = _places(ordered, positives.cpu()[is_positive])
     generator = torch.Generator().manual_seed(0)
     aurocs = []
-    for start in range(0, resamples, 100):
-        shape = (min(100, resamples - start), count)
+    at_once = max(1, _PICKS_AT_ONCE // (count * copies))
+    for start in range(0, resamples, at_once):
+        shape = (min(at_once, resamples - start), count)
         picks = torch.randint(count, shape, generator=generator, device="cpu")
         times = torch.zeros_like(picks).scatter_add_(1, picks, torch.ones_like(picks))
         passed = torch.nn.functional.pad(times[:, order // copies].cumsum(1), (1, 0))
         weights = times[:, is_positive]
         wins = ((passed[:, below] + passed[:, not_above]) * weights).sum(1)
-        aurocs.append(wins.double() / (2 * count * copies * weights.sum(1)))
+        aurocs.append(wins.double() / (2 * passed[:, -1] * weights.sum(1)))
     spread = torch.cat(aurocs)
     return float(spread.nanquantile(0.025)), float(spread.nanquantile(0.975))
+
+
+def share_interval(count: int, total: int) -> tuple[float, float]:
+    """Return the exact 95% interval of the share `count / total` (Clopper and Pearson, 1934).
+
+    A bootstrap would give a share of 0 or 1 no width.
+    """
+    from scipy.stats import binomtest
+
+    low, high = binomtest(count, total).proportion_ci() if total else (math.nan, math.nan)
+    return float(low), float(high)
 
 
 def _places(ordered: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -48,9 +48,11 @@ def print_table(console: Console, table: Table) -> None:
         console.print(Text(table.caption, "dim"))
 
 
-def plain_console(quiet: bool = False) -> Console:
+def plain_console(quiet: bool = False, stderr: bool = False) -> Console:
     """Return a console that prints names as they are, and leaves long lines whole."""
-    console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console = Console(
+        quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True
+    )
     if not console.is_terminal:
         console.width = 140
     return console

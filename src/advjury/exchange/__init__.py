@@ -1,0 +1,1 @@
+"""Attacked images go out as files, and other people's come in to be judged."""

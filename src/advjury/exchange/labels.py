@@ -1,0 +1,140 @@
+"""This module finds the true labels of a set of images: in its arrays, its folders or a file."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from advjury.data.checks import check_accuracy
+from advjury.data.folders import normal_name
+from advjury.data.stores import UNKNOWN
+from advjury.errors import InputError, require
+from advjury.exchange.victims import Victim
+from advjury.networks.loading.classes import (
+    IMAGENET_CLASSES,
+    imagenet_names,
+    match_folders,
+    wordnet_id,
+)
+from advjury.support.image_sets import FileSet, ImageSet, read_labels
+from advjury.support.pixel_arrays import class_indices
+
+PREDICTED = "predicted"
+_FEWEST_CHECKED = 20  # a classifier may get all of fewer images wrong
+_OTHER_LABELS = f"give the labels as `--labels FILE`, or use `--labels {PREDICTED}`"
+
+
+class Labels(NamedTuple):
+    """These are a set's labels, and where they come from."""
+
+    values: Tensor
+    """A label [N] is `UNKNOWN` where the model's prediction has to stand in."""
+    origin: str
+    folders: Mapping[str, int] = {}
+    """These class folders gave the labels."""
+
+    @classmethod
+    def unknown(cls, count: int) -> "Labels":
+        """Return no labels for so many images."""
+        return cls(torch.full((count,), UNKNOWN, device="cpu"), "the model's predictions")
+
+    @property
+    def complete(self) -> bool:
+        """Return whether every image has a label."""
+        return bool((self.values != UNKNOWN).all())
+
+
+def clean_labels(images: ImageSet, victim: Victim, given: Any = None) -> Labels:
+    """Return the labels of clean images, and refuse ones that the model's predictions contradict.
+
+    `given` replaces the set's own: an array [N], a file of one, or `predicted`.
+    """
+    if given is None:
+        labels = stored_labels(images, victim, victim.class_folders)
+    elif not isinstance(given, str | os.PathLike):
+        labels = Labels(class_indices(given, images.count), "those given")
+    elif given == PREDICTED:
+        labels = Labels.unknown(images.count)
+    else:
+        labels = Labels(read_labels(Path(given).expanduser(), images.count), f"those in '{given}'")
+    _check_range(labels, images, victim)
+    if int((labels.values != UNKNOWN).sum()) >= _FEWEST_CHECKED:
+        sample = victim.sample(images, labels.values)
+        try:
+            check_accuracy(victim.config, victim.classifier, sample)
+        except InputError as error:
+            cause = str(error).partition(". ")[0]  # its remedies are an experiment's settings
+            raise InputError(
+                f"{cause}. The labels are {labels.origin}. Check that '{images.name}' holds clean "
+                f"images for this model and its normalisation; or {_OTHER_LABELS}."
+            ) from None
+    return labels
+
+
+def stored_labels(
+    images: ImageSet, victim: Victim, known: Mapping[str, int], may_sort: bool = True
+) -> Labels:
+    """Return the labels of a set's arrays or class folders, as far as it has any.
+
+    Args:
+        known: The labels of class folders. Other folders are matched to the model's class names.
+        may_sort: Folders without such names are the classes in sorted order, if there are as many.
+    """
+    if images.labels is not None:
+        labels = Labels(images.labels, "those stored with the images")
+    elif isinstance(images, FileSet):
+        labels = _folder_labels(images, victim, known, may_sort)
+    else:
+        labels = Labels.unknown(images.count)
+    _check_range(labels, images, victim)
+    return labels
+
+
+def _folder_labels(
+    images: FileSet, victim: Victim, known: Mapping[str, int], may_sort: bool
+) -> Labels:
+    """Return the labels from the first level of folders that are classes. Splits may lie above it."""
+    doubts = []
+    for depth in range(max(name.count("/") for name in images.names)):
+        paths = (name.split("/")[:-1] for name in images.names)
+        homes = [normal_name(path[depth]) if len(path) > depth else None for path in paths]
+        if 2 * homes.count(None) > len(homes):
+            break
+        folders = sorted(set(filter(None, homes)))
+        try:
+            order, origin = _matched(folders, victim, known), "the class folders' names"
+        except InputError as error:
+            doubts.append(str(error).partition(". Rename")[0])
+            continue
+        if order is None and may_sort and len(folders) == victim.classes:
+            order = {folder: label for label, folder in enumerate(folders)}
+            origin = "the class folders in sorted order"
+        if order is not None:
+            values = [UNKNOWN if home is None else order[home] for home in homes]
+            return Labels(torch.tensor(values, device="cpu"), origin, order)
+    if doubts:
+        raise InputError(f"In '{images.name}': {doubts[-1]}. Rename them, {_OTHER_LABELS}.")
+    return Labels.unknown(images.count)
+
+
+def _matched(
+    folders: list[str], victim: Victim, known: Mapping[str, int]
+) -> Mapping[str, int] | None:
+    if known.keys() >= set(folders):
+        return known
+    names = [victim.class_names.get(label, "") for label in range(victim.classes)]
+    if not any(names) and victim.classes == IMAGENET_CLASSES and all(map(wordnet_id, folders)):
+        names = imagenet_names()
+    return match_folders(folders, names)
+
+
+def _check_range(labels: Labels, images: ImageSet, victim: Victim) -> None:
+    largest = int(labels.values.max())
+    require(
+        largest < victim.classes,
+        f"The labels of '{images.name}' go up to {largest}, but the model has {victim.classes} "
+        "classes. Number them from 0, in the model's order.",
+    )
