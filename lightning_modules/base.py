@@ -25,6 +25,7 @@ from advjury.networks.loading.weights import check_weights
 from advjury.support.image_ids import Numbering
 from advjury.support.imports import is_bundled
 from advjury.support.limits import check_limits
+from advjury.support.native_numbers import all_native
 from advjury.support.randomness import derive_seed, generators
 from advjury.support.settings import build, plain
 from advjury.support.storage import FORMAT_VERSION, read_checkpoint, without_version
@@ -132,6 +133,7 @@ class Module(LightningModule):
     def _check_recipe(self) -> None:
         recipe = self.hparams
         if is_bundled(type(self)):
+            recipe.update(all_native(recipe))  # a checkpoint with NumPy's would not load
             check_limits(recipe)
         if "lr" in recipe:
             valid = recipe["lr"] > 0 and recipe["weight_decay"] >= 0 and 0 <= recipe["momentum"] < 1

@@ -12,6 +12,7 @@ from advjury.errors import require
 from advjury.lightning_modules.base import Module, Optimizer, Schedule
 from advjury.networks import Classifier, Inpainter
 from advjury.support.batches import ImageBatch
+from advjury.support.limits import check_pixels
 from advjury.support.randomness import Draws
 from advjury.support.storage import read_checkpoint
 from advjury.support.torch_modes import per_row
@@ -52,7 +53,8 @@ class InpainterModule(Module):
         super().__init__()
         require(0 < min_holes <= max_holes < 1, "Holes need 0 < min_holes <= max_holes < 1.")
         require(min(width, levels) >= 1, "The inpainter's width and levels must be at least 1.")
-        require(0 <= noise <= 1, f"noise must lie between 0 and 1, as 8/255 does, not {noise}.")
+        require(noise >= 0, f"noise must be 0 or more, as 8/255 is, not {noise}.")
+        check_pixels("noise", noise)
         self.save_hyperparameters(logger=False)
 
     def make_network(self, shape: Sequence[int], classes: int) -> nn.Module:

@@ -15,6 +15,7 @@ from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.networks.candidates import CandidateNetwork
 from advjury.networks.layers import find_block
 from advjury.support.batches import ImageBatch
+from advjury.support.limits import check_pixels
 from advjury.support.randomness import Draws
 from advjury.support.torch_modes import input_gradients
 
@@ -55,6 +56,7 @@ class LiBReModule(Tuning):
         super().__init__(classifier)
         require(candidates >= 2, f"candidates must be at least 2, not {candidates}.")
         require(margin > 0 and eps > 0, f"margin and eps must be above 0, not {margin} and {eps}.")
+        check_pixels("eps", eps)
         require(shared_lr >= 0, f"shared_lr must be at least 0, not {shared_lr}.")
         self.save_hyperparameters(logger=False, ignore=UNSAVED)
 

@@ -15,6 +15,7 @@ from advjury.lightning_modules.classifier import Classifying
 from advjury.lightning_modules.fine_tuning_base import Tuning, freeze_unused
 from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.networks.trainable_copy import Replica
+from advjury.support.limits import check_pixels
 from advjury.support.torch_modes import input_gradients
 
 
@@ -48,7 +49,8 @@ class WitnessModule(Tuning, Classifying):
         classifier: Any = None,
     ) -> None:
         super().__init__(classifier)
-        require(0 < eps <= 1, f"eps must be above 0 and at most 1, as 2/255 is, not {eps}.")
+        require(eps > 0, f"eps must be above 0, as 2/255 is, not {eps}.")
+        check_pixels("eps", eps)
         require(shift >= 0, f"shift must be 0 or more pixels, not {shift}.")
         self.save_hyperparameters(logger=False, ignore=UNSAVED)
 

@@ -77,6 +77,18 @@ class DataWarning(UserWarning):
     """Something about the images may make the figures mean less than they seem to."""
 
 
+@contextmanager
+def relying_on(files: str, remedy: str) -> Iterator[None]:
+    """Run a block that uses the entries of stored `files`, and blame those if one is missing or odd."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise DamagedFileError(f"{files} is damaged or was edited ({cause}). {remedy}.") from error
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """Return the error for a name that is not one of `known`, suggesting the nearest."""
     names = list(known)

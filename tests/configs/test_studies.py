@@ -16,6 +16,7 @@ from advjury.errors import InputError
 from advjury.experiment.config.detectors import Roster
 from advjury.experiment.config.layers import overlaid, read_experiment, with_bases
 from advjury.experiment.config.read import read_config
+from advjury.experiment.config.study import check_study
 from advjury.experiment.config.suites import by_size, read_evaluations
 from advjury.experiment.repeats import repeated
 from advjury.lightning_modules.stored_settings import UNSAVED
@@ -41,6 +42,11 @@ def evaluations(settings):
     return read_evaluations(
         settings, Roster(settings.get("detectors"), opinion=False).listed, "small"
     )
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_a_study_names_only_what_its_experiment_has(name):
+    check_study(read(name), read(name))
 
 
 def suites_of(settings):

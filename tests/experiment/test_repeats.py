@@ -7,12 +7,16 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from rich.console import Console
 
+import advjury
+from advjury.datamodules import Data
 from advjury.errors import InputError
 from advjury.experiment.repeats import print_spread, repeated, spread_rows
 from advjury.experiment.runner import Runner
 from advjury.experiment.stages import evaluate
+from tests.attacks.models import labelled, linear
 from tests.helpers import command, forked, read_csv, signal_at, smoke
 
 KEY = "suites.dss.eps"
@@ -82,6 +86,25 @@ def test_runs_without_positives_are_left_out_of_the_spread(capsys):
         "70.0 ± 14.1 70.0 –",
         "72.5 ± 10.6 65.0 80.0 –",
     ]
+
+
+def test_runs_that_repeat_one_result_have_no_spread():
+    row = {"suite": "s", "cell": "g", "detector": "d", "budget": "", "fitted_on": ""}
+    row |= {"fpr95": 0.5, "positives": 9, "negatives": 9}
+    same, perfect = (spread_rows({k: [row | {"auroc": a}] for k in "ab"})[0] for a in (0.7, 1.0))
+    assert math.isnan(same["auroc_std"]) and perfect["auroc_std"] == 0
+
+
+def test_seeds_deal_a_given_classifiers_unseen_images_anew(tmp_path):
+    data, groups = {"source": labelled(linear(), 200), "held_out": 100}, {"groups": {"g": "fgsm"}}
+    settings = {"detectors": ["margin"], "fitting": False, "suites": {"s": groups}}
+    settings |= {"guard": {"images": 5, "false_alarm_rate": 0.2}, "trainer": {"accelerator": "cpu"}}
+    settings["repeat"] = {"seed": np.arange(2)}
+    (row,) = advjury.run(settings, model=linear(), data=data, out=tmp_path)
+    assert row["auroc_std"] > 0.001
+    first, second = Data(**data), Data(**data, deal=1)
+    assert torch.equal(first["train"].ids, second["train"].ids)
+    assert set(first["test"].ids.tolist()) != set(second["test"].ids.tolist())
 
 
 def test_repeats_resume_and_agree_on_any_number_of_devices(smoke_copy, monkeypatch, capsys):

@@ -21,7 +21,8 @@ from advjury.networks import Classifier
 from advjury.networks.model_changes import training_mark
 from advjury.support.code_hash import identify
 from advjury.support.imports import is_bundled
-from advjury.support.limits import check_limits
+from advjury.support.limits import check_limits, check_pixels
+from advjury.support.native_numbers import native
 from advjury.support.randomness import derive_seed
 from advjury.support.settings import parse_number, plain
 from advjury.support.torch_modes import check_images, input_gradients, per_row
@@ -29,6 +30,8 @@ from advjury.support.torch_modes import check_images, input_gradients, per_row
 # A bare model is copied for a call with so many passes of each image or, on a CPU, of all together.
 _REPAYS_COPYING, _REPAYS_COPYING_ON_CPU = 100, 300
 _USUAL_BUDGETS = {"inf": 8 / 255, "2": 0.5, "1": 12.0}  # for 32×32 colour images
+# By norm: a step is in the wrong unit if it is over so many budgets long, and over this length too.
+_LONGEST_STEPS = {"inf": (2, 0.1), "2": (5, 1), "1": (5, 1)}
 
 
 def optional(default: Any) -> Any:
@@ -263,7 +266,7 @@ class Attack(ABC):
     def __post_init__(self) -> None:
         """Accept `8/255` for any float and `Linf` for a norm; refuse negative numbers."""
         for field in dataclasses.fields(self):
-            name, value = field.name, getattr(self, field.name)
+            name, value = field.name, native(getattr(self, field.name))
             if value is None and field.default is None:
                 continue
             if name == "norm":
@@ -274,6 +277,8 @@ class Attack(ABC):
             elif field.type in (int, int | None):
                 whole = isinstance(value, int) and not isinstance(value, bool) and value >= 0
                 require(whole, f"{name} must be a whole number, 0 or more, not {value!r}.")
+            elif field.type is bool:
+                require(value in (True, False), f"{name} must be true or false, not {value!r}.")
             object.__setattr__(self, name, value)
         if is_bundled(type(self)):
             check_limits(vars(self))
@@ -286,6 +291,22 @@ class Attack(ABC):
         norm, eps = self.ball
         if norm == "inf" and eps is not None and eps > 1:
             raise InputError(f"eps={eps:g} exceeds the pixel range [0, 1]. Write {eps:g}/255.")
+        if is_bundled(type(self)) or isinstance(self, Bounded):
+            self._check_step_size()
+
+    def _check_step_size(self) -> None:
+        (norm, eps), step = self.ball, getattr(self, "step_size", None)
+        if not isinstance(step, float):
+            return
+        if norm not in ("1", "2") and step > 1:
+            check_pixels("step_size", step)
+        if eps and norm in _LONGEST_STEPS:
+            budgets, length = _LONGEST_STEPS[norm]
+            require(
+                step <= max(budgets * eps, length),
+                f"step_size={step:g} is far longer than eps={eps:.4g}. Both are for pixels in "
+                f"[0, 1]: if it is in levels, write {step:g}/255.",
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

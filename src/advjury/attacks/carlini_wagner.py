@@ -17,6 +17,7 @@ from advjury.attacks.losses import lead
 from advjury.attacks.norms import select
 from advjury.errors import require
 from advjury.networks.logit_range import logit_unit
+from advjury.support.limits import check_pixels
 from advjury.support.torch_modes import per_row
 
 # The box ends where tanh reaches this, not at 1, where a saturated pixel could never move again.
@@ -61,6 +62,8 @@ class CarliniWagner(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("steps", "rounds", "c", "learning_rate")
+        if (self.learning_rate or 0) > 1:  # the whole box is three units wide
+            check_pixels("learning_rate", self.learning_rate or 0)
         require(self.norm != "1", "Carlini-Wagner works in norm 2 or inf. For norm 1, use FAB.")
 
     @property

@@ -40,6 +40,7 @@ class DeepFool(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("candidates")
+        require(self.overshoot <= 1, f"overshoot is a share, such as 0.02, not {self.overshoot:g}.")
         require(self.norm != "1", "DeepFool works in norm 2 or inf. For norm 1, use FAB.")
 
     @property

@@ -15,6 +15,7 @@ from advjury.attacks.engine.cuda_graphs import repeat
 from advjury.attacks.engine.problem import Aim, Objective, Problem, Unfinished
 from advjury.attacks.engine.steps import Seen, State, Step
 from advjury.attacks.norms import select
+from advjury.errors import require
 from advjury.support.randomness import Draws
 from advjury.support.torch_modes import per_row
 
@@ -45,6 +46,7 @@ class Square(Bounded):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("queries", "area")
+        require(self.area <= 1, f"area is a share of the image, such as 0.8, not {self.area:g}.")
 
     @property
     def effort(self) -> str:

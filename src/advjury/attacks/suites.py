@@ -31,7 +31,8 @@ from advjury.attacks.transfer import DIFGSM, MIFGSM, TIFGSM
 from advjury.attacks.universal import Universal
 from advjury.errors import InputError, Problems, require, unknown
 from advjury.support.imports import import_object
-from advjury.support.settings import build, merge, plain
+from advjury.support.native_numbers import all_native
+from advjury.support.settings import build, check_turned_off, is_off, merge, plain
 from advjury.support.yaml_files import read_yaml
 
 # A suite's `eps` reaches the first kind only.
@@ -128,9 +129,13 @@ def _suite(
     for wanted in only or ():
         if wanted not in groups:
             raise unknown("group", wanted, groups)
+    check_turned_off(groups, "group")
+    keys = ["name", *(field.name for field in fields(Penalised) if not field.name.startswith("_"))]
+    for key in (penalised or {}).keys() - keys:
+        raise unknown("key", key, keys).within("penalised")
     chosen, problems = list[Group](), Problems()
     for key, entries in groups.items():
-        if entries is not False and (only is None or key in only):
+        if not is_off(entries) and (only is None or key in only):
             with problems.noted():
                 arms = _arms(entries, eps, penalised or {}, f"groups.{key}")
                 arms = {name: _with_options(arm, target, surrogate) for name, arm in arms.items()}
@@ -166,6 +171,7 @@ def _arms(
             raise InputError(f"In {where}: each attack needs a name, as in `{{attack: pgd}}`.")
         if settings["attack"] == Penalised.family:
             settings = {**penalised, **settings}
+        settings = {k: v if k == "init_args" else all_native(v) for k, v in settings.items()}
         varied = {key: value for key, value in settings.items() if isinstance(value, list)}
         for key, choices in varied.items():
             require(choices, f"In {where}: `{key}` is an empty list. Give it a value.")

@@ -24,6 +24,14 @@ MODULE_COMMANDS = {
     "predict": "write one LightningModule's predictions",
 }
 
+_PATH_REMEDIES = {
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "Check its permissions, and its folders'"),
+    **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST), "Check the path"),
+    errno.ELOOP: "Mend the link",
+    errno.ENAMETOOLONG: "Choose a shorter name",
+    errno.EROFS: "Choose a folder that can be written to",
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -44,6 +52,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except KeyboardInterrupt:
         _exit("Stopped. Run the same command again to continue.", 130)
     except OSError as error:
+        if error.errno in _PATH_REMEDIES and error.filename is not None:
+            remedy = _PATH_REMEDIES[error.errno]
+            _exit(f"error: Cannot open '{error.filename}': {error.strerror}. {remedy}.", 2, error)
         if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         # Python would complain again when it flushes.

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from advjury.cli.output_arguments import add_force
-from advjury.errors import require
+from advjury.errors import relying_on, require
 
 if TYPE_CHECKING:
     from advjury.support.outputs import Outputs
@@ -39,9 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     folders = list({folder.resolve(): folder for folder in options.folders}.values())
-    if options.table is not None:
-        _one_table(options, folders)
-        return
+    with relying_on("run.json", "Run the experiment again, which rewrites it"):
+        (_whole_report if options.table is None else _one_table)(options, folders)
+
+
+def _whole_report(options: argparse.Namespace, folders: list[Path]) -> None:
     for name in ("format", "metric", "detectors", "intervals"):
         require(not getattr(options, name), f"--{name} goes with --table. Add that.")
     default = folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html")

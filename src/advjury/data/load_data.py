@@ -18,6 +18,8 @@ from advjury.errors import require, unknown
 from advjury.networks.loading.classes import wordnet_id
 from advjury.support.image_files import Interpolation, Preprocessing, Resize
 from advjury.support.limits import check_limits
+from advjury.support.native_numbers import all_native
+from advjury.support.randomness import derive_seed
 
 SPLITS = ("train", "fit", "calibration", "reference", "test")
 _PARTS_OF_FEW = {"train": 5, "reference": 3, "fit": 10, "test": 5}
@@ -43,6 +45,7 @@ class Data:
         test: Images for the results only; by default all that is left.
         shuffle: Turn off only if the file's order is already random.
         seed: The seed of that shuffle.
+        deal: Unless it is 0, the seed of another deal of the unseen images. `train` stays the same.
         class_names: The class folders in the classifier's order: a list, a mapping to indices, or
             a text file with one on each line. By default they are sorted, as by ImageFolder.
         size: A side, or [height, width]. By default the classifier's or the images' own.
@@ -70,8 +73,11 @@ class Data:
     crop: float | None = None
     interpolation: Interpolation | None = None
     num_workers: int | None = None
+    deal: int = 0
 
     def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self) if field.type is not Any):
+            object.__setattr__(self, name, all_native(getattr(self, name)))
         check_limits({name: getattr(self, name) for name in ("seed", "size", "channels")})
 
     def __getitem__(self, split: str) -> Images:
@@ -221,6 +227,9 @@ def _split(
         count = len(unseen) - few["train"] if "train" in few else count
         require(count <= len(unseen), f"held_out is {count}, but there are {len(unseen)} images.")
         train, unseen = unseen[count:], unseen[:count]
+    if data.deal:
+        generator = torch.Generator().manual_seed(derive_seed("deal", data.deal))
+        unseen = unseen[torch.randperm(len(unseen), generator=generator, device="cpu")]
 
     wanted = {name: few.get(name, 0) if few else getattr(data, name) for name in SPLITS[1:-1]}
     sizes = {name: _count(name, size, len(unseen)) for name, size in wanted.items()}

@@ -16,6 +16,7 @@ from advjury.detectors.observation import Observation
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.networks.denoiser import TIME_LABELS, Denoiser, diffuse, noise_scale
+from advjury.support.limits import check_pixels
 
 _LARGEST_SIDE = 64  # bounds the memory that the references take
 
@@ -61,7 +62,8 @@ class EPS(Redrawable, Detector):
         require(1 <= steps <= 1000, f"steps must lie between 1 and 1000, not {steps}.")
         require(references >= 1, f"references must be at least 1, not {references}.")
         require(kernel_steps >= 0, f"kernel_steps must be at least 0, not {kernel_steps}.")
-        require(0 < kernel_eps <= 1, f"kernel_eps must lie between 0 and 1, not {kernel_eps}.")
+        require(kernel_eps > 0, f"kernel_eps must be above 0, not {kernel_eps}.")
+        check_pixels("kernel_eps", kernel_eps)
         self.network = network.eval().requires_grad_(False)
         self.steps, self.references, self.seed = steps, references, seed
         self.kernel_steps, self.kernel_eps = kernel_steps, kernel_eps

@@ -10,6 +10,7 @@ from advjury.detectors.hidden_layers import LayeredDetector, is_sparse
 from advjury.detectors.numerics import finite_log, squared_distances
 from advjury.detectors.observation import Observation
 from advjury.errors import require
+from advjury.support.limits import check_pixels
 from advjury.support.torch_modes import input_gradients
 
 _NULL_VARIANCE = 1e-10  # relative to the largest; below it lies float32's rounding
@@ -43,7 +44,8 @@ class Mahalanobis(LayeredDetector):
         self, layers: Sequence[str] | None = None, step: float = 0.0, c: float = 1.0
     ) -> None:
         super().__init__(Logistic(c), layers)
-        require(0 <= step <= 1, f"step must lie between 0 and 1, as 0.001 does, not {step}.")
+        require(step >= 0, f"step must be 0 or more, as 0.001 is, not {step}.")
+        check_pixels("step", step)
         self.step = step
         self.declare("whitening", "centres")
 

@@ -101,14 +101,18 @@ def conformal_rank(count: int, rate: float, remedy: str = "enlarge data.calibrat
     require(
         0 < rate < 1, f"The false-alarm rate must lie between 0 and 1, as 0.05 does, not {rate}."
     )
-    exact = Fraction(rate).limit_denominator(10**9)
+    exact = Fraction(float(rate)).limit_denominator(10**9)
     rank = math.ceil((count + 1) * (1 - exact))
     if rank > count:
         raise InputError(
-            f"A false-alarm rate of {rate:g} needs {math.ceil(1 / rate) - 1} or more calibration "
+            f"A false-alarm rate of {rate:g} needs {_images_for(rate)} or more calibration "
             f"images, and there are {count}. Raise the rate, or {remedy}."
         )
     return rank
+
+
+def _images_for(rate: float) -> str:
+    return "a billion" if rate < 1e-9 else str(math.ceil(1 / rate) - 1)
 
 
 def roc(negatives: Tensor, positives: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from advjury.errors import unknown
 from advjury.evaluation.results import Row
 from advjury.experiment.config.layers import changed, overlaid, read_experiment, with_bases
 from advjury.experiment.config.read import read_config
+from advjury.experiment.config.study import check_study
 from advjury.experiment.pipeline import run_experiment
 from advjury.experiment.prepare import prepare
 from advjury.experiment.rehearsal import rehearse
@@ -59,6 +60,7 @@ def run(
     else:
         name = configs.locate(experiment, "experiments").stem
         settings = read_experiment(str(experiment))
+    first = dict(settings)
     settings = changed(settings, [overlay] if isinstance(overlay, str | Path) else overlay)
     if model is not None:  # the file's own classifier and its recipe do not apply
         settings["classifier"] = {"model": str(model) if isinstance(model, Path) else model}
@@ -72,6 +74,7 @@ def run(
         settings = overlaid(settings, {"data": {"data_dir": str(data_dir)}})
     if devices is not None:
         settings = overlaid(settings, {"trainer": {"devices": devices}})
+    check_study(settings, first)
     return run_settings(name, settings, Path(out or Path("runs", name)), logger, dry_run)
 
 

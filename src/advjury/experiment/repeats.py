@@ -3,6 +3,7 @@
 import glob
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -14,7 +15,7 @@ from advjury.errors import InputError, require
 from advjury.evaluation.adaptive import targets
 from advjury.evaluation.results import Row, counted, mean_known, percent
 from advjury.experiment.config.layers import assigned
-from advjury.experiment.config.read import read_config
+from advjury.experiment.config.read import Config, read_config
 from advjury.experiment.folder import SPREAD_FILE
 from advjury.experiment.pipeline import run_experiment
 from advjury.experiment.prepare import prepare
@@ -23,6 +24,7 @@ from advjury.experiment.runner import running
 from advjury.reports.blocks import Cell, Line, Table
 from advjury.reports.run import Run
 from advjury.reports.terminal import MOST_COLUMNS, plain_console, print_table
+from advjury.support.native_numbers import all_native
 from advjury.support.sheets import csv_text
 from advjury.support.storage import inside, safe_name, write_bytes, writing
 
@@ -36,7 +38,8 @@ def run_repeats(
     runs, path = repeated(settings), out / SPREAD_FILE
     for run, changed in runs.items():
         try:
-            prepare(config := read_config(name, changed))  # not kept, since each holds a data set
+            config = _read_run(name, changed, settings)
+            prepare(config)  # not kept, since each holds a data set
             compared = config.suites and config.detectors.names
             require(compared, "There is nothing to compare without `suites` and `detectors`.")
         except InputError as error:
@@ -47,7 +50,7 @@ def run_repeats(
         for number, (run, changed) in enumerate(runs.items(), 1):
             console.print(f"\nRun {number} of {len(runs)}: {run}", style="bold")
             changed, folder = changed | {"reuse": _reuse(changed, runs, out)}, safe_name(run)
-            config = read_config(f"{name} {run}", changed, scope=f"{folder}/")
+            config = _read_run(f"{name} {run}", changed, settings, f"{folder}/")
             home = inside(out, folder)
             results[run] = work(prepare(config, home), home, logger)
         return results
@@ -70,6 +73,16 @@ def run_repeats(
             print_spread(runner.console, spread, finished)
         runner.console.print(f"Spread, with counts and budgets: {path}")
     return spread
+
+
+def _read_run(
+    name: str, changed: Mapping[str, Any], settings: Mapping[str, Any], scope: str = ""
+) -> Config:
+    """Return one run's config. Where its seed trains no classifier, it deals the images anew."""
+    config, keys = read_config(name, changed, scope), dict(_dotted(settings["repeat"], "repeat"))
+    if config.classifier.trains or "seed" not in keys or {"data.seed", "data.deal"} & keys.keys():
+        return config
+    return replace(config, data=replace(config.data, deal=config.seed))
 
 
 def _reuse(settings: Mapping[str, Any], runs: Iterable[str], out: Path) -> list[str]:
@@ -116,7 +129,7 @@ def _dotted(section: Any, where: str) -> Iterator[tuple[str, list[Any]]]:
         for key, inner in section.items():
             yield from _dotted(inner, f"{where}.{key}")
         return
-    key = where.partition(".")[2]
+    key, section = where.partition(".")[2], all_native(section)
     require(
         key and isinstance(section, list | tuple | range) and len(section) > 1,
         f"{where} is {section!r}. Give a setting two or more values, as in "
@@ -137,7 +150,7 @@ def spread_rows(runs: Mapping[str, Sequence[Row]]) -> list[Row]:
         row = {"suite": suite, "cell": cell, "detector": detector}
         row["runs"] = len(_known(r["auroc"] for r in by_run.values()))
         for metric in ("auroc", "fpr95"):
-            mean, std = _moments(r[metric] for r in by_run.values())
+            mean, std = _moments((r[metric] for r in by_run.values()), _vary(by_run.values()))
             row |= {f"{metric}_mean": round(mean, 6), f"{metric}_std": round(std, 6)}
         for count in ("positives", "negatives"):
             row[f"{count}_mean"] = round(fmean(r[count] for r in by_run.values()), 1)
@@ -173,8 +186,9 @@ def print_spread(console: Console, spread: Sequence[Row], runs: Mapping[str, Run
         means: dict[str, dict[str, str]] = {name: {} for name in ("all runs", *runs)}
         for detector in detectors:
             judged = [row for row in rows if row["detector"] == detector]
+            varied = bool(_known(row["auroc_std"] for row in judged))
             each = {run: mean_known(row[f"auroc {run}"] for row in judged) for run in runs}
-            means["all runs"][detector] = _plus_minus(*_moments(each.values()))
+            means["all runs"][detector] = _plus_minus(*_moments(each.values(), varied))
             for run, mean in each.items():
                 means[run][detector] = percent(mean)
         count = counted(len({row["cell"] for row in rows}), "non-adaptive group")
@@ -199,10 +213,19 @@ def _known(values: Iterable[float]) -> list[float]:
     return [value for value in values if not math.isnan(value)]
 
 
-def _moments(values: Iterable[float]) -> tuple[float, float]:
-    """Return the mean and the sample standard deviation, without groups that have no positives."""
+def _vary(rows: Iterable[Row]) -> bool:
+    """Return whether these results are of different scores. Perfect ones may be, and look alike."""
+    figures = [(row["auroc"], row["fpr95"], row["positives"]) for row in rows]
+    return len(set(figures)) > 1 or figures[0][0] in (0, 1)
+
+
+def _moments(values: Iterable[float], varied: bool) -> tuple[float, float]:
+    """Return the mean and the sample standard deviation, without groups that have no positives.
+
+    Runs that have not `varied` are one measurement, and have no spread.
+    """
     known = _known(values)
-    return mean_known(known), stdev(known) if len(known) > 1 else math.nan
+    return mean_known(known), stdev(known) if varied and len(known) > 1 else math.nan
 
 
 def _plus_minus(mean: float, std: float) -> str:

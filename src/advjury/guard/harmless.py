@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +19,7 @@ from advjury.errors import require, unknown
 from advjury.support.code_hash import identify
 from advjury.support.image_files import Preprocessing, find_images
 from advjury.support.imports import import_object
+from advjury.support.limits import check_pixels
 from advjury.support.randomness import Draws
 from advjury.support.settings import build, plain
 from advjury.support.storage import file_hash, fingerprint
@@ -149,6 +151,7 @@ class Harmless:
         for name, amount in self.amounts.items():
             most = _LARGEST[name]
             require(0 < amount <= most, f"{name} must be above 0 and at most {most}, not {amount}.")
+        check_pixels("noise", self.noise or 0)
 
     @property
     def amounts(self) -> dict[str, float]:
@@ -209,6 +212,8 @@ def read_harmless(section: Any, are_photos: bool = False) -> Harmless:
     amounts, added = dict[str, Any](FOR_PHOTOS.amounts if are_photos else {}), {}
     for name, value in given.items():
         if value is False:
+            if name not in _LARGEST and (close := get_close_matches(name, _LARGEST, 1, 0.7)):
+                raise unknown("harmless change", name, close)  # any other may be a base's own
             amounts.pop(name, None)
         elif name in _LARGEST:
             amounts[name] = FOR_PHOTOS.amounts[name] if value is None or value is True else value

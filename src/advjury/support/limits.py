@@ -29,6 +29,14 @@ def check_limits(settings: Mapping[str, Any], prefix: str = "") -> None:
                 check_limit(prefix + name, abs(value), LIMITS.get(name, _ANY_OTHER))
 
 
+def check_pixels(name: str, size: float) -> None:
+    """Refuse a `size` of 1 or more, which must be in levels of 255 and not a share of 1."""
+    require(
+        size < 1,
+        f"{name}={size:g} is too large for pixels in [0, 1]. If it is in levels, write {size:g}/255.",
+    )
+
+
 def check_limit(what: str, value: float, most: int) -> None:
     """Refuse a `value` above `most`."""
     shown = f"{value:,}" if value < _ANY_OTHER else "huge"

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advjury.support.native_numbers import native
+
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers.
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
@@ -18,7 +20,8 @@ _BITS = 24  # what a float32 holds exactly
 
 def derive_seed(*labels: object) -> int:
     """Return a 63-bit seed that is the same in every process for the same labels."""
-    return int.from_bytes(hashlib.sha256(repr(labels).encode()).digest()[:8]) >> 1
+    text = repr(tuple(map(native, labels)))
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1
 
 
 def generators(device: torch.device) -> list[torch.Generator]:

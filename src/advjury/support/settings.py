@@ -1,12 +1,13 @@
 """This module turns settings into objects. A constructor's signature is its schema."""
 
 import dataclasses
+import enum
 import inspect
 import json
 import math
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -15,12 +16,23 @@ import pydantic
 from advjury.errors import InputError, Problems, unknown
 from advjury.support.imports import is_bundled
 from advjury.support.limits import check_limits
+from advjury.support.native_numbers import all_native, native
 
 T = TypeVar("T")
+
+_WITH_ENTRIES = ("detectors", "suites", "groups")
+_SWITCHES = dict.fromkeys(("yes", "on", "true"), True)
+_SWITCHES |= dict.fromkeys(("no", "off", "false", "none"), False)
+
+
+class _Entry(enum.Enum):
+    REMOVED = False
+    """A `false` has taken a base's entry away. One that met no entry stays false."""
 
 
 def parse_number(value: Any, name: str) -> float:
     """Return a finite float from a number, or from text such as `0.03`, `1e-3` or `8/255`."""
+    value = native(value)
     try:
         if isinstance(value, str):
             top, slash, bottom = value.partition("/")
@@ -34,19 +46,47 @@ def parse_number(value: Any, name: str) -> float:
     return number
 
 
-def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `base` with `changes` on top. Mappings merge key by key; anything else is replaced."""
+def merge(base: Mapping[str, Any], changes: Mapping[str, Any], section: str = "") -> dict[str, Any]:
+    """Return `base` with `changes` on top. Mappings merge key by key; anything else is replaced.
+
+    `section` is the key that both are under.
+    """
     merged = dict(base)
     for key, value in changes.items():
-        both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-        merged[key] = merge(merged[key], value) if both else value
+        if isinstance(value, Mapping) and isinstance(base.get(key), Mapping):
+            merged[key] = merge(base[key], value, key)
+        else:
+            merged[key] = replacement(base, key, value, section)
     return merged
+
+
+def replacement(base: Mapping[str, Any], key: str, value: Any, section: str) -> Any:
+    """Return what stands at `key` once `value` has replaced what the `section` `base` has there."""
+    removes = native(value) is False and base.get(key, False) is not False
+    return _Entry.REMOVED if removes and section in _WITH_ENTRIES else value
+
+
+def is_off(entry: Any) -> bool:
+    """Return whether a detector's, suite's or group's entry is turned off."""
+    return native(entry) is False or entry is _Entry.REMOVED
+
+
+def check_turned_off(entries: Any, kind: str, bundled: Collection[str] = ()) -> None:
+    """Refuse a `false` that took nothing away, unless its name is one of the `bundled` ones."""
+    if not isinstance(entries, Mapping):
+        return
+    known = [*(str(name) for name, entry in entries.items() if not is_off(entry)), *bundled]
+    for name, entry in entries.items():
+        if native(entry) is False and name not in bundled:
+            raise InputError(f"`false` turns nothing off: {unknown(kind, name, known)}")
 
 
 def plain(value: Any) -> Any:
     """Return `value` as JSON would give it back, with any other object as the name of its kind."""
 
-    def name(thing: Any) -> str:
+    def name(thing: Any) -> Any:
+        if (number := native(thing)) is not thing:
+            return number
         if isinstance(thing, Path):
             return str(thing)
         return getattr(thing, "__qualname__", type(thing).__qualname__)
@@ -110,6 +150,10 @@ def _convert(hint: Any, value: Any, where: str) -> Any:
     options = typing.get_args(hint) if union else (hint,)
     if value is None and type(None) in options:
         return None
+    if Any not in options and not isinstance(value, Mapping):  # those may hold a user's tensors
+        value = all_native(value)
+    if {bool, str} <= set(options) and isinstance(value, str):  # in YAML 1.2, `no` is text
+        value = _SWITCHES.get(value.lower(), value)
     for option in options:
         if isinstance(option, type) and dataclasses.is_dataclass(option):
             return value if isinstance(value, option) else build(option, value, where)

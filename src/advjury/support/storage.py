@@ -93,6 +93,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], about: Mapping[str,
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return the tensors, on the CPU, and the mapping that `write_tensors` stored."""
+    if path.is_file():  # safetensors reports a file that may not be read as a missing one
+        path.open("rb").close()
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = json.loads(file.metadata()["advjury"])

@@ -22,9 +22,9 @@ from advjury.detectors.registry import (
 )
 from advjury.detectors.specs import OWN, Spec, is_detector_class
 from advjury.errors import InputError, Problems, require, unknown
-from advjury.experiment.config.layers import named_entries
+from advjury.experiment.config.layers import as_entries, named_entries
 from advjury.support.imports import import_object
-from advjury.support.settings import build, plain
+from advjury.support.settings import build, check_turned_off, is_off, plain
 from advjury.support.storage import fingerprint
 
 _KINDS = [*CLASSES, *AGGREGATES]
@@ -106,7 +106,8 @@ class Roster:
         self.aggregates: dict[str, Aggregate] = {}
         section = section or {}
         self._given = named_entries(section, "detectors", may_be_empty=True)
-        removed = {k for k in section if isinstance(section, Mapping) and section[k] is False}
+        check_turned_off(section := as_entries(section), "detector", _KINDS)
+        removed = {name for name, entry in section.items() if is_off(entry)}
         # An opinion that is turned off is left out of vetoes, as it is offline.
         self._opinion, self._removed = opinion and "opinion" not in removed, removed - {"opinion"}
         stand_in = {"attack-free": FEW_PHOTOS} if self._opinion and few_photos else {}

@@ -7,7 +7,7 @@ from typing import Any
 from advjury import configs
 from advjury.detectors import Detector
 from advjury.errors import InputError, require
-from advjury.support.settings import merge
+from advjury.support.settings import is_off, merge, replacement
 from advjury.support.yaml_files import parse_yaml, read_yaml
 
 _SHORT = {"data": "source", "classifier": "architecture"}
@@ -38,11 +38,11 @@ def changed(
 
 def named_entries(section: Any, where: str, may_be_empty: bool = False) -> dict[str, Any]:
     """Return a mapping, or a list of names, as names and their settings. `false` removes an entry."""
-    entries = _as_mapping(section)
+    entries = as_entries(section)
     if not isinstance(entries, Mapping):
         raise InputError(f"{where} must list names, or map names to settings, not {section!r}.")
     kept: dict[str, Any] = {
-        str(k): {} if v in (None, True) else v for k, v in entries.items() if v is not False
+        str(k): {} if v in (None, True) else v for k, v in entries.items() if not is_off(v)
     }
     require(kept or may_be_empty, f"{where} is empty. Name at least one.")
     for name, entry in kept.items():
@@ -53,7 +53,8 @@ def named_entries(section: Any, where: str, may_be_empty: bool = False) -> dict[
     return kept
 
 
-def _as_mapping(section: Any) -> Any:
+def as_entries(section: Any) -> Any:
+    """Return a name or a list of entries as a mapping, and anything else as it is."""
     section = [section] if isinstance(section, str) else section
     if not isinstance(section, list) or not all(isinstance(i, str | Mapping) for i in section):
         return section
@@ -106,7 +107,7 @@ def _published(lenders: Mapping[str, Any], suites: Any) -> dict[str, Any]:
 
 def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Under `detectors` and `suites`, a mapping adds to the base's entries and a list replaces them."""
-    named = {key: _as_mapping(base[key]) for key in ("detectors", "suites") if key in base}
+    named = {key: as_entries(base[key]) for key in ("detectors", "suites") if key in base}
     return merge(base | named, _spelt_out(changes))
 
 
@@ -116,11 +117,16 @@ def _spelt_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, **{key: {_SHORT[key]: str(settings[key])} for key in short}}
 
 
-def assigned(settings: Any, key: str, value: Any) -> dict[str, Any]:
-    """Return `settings` with `value` at the dotted `key`. Existing keys may hold dots themselves."""
-    settings = {"base": settings} if isinstance(settings, str) else _as_mapping(settings)
+def assigned(settings: Any, key: str, value: Any, section: str = "") -> dict[str, Any]:
+    """Return `settings` with `value` at the dotted `key`. Existing keys may hold dots themselves.
+
+    `section` is the key that `settings` are under.
+    """
+    settings = {"base": settings} if isinstance(settings, str) else as_entries(settings)
     settings = dict(settings) if isinstance(settings, Mapping) else {}
     known = [name for name in map(str, settings) if f"{key}.".startswith(f"{name}.")]
     head = max(known, key=len, default=key.partition(".")[0])
     rest = key[len(head) + 1 :]
-    return settings | {head: assigned(settings.get(head), rest, value) if rest else value}
+    if rest:
+        return settings | {head: assigned(settings.get(head), rest, value, head)}
+    return settings | {head: replacement(settings, head, value, section)}

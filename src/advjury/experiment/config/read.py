@@ -14,6 +14,7 @@ from advjury.errors import InputError, Problems, require, unknown
 from advjury.evaluation.protocols import family
 from advjury.experiment.config.detectors import Roster
 from advjury.experiment.config.opinion import OpinionSettings
+from advjury.experiment.config.study import Study
 from advjury.experiment.config.suites import Evaluation, read_evaluations, read_fitting
 from advjury.experiment.config.trainer import TrainerSettings, read_trainer
 from advjury.experiment.config.training import SECTIONS, Training, read_training, read_trainings
@@ -42,25 +43,6 @@ class GuardSettings:
 
     def __post_init__(self) -> None:
         require(self.images >= 1, f"images must be at least 1, not {self.images}.")
-
-
-@dataclass(frozen=True)
-class Study:
-    """The `study` section: a paper's study that the experiment repeats, for its report.
-
-    Args:
-        title: One line that says which.
-        differences: How this set-up differs from the published one.
-        published: By suite and then by source, such as `AGREE, Table 2, ResNet-18`, and by detector
-            and group (or `mean`): the published AUROC in percent.
-        sweeps: By the name of a quantity, such as `disruption ratio`: its value in each detector
-            that varies it. The report plots AUROC against it.
-    """
-
-    title: str = ""
-    differences: str = ""
-    published: dict[str, dict[str, dict[str, dict[str, float]]]] = field(default_factory=dict)
-    sweeps: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from advjury import configs
 from advjury.attacks import Attack, Group, Suite, load_suite
 from advjury.attacks.adaptive import Adaptive
 from advjury.errors import Problems, require, unknown
-from advjury.experiment.config.layers import named_entries
-from advjury.support.settings import build
+from advjury.experiment.config.layers import as_entries, named_entries
+from advjury.support.native_numbers import native
+from advjury.support.settings import build, check_turned_off
 
 _SINGLY = "one_at_a_time"
 
@@ -55,6 +57,8 @@ def read_evaluations(
 ) -> list[Evaluation]:
     """Read `suites` for images of this `size`. An entry without `base` or `groups` is bundled."""
     section, found, problems = by_size(settings.get("suites", False), size), [], Problems()
+    with problems.noted():
+        check_turned_off(as_entries(section), "suite", configs.bundled("suites"))
     for name, entry in ({} if section is False else named_entries(section, "suites")).items():
         with problems.noted():
             found.append(_evaluation(name, entry))
@@ -72,9 +76,11 @@ def _evaluation(name: str, given: Any) -> Evaluation:
     keys = [f.name for f in dataclasses.fields(Evaluation) if f.name != "suite"]
     where, entry = f"suites.{name}", {"base": given} if isinstance(given, str) else dict(given)
     options = {key: entry.pop(key) for key in keys if key in entry}
-    singly = entry.pop(_SINGLY, False)
+    singly = native(entry.pop(_SINGLY, False))
     require(isinstance(singly, bool), f"{where}.{_SINGLY} must be true or false.")
-    if "base" in entry or "groups" in entry:
+    groups = entry.get("groups", {})
+    only_removes = isinstance(groups, Mapping) and all(arms is False for arms in groups.values())
+    if "base" in entry or not only_removes:
         entry.setdefault("name", name)
     else:
         entry["base"] = name

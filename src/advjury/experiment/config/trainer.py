@@ -22,6 +22,7 @@ from advjury.experiment.config.class_paths import importable, short_error
 from advjury.experiment.hardware import Hardware
 from advjury.support.code_hash import identify
 from advjury.support.devices import refuse_mps
+from advjury.support.native_numbers import native
 from advjury.support.settings import build
 
 HARDWARE = tuple(inspect.signature(Hardware).parameters)
@@ -139,7 +140,7 @@ class TrainerSettings:
 def read_trainer(section: Any, scope: str = "") -> TrainerSettings:
     """Read an experiment's section, with objects as they are or as `class_path` and `init_args`."""
     require(isinstance(section, Mapping | None), "trainer must hold `key: value` settings.")
-    section = {key: value for key, value in (section or {}).items() if value is not None}
+    section = {key: native(value) for key, value in (section or {}).items() if value is not None}
     rest = {key: value for key, value in section.items() if key not in HARDWARE}
     for key in rest.keys() - _IN_RUNS:
         if key not in _PARAMETERS:

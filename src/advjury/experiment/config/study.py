@@ -1,0 +1,57 @@
+"""The `study` section: a paper's study that the experiment repeats, for its report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from advjury import configs
+from advjury.detectors.registry import AGGREGATES, CLASSES
+from advjury.errors import Problems, unknown
+from advjury.experiment.config.layers import as_entries
+from advjury.support.settings import build
+
+
+@dataclass(frozen=True)
+class Study:
+    """These are the settings of the `study` section.
+
+    Args:
+        title: One line that says which.
+        differences: How this set-up differs from the published one.
+        published: By suite and then by source, such as `AGREE, Table 2, ResNet-18`, and by detector
+            and group (or `mean`): the published AUROC in percent.
+        sweeps: By the name of a quantity, such as `disruption ratio`: its value in each detector
+            that varies it. The report plots AUROC against it.
+    """
+
+    title: str = ""
+    differences: str = ""
+    published: dict[str, dict[str, dict[str, dict[str, float]]]] = field(default_factory=dict)
+    sweeps: dict[str, dict[str, float]] = field(default_factory=dict)
+
+
+def check_study(settings: Mapping[str, Any], experiment: Mapping[str, Any]) -> None:
+    """Refuse a study's suites and detectors that are not bundled, and that no setting names.
+
+    `experiment` holds the settings before any overlay or assignment, which may take some away.
+    """
+    suites, detectors = list(configs.bundled("suites")), [*CLASSES, *AGGREGATES]
+    for layer in (experiment, settings):
+        detectors += _entries(layer, "detectors")
+        for key, entry in _entries(layer, "suites").items():
+            given = entry if isinstance(entry, Mapping) else {}
+            name = given.get("name", key)
+            suites += [name, f"{name}-unseen", f"{name}-from-{given.get('transfer_from')}"]
+    study, problems = build(Study, settings.get("study"), "study"), Problems()
+    for suite in study.published.keys() - suites:
+        problems.found.append(unknown("suite", suite, suites).within("study.published"))
+    for quantity, values in study.sweeps.items():
+        for name in values.keys() - detectors:
+            error = unknown("detector", name, detectors)
+            problems.found.append(error.within(f"study.sweeps.{quantity}"))
+    problems.report()
+
+
+def _entries(settings: Mapping[str, Any], section: str) -> dict[str, Any]:
+    entries = as_entries(settings.get(section))
+    return {str(k): v for k, v in entries.items()} if isinstance(entries, Mapping) else {}
