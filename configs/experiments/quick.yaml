@@ -7,9 +7,12 @@ reference_images: 2000
 
 opinion: {photos_only: true}
 detectors:
-  fusion: {members: cheap}
+  fs: {squeezers: {small: [depth, median], large: [zoom]}}
+  fusion: {members: cheap, epochs: {small: 50, large: 20}}
   opinion:
-  fusion+opinion: {kind: veto, together: [fusion, opinion]}
+  veto:
+    members: {small: [fusion, opinion], large: [fusion, opinion, mottle]}
+    together: [fusion, opinion]
   agree-all:
 
 # Five families, so that the choice of a detector can leave each one out.

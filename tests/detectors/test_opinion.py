@@ -63,7 +63,7 @@ def test_it_stands_in_for_a_tuned_witness_only_on_few_photos():
     def members(**facts):
         return Roster({"veto": {"members": "attack-free"}}, **facts).aggregates["veto"].members
 
-    assert members(few_photos=True) == ("opinion", "novelty")
+    assert members(few_photos=True) == ("opinion", "fs", "novelty", "mottle")
     assert members() == members(few_photos=True, opinion=False) == ("witness", "novelty")
     both = {"kind": "veto", "together": ["margin", "opinion"]}
     assert Roster({"margin": None, "opinion": False, "both": both}).listed == ["margin"]

@@ -15,7 +15,7 @@ from advjury.detectors import Margin
 from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.p_values import joint_surprise, knots
 from advjury.evaluation.metrics import threshold_at
-from advjury.evaluation.thresholds import false_alarm_interval, highest_in_turn
+from advjury.evaluation.thresholds import false_alarm_interval, scores_in_turn, worst_version
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -33,11 +33,20 @@ def test_a_vetos_false_alarm_rate_holds_on_average(together):
         seen, new = (
             dict(zip("abc", torch.randn(3, n, 1).double(), strict=True)) for n in (50, 500)
         )
-        scores = highest_in_turn(jury, seen, torch.arange(50) % 5)["veto"]
+        scores = scores_in_turn(jury, seen, torch.arange(50) % 5)["veto"]
         ranks = {name: knots(values) for name, values in seen.items()}
         rejected = jury.aggregate(new, {}, ranks)["veto"] > threshold_at(scores, 0.02)
         rates.append(rejected.double().mean().item())
     assert 0.005 < np.mean(rates) <= 0.022
+
+
+def test_the_rate_holds_for_each_harmless_change_and_is_used_up_by_the_worst():
+    widths = torch.tensor([0.5, 0.5, 0.9, 1.0])  # of four versions' uniform scores
+    thresholds = torch.tensor(
+        [threshold_at(worst_version(torch.rand(99, 4) * widths), 0.05) for _ in range(2000)]
+    )
+    rates = (1 - thresholds[:, None] / widths).clamp(min=0).mean(0)
+    assert rates.argmax() == 3 and rates[3].item() == pytest.approx(0.05, abs=0.002)
 
 
 def test_the_interval_is_that_of_simulated_thresholds():

@@ -79,7 +79,15 @@ def test_few_images_are_shared_out_unless_a_size_is_given():
 def test_large_images_take_the_large_values_and_the_users_own_stand():
     large = plan(100, side=130, detectors={"opinion": False}, suites={"adaptive": {"images": 7}})
     assert [evaluation.suite.images for evaluation in large.config.suites] == [30, 7]
-    assert [evaluation.suite.images for evaluation in plan(100).config.suites] == [200, 50]
+    assert large.config.detectors.aggregates["veto"].members == ("fusion", "mottle")
+    small = plan(100)
+    assert [evaluation.suite.images for evaluation in small.config.suites] == [200, 50]
+    squeezers = [
+        setup.config.detectors.entries["fs"].spec.settings["squeezers"] for setup in (small, large)
+    ]
+    assert (
+        squeezers == [["depth", "median"], ["zoom"]] and "veto" not in small.config.detectors.names
+    )
 
 
 def test_all_problems_of_the_settings_are_reported_together_before_any_file(capsys):

@@ -59,7 +59,7 @@ def test_a_copied_guard_gives_the_evaluations_scores(everything, tmp_path, devic
         )
         verdict = guard(batch.images)
     close = {"rtol": 1e-3, "atol": 1e-2}
-    assert len(verdict.members) == 15
+    assert len(verdict.members) == 16
     for name, score in (verdict.members | {"agree-all": verdict.score}).items():
         torch.testing.assert_close(score, table.values[name][:, 0], **close, msg=name)
     assert torch.equal(verdict.label == batch.labels, table.correct)

@@ -11,6 +11,7 @@ from advjury.detectors.libre import LiBRe
 from advjury.detectors.lid import LID
 from advjury.detectors.mahalanobis import Mahalanobis
 from advjury.detectors.margin import Margin
+from advjury.detectors.mottle import Mottle
 from advjury.detectors.novelty import Novelty
 from advjury.detectors.nss import NSS
 from advjury.detectors.observation import Observation
@@ -33,6 +34,7 @@ __all__ = [
     "LiBRe",
     "Mahalanobis",
     "Margin",
+    "Mottle",
     "Novelty",
     "Observation",
     "Opinion",

@@ -12,6 +12,7 @@ from advjury.detectors.libre import LiBRe
 from advjury.detectors.lid import LID
 from advjury.detectors.mahalanobis import Mahalanobis
 from advjury.detectors.margin import Margin
+from advjury.detectors.mottle import Mottle
 from advjury.detectors.novelty import Novelty
 from advjury.detectors.nss import NSS
 from advjury.detectors.opinion import Opinion
@@ -30,6 +31,7 @@ CLASSES: dict[str, type[Detector]] = {
     "libre": LiBRe,
     "eps": EPS,
     "margin": Margin,
+    "mottle": Mottle,
     "custom": Custom,
     "fusion": Fusion,
     "witness": Witness,
@@ -59,10 +61,12 @@ PRESETS: dict[str, dict[str, dict]] = {
 }
 FEW_PHOTOS: dict[str, dict] = {
     "opinion": {},
-    "novelty": {"members": ["margin", "nss", "mahalanobis"]},
+    "fs": {"squeezers": ["zoom"]},
+    "novelty": {"members": ["margin", "nss", "mahalanobis", "fs"]},
+    "mottle": {},
 }
 """This stands in for the preset `attack-free` where there are too few photos to tune a witness."""
 VETO_MEMBERS: dict[str, dict] = {"fusion": {"members": "witnessed"}}
 """A veto's members get these settings where the experiment does not list them."""
-VETO_SHARES = {"witness": 2.0, "novelty": 0.5}
+VETO_SHARES = {"witness": 2.0, "novelty": 0.5, "mottle": 0.25}
 """Any other kind has a share of 1. The witness holds against an attacker who knows the guard."""

@@ -13,8 +13,11 @@ from advjury.detectors.numerics import finite_log
 from advjury.detectors.observation import Observation
 from advjury.errors import require, unknown
 from advjury.support.chunks import pieces
+from advjury.support.resampling import magnified
 
-Squeezer = Literal["depth", "median", "nlm"]
+Squeezer = Literal["depth", "median", "nlm", "zoom"]
+_PAPERS = "depth", "median", "nlm"
+_ZOOM = 1.1
 
 _LEAST_SHIFT = 1e-40
 # Linear RGB to CIE XYZ, with each row divided by the D65 white point.
@@ -38,8 +41,9 @@ class FeatureSqueezing(Detector):
     non-local means only approximates OpenCV's. Gradients pass straight through it and the rounding.
 
     Args:
-        squeezers: Any of `depth`, `median` and `nlm` (non-local means). By default the paper's:
-            the first two on grey images, and all three on colour.
+        squeezers: Any of `depth`, `median`, `nlm` (non-local means) and `zoom`. By default the
+            paper's: the first two on grey images, and the first three on colour. `zoom` is not the
+            paper's. It enlarges by a tenth, which moves a perturbation off the pixels it was made for.
         bits: The depth to reduce to; by default 1 on grey images and 5 on colour.
         median_size: The side of the median's window.
         nlm_window, nlm_patch: The odd sides of the search window and of the compared patches.
@@ -91,11 +95,13 @@ class FeatureSqueezing(Detector):
 
     def _squeezed(self, x: Tensor) -> Iterator[Tensor]:
         grey = x.shape[1] == 1
-        for name in self.squeezers or (("depth", "median") if grey else get_args(Squeezer)):
+        for name in self.squeezers or (_PAPERS[:2] if grey else _PAPERS):
             if name == "depth":
                 yield straight_through(reduce_depth, x, self.bits or (1 if grey else 5))
             elif name == "median":
                 yield median_filter(x, self.median_size)
+            elif name == "zoom":
+                yield magnified(x.shape[2], _ZOOM, x) @ x @ magnified(x.shape[3], _ZOOM, x).T
             else:
                 sizes = (self.nlm_window, self.nlm_patch, self.nlm_strength)
                 yield straight_through(non_local_means, x, *sizes)

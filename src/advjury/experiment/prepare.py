@@ -15,6 +15,7 @@ from advjury.evaluation.metrics import conformal_rank
 from advjury.experiment.config.detectors import Roster
 from advjury.experiment.config.read import Config
 from advjury.experiment.config.suites import by_size, read_evaluations, read_fitting
+from advjury.experiment.config.training import read_trainings
 from advjury.experiment.context import Setup
 from advjury.experiment.dry_run import dry_run, guard_without_attacks
 from advjury.experiment.stage_record import holds_unrounded_fitting
@@ -70,7 +71,7 @@ def prepare(config: Config, out: Path | None = None) -> Setup:
             conformal_rank(count, config.guard.false_alarm_rate)
     opinion = None
     with problems.noted():
-        config, opinion = _with_opinion(config, splits, model.classifier, are_photos, notes)
+        config, opinion = _with_detectors_for(config, splits, model.classifier, are_photos, notes)
         config = _with_suites_for(config, splits, are_photos, eight_bits, notes)
     for name, training in config.trainings.items():
         if training.model.given:
@@ -106,17 +107,16 @@ def _split_needs(config: Config, model: LoadedModel | None) -> SplitNeeds:
     return needs._replace(min_calibration_images=max(least, 1 / rate - 1 if rate > 0 else 0))
 
 
-def _with_opinion(
+def _with_detectors_for(
     config: Config, splits: Splits, classifier: Classifier, are_photos: bool, notes: list[str]
 ) -> tuple[Config, PublishedEncoder | None]:
     """Return `config` with the detectors that these images allow, and any second opinion's network."""
-    section, witness = config.settings.get("detectors"), config.trainings.get("witness")
+    section = by_size(config.settings.get("detectors"), "large" if are_photos else "small")
+    witness = config.trainings.get("witness")
     tuned = witness is not None and witness.trains and not witness.model.given
     few_photos = are_photos and tuned and len(splits.images["train"]) < _FEW_FOR_A_WITNESS
     detectors, network = Roster(section, few_photos=few_photos), None
-    if not detectors.has_opinion:
-        return config, None
-    if are_photos or not config.opinion.photos_only:
+    if detectors.has_opinion and (are_photos or not config.opinion.photos_only):
         try:
             network = config.opinion.download(classifier, splits)
             notes.append(f"The second opinion is timm/{network.name}, at {network.side} px.")
@@ -127,13 +127,11 @@ def _with_opinion(
     detectors = detectors if network else Roster(section, opinion=False)
     named = config.guard.detector
     require(
-        detectors.names and named in (None, *detectors.names),
+        named not in detectors.left_out and (detectors.names or not detectors.left_out),
         f"{named or 'Every detector'} needs the second opinion, which is offline or left out for "
         "images this small. Check the network and `opinion`, or name another detector.",
     )
-    needed = (entry.spec.trained_network for entry in detectors.entries.values())
-    sections = {network.section for network in needed if network}
-    trainings = {name: training for name, training in config.trainings.items() if name in sections}
+    trainings = read_trainings(config.settings, detectors, Path(config.data.data_dir).expanduser())
     return replace(config, detectors=detectors, trainings=trainings), network
 
 
@@ -142,9 +140,9 @@ def _with_suites_for(
 ) -> Config:
     """Return `config` with suites and harmless changes for these images, and surrogates loaded."""
     settings, size = config.settings, "large" if are_photos else "small"
-    sections = [settings.get("fitting"), settings["suites"]]
+    sections = [settings.get("detectors"), settings.get("fitting"), settings["suites"]]
     if are_photos and by_size(sections, "large") != sections:
-        notes.append("The images are large, so the suites take their `large` values.")
+        notes.append("The images are large, so the settings take their `large` values.")
     fitting = read_fitting(settings, bool(config.detectors.names), size, eight_bits)
     suites = read_evaluations(settings, config.detectors.listed, size, config.detectors.left_out)
     suites = [replace(e, suite=with_surrogates(e.suite, splits)) for e in suites]

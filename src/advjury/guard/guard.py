@@ -16,7 +16,7 @@ from advjury.detectors.jury import Jury
 from advjury.detectors.p_values import knots
 from advjury.errors import InputError, NonFiniteScoreError, require, unknown
 from advjury.evaluation.metrics import conformal_rank, threshold_at
-from advjury.evaluation.thresholds import highest_in_turn
+from advjury.evaluation.thresholds import scores_in_turn, worst_version
 from advjury.guard import files
 from advjury.guard.drift import Drift
 from advjury.guard.harmless import Harmless
@@ -141,14 +141,14 @@ class Guard(nn.Module):
         places = torch.arange(len(votes), device=votes.device)
         if (changes := self.kept.changes.to(votes.device)).numel():
             votes = torch.cat([votes, changes[places % len(changes)]], 1)
-        old, before = (self.natural_scores, self._threshold), self._combined(votes).amax(1)
+        old, before = (self.natural_scores, self._threshold), worst_version(self._combined(votes))
         with torch.inference_mode(False):
             scores = before
             if self.voters != [self.detector]:
                 members = dict(zip(self.voters, votes.clone().unbind(-1), strict=True))
                 for name, versions in members.items():
-                    self.jury.detectors[name].natural_ranks = knots(versions.amax(1))
-                scores = highest_in_turn(self.jury, members, places % FOLDS)[self.detector]
+                    self.jury.detectors[name].natural_ranks = knots(worst_version(versions))
+                scores = scores_in_turn(self.jury, members, places % FOLDS)[self.detector]
             self.natural_scores, self.measured = scores.clone(), []
         self.false_alarm_rate = rate
         return Drift.between(*old, before, self._threshold)

@@ -15,7 +15,7 @@ from advjury.evaluation.protocols import family
 from advjury.experiment.config.detectors import Roster
 from advjury.experiment.config.opinion import OpinionSettings
 from advjury.experiment.config.study import Study
-from advjury.experiment.config.suites import Evaluation, read_evaluations, read_fitting
+from advjury.experiment.config.suites import Evaluation, by_size, read_evaluations, read_fitting
 from advjury.experiment.config.trainer import TrainerSettings, read_trainer
 from advjury.experiment.config.training import SECTIONS, Training, read_training, read_trainings
 from advjury.guard.harmless import Harmless, read_harmless
@@ -153,7 +153,7 @@ def read_config(name: str, settings: Mapping[str, Any], scope: str = "") -> Conf
     harmless = read(read_harmless, settings.get("harmless"))
     guard = read(build, GuardSettings, settings.get("guard"), "guard")
     opinion = read(build, OpinionSettings, settings.get("opinion"), "opinion")
-    detectors = read(Roster, settings.get("detectors"))
+    detectors = read(Roster, by_size(settings.get("detectors"), "small"))
     trainings = detectors and read(read_trainings, settings, detectors, data_dir)
     listed, left_out = (detectors.listed, detectors.left_out) if detectors else ([], ())
     suites = read(read_evaluations, settings, listed, "small", left_out)

@@ -23,6 +23,7 @@ from advjury.detectors.heads import platt
 from advjury.detectors.jury import Jury
 from advjury.detectors.p_values import knots
 from advjury.evaluation.metrics import detection
+from advjury.evaluation.thresholds import worst_version
 from advjury.experiment.context import Context
 from advjury.experiment.parallel_heads import Task, fit_heads, on_the_fitting_suite
 from advjury.experiment.stage_record import Stage
@@ -237,7 +238,7 @@ def _scale(context: Context, fitted: FittedJury, name: str) -> float:
     """Set a detector's p-values and calibration. Return its AUROC, which is NaN without attacks."""
     detector = fitted.jury.detectors[name]
     if _vetoes(context.config.fitted_once(fitted.jury), name):
-        detector.natural_ranks = knots(fitted.detector_scores(name, -1).amax(1))
+        detector.natural_ranks = knots(worst_version(fitted.detector_scores(name, -1)))
     if not context.config.fitting.groups:
         return math.nan
     scores, adversarial = fitted.scored_examples(name)

@@ -14,7 +14,7 @@ from advjury.detectors.heads import platt
 from advjury.detectors.jury import Columns, Jury
 from advjury.evaluation.metrics import threshold_at
 from advjury.evaluation.protocols import examples, examples_of, family
-from advjury.evaluation.thresholds import highest_in_turn
+from advjury.evaluation.thresholds import scores_in_turn
 from advjury.experiment.stages.features import FeatureJob, Version
 from advjury.networks import Classifier
 from advjury.tables import FOLDS, Arm, FeatureTable
@@ -88,7 +88,7 @@ class FittedJury:
         return scores | jury.aggregate(scores, jury.log_odds(scores))
 
     def natural_scores(self, jury: Jury) -> Columns:
-        """Return each detector's highest score [N] among the versions of each of the `naturals`."""
+        """Return the scores [N] of the `naturals` that each detector's threshold is set on."""
         scores = self._scores_by_detector(jury, -1)
         rules = (
             name for name, rule in jury.aggregates.items() if rule.calibrated and not rule.vetoes
@@ -104,7 +104,7 @@ class FittedJury:
             )
 
         folds = self.naturals.table.ids % FOLDS
-        return highest_in_turn(
+        return scores_in_turn(
             jury, scores, folds, lambda k: {n: calibration(n, k) for n in calibrated}
         )
 
