@@ -112,6 +112,18 @@ def test_code_is_refused(exported, where, key):
     assert not Path("ran").exists()
 
 
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x[:, 0])[0][:, -1]
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_a_recurrent_layer_gets_only_the_batch_size_that_it_was_exported_with():
+    network = Recurrent(4, 3, batch_first=True).eval()
+    torch.export.save(torch.export.export(network, (X[:2],)), "net.pt2")
+    torch.testing.assert_close(exported_network(Path("net.pt2"))(X), network(X))
+
+
 def test_a_trusted_file_is_read_whole(exported):
     path = planted(exported[1], "size")
     load_model(ModelConfig(model=str(path), allow_pickle=True), Sources.of(X))

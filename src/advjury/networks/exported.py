@@ -33,6 +33,8 @@ def exported_network(path: Path, allow_pickle: bool = False) -> nn.Module:
     except Exception:  # the reader raises errors of many kinds
         raise InputError(unreadable) from None
     fixed_batches = FixedBatches(program.module())
+    if fixed_batches.is_static and any(map(_is_recurrent, program.graph.nodes)):
+        return fixed_batches  # on another size these kernels write out of bounds, and do not raise
     generator = torch.Generator().manual_seed(0)
     shape = fixed_batches.size + 1, *fixed_batches.example_shape
     probe = torch.rand(shape, generator=generator, device="cpu")
@@ -78,6 +80,10 @@ def move_graphs(network: nn.Module, device: torch.device) -> None:
                 holder.recompile()
 
 
+def _is_recurrent(node: torch.fx.Node) -> bool:
+    return bool(re.match(r"aten\.\w*(lstm|gru|rnn)", str(node.target)))
+
+
 def _trains(node: torch.fx.Node) -> bool:
     """Return whether this is dropout or batch norm in training mode."""
     if not re.search("dropout|batch_norm", str(node.target)) or not hasattr(node.target, "_schema"):
@@ -104,6 +110,7 @@ class FixedBatches(nn.Module):
         self.graph, sides = graph, inputs[0].shape
         # A dynamic side was exported with some value, which its range is sure to allow.
         self.size, *self.example_shape = (n if type(n) is int else n.node.hint or 2 for n in sides)
+        self.is_static = type(sides[0]) is int
         self.exported_shape = self.example_shape if all(type(n) is int for n in sides[1:]) else None
 
     def train(self, mode: bool = True) -> Self:
