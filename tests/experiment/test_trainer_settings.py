@@ -158,7 +158,7 @@ def test_synced_layers_get_their_class_back(tmp_path):
     assert layers[0].running_mean.eq(7).all()
 
 
-def test_training_for_longer_keeps_the_earlier_metrics(tmp_path):
+def test_training_for_longer_keeps_the_earlier_metrics(tmp_path, monkeypatch):
     def accuracies(out):
         rows = read_csv(out / "fit/metrics.csv")
         return {int(r["step"]): r["val/accuracy"] for r in rows if r["val/accuracy"]}
@@ -168,6 +168,11 @@ def test_training_for_longer_keeps_the_earlier_metrics(tmp_path):
     assert command(*fit, "--out", out, "--trainer.max_epochs=2") == 0
     earlier = accuracies(out)
     for folder in (branch, out):
+        if folder == out:  # it is stopped just after the checkpoint's folder was superseded
+            with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+                patch.setattr("advjury.experiment.stage_record.Stage.save", lambda stage: 1 / 0)
+                command(*fit, "--out", out, "--trainer.max_epochs=3", *start)
+            assert not (out / "fit/last.ckpt").exists()
         assert command(*fit, "--out", folder, "--trainer.max_epochs=3", *start) == 0
         assert list(accuracies(folder)) == [1, 3, 5]
         assert accuracies(folder).items() >= earlier.items()

@@ -141,3 +141,10 @@ def test_a_comparison_shows_no_folder(tmp_path):
     assert command("report", *runs, "--out", tmp_path / "a", "--markdown", tmp_path / "b") == 0
     for text in ((tmp_path / name).read_text(encoding="utf-8") for name in "ab"):
         assert "secret" not in text and ".../a.npz" in text
+
+
+def test_a_report_without_images(tmp_path):
+    page = write_run(tmp_path, [table("s", "g", {"a": [1]})], "a") / "report.html"
+    assert command("report", tmp_path) == 0 and b"data:image" in page.read_bytes()
+    assert command("report", tmp_path, "--no-images") == 0
+    assert b"data:image" not in page.read_bytes() and b"<svg" in page.read_bytes()

@@ -10,6 +10,7 @@ from torchvision.utils import save_image
 from advjury import Guard
 from advjury.errors import InputError
 from advjury.guard.files import FILES
+from advjury.networks.loading.models import ModelSpec
 from tests.helpers import command
 from tests.kills import after_each_kill, contents
 
@@ -57,3 +58,16 @@ def test_calibrate_replaces_only_its_own_earlier_guard(tmp_path, monkeypatch):
     assert contents(tmp_path) == before
     assert [calibrate("new"), calibrate("new"), calibrate("other", "--force")] == [0, 0, 0]
     assert Guard.load("other").threshold == Guard.load("new").threshold
+
+
+def test_a_runs_guard_is_in_its_folder(tmp_path):
+    (tmp_path / "guard").symlink_to(SAVED)
+    with pytest.raises(InputError, match="leads out of"):
+        Guard.load(tmp_path)
+    Guard.load(tmp_path / "guard")
+
+
+def test_a_guard_names_no_hugging_face_model_that_would_fetch_a_backbone():
+    config = {"model_type": "detr", "backbone": "theirs/backbone"}
+    with pytest.raises(InputError, match="no image classifier 'detr'"):
+        ModelSpec("hf:theirs", (3, 8, 8), 2, config=config).network()

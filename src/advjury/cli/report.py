@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, purpose in _FILES.items():
         parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=purpose)
     parser.add_argument("--pdf", type=Path, metavar="FOLDER", help="also write each figure as PDF")
+    parser.add_argument("--no-images", action="store_true", help="leave out the example images")
     add_force(parser)
     one = parser.add_argument_group(
         "one table for a paper, printed or written to --out",
@@ -51,6 +52,7 @@ def _whole_report(options: argparse.Namespace, folders: list[Path]) -> None:
     outputs = _outputs(options, folders)
 
     from advjury.reports import exports
+    from advjury.reports.blocks import without_images
     from advjury.reports.comparison import compare
     from advjury.reports.outline import outline
     from advjury.reports.page import render_page
@@ -64,6 +66,8 @@ def _whole_report(options: argparse.Namespace, folders: list[Path]) -> None:
     )
     in_folder = options.out.resolve().parent == folders[0].resolve()
     report = outline(runs[0], in_folder) if len(runs) == 1 else compare(runs)
+    if options.no_images:
+        report = report._replace(sections=list(map(without_images, report.sections)))
     renderers = zip(_FILES, (render_page, exports.markdown, exports.latex), strict=True)
     asked = ((getattr(options, name), render) for name, render in renderers)
     files = {path: render(report).encode() for path, render in asked if path}
@@ -73,8 +77,8 @@ def _whole_report(options: argparse.Namespace, folders: list[Path]) -> None:
     print(*files, sep="\n", flush=True)
     if options.pdf:
         with outputs.folder(options.pdf) as draft:
-            for name, draw in figures.items():
-                write_bytes(draft / name, draw())
+            for place, draw in figures.items():
+                write_bytes(draft / place, draw())
         print(f"{options.pdf}: {len(figures)} PDF files")
 
 

@@ -31,6 +31,7 @@ from advjury.support.settings import build, plain
 from advjury.support.storage import (
     file_hash,
     fingerprint,
+    inside,
     read_json,
     read_tensors,
     write_json,
@@ -116,7 +117,7 @@ def home_of(folder: Path) -> Path:
     """Return `folder` if it is a guard's, and otherwise the guard's folder in it."""
     homes = [home for home in (folder, folder / "guard") if current(home, MANIFEST).is_file()]
     require(homes, f"'{folder}' holds no {MANIFEST}. Give the `guard` folder of a finished run.")
-    return homes[0]
+    return folder if homes[0] == folder else inside(folder, "guard")
 
 
 def checksum(folder: Path) -> str:

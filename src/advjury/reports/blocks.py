@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import stdev
 from typing import Literal, NamedTuple
 
@@ -88,6 +88,14 @@ class Section:
 
 
 Block = Table | Figure | Strip | Note | Section
+
+
+def without_images(section: Section) -> Section:
+    """Return a section without the pictures of the user's images, at any depth."""
+    kept = (block for block in section.blocks if not isinstance(block, Strip))
+    return replace(
+        section, blocks=[without_images(b) if isinstance(b, Section) else b for b in kept]
+    )
 
 
 def walk(

@@ -63,6 +63,10 @@ def untrained(settings: Mapping[str, Any], classes: int) -> nn.Module:
     """Return the network that `describe` gave the `settings` of."""
     library = _transformers()
     require(settings.get("model_type") != "timm_wrapper", "Name a timm model as `timm/NAME`.")
+    # The settings may be a stranger's, and those of other models fetch the backbones that they name.
+    classifiers = library.models.auto.modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    kind = settings.get("model_type")
+    require(kind in classifiers, f"transformers has no image classifier '{kind}'. Upgrade it.")
     config = library.AutoConfig.for_model(**_stored(settings))
     if config.num_labels != classes:
         config.num_labels = classes
