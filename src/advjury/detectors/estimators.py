@@ -81,8 +81,8 @@ class EstimatorHead(Head):
             again = estimator_scores(self._unpacked(packed), self.examples[:8])
             same = torch.allclose(self._sign * checked_scores(again, self.examples[:8]), scores)
             if same and not holds_copies(_arrays(content), self._learnt_from()[0]):
-                empty = {"examples": self.examples[:0], "adversarial": self.adversarial[:0]}
-                return empty | {"packed": packed}
+                empty = self.examples.new_empty(0)
+                return {"examples": empty, "adversarial": empty, "packed": packed}
         return {}
 
     def _unpacked(self, packed: Tensor) -> Any:
