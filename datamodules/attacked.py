@@ -10,6 +10,7 @@ from lightning.pytorch import LightningDataModule
 from torch import nn
 
 from advjury.attacks import Group, Suite, load_suite
+from advjury.data.checks import check_last_classes
 from advjury.data.load_data import Splits
 from advjury.data.load_model import load_model, model_config
 from advjury.data.sources import Sources
@@ -133,6 +134,9 @@ class AttackedDataModule(ImageDataModule):
     ) -> None:
         super().__init__(**kwargs)
         attacker = Attacker(attacks, train_attacks, noise, remember_logits, cache_dir)
+        for use in ("val", "test"):
+            split, count, offset = self._selections[use]
+            self._selections[use] = (split, count or attacker.suite.images, offset)
         self.inner, self._numbered = datamodule, Numbering()
         self._config = None if isinstance(classifier, nn.Module) else model_config(classifier)
         if self._config is None:
@@ -140,14 +144,13 @@ class AttackedDataModule(ImageDataModule):
         elif datamodule is None:  # a user's is not set up yet, so its images' shape is unknown
             self.follow(model := load_model(self._config, self.images.sources))
             self.classifier = model.classifier
+            if self._config.min_accuracy != 0:
+                check_last_classes(self.classifier, self.splits)
         if datamodule is None:
             attacker.suite = with_surrogates(attacker.suite, self.splits)
             training = train_attacks and with_surrogates(attacker.train_suite, self.splits)
             attacker.train_suite = training or attacker.suite
         self.attacker = attacker
-        for use in ("val", "test"):
-            split, count, offset = self._selections[use]
-            self._selections[use] = (split, count or self.suite.images, offset)
 
     @property
     def suite(self) -> Suite:

@@ -1,5 +1,6 @@
 """Clean images, for the classifier and the inpainter."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, TypeGuard
 
@@ -7,12 +8,14 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import suggested_max_num_workers
 
+from advjury.data.copies import usage
 from advjury.data.load_data import Data, Splits, load_data
 from advjury.data.load_model import LoadedModel
 from advjury.data.stores import Images
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
 from advjury.datamodules.prefetch import Reader
-from advjury.errors import require
+from advjury.datamodules.transforms import SeededTransform
+from advjury.errors import DataWarning, require
 from advjury.support.code_hash import identify
 from advjury.support.imports import import_object
 from advjury.support.settings import build
@@ -83,12 +86,21 @@ class ImageDataModule(LightningDataModule):
 
     @property
     def splits(self) -> Splits:
-        return self._splits or self.images.splits
+        self._splits = self._splits or self._load(None)
+        return self._splits
 
     def follow(self, model: LoadedModel | None) -> None:
         """Take the images' default size, their classes and any missing labels from `model`."""
         if model not in (None, self._model) and not self._fixed:
-            self._model, self._splits = model, load_data(self.images, self.images.sources, model)
+            self._model, self._splits = model, self._load(model)
+
+    def _load(self, model: LoadedModel | None) -> Splits:
+        selections = self._selections.values()
+        used = usage((split, count and count + offset) for split, count, offset in selections)
+        splits = load_data(self.images, self.images.sources, model, used=used)
+        for note in splits.copies_note:
+            warnings.warn(note, DataWarning, stacklevel=1)
+        return splits
 
     def selection(self, use: str) -> Images:
         """Return the images for `train`, `val` or `test`."""
@@ -106,7 +118,7 @@ class ImageDataModule(LightningDataModule):
 
     def train_dataloader(self) -> TrainingBatches:
         device = None if self.trainer is None else self.trainer.strategy.root_device
-        images, reader = self.selection("train"), self._reader(self.transform)
+        images, reader = self.selection("train"), self._reader(self.transform, training=True)
         return TrainingBatches(images, self.batch_size, self.seed, self._position, reader, device)
 
     def val_dataloader(self) -> EvaluationBatches:
@@ -122,14 +134,15 @@ class ImageDataModule(LightningDataModule):
         images = self.selection("val" if use == "val" else "test")
         return EvaluationBatches(images, self.eval_batch_size, self._reader(), self.done)
 
-    def _reader(self, transform: Any = None) -> Reader:
+    def _reader(self, transform: Any = None, training: bool = False) -> Reader:
         trainer, workers = self.trainer, self.num_workers
         if workers is None:
             workers = min(
                 _MOST_WORKERS, suggested_max_num_workers(trainer.num_devices if trainer else 1)
             )
+        pin = bool(trainer and trainer.strategy.root_device.type == "cuda")
         return Reader(
-            workers, bool(trainer and trainer.strategy.root_device.type == "cuda"), transform
+            workers, pin, None if transform is None else SeededTransform(transform), training
         )
 
     def _position(self) -> tuple[int, int]:

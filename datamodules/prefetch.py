@@ -1,7 +1,7 @@
 """Reading batches ahead of their use, in DataLoader workers."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing.util import Finalize
 from typing import Any
@@ -11,13 +11,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from advjury.data.stores import Images
+from advjury.datamodules.transforms import SeededTransform
 from advjury.distributed.signals import ignore_signals
-from advjury.errors import InputError, require
+from advjury.errors import InputError
 from advjury.support.batches import ImageBatch
-from advjury.support.randomness import seeded
-from advjury.support.torch_modes import check_images
-
-Transform = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -28,18 +25,22 @@ class Reader:
         workers: How many processes read what is not in memory, or what is transformed.
         pin: Into pinned memory, from which a GPU copies without waiting.
         transform: Applied to each image [C, H, W] in [0, 1].
+        redraws: Whether a Dataset's own random transforms draw anew for each batch, as in training.
     """
 
     workers: int = 0
     pin: bool = False
-    transform: Transform | None = None
+    transform: SeededTransform | None = None
+    redraws: bool = False
 
     def batches(self, images: Images, jobs: Sequence[tuple[Tensor, int]]) -> Iterator[ImageBatch]:
         """Yield a batch for each job, which holds its rows and the seed of its transforms."""
         slow = self.transform is not None or not images.store.in_memory
         workers = min(self.workers, len(jobs) - 1) * slow * images.store.forks
+        if self.transform and jobs and not self.transform.follows_seeds(images):
+            workers = 0  # each epoch's workers would start from the same state
         # The classifier that labels unlabelled images stays in this process.
-        reading: Any = _Reading(replace(images, predictions=None), jobs, self.transform)
+        reading: Any = _Reading(replace(images, predictions=None), jobs, self)
         found: Any = map(reading.__getitem__, range(len(jobs)))
         stop = None
         if workers > 0:
@@ -56,23 +57,28 @@ class Reader:
             # At exit Python would send them the SIGTERM that they ignore, and wait.
             stop = Finalize(None, found.__del__, exitpriority=0)
         try:
-            for (rows, _), read in zip(jobs, found, strict=False):
+            for (rows, seed), read in zip(jobs, found, strict=False):
                 if isinstance(read, InputError):
                     raise read
                 chosen, (x, labels) = images[rows], read
                 if labels is None:
-                    labels = chosen.labels_of(None if self.transform else x)
+                    changed = self.transform or self.source(chosen, seed).store is not chosen.store
+                    labels = chosen.labels_of(None if changed else x)
                 yield ImageBatch(chosen.ids, labels, x)
         finally:
             if stop is not None:
                 stop()
+
+    def source(self, images: Images, seed: int) -> Images:
+        """Return `images` as the job with this seed reads them."""
+        return replace(images, store=images.store.redrawn(seed)) if self.redraws else images
 
 
 @dataclass(frozen=True)
 class _Reading:
     images: Images
     jobs: Sequence[tuple[Tensor, int]]
-    transform: Transform | None
+    reader: Reader
 
     def __len__(self) -> int:
         return len(self.jobs)
@@ -81,23 +87,11 @@ class _Reading:
         """An error is returned, since a DataLoader would bury it in its worker's traceback."""
         rows, seed = self.jobs[number]
         try:
-            chosen = self.images[rows]
-            x = chosen.floats if self.transform is None else self._transformed(chosen.floats, seed)
+            chosen, transform = self.reader.source(self.images[rows], seed), self.reader.transform
+            x = chosen.floats if transform is None else transform(chosen.floats, seed)
             return x, None if chosen.store.known_labels is None else chosen.labels
         except InputError as error:
             return error
-
-    def _transformed(self, x: Tensor, seed: int) -> Tensor:
-        assert self.transform is not None
-        with seeded(seed, x.device):
-            changed = [self.transform(image) for image in x]
-        require(
-            all(isinstance(image, Tensor) and image.shape == x.shape[1:] for image in changed),
-            f"transform must return a tensor {list(x.shape[1:])}, like the one it gets. "
-            "Set the size under `data`.",
-        )
-        check_images(x := torch.stack(changed))
-        return x
 
 
 def _ignore_signals(worker: int) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from advjury.attacks import Attack, load_suite
 from advjury.attacks.adaptive import Adaptive
 from advjury.attacks.engine.running import run_stacked
-from advjury.data.load_model import LoadedModel, ModelConfig, load_with_network
+from advjury.data.load_model import OWN_MODEL, LoadedModel, ModelConfig, load_with_network
 from advjury.data.sources import Sources
 from advjury.datamodules import user_loaders
 from advjury.datamodules.augmentation import augment
@@ -24,13 +24,14 @@ from advjury.networks import ARCHITECTURES, Classifier
 from advjury.networks.architectures import check_architecture
 from advjury.networks.loading.models import ModelSpec
 from advjury.networks.loading.outputs import Adapter, heads
+from advjury.networks.loading.saved_settings import saved_arguments, storable
 from advjury.networks.normalize import Normalize
 from advjury.support.batches import ImageBatch
+from advjury.support.imports import import_object
 from advjury.support.output_hash import probes
 from advjury.support.randomness import derive_seed, seeded
 
 DEFAULT_ARCHITECTURE = "lenet"
-_OWN = "own"  # the `architecture` in the checkpoint of a user's model
 _AUXILIARY_WEIGHT = 0.3  # GoogLeNet's (Szegedy et al., 2015)
 
 
@@ -88,7 +89,7 @@ class ClassifierModule(Classifying):
         self.start = ModelConfig(
             checkpoint, architecture, mean, std, model=model, init_args=init_args
         )
-        if not self.start.given and architecture not in (None, _OWN):
+        if not self.start.given and architecture not in (None, OWN_MODEL):
             check_architecture(str(architecture))
         self._classes = classes
         require(shift >= 0, f"shift must be 0 or more pixels, not {shift}.")
@@ -117,9 +118,23 @@ class ClassifierModule(Classifying):
                 network.load_state_dict(state | fitting)
         self._model = LoadedModel(spec.classifier(network), spec, model.preferred)
         self._helpers["start"] = network
-        self.hparams.update(architecture=spec.architecture or _OWN, mean=spec.mean, std=spec.std)
+        self.hparams.update(
+            architecture=spec.architecture or OWN_MODEL, mean=spec.mean, std=spec.std
+        )
         self.normalize = Normalize(spec.mean, spec.std)
         return self._model
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self._model and self._model.spec.init_args:
+            checkpoint["advjury"]["init_args"] = storable(self._model.spec.init_args)
+
+    def adopt(self, about: dict[str, Any]) -> None:
+        if about.get("init_args") and isinstance(model := self.start.model, str | type):
+            factory = import_object(model) if isinstance(model, str) else model
+            saved = saved_arguments(factory, {"advjury": about})
+            self.start = replace(self.start, init_args=saved | (self.start.init_args or {}))
+        super().adopt(about)
 
     def inputs(self) -> dict[str, Any]:
         if self._model is None:
@@ -137,7 +152,8 @@ class ClassifierModule(Classifying):
         if self._model is None:
             architecture = self.hparams["architecture"]
             require(
-                architecture != _OWN, "This checkpoint is of your own model. Pass it as `model=`."
+                architecture != OWN_MODEL,
+                "This checkpoint is of your own model. Pass it as `model=`.",
             )
             return ModelSpec(architecture, shape, self._classes or classes).network()
         network = self._helpers.pop("start").train()

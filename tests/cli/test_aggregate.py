@@ -115,8 +115,8 @@ def test_cells_keep_their_own_naturals_and_no_positives_gives_nan(run):
 
 
 def test_missing_columns_are_assumed_aloud(run):
-    err = run("attack,a,label\nNatural,0.3,0\npgd,0.2,1\npgd,0.4,1\n", "--metrics=m.csv").err
-    assert "'fooled'" in err and "'id'" in err and "labels: label" in err
+    err = run("attack,a,flag\nNatural,0.3,0\npgd,0.2,1\npgd,0.4,1\n", "--metrics=m.csv").err
+    assert "'fooled'" in err and "'id'" in err and "labels: flag" in err
     assert [read_csv("m.csv")[0][key] for key in ("auroc", "positives")] == ["0.5", "2"]
 
 
@@ -132,6 +132,25 @@ def test_the_prediction_writers_file_is_read(run, tmp_path):
     assert "replaced" in result.err
     expected = mead(columns["agree"][:, 0], columns["agree"][:, 1:], fooled[:, 1:])
     assert float(read_csv("m.csv")[-1]["auroc"]) == expected.auroc
+
+
+def test_labels_and_budgets_are_no_detectors(run):
+    text = "attack,a,b,Label,{}\nclean,0.3,0.2,0,{}\npgd,0.2,0.6,1,0.03\npgd,0.4,0.9,7,0.1\n"
+    result = run(budgets := text.format("eps", 0))
+    assert "Detectors: a, b\n" in result.err and result.rows[2]["Label"] == "7"
+    assert result.out == run(budgets, "--ignore", "label", "eps").out
+    assert "Detectors: a, b, eps\n" in run(text.format("eps", 0.02)).err  # the detector EPS
+    with pytest.raises(InputError, match="'success' may say which attacks succeeded"):
+        run(text.format("success", 0))
+
+
+def test_judged_images_take_no_part_in_the_calibration(run, tmp_path):
+    rows, others = raw_rows(1), [row | {"id": f"other {row['id']}"} for row in raw_rows(2)]
+    results = []
+    for examples in (others, others + rows[: len(rows) // 2]):
+        (tmp_path / "c.csv").write_text(as_text(examples))
+        results.append(run(as_text(rows), "--calibration-file=c.csv"))
+    assert results[0].out == results[1].out and "20 images are in both files" in results[1].err
 
 
 def test_a_calibration_file_gives_platt_scaling(run, tmp_path):

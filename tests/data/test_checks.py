@@ -1,7 +1,6 @@
-"""The checks for images in two splits, and for classes in the wrong order."""
+"""The checks for classes in the wrong order."""
 
 import itertools
-import warnings
 
 import numpy as np
 import pytest
@@ -9,35 +8,12 @@ import torch
 from PIL import Image
 from torch import nn
 
-from advjury.data.checks import check_accuracy, check_order, check_overlap
-from advjury.data.load_data import SPLITS
+from advjury.data.checks import check_accuracy, check_order
 from advjury.data.load_model import ModelConfig
 from advjury.datamodules import Data
-from advjury.errors import DataWarning, InputError
+from advjury.errors import InputError
 from tests.helpers import load_both
-from tests.image_folders import WHOLE, picture
-
-
-@pytest.mark.parametrize("kind", ["arrays", "folders", "saved again"])
-def test_images_in_two_splits_are_found_by_content(kind, tmp_path):
-    for row in range(60):  # the last seven training images are unseen ones too
-        picture(tmp_path / "train" / "ab"[row % 2] / f"{row}.png", row if row < 53 else row + 47)
-        picture(tmp_path / "test" / "ab"[row % 2] / f"other{row}.png", 100 + row)
-    sources = {name: tmp_path / name for name in ("train", "test")}
-    for file in list(sources["train"].rglob("*.png")) if kind == "saved again" else ():
-        Image.open(file).save(file.with_suffix(".bmp"))
-        file.unlink()
-    if kind == "arrays":
-        read = {
-            name: Data(path, **WHOLE | {"held_out": 60})["test"] for name, path in sources.items()
-        }
-        sources = {name: (images.pixels, images.labels) for name, images in read.items()}
-        sources["train"] = ((sources["train"][0] * 255).round().byte(), sources["train"][1])
-    data = Data(sources["test"], sources["train"], fit=0, calibration=0, reference=0)
-    with pytest.warns(DataWarning, match="^7 of the 60 `test` images .* in `train`"):
-        check_overlap(data.splits, ["train", "test"])
-    with warnings.catch_warnings(action="error"):
-        check_overlap(Data(sources["test"]).splits, SPLITS)
+from tests.image_folders import WHOLE
 
 
 def test_folders_in_another_order_than_the_models_are_refused(tmp_path):
@@ -61,3 +37,44 @@ def test_folders_in_another_order_than_the_models_are_refused(tmp_path):
     assert accuracy(data) == 1
     confused = torch.arange(12).repeat(8)
     check_order(confused, confused.clamp(max=8), {})  # a weak classifier is no wrong order
+
+
+class Knowing(nn.Module):
+    """Reads the class from an image's first pixel, and is wrong where its second is dark."""
+
+    def __init__(self, classes, mistakes=0.0):
+        super().__init__()
+        self.classes, self.mistakes = classes, mistakes
+
+    def forward(self, x):
+        truth, luck, other = x.flatten(1)[:, :3].T * 255
+        said = torch.where(luck < 255 * self.mistakes, other % self.classes, truth)
+        return -(said[:, None] - torch.arange(self.classes)).abs()
+
+
+def checked(truth, labels, model, **settings):
+    pixels = np.random.default_rng(0).integers(256, size=(len(truth), 3, 3), dtype=np.uint8)
+    pixels[:, 0, 0] = truth
+    settings |= {"model": model, "outputs": "logits"}
+    loaded, splits = load_both(Data((pixels, labels), calibration=0.5), **settings)
+    return check_accuracy(ModelConfig(**settings), loaded.classifier, splits)
+
+
+@pytest.mark.parametrize("mistakes", [0, 0.3])
+@pytest.mark.parametrize(("classes", "missing", "each"), [(10, 8, 8), (100, 98, 10), (200, 150, 2)])
+def test_a_missing_class_stops_the_run_if_it_shifts_any_other(classes, missing, each, mistakes):
+    model, every = Knowing(classes, mistakes), np.arange(classes).repeat(each)
+    truth = every[every != missing]
+    for least in (None, 0.1):
+        with pytest.raises(InputError, match=r"not in the classifier's order.*class_names"):
+            checked(truth, truth - (truth > missing), model, min_accuracy=least)
+    checked(truth, truth - (truth > missing), model, min_accuracy=0)
+    for right in (truth, every[every < missing]):
+        assert checked(right, right, model) > 0.5
+
+
+def test_a_stretch_of_small_classes_that_is_shifted():
+    truth = np.arange(200).repeat(6)
+    labels = np.where(truth == 100, 140, truth - ((truth > 100) & (truth <= 140)))
+    with pytest.raises(InputError, match=r"from label 10\d on, it says \+1"):
+        checked(truth, labels, Knowing(200, 0.1))

@@ -11,7 +11,7 @@ import scipy.io
 import torch
 from torchvision import datasets
 
-from advjury.data.load_data import SPLITS
+from advjury.data.load_data import SPLITS, SplitNeeds, load_data
 from advjury.datamodules import Data
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
@@ -30,21 +30,22 @@ def write_official(name, root, monkeypatch):
     labels = np.arange(20) % 10 * 11 % (100 if name == "cifar100" else 10)
     if name == "mnist":
         (root / "MNIST/raw").mkdir(parents=True, exist_ok=True)
-        for part in ("train", "t10k"):
+        for part, pixels in (("train", ~images), ("t10k", images)):
             head = struct.pack(">4i", 2051, 20, 28, 28)
-            (root / f"MNIST/raw/{part}-images-idx3-ubyte").write_bytes(head + images.tobytes())
+            (root / f"MNIST/raw/{part}-images-idx3-ubyte").write_bytes(head + pixels.tobytes())
             content = struct.pack(">2i", 2049, 20) + bytes(labels.tolist())
             (root / f"MNIST/raw/{part}-labels-idx1-ubyte").write_bytes(content)
     elif name == "svhn":
-        arrays = {"X": images.transpose(2, 3, 1, 0), "y": np.where(labels, labels, 10)[:, None]}
-        for part in ("train", "test"):
+        for part, pixels in (("train", ~images), ("test", images)):
+            arrays = {"X": pixels.transpose(2, 3, 1, 0), "y": np.where(labels, labels, 10)[:, None]}
             scipy.io.savemat(root / f"{part}_32x32.mat", arrays)
     else:
         source = getattr(datasets, name.upper())
         (root / source.base_folder).mkdir(exist_ok=True)
         key = "labels" if name == "cifar10" else "fine_labels"
-        batch = {"data": images.reshape(20, -1), key: labels.tolist(), source.meta["key"]: []}
         for file in (*dict(source.train_list + source.test_list), source.meta["filename"]):
+            pixels = (images if file in dict(source.test_list) else ~images).reshape(20, -1)
+            batch = {"data": pixels, key: labels.tolist(), source.meta["key"]: []}
             (root / source.base_folder / file).write_bytes(pickle.dumps(batch))
     monkeypatch.setattr(datasets.utils, "check_md5", lambda *args, **kwargs: True)
     return images, labels
@@ -84,6 +85,16 @@ def test_splits_are_disjoint_and_the_test_split_stays_put():
     ids = torch.cat([data[split].ids for split in SPLITS])
     assert len(ids) == len(ids.unique()) == 5000
     assert torch.equal(Data(fit=50, test=300)["test"].ids, data["test"].ids[:300])
+
+
+@pytest.mark.parametrize(
+    ("count", "sizes"), [(600, [360, 72, 24, 24, 120]), (90, [0, 0, 40, 0, 50])]
+)
+def test_few_images_without_detectors_keep_a_calibration_split(count, sizes):
+    data = Data(torch.rand(count, 1, 4, 4))
+    needs = SplitNeeds(19, {"train", "fit", "reference"}, may_pool=True)
+    splits = load_data(data, data.sources, needs=needs)
+    assert [len(splits.images[name]) for name in SPLITS] == sizes
 
 
 @pytest.mark.parametrize("layout", ["nhwc", "nchw", "float", "int64"])

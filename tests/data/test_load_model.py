@@ -251,12 +251,13 @@ def test_published_weights_bring_their_preprocessing(tmp_path, monkeypatch):
     published = models.squeezenet1_1().eval()
     weights = models.SqueezeNet1_1_Weights.DEFAULT
     monkeypatch.setattr(type(weights), "get_state_dict", lambda *_, **__: published.state_dict())
-    noise = np.random.default_rng(0).integers(256, size=(30, 41, 3), dtype=np.uint8)
-    picture = Image.fromarray(noise).resize((410, 300))
-    for number in range(10):
+    noise = np.random.default_rng(0).integers(256, size=(10, 30, 41, 3), dtype=np.uint8)
+    pictures = [Image.fromarray(pixels).resize((410, 300)) for pixels in noise]
+    for number, picture in enumerate(pictures):
         picture.save(tmp_path / f"{number}.bmp")
     model, data = load_both(Data(tmp_path), architecture="torchvision:squeezenet1_1")
     x = model.classifier.normalize(data["test"].batch(slice(1)).images)
+    picture = pictures[data["test"].ids[0]]
     torch.testing.assert_close(x[0], weights.transforms()(picture), rtol=0, atol=0.02)
     assert data["test"].labels[0] == published(x).argmax()
 
@@ -279,7 +280,7 @@ def test_accuracy_near_chance_stops():
     model = nn.Sequential(OrderedDict(pool=nn.AdaptiveAvgPool2d(1), flat=nn.Flatten()))
 
     def accuracy(labels, **settings):
-        data = Data((x / 2, labels), calibration=0.5)
+        data = Data((x / 2 + torch.rand(x.shape) / 10, labels), calibration=0.5)
         loaded, splits = load_both(data, model=model, **settings)
         return check_accuracy(ModelConfig(model=model, **settings), loaded.classifier, splits)
 

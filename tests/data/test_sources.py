@@ -1,3 +1,4 @@
+import itertools
 import json
 import struct
 import sys
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from advjury.data import folders
+from advjury.data.load_data import load_data
 from advjury.datamodules import Data
 from advjury.errors import InputError
 from advjury.support.image_files import Preprocessing, find_images
@@ -20,10 +22,11 @@ WHOLE = {"held_out": 12, "fit": 0, "calibration": 0, "reference": 0}
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 6, 8, 3), dtype=np.uint8)
 FLOATS = torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255
 LABELS = np.arange(12) % 3
+COIN = itertools.cycle([0] * 13 + [1])  # the first item is the same at its second reading
 
 
-def write_folder(root, names=("ant", "bee", "cat")):
-    for row, pixels in enumerate(PIXELS):
+def write_folder(root, names=("ant", "bee", "cat"), images=PIXELS):
+    for row, pixels in enumerate(images):
         (root / names[LABELS[row]]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(root / names[LABELS[row]] / f"{row}.PNG")
     return root
@@ -106,6 +109,10 @@ def test_class_order(tmp_path):
     for order in orders:
         data = Data(root, data_dir=str(tmp_path), class_names=order, **WHOLE)
         assert_holds_everything(data["test"], np.array([2, 3, 0])[LABELS])
+    data = Data(root, class_names=["cat", "seal", "ant", "bee", "seal"], **WHOLE)
+    assert_holds_everything(data["test"], np.array([2, 3, 0])[LABELS])
+    with pytest.raises(InputError, match="lists the folders bee twice"):
+        Data(root, class_names=["ant", "bee", "bee", "cat"])["test"]
     with pytest.raises(InputError, match="lacks the folders bee, cat"):
         Data(root, class_names=["ant"])["test"]
 
@@ -119,10 +126,10 @@ def test_class_names_as_editors_save_them(tmp_path, encoding):
 
 
 def test_split_folders_share_one_class_order(tmp_path):
-    write_folder(tmp_path / "train")
+    write_folder(tmp_path / "train", images=~PIXELS)
     write_folder(tmp_path / "val", ("bee", "cat", "cat"))
     data = Data(tmp_path, **WHOLE)
-    assert_holds_everything(data["train"])
+    assert sorted(data["train"].labels.tolist()) == sorted(LABELS)
     assert_holds_everything(data["test"], np.array([1, 2, 2])[LABELS])
 
 
@@ -154,7 +161,7 @@ def test_folders_are_read_lazily_and_bad_files_named(tmp_path, monkeypatch):
     [
         (PIXELS, LABELS),
         (FLOATS, torch.eye(3)[LABELS]),
-        {"X_test": PIXELS, "y_test": LABELS, "x_train": PIXELS[:3], "y_train": LABELS[:3]},
+        {"X_test": PIXELS, "y_test": LABELS, "x_train": ~PIXELS[:3], "y_train": LABELS[:3]},
         DataLoader(TensorDataset(FLOATS, torch.from_numpy(LABELS))),
         Items(),
         Items(lambda row: (Image.fromarray(PIXELS[row]), torch.tensor(LABELS[row]), "name")),
@@ -183,12 +190,14 @@ def test_npy_files_are_mapped(tmp_path):
 
 def test_a_large_dataset_starts_without_a_full_read():
     dataset = Items(count=100_000)
-    images = Data(dataset)["test"]
+    data = Data(dataset)
+    images = load_data(data, data.sources, used={})["test"][:20]
     before, batch = images.fingerprint(), images.batch(slice(20))
     assert batch.labels.tolist() == LABELS[batch.ids % 12].tolist()
     assert images.fingerprint() == before
     dataset.targets = np.resize(LABELS, 100_000)
-    assert Data(Subset(dataset, range(5, 90_000))).splits.classes == 3 and dataset.reads < 200
+    data = Data(Subset(dataset, range(5, 90_000)))
+    assert load_data(data, data.sources, used={}).classes == 3 and dataset.reads < 250
 
 
 def test_unlabelled_images_take_the_predictions(tmp_path):
@@ -215,6 +224,10 @@ def test_unlabelled_images_take_the_predictions(tmp_path):
         ({"images": PIXELS, "kinds": LABELS}, "If `kinds` holds labels"),
         (Items(lambda row: (FLOATS[row], "cat")), "class indices"),
         (Items(lambda row: np.random.default_rng().random((6, 8))), "random transforms"),
+        (
+            Items(lambda row: FLOATS[row].flip(2) if next(COIN) else FLOATS[row]),
+            "random transforms",
+        ),
         (3, "must be a folder"),
     ],
 )

@@ -1,7 +1,10 @@
 """Worker processes read the batches that one process would, also across a resume."""
 
+import itertools
 import os
+import random
 import signal
+from functools import partial
 
 import numpy as np
 import pytest
@@ -85,3 +88,58 @@ def test_a_signal_to_the_workers_too_saves_and_the_resume_is_exact(shapes, tmp_p
         torch.load(tmp_path / out / "fit/last.ckpt")["state_dict"] for out in ("stopped", "whole")
     ]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+STREAM = np.random.default_rng(0)
+
+
+class Drawing:
+    """Fills an image with the next number of a source that it makes at its first call."""
+
+    def __init__(self, make):
+        self.make, self.draw = make, None
+
+    def __call__(self, image):
+        self.draw = self.draw or self.make()
+        return torch.full_like(image, float(self.draw()))
+
+
+DRAWS = {
+    "Generator": lambda: np.random.default_rng(0).random,
+    "RandomState": lambda: np.random.RandomState(0).rand,
+    "Random": lambda: random.Random(0).random,
+    "torch": lambda: partial(torch.rand, (), generator=torch.Generator().manual_seed(0)),
+    "a global": lambda: lambda: STREAM.random(),
+    "a counter": lambda: (step / 1000 for step in itertools.count()).__next__,
+}
+
+
+def drawn(source, workers, transform=None):
+    """The first pixel of each training image, in two epochs."""
+    data = ImageDataModule({"source": source}, 8, num_workers=workers, transform=transform)
+    batches, pixels = data.train_dataloader(), []
+    for epoch in range(2):
+        batches.position = lambda epoch=epoch: (epoch, 0)
+        pixels += [value for x, _ in batches for value in x[:, 0, 0, 0].tolist()]
+    return pixels
+
+
+@pytest.mark.parametrize("kind", DRAWS)
+def test_a_transforms_own_draws_never_repeat(kind):
+    source = torch.rand(40, 1, 4, 4), torch.zeros(40)
+    alone, with_workers = (drawn(source, n, Drawing(DRAWS[kind])) for n in (0, 2))
+    assert alone == with_workers and len(set(alone)) == 48
+    reader = ImageDataModule({"source": source}, transform=Drawing(DRAWS[kind])).train_dataloader()
+    assert reader.reader.transform.follows_seeds(reader.images) == (kind != "a counter")
+
+
+class Augmenting(Noting):
+    def __getitem__(self, row):
+        return torch.rand(1, 4, 4), 0
+
+
+def test_a_datasets_own_draws_are_new_in_each_epoch_of_training_only():
+    alone, with_workers = (drawn(Augmenting(), workers) for workers in (0, 2))
+    assert alone == with_workers and len(set(alone)) == 48
+    data = ImageDataModule({"source": Augmenting()}, num_workers=0)
+    assert torch.equal(next(iter(data.test_dataloader())).images, data.splits["test"].floats)

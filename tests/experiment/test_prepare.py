@@ -24,7 +24,7 @@ def test_reading_opens_neither_images_nor_the_classifier():
 
 def test_problems_with_what_is_loaded_are_listed_together():
     surrogate = "suites.mead.groups.other={attack: pgd, surrogate: {checkpoint: none.pt}}"
-    with pytest.raises(InputError, match=r"(?s)2 problems.*calibration images.*none\.pt"):
+    with pytest.raises(InputError, match=r"(?s)2 problems.*none\.pt.*calibration images"):
         prepared("smoke", "guard.false_alarm_rate=0.001", surrogate)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image
 
+import advjury
 from advjury import Guard
 from advjury.datamodules import Data
 from advjury.errors import InputError
@@ -80,6 +81,97 @@ def test_an_unknown_preprocessing_is_refused(vit, tmp_path):
         look_up(f"hf:{tmp_path / 'vit'}", pretrained=True)
 
 
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("EfficientNet", {"size": 32, "image_std": [0.47, 0.48, 0.49]}),
+        ("EfficientNet", {"size": 32, "rescale_offset": True, "rescale_factor": 1 / 127.5}),
+        (
+            "EfficientNet",
+            {"size": 40, "crop_size": 32, "do_center_crop": True, "include_top": False},
+        ),
+        ("Levit", {}),
+        ("Levit", {"size": {"shortest_edge": 48}, "crop_size": 48}),
+        ("PoolFormer", {}),
+        ("PoolFormer", {"size": {"height": 48, "width": 48}, "crop_size": 48, "crop_pct": 0.95}),
+        ("PoolFormer", {"size": {"shortest_edge": 48}, "crop_size": 48, "crop_pct": 1.2}),
+    ],
+)
+def test_processors_with_rules_of_their_own(kind, settings, vit, tmp_path):
+    import transformers
+
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
+    processor.save_pretrained(tmp_path / "vit")
+    entry = look_up(f"hf:{tmp_path / 'vit'}", pretrained=True)
+    image = Image.open(photos(tmp_path / "photos", {"ant": 1}, side=301) / "ant/0.png")
+    pixels = Data(tmp_path / "photos").sources.preprocessing(entry.wishes).read(image)
+    mean, std = (torch.tensor(values)[:, None, None] for values in (entry.mean, entry.std))
+    theirs = processor(image, return_tensors="pt")["pixel_values"][0] * std + mean
+    torch.testing.assert_close(pixels, theirs, atol=3 / 255, rtol=0)
+
+
+def test_a_folder_without_a_processor_or_without_some_weights(vit, tmp_path):
+    (model, _), name, x = vit, f"hf:{tmp_path / 'vit'}", torch.rand(30, 3, 16, 16)
+    (tmp_path / "vit/preprocessor_config.json").unlink()
+    with pytest.raises(InputError, match=r"no preprocessor_config\.json.*`mean` and `std`\.$"):
+        load_both(Data(x), architecture=name)
+    loaded, _ = load_both(Data(x), architecture=name, mean=[0.4], std=[0.2])
+    torch.testing.assert_close(
+        loaded.classifier(x), model((x - 0.4) / 0.2).logits, atol=1e-4, rtol=0
+    )
+    headless = {k: v for k, v in model.state_dict().items() if not k.startswith("classifier")}
+    model.save_pretrained(tmp_path / "vit", state_dict=headless)
+    with pytest.raises(InputError, match=r"lacks 2 of its network's weights \(classifier"):
+        load_both(Data(x), architecture=name, mean=[0.4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["EfficientNet", "Levit", "PoolFormer", "timm"])
+def test_special_preprocessing_reaches_the_stored_guard_and_its_export(kind, tmp_path, monkeypatch):
+    import timm
+    import transformers
+
+    if kind == "timm":
+        config = {"input_size": (3, 32, 32), "crop_pct": 1.15, "interpolation": "bicubic"}
+        monkeypatch.setattr(hubs, "timm_config", lambda name: timm.models.PretrainedCfg(**config))
+        model, name = timm.create_model("test_resnet").eval(), "timm:test_resnet"
+        monkeypatch.setattr(hubs.Published, "download", lambda self: model)
+    else:
+        sizes = {
+            "EfficientNet": {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128},
+            "Levit": {"image_size": 64, "depths": [1] * 3},
+            "PoolFormer": {"hidden_sizes": [8] * 4, "depths": [1] * 4},
+        }[kind]
+        settings = getattr(transformers, f"{kind}Config")(initializer_range=0.2, **sizes)
+        model = transformers.AutoModelForImageClassification.from_config(settings).eval()
+        processor = getattr(transformers, f"{kind}ImageProcessor")(size=64, crop_size=64)
+        for part in (model, processor):
+            part.save_pretrained(tmp_path / "model")
+        name = f"hf:{tmp_path / 'model'}"
+    folder = photos(tmp_path / "photos", {"": 120}, side=90)
+    experiment = {
+        "detectors": ["margin"],
+        "guard": {"images": 4},
+        "fitting": False,
+        "suites": False,
+    }
+    advjury.run(experiment, classifier=name, data=folder, out=tmp_path / "run")
+    guard, image = Guard.load(tmp_path / "run"), Image.open(folder / "0.png")
+    if kind == "timm":
+        expected = model(timm.data.create_transform(**config)(image)[None])
+    else:
+        expected = model(**processor(image, return_tensors="pt")).logits
+    x = guard.preprocessing.read(folder / "0.png")[None]
+    tolerance = 0.03 * expected.abs().max().item()
+    torch.testing.assert_close(guard.classifier(x), expected, atol=tolerance, rtol=0)
+    assert command("export", tmp_path / "run", tmp_path / "guard.pt2") == 0
+    stored = {"advjury.json": ""}
+    label, *_ = torch.export.load(tmp_path / "guard.pt2", extra_files=stored).module()(x)
+    about = json.loads(stored["advjury.json"])
+    assert label == expected.argmax() and about["preprocessing"] == guard.preprocessing.describe()
+    assert ("covers 27×27, and centred on 32×32" in about["input"]) == (kind == "timm")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
 def test_hub_models_give_their_librarys_logits(name, tmp_path):
@@ -102,11 +194,12 @@ def test_hub_models_give_their_librarys_logits(name, tmp_path):
 
 @pytest.mark.parametrize("mode", ["center", "squash", "border"])
 @pytest.mark.parametrize("size", [(90, 50), (41, 77), (64, 64)])
-def test_timms_crop_modes(mode, size, monkeypatch, tmp_path):
+@pytest.mark.parametrize("crop", [0.875, 1.15])
+def test_timms_crop_modes(mode, size, crop, monkeypatch, tmp_path):
     timm = pytest.importorskip("timm")
     config = {
         "input_size": (3, 32, 32),
-        "crop_pct": 0.875,
+        "crop_pct": crop,
         "crop_mode": mode,
         "interpolation": "bicubic",
     }

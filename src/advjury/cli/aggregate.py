@@ -124,11 +124,6 @@ def _calibrate(
     if path is None:
         return cross_validated(table, signs), f"{FOLDS}-fold cross-validation by id"
     examples = read_scores(path, only=signs)
-    if shared := set(table.texts.get("id", ())) & set(examples.texts.get("id", ())):
-        table.notes.append(
-            f"{len(shared)} ids are in both files. If they are the same images, the figures for "
-            "'agree' are optimistic."
-        )
     return from_file(table, examples, signs), f"fitted on '{without_folders(str(path))}'"
 
 

@@ -26,8 +26,8 @@ def run(options: argparse.Namespace) -> None:
     from advjury.guard import files
     from advjury.reports.terminal import plain_console, print_rates
     from advjury.support.folder_changes import names_in
-    from advjury.support.image_files import readable_images
     from advjury.support.outputs import Outputs
+    from advjury.support.side_files import readable_images
 
     old = files.home_of(options.guard)
     outputs = Outputs("calibrate", options.force, [old / name for name in files.FILES])

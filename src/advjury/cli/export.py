@@ -22,8 +22,8 @@ def run(options: argparse.Namespace) -> None:
     import torch
 
     from advjury.guard.export import check_name, export, instructions
-    from advjury.support.image_files import readable_images
     from advjury.support.outputs import Outputs
+    from advjury.support.side_files import readable_images
 
     check_name(options.file)
     outputs = Outputs("export", options.force, filter(None, [options.model]))

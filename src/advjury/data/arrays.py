@@ -1,6 +1,8 @@
 """Images in arrays: in memory, in .npz files, or mapped from .npy files."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Hashable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advjury.data.stores import Store, spread
+from advjury.data.stores import Marker, Store, pixel_marks, spread
 from advjury.errors import InputError, require
 from advjury.support.image_files import Preprocessing
 from advjury.support.pixel_arrays import (
@@ -23,6 +25,7 @@ from advjury.support.pixel_arrays import (
 )
 
 _SAMPLED = 64
+_MARKED_VALUES = 2**22  # at a time
 
 
 class ArrayStore(Store):
@@ -54,6 +57,20 @@ class ArrayStore(Store):
 
     def identity(self, rows: Tensor) -> Any:
         return self._pixels[rows] if isinstance(self._pixels, Tensor) else self._stamp
+
+    def markers(self) -> dict[str, list[Marker]]:
+        middle = self.shapes[0][1] // 2
+        lines = slice(middle, middle + 1), slice(None)
+        return {"arrays": [partial(self._marks, part) for part in lines]}
+
+    def _marks(self, lines: slice, rows: list[int]) -> list[Hashable]:
+        part, marks = self._pixels[:, :, lines], list[Hashable]()
+        step = max(1, _MARKED_VALUES // math.prod(part.shape[1:]))
+        for start in range(0, len(rows), step):
+            pixels = part[rows[start : start + step]]
+            with naming(self._file):
+                marks += pixel_marks(pixels if isinstance(pixels, Tensor) else plain_pixels(pixels))
+        return marks
 
 
 def stacked(images: list[Tensor], preprocessing: Preprocessing) -> Tensor:

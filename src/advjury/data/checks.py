@@ -1,54 +1,26 @@
 """Checks on the data as a whole, made once before a run."""
 
 import math
-import warnings
-from collections.abc import Collection, Hashable, Mapping
+import statistics
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from advjury.data.load_data import SPLITS, Splits
+from advjury.data.load_data import Splits
 from advjury.data.load_model import ModelConfig
 from advjury.data.stores import Images, predict
-from advjury.errors import DataWarning, require
+from advjury.errors import InputError, require
 from advjury.networks import Classifier
 
-_COMPARED_VALUES, _COMPARED_FILES, _DECODED_FILES = 10**8, 50_000, 5000  # of each split
 _CHECKED_IMAGES, _CHECKED_AT_ONCE = 256, 32
 _SURE = 0.7  # the share of a class that has to go to one other
-
-
-def check_overlap(splits: Splits, used: Collection[str]) -> None:
-    """Warn of images that are in two of the `used` splits."""
-    seen: dict[str, set[Hashable]] = {}
-    for split in (
-        name for name in SPLITS if name in used and not (name == "fit" and splits.pooled)
-    ):
-        marks = _marks(splits[split])
-        for other, known in seen.items():
-            if count := sum(not hashes.isdisjoint(known) for hashes in marks):
-                message = (
-                    f"{count} of the {len(marks)} `{split}` images are the same images as in `{other}`. "
-                    "That inflates detectors' figures. Remove the duplicates, or check `train_source`."
-                )
-                warnings.warn(message, DataWarning, stacklevel=2)
-        seen[split] = set[Hashable]().union(*marks)
-
-
-def _marks(images: Images) -> list[set[Hashable]]:
-    """Return hashes of the first images' pixels and, as that costs far less, of their files."""
-    most = max(1, _COMPARED_VALUES // math.prod(images.preprocessing.shape))
-    most = most if images.store.in_memory else min(most, _DECODED_FILES)
-    marks: list[set[Hashable]] = [
-        {file} for file in images.store.contents(images.ids[:_COMPARED_FILES])
-    ]
-    marks += [set() for _ in range(len(marks), min(most, len(images)))]
-    for rows in torch.arange(min(most, len(images)), device="cpu").split(64):
-        pixels = images[rows].pixels
-        levels = pixels if pixels.dtype == torch.uint8 else (pixels * 255).round().byte()
-        for row, image in zip(rows.tolist(), levels.numpy(), strict=True):
-            marks[row].add(hash(image.tobytes()))
-    return marks
+_OF_A_CLASS, _OF_LAST_CLASSES = 16, 64
+_CONVINCING = 10  # more images with one wrong offset than without
+_REMEDY = (
+    "Set `data.class_names` to all of its classes or renumber the labels, or set "
+    "`classifier.min_accuracy: 0` to go on."
+)
 
 
 def check_accuracy(config: ModelConfig, classifier: Classifier, splits: Splits) -> float:
@@ -56,15 +28,15 @@ def check_accuracy(config: ModelConfig, classifier: Classifier, splits: Splits) 
     images = splits["calibration"][:_CHECKED_IMAGES]
     if images.store.known_labels is None:
         return math.nan
-    batches = images.batches(_CHECKED_AT_ONCE)
-    predicted = torch.cat([predict(classifier, batch.images) for batch in batches])
+    predicted = _predicted(classifier, images)
     accuracy = (predicted == images.labels).double().mean().item()
     least, cause, remedy = config.min_accuracy, "below min_accuracy", "Train it for longer"
     if config.given:
         remedy = "Check the normalisation (`mean`, `std`) and class order (`data.class_names`)"
+    if config.given and least != 0:
+        check_order(images.labels, predicted, splits.sources.folder_names)
+        check_last_classes(classifier, splits)
     if least is None:
-        if config.given:
-            check_order(images.labels, predicted, splits.sources.folder_names)
         # What the same predictions would score if dealt at random: unequal classes raise it.
         dealt = (predicted[:, None] == images.labels).double().mean().item()
         chance = max(1 / splits.classes, dealt if len(images.labels.unique()) > 1 else 0)
@@ -94,6 +66,66 @@ def check_order(labels: Tensor, predicted: Tensor, names: Mapping[int, str]) -> 
     ]
     require(
         len(moved) < 2,
-        f"The labels are not in the classifier's order: {'; '.join(moved[:3])}. Set "
-        "`data.class_names` or renumber them, or set `classifier.min_accuracy: 0` to go on.",
+        f"The labels are not in the classifier's order: {'; '.join(moved[:3])}. {_REMEDY}",
     )
+    _check_offsets(labels, predicted)
+
+
+def _check_offsets(labels: Tensor, predicted: Tensor) -> None:
+    """Refuse a stretch of classes that are all off by one number, however few images each has."""
+    offsets, classes = predicted - labels, labels.unique().tolist()
+    for offset in (n for n in offsets.unique().tolist() if n):
+        # A right prediction speaks against a shift more than any other does.
+        votes = torch.where(offsets == offset, 1, torch.where(offsets == 0, -3, -1))
+        if (votes > 0).sum() < _CONVINCING:
+            continue
+        total, stretch = 0, list[int]()
+        for label in classes:
+            vote = int(votes[labels == label].sum())
+            total, stretch = max(0, total + vote), [*stretch, label] if vote > 0 else stretch
+            stretch = stretch if total else []
+            if total >= _CONVINCING and len(stretch) >= 5:
+                raise _shifted(f"from label {stretch[0]} on, it says {offset:+} on each")
+
+
+def check_last_classes(classifier: Classifier, splits: Splits) -> None:
+    """Refuse labels that are numbered without gaps though classes are missing in between.
+
+    That always shifts the last class, to a number that no label has. So its images are looked at.
+    """
+    parts = [splits.images[name] for name in ("calibration", "fit", "reference", "train")]
+    parts = [p for p in parts[splits.pooled :] if len(p) and p.store.known_labels is not None]
+    known = [store.known_labels for store in splits.sources.stores]
+    if not parts:
+        return
+    present = torch.cat([labels for labels in known if labels is not None]).unique()
+    last = int(present.max())
+    if splits.sources.named or last + 1 == splits.classes or (present >= 0).sum() <= last:
+        return
+    offsets: list[int] = []
+    for label in range(last, max(-1, last - _OF_LAST_CLASSES), -1):
+        rows = (p[p.store.known_labels[p.ids] == label] for p in parts)  # type: ignore[index]
+        wanted = _OF_A_CLASS
+        for images in rows:
+            if len(images := images[:wanted]):
+                offsets += (_predicted(classifier, images) - label).tolist()
+                wanted -= len(images)
+        right, usual = offsets.count(0), statistics.mode(offsets or [0])
+        count = offsets.count(usual)
+        if usual > 0 and count >= max(4, len(offsets) / 2, 8 * right):
+            name = splits.sources.folder_names.get(last)
+            raise _shifted(
+                f"there are {last + 1} classes for its {splits.classes}, and for the last, "
+                f"{last}{f' ({name})' if name else ''}, it says {last + usual}"
+            )
+        if right >= 2 or len(offsets) >= _OF_LAST_CLASSES:
+            return
+
+
+def _shifted(evidence: str) -> InputError:
+    return InputError(f"The labels are not in the classifier's order: {evidence}. {_REMEDY}")
+
+
+def _predicted(classifier: Classifier, images: Images) -> Tensor:
+    batches = images.batches(_CHECKED_AT_ONCE)
+    return torch.cat([predict(classifier, batch.images) for batch in batches])

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -22,15 +23,21 @@ from advjury.networks.loading.classes import (
 
 def label_folders(sources: Sources, order: Sequence[str] | Mapping[str, int] | None) -> Sources:
     """Return `sources` with the class folders numbered by `order`, or else as ImageFolder does."""
-    names = sources.class_folders
+    names, named = sources.class_folders, isinstance(order, Mapping)
     require(names or order is None, "class_names needs class folders. Leave it out.")
     if order is None:
         if len(names) < 2:  # one folder is a wrapper, and says nothing about classes
             return sources
         order = names
     if not isinstance(order, Mapping):
-        distinct = set(map(normal_name, order))
-        require(len(distinct) == len(order), "class_names lists a name twice. Remove one.")
+        named = bool(order) and normal_name(order[-1]) not in names  # it goes on beyond them
+        listed = Counter(map(normal_name, order))
+        twice = [name for name in names if listed[name] > 1]
+        require(
+            not twice,
+            f"class_names lists the folders {', '.join(twice[:5])} twice. Give one of the two "
+            "classes another name, in the list and as a folder.",
+        )
         order = {name: index for index, name in enumerate(order)}
     indices = {normal_name(name): index for name, index in order.items()}
     valid = all(isinstance(index, int) and index >= 0 for index in indices.values())
@@ -45,7 +52,7 @@ def label_folders(sources: Sources, order: Sequence[str] | Mapping[str, int] | N
         return store
 
     train = sources.train and labelled(sources.train)
-    return replace(sources, train=train, unseen=labelled(sources.unseen))
+    return replace(sources, train=train, unseen=labelled(sources.unseen), named=named)
 
 
 def match_to_model(sources: Sources, model: LoadedModel) -> tuple[Sources, Sequence[str], str]:

@@ -2,12 +2,14 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from advjury.data.label_tables import label_tables, read_labels
 from advjury.errors import DataWarning, InputError
 from advjury.support.image_files import describe_skipped, find_images, is_hidden
-from advjury.support.text_files import read_text
+from advjury.support.side_files import repeats_classes, without_side_files
 
 _UNSEEN = ("test", "testing", "val", "valid", "validation", "eval")  # in order of preference
 _SPLIT = re.compile(
@@ -15,14 +17,12 @@ _SPLIT = re.compile(
 )
 _WRAPPER = re.compile(r"images?|imgs?|jpe?g(?:images)?|data|cls-loc|\d+_objectcategories")
 _DRAWN = re.compile(r"annotations?|masks?|labels?|trimaps?|segmentation\w*")
-_LABEL_FILE = re.compile(r".*(?:label|annot|solution|truth|gt-|metadata).*\.(?:csv|txt|mat|json)")
 _PACKED = {
     "**/data_batch_1": "CIFAR-10. Set `source: cifar10`, with the folder above `cifar-10-batches-py`",
     "**/cifar-100-python": "CIFAR-100. Set `source: cifar100`, with the folder above `cifar-100-python`",
     "**/*-idx3-ubyte*": "MNIST's files. Set `source: mnist`, with the folder above `MNIST/raw`",
     "**/*_32x32.mat": "SVHN. Set `source: svhn`, with this folder",
 }
-_MOST_TEXT_BYTES = 100_000_000
 
 
 class Listing(NamedTuple):
@@ -33,6 +33,10 @@ class Listing(NamedTuple):
     names: list[str]
     folders: list[str]
     """All that could be classes, also those without images."""
+    side_files: Sequence[Path] = ()
+    """The masks, thumbnails and the like that are left out of `files`."""
+    numbered: bool = False
+    """Whether the `names` are class indices, from a table."""
 
 
 def read_layout(root: Path) -> tuple[Listing | None, Listing]:
@@ -54,7 +58,12 @@ def read_layout(root: Path) -> tuple[Listing | None, Listing]:
         assert train is not None
         return None, train
     other = max(unseen, key=lambda listing: len(set(listing.names)) > 1)  # labelled first
-    if train and len(set(other.names)) == 1 and other.names[0] not in train.folders:
+    if (
+        train
+        and len(set(other.names)) == 1
+        and not other.numbered
+        and other.names[0] not in train.folders
+    ):
         other = other._replace(names=[], folders=[])  # such as `test/unknown`
     return train, other
 
@@ -80,42 +89,65 @@ def _splits(parts: dict[str, list[Path]]) -> dict[str, str]:
 
 
 def _listing(root: Path, files: list[Path]) -> Listing:
-    parts = _parts(root, files)
+    parts, photos = _parts(root, files), files
+    has_siblings, is_wrapped = len(parts) > 1, any(map(_WRAPPER.fullmatch, map(str.lower, parts)))
+    if is_wrapped or sum(map(len, parts.values())) < len(files):
+        parts = _parts(root, photos := without_side_files(root, files))
     # A few pictures beside class folders are strays; so is a small folder among many pictures.
-    if 2 * sum(map(len, parts.values())) < len(files):
-        return _unlabelled(root, files)
-    if (table := root / "val_annotations.txt").is_file():  # Tiny ImageNet's
-        lines = read_text(table, _MOST_TEXT_BYTES, f"'{table}' is over 100 MB. Check the file.")
-        rows = {cells[0]: cells[1] for cells in map(str.split, lines.splitlines()) if cells[1:]}
-        for file in (file for file in files if file.name not in rows):
-            raise InputError(f"'{table}' does not list '{file.name}'. Add its class, or remove it.")
-        return Listing(root, files, [rows[file.name] for file in files], [])
-    photos = [name for name in parts if not _DRAWN.fullmatch(name.lower())]
-    if len(photos) == 1:
-        name, inner = photos[0], _parts(root / photos[0], parts[photos[0]])
+    if 2 * sum(map(len, parts.values())) < len(photos):
+        listing = Listing(root, photos, [], [])
+    else:
+        listing = _wrapped(root, parts, has_siblings) or _class_folders(root, parts)
+    if len(listing.files) < len(files):
+        kept = {*listing.files, *(file for file in photos if file.parent == listing.root)}
+        listing = listing._replace(side_files=[file for file in files if file not in kept])
+    return _with_listed_labels(listing, root)
+
+
+def _wrapped(root: Path, parts: dict[str, list[Path]], has_siblings: bool) -> Listing | None:
+    """Return the listing of a folder such as `images`, if that is all that `root` holds."""
+    undrawn = [name for name in parts if not _DRAWN.fullmatch(name.lower())]
+    if len(undrawn) == 1:
+        name, inner = undrawn[0], _parts(root / undrawn[0], parts[undrawn[0]])
         if _WRAPPER.fullmatch(name.lower()) or name == root.name:
-            if inner or len(parts) > 1:
+            if inner or has_siblings:
                 return _listing(root / name, parts[name])
-            _unlabelled(root, files)
         elif len(parts) == 1 and len(inner) > 1:
             _warn(
                 f"'{root}' holds the one folder '{name}', so the {len(inner)} folders in that are not "
                 f"taken as classes. If they are, set the source to '{root / name}'."
             )
-    nested = [(file, name) for name, inside in parts.items() for file in inside]
+    return None
+
+
+def _class_folders(root: Path, parts: dict[str, list[Path]]) -> Listing:
+    side = {n for n in parts if repeats_classes(n, {*_parts(root / n, parts[n])}, {*parts})}
+    side = side if side != parts.keys() else set()
+    nested = [
+        (file, name)
+        for name, inside in parts.items()
+        if name not in side
+        for file in without_side_files(root / name, inside, one_class=True)
+    ]
     folders = [path.name for path in root.iterdir() if path.is_dir() and not is_hidden(path.name)]
-    return Listing(root, [file for file, _ in nested], [name for _, name in nested], folders)
+    classes = [name for name in folders if name not in side]
+    return Listing(root, [file for file, _ in nested], [name for _, name in nested], classes)
 
 
-def _unlabelled(root: Path, files: list[Path]) -> Listing:
-    if tables := sorted(
-        path.name for path in root.iterdir() if _LABEL_FILE.match(path.name.lower())
-    ):
-        _warn(
-            f"The labels in '{root / tables[0]}' are not read, so the classifier's predictions stand "
-            "in. To use them, sort the images into class folders, or pass a Dataset."
-        )
-    return Listing(root, files, [], [])
+def _with_listed_labels(listing: Listing, folder: Path) -> Listing:
+    """Return `listing` with the labels of a table in `folder`, unless it has classes already."""
+    if len(set(listing.names)) > 1 or listing.numbered or not (tables := label_tables(folder)):
+        return listing
+    for table in tables:
+        if names := read_labels(table, listing.files):
+            return listing._replace(
+                names=names, folders=[], numbered=all(map(str.isdecimal, names))
+            )
+    _warn(
+        f"The labels in '{tables[0]}' are not read, so the classifier's predictions stand in. To "
+        "use them, list each file with a `label` in a CSV file, or sort them into class folders."
+    )
+    return listing
 
 
 def _no_images(root: Path, skipped: list[Path]) -> str:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from advjury.data.class_names import label_folders, match_to_model
+from advjury.data.copies import Usage, without_exact_copies, without_read_copies
 from advjury.data.folders import read_class_names
 from advjury.data.load_model import LoadedModel
 from advjury.data.sources import Sources, find_file, read_source
 from advjury.data.stores import Images, Predictions, Store
+from advjury.data.torch_datasets import DatasetStore
 from advjury.errors import require, unknown
 from advjury.networks.loading.classes import wordnet_id
 from advjury.support.image_files import Interpolation, Preprocessing, Resize
@@ -23,6 +25,7 @@ from advjury.support.randomness import derive_seed
 
 SPLITS = ("train", "fit", "calibration", "reference", "test")
 _PARTS_OF_FEW = {"train": 5, "reference": 3, "fit": 10, "test": 5}
+_PARTS_WITHOUT_FIT = {"train": 5, "reference": 3, "calibration": 4, "test": 5}
 _POOLED_BELOW = 200  # calibration images, at which a threshold for 5% gives about 2.5 to 8.5%
 
 
@@ -116,6 +119,7 @@ class Splits:
     Args:
         model_classes: The number of that classifier's classes, if there is one.
         notes: Sentences that tell the user what was chosen for them.
+        copies: How many images each split has lost, because another split has them too.
     """
 
     images: Mapping[str, Images]
@@ -124,13 +128,32 @@ class Splits:
     model_classes: int | None
     label_names: dict[int, str]
     notes: list[str]
+    copies: Mapping[str, int]
 
     def __getitem__(self, split: str) -> Images:
         if split not in SPLITS:
             raise unknown("split", split, SPLITS)
         images = self.images[split]
-        require(len(images), f"The `{split}` split is needed but has no images. Give it some.")
+        remedy = " ".join([*self.copies_note, "Give it some."])
+        require(len(images), f"The `{split}` split is needed but has no images. {remedy}")
         return images
+
+    @property
+    def copies_note(self) -> list[str]:
+        """Return a sentence that counts the copies which are left out, if there are any."""
+        listed = ", ".join(f"{count:,} of `{name}`" for name, count in self.copies.items() if count)
+        said = "images are copies of ones in another split, and are left out as duplicates"
+        return [f"{sum(self.copies.values()):,} {said}: {listed}."] if listed else []
+
+    def compared(self, used: Usage) -> "Splits":
+        """Return the splits without the copies that only reading the `used` images shows."""
+        return self.keeping(without_read_copies(self.images, used, self.sources.train))
+
+    def keeping(self, images: Mapping[str, Images]) -> "Splits":
+        """Return the splits with these `images`, and count the others as copies."""
+        names = (name for name in SPLITS if not (self.pooled and name == "fit"))
+        lost = {n: self.copies.get(n, 0) + len(self.images[n]) - len(images[n]) for n in names}
+        return replace(self, images=images, copies=lost)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -164,6 +187,9 @@ def open_sources(data: Data) -> Sources:
         require(not same, "train_source must differ from source.")
         official, other = read_source(data.train_source, folder)
         train = other if official is None else official
+    for store in (train, unseen):
+        if isinstance(store, DatasetStore):
+            store.num_workers = data.num_workers
     order = data.class_names
     if isinstance(order, str):
         order = read_class_names(find_file(order, folder))
@@ -173,9 +199,17 @@ def open_sources(data: Data) -> Sources:
 
 
 def load_data(
-    data: Data, sources: Sources, model: LoadedModel | None = None, needs: SplitNeeds = NO_NEEDS
+    data: Data,
+    sources: Sources,
+    model: LoadedModel | None = None,
+    needs: SplitNeeds = NO_NEEDS,
+    used: Usage | None = None,
 ) -> Splits:
-    """Split the images. `model` gives their default size, their classes and any missing labels."""
+    """Split the images. `model` gives their default size, their classes and any missing labels.
+
+    Args:
+        used: Which images of a large Dataset are read to look for copies. By default all are.
+    """
     class_names, note = model.class_names if model else (), ""
     if model and data.class_names is None:
         sources, class_names, note = match_to_model(sources, model)
@@ -184,6 +218,7 @@ def load_data(
         label_names = sources.folder_names
     elif data.class_names is not None:
         label_names |= {k: name for k, name in sources.folder_names.items() if not wordnet_id(name)}
+    notes += sources.notes
     if few := _sizes_for_few(data, sources, needs):
         named = {"fit and calibration in turn" if k == "fit" else k: n for k, n in few.items() if n}
         listed = ", ".join(f"{name} {size}" for name, size in named.items())
@@ -203,7 +238,13 @@ def load_data(
     train = None if sources.train is None else shuffled(sources.train)
     images = _split(data, train, shuffled(sources.unseen), few)
     classes = model.spec.classes if model else None
-    return Splits(images, sources, preprocessing, classes, label_names, notes)
+    splits = Splits(images, sources, preprocessing, classes, label_names, notes, {})
+    # A trained classifier has seen all of its `train` split, whichever version of advjury made it.
+    train_is_seen = train is not None or bool(model and model.trained_by_advjury)
+    splits = splits.keeping(without_exact_copies(images, train_is_seen))
+    if any(isinstance(store, DatasetStore) for store in sources.stores):
+        splits = splits.compared(dict.fromkeys(SPLITS) if used is None else used)
+    return splits
 
 
 def _missing_labels(store: Store, model: LoadedModel) -> Predictions | None:
@@ -245,13 +286,13 @@ def _split(
     splits = {"train": train, "test": unseen[len(unseen) - 1 - torch.arange(test)]}
     for name, size in sizes.items():
         splits[name], unseen = unseen[:size], unseen[size:]
-    return splits | ({"calibration": splits["fit"]} if few else {})
+    return splits | ({"calibration": splits["fit"]} if "fit" in few else {})
 
 
 def _sizes_for_few(data: Data, sources: Sources, needs: SplitNeeds) -> dict[str, int]:
     """Return each split's size, if the default shares would leave too few images for a threshold.
 
-    `fit` then holds `calibration` too. `train` has a size only where it is not the usual one.
+    A `fit` split holds `calibration` too. `train` has a size only where it is not the usual one.
     """
     count = sources.unseen.count
     unseen = count if sources.train else min(count, _count("held_out", data.held_out, count))
@@ -259,7 +300,11 @@ def _sizes_for_few(data: Data, sources: Sources, needs: SplitNeeds) -> dict[str,
     changed = any(getattr(data, name) != getattr(Data, name) for name in SPLITS[1:])
     if changed or not needs.may_pool or calibration >= _POOLED_BELOW:
         return {}
-    parts = {name: part * (name not in needs.unneeded) for name, part in _PARTS_OF_FEW.items()}
+    fits = "fit" not in needs.unneeded
+    if not fits and (calibration >= needs.min_calibration_images or data.held_out != Data.held_out):
+        return {}
+    shares = _PARTS_OF_FEW if fits else _PARTS_WITHOUT_FIT
+    parts = {name: part * (name not in needs.unneeded) for name, part in shares.items()}
     if (
         sources.train
         or data.held_out != Data.held_out

@@ -16,14 +16,25 @@ from advjury.networks import Classifier
 from advjury.networks.loading.hubs import is_published, look_up
 from advjury.networks.loading.models import ModelSpec, unwrapped, user_network
 from advjury.networks.loading.outputs import Outputs, find_adapter
+from advjury.networks.loading.saved_settings import (
+    check_settings,
+    run_loading_hooks,
+    saved_arguments,
+    storable,
+)
 from advjury.networks.loading.weights import find_weights, load_weights
 from advjury.networks.model_checks import copied
 from advjury.networks.precision import Precision
 from advjury.support.code_hash import identify_network
+from advjury.support.imports import import_object, instance_from
 from advjury.support.settings import build, plain
 from advjury.support.storage import file_hash, fingerprint, read_checkpoint
 
+OWN_MODEL = "own"
+"""The architecture that a checkpoint states for a user's own network."""
 _PROBES = 3
+_WEIGHTS_FILE = re.compile(r".+\.(ckpt|pt|pth|th|safetensors|bin|tar|pkl)", re.IGNORECASE)
+_FOREIGN_FILE = re.compile(r".+\.(onnx|h5|keras|tflite|pb)", re.IGNORECASE)
 _MARKER = 1009  # a number of classes that no other layer has as its width
 
 
@@ -75,6 +86,18 @@ class ModelConfig:
             not self.init_args or isinstance(self.model, str | type),
             "init_args needs `model` to be a class or an import path. Set that, or leave them out.",
         )
+        for key in ("architecture", "model"):
+            name = os.fspath(v) if isinstance(v := getattr(self, key), str | os.PathLike) else ""
+            require(
+                not _WEIGHTS_FILE.fullmatch(name),
+                f"'{name}' is a file of weights. Give it as `checkpoint`, and its network as "
+                "`model: FILE.py:CLASS` or as `architecture`.",
+            )
+            require(
+                not _FOREIGN_FILE.fullmatch(name),
+                f"'{name}' is no PyTorch model, which attacks need. Name that model's class, or "
+                "a torch.export file.",
+            )
 
     @property
     def given(self) -> bool:
@@ -110,6 +133,16 @@ class LoadedModel:
     preferred: Mapping[str, Any] = field(default_factory=dict)
     class_names: Sequence[str] = ()
     trained_by_advjury: bool = False
+
+
+def model_settings(name: str) -> dict[str, str]:
+    """Return the settings that one word stands for: a file, an import path or an architecture."""
+    if _WEIGHTS_FILE.fullmatch(name):
+        return {"checkpoint": name}
+    if name.lower().endswith(".pt2") or re.fullmatch(r".+\.py:[\w.]+", name):
+        return {"model": name}
+    is_saved_folder = os.path.isfile(Path(name, "config.json"))  # noqa: PTH113 (never raises)
+    return {"architecture": f"hf:{name}" if is_saved_folder and not is_published(name) else name}
 
 
 def model_config(given: Any) -> ModelConfig:
@@ -158,14 +191,21 @@ def _named_network(
     architecture, mean, std = (
         getattr(config, name) or saved.get(name) for name in ("architecture", "mean", "std")
     )
-    require(architecture, f"'{path}' does not name its network. Set `architecture` or `model`.")
+    require(
+        architecture not in (None, "", OWN_MODEL),
+        f"'{path}' holds weights, but not their network. Beside `checkpoint`, set its class as "
+        "`classifier.model=FILE.py:CLASS`, or a name as `classifier.architecture`.",
+    )
     preferred = _preferring(checkpoint["advjury"].get("shape") if ours else None)
-    entry = look_up(str(architecture), path is None) if is_published(architecture) else None
+    normalised = mean is not None or std is not None
+    entry = (
+        look_up(str(architecture), path is None, normalised) if is_published(architecture) else None
+    )
     if entry is not None:
         architecture = entry.architecture
         # A user's weights may be for any size. Only torchvision's models insist on three channels.
         fixed = {"channels": 3} if architecture.startswith("torchvision") else {}
-        preferred = entry.wishes if path is None or entry.config else fixed
+        preferred = entry.wishes if path is None or entry.config else fixed | preferred
     shape = sources.preprocessing(preferred).shape
     if entry is not None and mean is std is None and len(entry.mean) == shape[0]:
         mean, std = entry.mean, entry.std
@@ -191,22 +231,37 @@ def _users_network(
     config: ModelConfig, sources: Sources, checkpoint: Any, path: Path | None
 ) -> tuple[nn.Module, ModelSpec, dict[str, Any], Sequence[str]]:
     """Return what `_named_network` does, for a user's code or exported file."""
-    model, init_args, code = config.model, config.init_args, None
+    model, init_args, code, saved = config.model, config.init_args, None, {}
     if isinstance(model, nn.Module):
         network = unwrapped((copied(model) or model) if path else model)
-    elif isinstance(model, type):
-        network = unwrapped(model(**init_args or {}))
-    elif os.fspath(model).lower().endswith(".pt2"):
+    elif not isinstance(model, type) and os.fspath(model).lower().endswith(".pt2"):
         file = find_file(os.fspath(model), sources.data_dir)
         network, code = user_network(str(file), init_args, config.allow_pickle), file_hash(file)
     else:
-        network = unwrapped(user_network(os.fspath(model), init_args))
+        name = model.__name__ if isinstance(model, type) else os.fspath(model)
+        factory = model if isinstance(model, type) else import_object(name)
+        saved = saved_arguments(factory, checkpoint)
+        network = unwrapped(instance_from(factory, name, nn.Module, saved | (init_args or {})))
     if path:
+        run_loading_hooks(network, checkpoint, path)
         load_weights(network, checkpoint, path, config.checkpoint_key)
-    preferred = _preferring(getattr(network, "exported_shape", None))
-    spec = ModelSpec(None, sources.preprocessing(preferred).shape, _MARKER, config.mean, config.std)
+    about = checkpoint.get("advjury", {}) if isinstance(checkpoint, dict) else {}
+    preferred = _preferring(getattr(network, "exported_shape", about.get("shape")))
+    mean, std = config.mean, config.std
+    if about and about.get("module") != type(network).__name__:  # the module normalised for it
+        trained = checkpoint.get("hyper_parameters", {})
+        mean, std = mean or trained.get("mean"), std or trained.get("std")
+    spec = ModelSpec(None, sources.preprocessing(preferred).shape, _MARKER, mean, std)
+
+    @torch.no_grad()
+    def run(module: nn.Module) -> Any:
+        frozen = spec.classifier(module).cpu()
+        return frozen.model(frozen.normalize(sources.sample(_PROBES, preferred)))
+
+    check_settings(network, checkpoint, {*saved, *(init_args or ())}, run)
     code = code or identify_network(network, init_args)
     stored = init_args if plain(init_args) == init_args else None
+    stored = (storable(saved) | (stored or {})) if saved else stored
     return network, replace(spec, code=code, init_args=stored), preferred, ()
 
 
@@ -233,6 +288,10 @@ def _with_outputs(config: ModelConfig, spec: ModelSpec, network: nn.Module, x: T
 
 
 def _find_checkpoint(name: str, data_dir: Path) -> Path:
+    require(
+        not Path(name, "config.json").is_file(),
+        f"'{name}' is a Hugging Face folder. Give it as `architecture: hf:{name}`.",
+    )
     try:
         return find_file(str(name), data_dir)
     except InputError:

@@ -26,6 +26,7 @@ from advjury.data.torch_datasets import DatasetStore
 from advjury.errors import InputError, require, unknown
 from advjury.support.image_files import Preprocessing
 from advjury.support.imports import make_imported
+from advjury.support.side_files import describe_side_files
 from advjury.support.storage import writing
 
 _TORCHVISION = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100", "svhn": "SVHN"}
@@ -42,12 +43,14 @@ class Sources:
         train: The training images, if the data set keeps them apart from the `unseen` ones.
         data_dir: The folder in which files are looked for.
         requested: The `size`, `channels`, `resize`, `crop` and `interpolation` that the user set.
+        named: Whether the labels are known to leave room for classes that have no folder.
     """
 
     train: Store | None
     unseen: Store
     data_dir: Path
     requested: Mapping[str, Any] = field(default_factory=dict)
+    named: bool = False
 
     @classmethod
     def of(cls, x: Tensor, data_dir: Path = Path("data")) -> "Sources":
@@ -76,9 +79,22 @@ class Sources:
         return {
             label: name
             for store in self.folders
-            if store.known_labels is not None
+            if store.known_labels is not None and store.names
             for label, name in zip(store.known_labels.tolist(), store.names, strict=True)
         }
+
+    @property
+    def notes(self) -> list[str]:
+        """Return sentences on the files that are left out, and on labels that are missing."""
+        notes = []
+        if side := [file for store in self.folders for file in store.side_files]:
+            notes.append(describe_side_files(side))
+        if self.unseen.known_labels is None:
+            notes.append(
+                "The images have no labels, so the classifier's predictions stand in. An accuracy "
+                "is then the share of predictions that stay the same."
+            )
+        return notes
 
     def preprocessing(self, preferred: Mapping[str, Any]) -> Preprocessing:
         """Combine what the user requested, what a model has `preferred`, and the images' shapes."""

@@ -1,7 +1,7 @@
 """Where images are kept, and selections of them that are read only when asked for."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from advjury.support.image_files import Preprocessing
 from advjury.support.storage import fingerprint
 
 Shape = tuple[int, ...]
+Marker = Callable[[list[int]], list[Hashable]]
+"""Gives each of a store's rows a value that its copies share."""
 UNKNOWN = -1
 _CHUNK = 32  # images at a time, where many are read for their labels alone
 
@@ -45,11 +47,19 @@ class Store(ABC):
 
     @abstractmethod
     def identity(self, rows: Tensor) -> Any:
-        """Return tensors or plain values that change when these images do, without a full read."""
+        """Return tensors or plain values that change when these images do."""
 
-    def contents(self, rows: Tensor) -> list[Hashable]:
-        """Return values that are equal for copies of a file, without decoding it, if there are files."""
-        return []
+    @abstractmethod
+    def markers(self) -> dict[str, list[Marker]]:
+        """Return the ways in which all the images can be compared at little cost.
+
+        The ways are `files`, `arrays` and `pictures`. Each marker of a way is dearer and finer than
+        the one before it, and the last is exact.
+        """
+
+    def redrawn(self, seed: int) -> "Store":
+        """Return the store with new random draws for a training batch, if its images have any."""
+        return self
 
     def labels(self, rows: Tensor) -> Tensor:
         """Return the labels [N] of a store that has some."""
@@ -137,12 +147,12 @@ class Images:
         return Held(*(tensor.to(device) for tensor in (self.ids, self.labels, self.pixels)))
 
     def fingerprint(self) -> str:
-        """Hash the content or, where that would need a full read, what identifies it."""
-        unlabelled = self.store.known_labels is None
+        """Hash the content or, for files, their names, sizes and times."""
+        identity, unlabelled = self.store.identity(self.ids), self.store.known_labels is None
         labels = self._predictions().version if unlabelled else self.store.given_labels(self.ids)
         as_kept = self.store.prepared and set(self.store.shapes) == {self.preprocessing.shape}
         changes = [] if as_kept else [list(self.preprocessing.describe().values())]
-        return fingerprint(self.store.identity(self.ids), labels, self.ids, *changes)
+        return fingerprint(identity, labels, self.ids, *changes)
 
     def labels_of(self, floats: Tensor | None) -> Tensor:
         """Return `labels`, given the `floats` from which they may have to be predicted."""
@@ -169,6 +179,16 @@ class Held(NamedTuple):
     def batch(self, rows: Tensor) -> ImageBatch:
         """Return these rows as float images."""
         return ImageBatch(self.ids[rows], self.labels[rows], _floats(self.pixels[rows]))
+
+
+def pixel_marks(pixels: Tensor) -> list[Hashable]:
+    """Return a hash of each image of `pixels` [N, ...], alike for uint8 and for the same in floats."""
+    if pixels.dtype == torch.uint8:
+        return [hash(image.tobytes()) for image in pixels.numpy()]
+    levels = (pixels * 65535).round_().int()
+    coarse, is_coarse = (levels >> 8).byte(), (levels % 257 == 0).flatten(1).all(1).tolist()
+    forms = zip(coarse.numpy(), levels.numpy(), is_coarse, strict=True)
+    return [hash((few if exact else many).tobytes()) for few, many, exact in forms]
 
 
 def _floats(pixels: Tensor) -> Tensor:

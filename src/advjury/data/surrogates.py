@@ -7,7 +7,7 @@ from advjury.attacks import Attack, FromFile, Suite
 from advjury.data.checks import check_accuracy
 from advjury.data.folders import FolderStore
 from advjury.data.load_data import Splits
-from advjury.data.load_model import LoadedModel, ModelConfig, load_model
+from advjury.data.load_model import LoadedModel, ModelConfig, load_model, model_settings
 from advjury.data.sources import Sources
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
@@ -48,7 +48,7 @@ def with_surrogates(suite: Suite, splits: Splits) -> Suite:
 
 
 def _load(given: Any, splits: Splits) -> Classifier:
-    settings = {"architecture": given} if isinstance(given, str) else given
+    settings = model_settings(given) if isinstance(given, str) else given
     model = load_second_model(build(ModelConfig, settings, "surrogate"), splits, "surrogate")
     require(
         model.spec.classes >= splits.classes,

@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from advjury.data.checks import check_overlap
 from advjury.data.load_data import Splits
 from advjury.detectors import Detector
 from advjury.detectors.jury import Jury
@@ -27,19 +26,14 @@ def dry_run(config: Config, splits: Splits, classifier: Classifier, jury: Jury) 
         _check_adaptive(config, jury)
     with problems.noted():
         _check_work(config, classifier, x, len(splits["test"]))
-    needed = {"test", "fit"} if jury.names else {"test"}
-    if config.trainings or config.classifier.trains:
-        needed.add("train")
     for name, detector in jury.members.items():
         with problems.noted():
             _try_out(name, detector, classifier, x)
             if split := detector.reference_split:
-                needed.add(split)
                 labels = splits[split][: config.reference_images].given_labels
                 if labels is not None and (change := detector.adaptation(labels)):
                     notes.append(f"{name} {change}")
     problems.report()
-    check_overlap(splits, {"calibration", *needed})
     for part in (config.fitted_once(jury), *(config.jury_of(e, jury) for e in config.suites)):
         for name, aggregate in part.aggregates.items():
             least = 3 if aggregate.rule == "trimmed" else 1

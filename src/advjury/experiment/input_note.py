@@ -14,7 +14,9 @@ def input_note(setup: Setup) -> str:
     """Return the images' size, how others are brought to it, and how all are normalised."""
     steps, normalize = setup.splits.preprocessing, setup.model.classifier.normalize
     crop = f", keeping the central {100 * steps.crop:.3g}%"
-    crop *= steps.crop < 1 and steps.resize != "stretch"
+    if steps.crop > 1:
+        crop = f", to {100 / steps.crop:.3g}% of the side, and padded"
+    crop *= steps.crop != 1 and steps.resize != "stretch"
     mean, std = (
         ", ".join(f"{value:.4g}" for value in values.flatten().tolist())
         for values in (normalize.mean, normalize.std)

@@ -21,6 +21,7 @@ from advjury.experiment.dry_run import dry_run, guard_without_attacks
 from advjury.experiment.stage_record import holds_unrounded_fitting
 from advjury.experiment.stages.fit import MOST_NATURALS
 from advjury.experiment.stages.train import accuracy_note, built_module
+from advjury.experiment.usage import images_in_use
 from advjury.guard.harmless import read_harmless
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks import Classifier
@@ -45,13 +46,13 @@ def prepare(config: Config, out: Path | None = None) -> Setup:
         copy = {"model": copied(given) or given} if isinstance(given, nn.Module) else {}
         module = build(ClassifierModule, section.arguments | copy, "classifier")
         splits = load_data(
-            config.data, sources, module.load_model(sources), _split_needs(config, None)
+            config.data, sources, module.load_model(sources), _split_needs(config, None), used={}
         )
         module.build(splits.shape, splits.classes, config.seed)
         model, accuracy = LoadedModel(module.frozen(), module.spec), []
     else:
         model = load_model(section.model, sources)
-        splits = load_data(config.data, sources, model, _split_needs(config, model))
+        splits = load_data(config.data, sources, model, _split_needs(config, model), used={})
         accuracy = accuracy_note(check_accuracy(section.model, model.classifier, splits))
 
     problems, notes, named = Problems(), list(splits.notes), {}
@@ -65,14 +66,15 @@ def prepare(config: Config, out: Path | None = None) -> Setup:
                 "This folder keeps the unrounded attacks that it was fitted on. Set "
                 "`fitting.quantize: true` to fit again on 8-bit images."
             )
-    if config.detectors.names:
-        with problems.noted():
-            count = min(len(splits["calibration"]), MOST_NATURALS)
-            conformal_rank(count, config.guard.false_alarm_rate)
     opinion = None
     with problems.noted():
         config, opinion = _with_detectors_for(config, splits, model.classifier, are_photos, notes)
         config = _with_suites_for(config, splits, are_photos, eight_bits, notes)
+        splits = splits.compared(images_in_use(config))
+    notes += splits.copies_note
+    if config.detectors.names:
+        with problems.noted():
+            _check_calibration(splits, config.guard.false_alarm_rate)
     for name, training in config.trainings.items():
         if training.model.given:
             with problems.noted():
@@ -90,6 +92,14 @@ def prepare(config: Config, out: Path | None = None) -> Setup:
     if config.detectors.names and not config.fitting.groups:
         config = replace(config, guard=guard_without_attacks(config, jury))
     return Setup(config, splits, model, module, named, opinion, eight_bits, jury, notes)
+
+
+def _check_calibration(splits: Splits, false_alarm_rate: float) -> None:
+    count = min(len(splits["calibration"]), MOST_NATURALS)
+    try:
+        conformal_rank(count, false_alarm_rate)
+    except InputError as error:
+        raise InputError(" ".join([str(error), *splits.copies_note])) from None
 
 
 def _split_needs(config: Config, model: LoadedModel | None) -> SplitNeeds:

@@ -82,11 +82,13 @@ def instructions(guard: Guard) -> str:
     channels, height, width = preprocessing.shape
     size, crop, fill = f"{height}×{width}", preprocessing.crop, preprocessing.fill or 0
     larger = "×".join(str(int(side / crop + 1e-6)) for side in (height, width))
+    centre = f", and centred on {size} of the colour {fill}"
+    kept = centre if crop > 1 else f", and its central {size} are kept"
     resizing = {
-        "crop": f"scaled until it just covers {larger}, and its central {size} are kept",
+        "crop": f"scaled until it just covers {larger}{kept}",
         "stretch": f"stretched to {size}",
-        "squash": f"stretched to {larger}" + f", and its central {size} are kept" * (crop < 1),
-        "border": f"scaled to fit into {larger}, and centred on {size} of the colour {fill}",
+        "squash": f"stretched to {larger}" + kept * (crop != 1),
+        "border": f"scaled to fit into {larger}{centre}",
     }[preprocessing.resize]
     colours = {1: "grey", 3: "RGB"}.get(channels, f"{channels} channels")
     return (

@@ -17,11 +17,12 @@ from advjury.attacks import Attack, Problem
 from advjury.attacks.rounding import is_8_bit
 from advjury.errors import require, unknown
 from advjury.support.code_hash import identify
-from advjury.support.image_files import Preprocessing, find_images
+from advjury.support.image_files import Preprocessing
 from advjury.support.imports import import_object
 from advjury.support.limits import check_pixels
 from advjury.support.randomness import Draws
 from advjury.support.settings import build, plain
+from advjury.support.side_files import find_photos
 from advjury.support.storage import file_hash, fingerprint
 from advjury.support.torch_modes import check_images
 from advjury.tables import FOLDS
@@ -236,7 +237,7 @@ def _users_change(name: str, value: Any) -> Any:
         function = value if callable(value) else import_object(str(value))
         require(callable(function), f"harmless.{name} must be a function or a folder of examples.")
         return function
-    files = find_images([folder], [])
+    files, _ = find_photos([folder], [])
     require(
         len(files) >= _FEWEST_EXAMPLES,
         f"harmless.{name} has {len(files)} examples. Give it {_FEWEST_EXAMPLES} or more.",

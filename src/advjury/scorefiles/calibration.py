@@ -1,5 +1,7 @@
 """This module Platt-scales a score file's raw columns, never fitting on the row that it scales."""
 
+from collections import Counter
+
 import numpy as np
 import torch
 
@@ -18,18 +20,51 @@ def from_file(
     path, marks = examples.sheet.path, examples.marks
     if marks is None:
         raise InputError(f"'{path}' cannot calibrate: add an 'attack' column.")
-    rows = _fitting_rows(marks, np.ones_like(marks.natural), f"'{path}'")
-    log_odds = {}
-    for name, sign in signs.items():
+    columns = {}
+    for name in signs:
         (column,) = choose([name], examples.scores, f"score column of '{path}':")
+        columns[name] = column
         if np.array_equal(examples.scores[column], table.scores[name]):
             raise InputError(
                 f"'{path}' holds the rows being judged. Give other images, or leave out "
                 "--calibration-file to cross-validate."
             )
-        slope, intercept = _fit(sign * examples.scores[column][rows], marks.successful[rows])
+    judged = _judged_rows(table, examples, marks, columns)
+    rows = _fitting_rows(
+        marks, ~judged, f"'{path}'" + ", without the judged images," * bool(judged.any())
+    )
+    log_odds = {}
+    for name, sign in signs.items():
+        slope, intercept = _fit(sign * examples.scores[columns[name]][rows], marks.successful[rows])
         log_odds[name] = slope * sign * table.scores[name] + intercept
     return log_odds
+
+
+def _judged_rows(
+    table: ScoreFile, examples: ScoreFile, marks: Marks, columns: dict[str, str]
+) -> np.ndarray:
+    """Mark the rows [M] of `examples` whose images `table` has too, and say so in its notes.
+
+    Two files may number different images alike, so one of an image's rows must also score the same.
+    """
+    if "id" not in table.texts or "id" not in examples.texts:
+        return np.zeros_like(marks.natural)
+    shared = set(table.texts["id"]) & set(examples.texts["id"])
+    if not shared:
+        return np.zeros_like(marks.natural)
+    judged = list(zip(*(table.scores[name].tolist() for name in columns), strict=True))
+    repeats = Counter(judged)  # coarse scores agree by chance
+    known = {row for row in zip(table.texts["id"], judged, strict=True) if repeats[row[1]] == 1}
+    scores = zip(*(examples.scores[column].tolist() for column in columns.values()), strict=True)
+    rows = zip(examples.texts["id"], scores, strict=True)
+    same = np.unique(marks.sources[[row in known for row in rows]])
+    if len(same):
+        table.notes.append(
+            f"{len(same)} images are in both files, and calibration leaves them out."
+        )
+    if others := len(shared) - len(same):
+        table.notes.append(f"{others} ids are in both files, but score as different images would.")
+    return np.isin(marks.sources, same)
 
 
 def cross_validated(table: ScoreFile, signs: dict[str, int]) -> dict[str, np.ndarray]:

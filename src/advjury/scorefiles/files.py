@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from advjury.errors import InputError, require, unknown
+from advjury.scorefiles.not_detectors import SUCCESS, describes_rows, plain_name
 from advjury.scorefiles.numerals import Numbers, is_number, read_numbers
 from advjury.scorefiles.spreadsheets import Sheet, quoted, read_sheet
 from advjury.scorefiles.string_column import ROWS, Packed
@@ -100,7 +101,27 @@ def read_scores(
         table.texts["fooled"] = _truths(sheet, roles["fooled"])
     if "attack" in roles:
         table.marks = _marks(table, roles)
+    if only is None:
+        _keep_to_detectors(table, ignored)
     return table
+
+
+def _keep_to_detectors(table: ScoreFile, ignored: set[str]) -> None:
+    """Take labels and attack settings out of the scores, since one such column decides AGREE."""
+    marks, path = table.marks, table.sheet.path
+    for name in table.texts.keys() - ignored if marks and "fooled" not in table.texts else ():
+        require(
+            not SUCCESS.fullmatch(plain_name(name)),
+            f"In '{path}', {quoted(name)} may say which attacks succeeded. Call it 'fooled', or "
+            "--ignore it to count them all.",
+        )
+    natural = marks.natural if marks else None
+    for name, values in list(table.scores.items()):
+        if len(table.scores) > 1 and describes_rows(name, values, natural):
+            del table.scores[name]
+            if copied := _numbers(table.sheet, table.places[name], ignored=True):
+                table.texts[name] = copied.texts
+            table.notes.append(f"{quoted(name)} is taken for no detector. If it is one, rename it.")
 
 
 def choose(asked: Iterable[str], names: Iterable[str], kind: str = "column") -> set[str]:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from advjury.support.storage import fingerprint
 
 _INSTALLED = {"site-packages", "dist-packages"}
+_PLAIN = (types.NoneType, str, bytes, int, float, complex)
 
 
 def identify(thing: Any, ignored: Iterable[Any] = ()) -> str:
@@ -26,17 +27,25 @@ def identify(thing: Any, ignored: Iterable[Any] = ()) -> str:
     Installed packages count by name and version. The objects in `ignored` do not count.
     """
     digest = hashlib.sha256()
+    for value in reachable(thing, ignored):
+        if isinstance(value, _PLAIN):
+            digest.update(repr(value).encode() + b",")
+    return digest.hexdigest()[:16]
+
+
+def reachable(thing: Any, ignored: Iterable[Any] = ()) -> Iterator[Any]:
+    """Yield an object and all that it consists of or names, down to plain values."""
     seen = {id(value): value for value in ignored}  # holding each object keeps its id unique
     pending = [thing]
     while pending:
         value = pending.pop()
-        if value is None or isinstance(value, str | bytes | int | float | complex):
-            digest.update(repr(value).encode() + b",")
+        if isinstance(value, _PLAIN):
+            yield value
         elif id(value) not in seen or isinstance(value, tuple):
             seen[id(value)] = value
+            yield value
             parts = list(_parts(value))
             pending += [*parts, len(parts)]
-    return digest.hexdigest()[:16]
 
 
 def identify_network(network: nn.Module, init_args: Mapping[str, Any] | None) -> str:

@@ -4,8 +4,8 @@ import functools
 import importlib
 import io
 import os
+import re
 import threading
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -15,10 +15,11 @@ from typing import Any, BinaryIO, Literal, get_args
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-from advjury.errors import DataWarning, ImageTooLargeError, InputError, require, unknown
+from advjury.errors import ImageTooLargeError, InputError, require, unknown
+from advjury.support.image_headers import displayed, opened
 
 MAX_PIXELS = 120_000_000
 Resize = Literal["crop", "stretch", "squash", "border"]
@@ -38,7 +39,15 @@ _FORMATS = {
 # Beside the images, data sets keep such files. Any other that is not read may be a lost image.
 _NO_IMAGES = {".txt", ".csv", ".json", ".xml", ".md", ".yaml", ".yml", ".ini", ".db", ".mat", ""}
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-_OPENING = threading.Lock()  # warning filters are shared by all threads
+_OPENING = threading.Lock()  # warning filters and Pillow's switches are shared by all threads
+_MOST_CROP = 2  # anything higher is a percentage or a side
+# What operating systems, network drives and tools keep beside a user's files.
+_SYSTEM_ENTRY = re.compile(
+    r"\..*|__(macosx|pycache)__|@(eadir|__thumb|recycle|recently-snapshot|sharebin|tmp|transcode)"
+    r"|[#~](recycle|snapshot)|\$recycle\.bin|recycler|system volume information|lost\+found"
+    r"|_vti_cnf|network trash folder|temporary items|.*\.lrdata",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -48,8 +57,11 @@ class Preprocessing:
     Args:
         resize: `crop` keeps the proportions and takes the centre; `stretch` keeps all of it. As in
             timm, `squash` stretches and then crops, and `border` fits the longer side and pads.
-        crop: The share of the resized image's side that `crop` keeps, such as 224/256.
-        fill: The colour that `border` pads with, in [0, 1]; black by default.
+        crop: The share of the resized image's side that `crop` keeps, such as 224/256. Above 1,
+            the resized image is smaller than the result, and is padded.
+        fill: The colour to pad with, in [0, 1]; black by default.
+        rounds_down: Start a crop whose margins are uneven at the lower pixel, as transformers does,
+            and not at the even one, as torchvision does.
     """
 
     channels: int
@@ -59,11 +71,13 @@ class Preprocessing:
     crop: float = 1.0
     interpolation: Interpolation = "bilinear"
     fill: list[float] | None = None
+    rounds_down: bool | None = None
 
     def __post_init__(self) -> None:
         valid = min(self.shape) >= 1 and self.height * self.width <= MAX_PIXELS
         require(valid, f"Images cannot have shape {list(self.shape)}. Check size and channels.")
-        require(0 < self.crop <= 1, f"crop must be above 0 and at most 1, not {self.crop}.")
+        valid = 0 < self.crop <= _MOST_CROP
+        require(valid, f"crop must be a share of the side, such as 0.875, not {self.crop}.")
         if self.resize not in get_args(Resize):
             raise unknown("resize", self.resize, get_args(Resize))
         if self.interpolation.upper() not in Image.Resampling.__members__:
@@ -81,9 +95,9 @@ class Preprocessing:
     def read(self, path: str | Path | bytes | BinaryIO | Image.Image) -> Tensor:
         """Return the upright image [C, H, W] in [0, 1] of a file, of its content or of a PIL image."""
         if isinstance(path, Image.Image):
-            return self.convert(ImageOps.exif_transpose(path))
+            return self.convert(displayed(path))
         with open_image(path) as image:
-            return self.convert(ImageOps.exif_transpose(image))
+            return self.convert(displayed(image))
 
     def read_all(self, paths: Iterable[Path]) -> list[Tensor]:
         """Return what `read` does for each file, on several threads."""
@@ -95,18 +109,7 @@ class Preprocessing:
         if isinstance(image, Tensor):
             return self._convert_floats(image / 255 if image.dtype == torch.uint8 else image)
         if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits
-            plane = np.asarray(image).astype(np.float32) / (1 if image.mode == "F" else 65535)
-            require(
-                image.mode != "I" or not 0 < plane.max() <= 255 / 65535,
-                "Its wide integers only go up to 255, which could be an 8-bit image or a dark one. "
-                "Save it with 8 or 16 bits.",
-            )
-            require(
-                plane.min() >= 0 and plane.max() <= 1,
-                f"Its pixels range from {plane.min():.4g} to {plane.max():.4g} of full scale. "
-                "Save it with 8 or 16 bits, or as floats in [0, 1].",
-            )
-            return self._convert_floats(torch.from_numpy(plane)[None])
+            return self._convert_floats(torch.from_numpy(np.array(displayed(image)))[None])
         require(
             self.channels in _MODES,
             f"Image files cannot hold {self.channels} channels. Pass arrays or tensors.",
@@ -146,19 +149,28 @@ class Preprocessing:
         scales = [int(n / self.crop + 1e-6) / o for n, o in zip(size, image.size, strict=True)]
         if self.resize == "border":
             width, height = (max(1, round(old * min(scales))) for old in image.size)
-            gaps = self.width - width, self.height - height
-            left, top = (gap // 2 if gap > 0 else -round(-gap / 2) for gap in gaps)
-            canvas = Image.new(image.mode, size, fill)
-            canvas.paste(image.resize((width, height), method), (left, top))
-            return canvas
+            return self._centred(image.resize((width, height), method), fill)
         # Where a resize followed by a centre crop would look, without making the part cut off.
-        spans = []
+        sides, spans = [], []
         for new, old, scale in zip(size, image.size, scales, strict=True):
-            whole = max(int(old * (scale if self.resize == "squash" else max(scales)) + 1e-6), new)
-            start = round((whole - new) / 2)
-            spans.append((start * old / whole, (start + new) * old / whole))
-        across, down = spans
-        return image.resize(size, method, (across[0], down[0], across[1], down[1]))
+            whole = int(old * (scale if self.resize == "squash" else max(scales)) + 1e-6)
+            whole = max(whole, new if self.crop <= 1 else 1)
+            sides.append(side := min(new, whole))
+            start = (whole - side) // 2 if self.rounds_down else round((whole - side) / 2)
+            spans.append((start * old / whole, (start + side) * old / whole))
+        (width, height), (across, down) = sides, spans
+        kept = image.resize((width, height), method, (across[0], down[0], across[1], down[1]))
+        return self._centred(kept, fill)
+
+    def _centred(self, image: Image.Image, fill: float | tuple[int, ...]) -> Image.Image:
+        """Return `image` in the middle of a canvas of this size, which pads or crops it."""
+        if image.size == (size := (self.width, self.height)):
+            return image
+        gaps = self.width - image.width, self.height - image.height
+        left, top = (gap // 2 if gap > 0 else -round(-gap / 2) for gap in gaps)
+        canvas = Image.new(image.mode, size, fill)
+        canvas.paste(image, (left, top))
+        return canvas
 
 
 @functools.cache
@@ -178,9 +190,8 @@ def open_image(
     source = io.BytesIO(path) if isinstance(path, bytes | bytearray | memoryview) else path
     name = f"'{path}'" if isinstance(path, str | os.PathLike) else "the image"
     try:
-        with _OPENING, warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(source, formats=list(_readable()))
+        with _OPENING:
+            image = opened(source, list(_readable()))
         with image:
             if image.width * image.height > most_pixels:
                 raise Image.DecompressionBombError
@@ -192,7 +203,9 @@ def open_image(
     except InputError as error:
         raise InputError(f"Cannot use {name}. {error}") from None
     except Exception as error:  # decoders raise errors of many kinds
-        reason = getattr(error, "strerror", None) or "it is damaged, or is no image"
+        reason = (
+            getattr(error, "strerror", None) or "it is damaged, is no image, or is of a rare kind"
+        )
         raise InputError(f"Cannot read {name}: {reason}. Replace or remove it.") from None
 
 
@@ -217,16 +230,6 @@ def find_images(
     return list(dict.fromkeys(images))
 
 
-def readable_images(given: Sequence[Path]) -> list[Path]:
-    """Return the images in these files and folders, and warn of any that are left out."""
-    skipped: list[Path] = []
-    paths = find_images(given, skipped)
-    if skipped:
-        warnings.warn(describe_skipped(skipped), DataWarning, stacklevel=2)
-    require(paths, f"There are no images in '{given[0]}'. Check the path.")
-    return paths
-
-
 def describe_skipped(files: Sequence[Path]) -> str:
     """Return a sentence that counts and names the files which `find_images` skipped."""
     names = ", ".join(ascii(file.name) for file in files[:3]) + ", ..." * (len(files) > 3)
@@ -236,8 +239,8 @@ def describe_skipped(files: Sequence[Path]) -> str:
 
 
 def is_hidden(name: str) -> bool:
-    """Return whether a folder's entry belongs to the operating system."""
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+    """Return whether a folder's entry belongs to the operating system, a drive or a tool."""
+    return _SYSTEM_ENTRY.fullmatch(name) is not None
 
 
 def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from advjury.errors import InputError, require, unknown
 from advjury.support.array_files import SUFFIXES, LazyArray, held_arrays, open_arrays
-from advjury.support.image_files import Preprocessing, readable_images
+from advjury.support.image_files import Preprocessing
 from advjury.support.pixel_arrays import (
     IMAGE_KEYS,
     LABEL_KEYS,
@@ -25,6 +25,7 @@ from advjury.support.pixel_arrays import (
     naming,
     plain_pixels,
 )
+from advjury.support.side_files import readable_images
 from advjury.support.storage import file_hash, fingerprint
 
 _CLEAN_KEYS = ("x_clean", "clean", "clean_images", "clean_inputs", "x_orig", "x_nat", "x_test")

@@ -48,7 +48,11 @@ def import_object(path: str) -> Any:
 
 def make_imported(path: str, kind: type, init_args: Mapping[str, Any] | None = None) -> Any:
     """Return the instance of `kind` that an import path names, or that it returns when called."""
-    imported, arguments = import_object(path), dict(init_args or {})
+    return instance_from(import_object(path), path, kind, init_args or {})
+
+
+def instance_from(imported: Any, path: str, kind: type, arguments: Mapping[str, Any]) -> Any:
+    """Return what `make_imported` does, for the object that `path` has been found to name."""
     if callable(imported) and not isinstance(imported, kind):
         try:
             inspect.signature(imported).bind(**arguments)

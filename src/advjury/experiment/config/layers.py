@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from advjury import configs
+from advjury.data.load_model import model_settings
 from advjury.detectors import Detector
 from advjury.errors import InputError, require
 from advjury.support.settings import is_off, merge, replacement
 from advjury.support.yaml_files import parse_yaml, read_yaml
 
-_SHORT = {"data": "source", "classifier": "architecture"}
+_SHORT = {"data": lambda source: {"source": source}, "classifier": model_settings}
 
 
 def read_experiment(
@@ -31,7 +32,8 @@ def changed(
         require(equals and key, f"--set needs KEY=VALUE, as in classifier.epochs=3, not '{key}'.")
         key, value = key.strip(), parse_yaml(text, f"The value of {key}")
         if key in _SHORT and isinstance(value, str):
-            key = f"{key}.{_SHORT[key]}"
+            ((inner, value),) = _SHORT[key](value).items()
+            key = f"{key}.{inner}"
         settings = assigned(settings, key, value)
     return settings
 
@@ -114,7 +116,7 @@ def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 def _spelt_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Expand `data` and `classifier` where they are just a source and a name."""
     short = (key for key in _SHORT if isinstance(settings.get(key), str | Path))
-    return {**settings, **{key: {_SHORT[key]: str(settings[key])} for key in short}}
+    return {**settings, **{key: _SHORT[key](str(settings[key])) for key in short}}
 
 
 def assigned(settings: Any, key: str, value: Any, section: str = "") -> dict[str, Any]:

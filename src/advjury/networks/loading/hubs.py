@@ -57,10 +57,14 @@ def is_published(architecture: str | None) -> bool:
     return known or hugging_face.hub_name(architecture) is not None
 
 
-def look_up(architecture: str, pretrained: bool) -> Published:
-    """Return the entry for `torchvision:NAME`, `timm:NAME`, `timm/NAME`, `OWNER/NAME` or `hf:NAME`."""
+def look_up(architecture: str, pretrained: bool, normalised: bool = False) -> Published:
+    """Return the entry for `torchvision:NAME`, `timm:NAME`, `timm/NAME`, `OWNER/NAME` or `hf:NAME`.
+
+    Args:
+        normalised: Whether the user gives the mean or std, so that the entry need not.
+    """
     if name := hugging_face.hub_name(architecture):
-        settings, mean, std, wishes = hugging_face.describe(name)
+        settings, mean, std, wishes = hugging_face.describe(name, normalised)
         labels = sorted(settings["id2label"].items(), key=lambda pair: int(pair[0]))
         names = [str(label) for _, label in labels if not str(label).startswith("LABEL_")]
         return Published(hugging_face.PREFIX + name, mean, std, wishes, names, settings)
@@ -91,6 +95,6 @@ def _wishes(shape: tuple[int, ...], crop: float, interpolation: str) -> dict[str
     return {
         "channels": shape[0],
         "size": list(shape[1:]),
-        "crop": min(crop, 1.0),
+        "crop": crop,
         "interpolation": interpolation if interpolation in _INTERPOLATIONS else "bilinear",
     }
