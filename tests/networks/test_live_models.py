@@ -26,6 +26,7 @@ CHANGES = {
     "statistics": lambda model: model[1].running_mean.add_(1),
     "unversioned": lambda model: model[0].weight.data.neg_(),
     "new head": lambda model: model.__setitem__(6, nn.Linear(24, 7)),
+    "hook": lambda model: model.register_forward_hook(lambda _, __, logits: -logits),
     "attribute": lambda model: setattr(model[7], "sign", -1.0),
 }
 
@@ -80,7 +81,7 @@ class Caching(nn.Module):
 
     def train(self, mode=True):
         self.cache.clear()
-        return super().train(mode)
+        super().train(mode)  # as in many models, nothing is returned
 
     def forward(self, x):
         self.passes += 1
@@ -92,14 +93,15 @@ class Caching(nn.Module):
 
 @pytest.mark.parametrize("wrap", [lambda m: m, lambda m: Classifier(m, live=True), Classifier])
 def test_state_that_is_kept_by_mode_does_not_go_stale(wrap):
-    model, x = nn.Sequential(Caching(), nn.Dropout().eval()), central_images()
+    model, x = Caching(), central_images()
+    model.inner.eval()
     attacked, y = wrap(model), torch.arange(8) % 4
     for _ in range(2):
-        expected = FGSM()(nn.Sequential(nn.Flatten(), copy.deepcopy(model[0].inner)), x, y)
+        expected = FGSM()(nn.Sequential(nn.Flatten(), copy.deepcopy(model.inner)), x, y)
         torch.testing.assert_close(FGSM()(attacked, x, y), expected)
-        assert not model[0].cache and model[0].passes == 0
-        assert [module.training for module in model.modules()] == [True, True, True, False]
-        nn.init.normal_(model[0].inner.weight)
+        assert not model.cache and model.passes == 0
+        assert [module.training for module in model.modules()] == [True, False]
+        nn.init.normal_(model.inner.weight)
 
 
 @pytest.mark.parametrize(

@@ -151,7 +151,8 @@ class Classifier(nn.Module):
             return
         placed = self.normalize.mean
         with torch.inference_mode(False):
-            self.model = private_copy(model, without=self).train(False)
+            self.model = private_copy(model, without=self)
+            self.train(False)
             if isinstance(self.model, Borrowed):  # it can no longer be copied
                 self.fixed()
             else:

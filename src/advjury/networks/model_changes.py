@@ -69,23 +69,28 @@ class Original:
         return zip(_tensors(self._modules()), _tensors(list(copy.modules())), strict=False)
 
     def _outlined(self) -> list[Any]:
-        """Return the identities and versions of the layers and tensors, and the plain attributes."""
+        """Return the identities and versions of the layers, tensors and hooks, and plain attributes."""
         modules = self._modules()
         outline: list[Any] = [(id(module), type(module)) for module in modules]
         outline += [(id(tensor), _version(tensor)) for tensor in _tensors(modules)]
         for module in modules:
+            outline += [*module._forward_hooks, *module._forward_pre_hooks]
             for name, value in vars(module).items():
                 if isinstance(value, Tensor):
                     outline.append((id(value), _version(value)))
                 elif isinstance(value, int | float | str) and name != "training":
                     outline.append(value)
+                elif callable(value):
+                    outline.append(id(value))
         return outline
 
 
 def training_mark(model: Callable[[Tensor], Tensor] | None) -> float | None:
     """Return a number that follows the weights, once they have changed between calls. Else None."""
-    weights = (weight for module in _modules_behind(model) for weight in module.parameters())
-    trainable = [w for w in weights if w.requires_grad and not nn.parameter.is_lazy(w)][-2:]
+    parameters = (weight for module in _modules_behind(model) for weight in module.parameters())
+    weights = list(itertools.filterfalse(nn.parameter.is_lazy, parameters))
+    # Some training loops freeze the whole model around their attack.
+    trainable = ([weight for weight in weights if weight.requires_grad] or weights)[-2:]
     if not trainable:
         return None
     mark = sum(float(weight.detach().double().square().sum()) for weight in trainable)
