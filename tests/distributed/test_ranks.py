@@ -50,11 +50,6 @@ def only_weights(run):
     return run
 
 
-def read_only_ranks(rank):
-    if rank:
-        os.fsync = os.replace = os.rename = None
-
-
 def others_write_only_attacks(rank):
     def checked(source, target, replace=os.replace):
         assert "attacks" in Path(target).parts, target
@@ -169,7 +164,7 @@ def test_ranks_beside_nccl_agree_through_the_store_and_leave_no_keys(tmp_path):
 
 
 def test_a_signal_to_one_rank_stops_both_and_loses_nothing(tmp_path):
-    for ended in forked(smoke(tmp_path / "whole"), tmp_path, 2, read_only_ranks):
+    for ended in forked(smoke(tmp_path / "whole"), tmp_path, 2, others_write_only_attacks):
         assert ended.code == 0, ended.output
     stops = [
         Signal(Module, "on_train_batch_start", 27, signal.SIGTERM, rank=1),
