@@ -92,6 +92,7 @@ SIDE_FILES = {  # a photo's place in its class's folder, another file's, and how
     "small ones under any name": ("{}.png", "klein/{}.png", {"side": 8}),
     "drawn ones under any name": ("images/{}.png", "lungs/{}.png", {"drawn": True}),
     "companions": ("{}.png", "{}_mask.png", {"drawn": True}),
+    "small companions": ("{}.png", "thumb_{}.png", {"side": 8}),
     "a notebook's": ("{}.png", ".ipynb_checkpoints/{}-checkpoint.png", {}),
     "a drive's": ("{}.png", "#recycle/{}.png", {}),
     "Windows'": ("{}.png", "$RECYCLE.BIN/{}.png", {}),
@@ -131,6 +132,7 @@ def test_folders_of_more_photos_are_kept(tmp_path):
         ("id,breed\n", "{row},{name}\n", ""),
         ("\ufeffWidth;File;Label\r\n", "6;train\\{row}.png;{label}\r\n", "images"),
         ("", "{row}.png {label}\n", ""),
+        ("Our photos\n\nid,width,class\n", "{row},6,{label}.0\n", ""),
     ],
 )
 def test_labels_are_read_from_a_table(head, line, place, tmp_path):

@@ -220,6 +220,7 @@ def test_unlabelled_images_take_the_predictions(tmp_path):
         ((FLOATS * 4 - 2, LABELS), r"from -2 to 2.*standardised.*`mean` and `std`"),
         (Items(lambda row: (FLOATS[row] * 4 - 2, 0)), r"item 0.*from -2 to 1.9.*standardised"),
         (PIXELS.astype(float), "divide by 255"),
+        (PIXELS // 128, "integers 0 and 1"),
         (FLOATS / 0, "NaN"),
         ({"images": PIXELS, "kinds": LABELS}, "If `kinds` holds labels"),
         (Items(lambda row: (FLOATS[row], "cat")), "class indices"),

@@ -18,6 +18,8 @@ from advjury.networks.loading import hubs
 from advjury.networks.loading.hubs import look_up
 from tests.helpers import command, load_both
 
+WITH_TEACHER = "LevitForImageClassificationWithTeacher"  # as in the published weights
+
 
 def photos(root, counts, side=20):
     random = np.random.default_rng(0)
@@ -139,7 +141,7 @@ def test_special_preprocessing_reaches_the_stored_guard_and_its_export(kind, tmp
     else:
         sizes = {
             "EfficientNet": {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128},
-            "Levit": {"image_size": 64, "depths": [1] * 3},
+            "Levit": {"image_size": 64, "depths": [1] * 3, "architectures": [WITH_TEACHER]},
             "PoolFormer": {"hidden_sizes": [8] * 4, "depths": [1] * 4},
         }[kind]
         settings = getattr(transformers, f"{kind}Config")(initializer_range=0.2, **sizes)

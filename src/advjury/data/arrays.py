@@ -41,9 +41,14 @@ class ArrayStore(Store):
         self.known_labels = None if labels is None else class_indices(labels, self.count)
         self._pixels = pixels if file else plain_pixels(pixels)
         self.in_memory = file is None
+        sampled = pixels[spread(self.count, _SAMPLED)]
+        require(
+            pixels.dtype.kind == "f" or sampled.max() != 1 or pixels.max() != 1,
+            "Pixels are the integers 0 and 1, which would be almost black. Pass them as floats.",
+        )
         if file:
             self._stamp = [file.name, file.stat().st_size, file.stat().st_mtime_ns]
-            plain_pixels(pixels[spread(self.count, _SAMPLED)])
+            plain_pixels(sampled)
 
     def pixels(self, rows: Tensor, preprocessing: Preprocessing) -> Tensor:
         if isinstance(self._pixels, Tensor):

@@ -1,7 +1,9 @@
 """Tables that list the class of each image file."""
 
 import csv
+import itertools
 import re
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +14,7 @@ _TABLE = re.compile(r".*(?:label|annot|solution|truth|gt-|metadata).*\.(?:csv|tx
 _LABEL_COLUMN = re.compile(
     r"(?:true[-_ ]?)?(?:label|class|category|target|breed|species)(?:[-_ ]?(?:id|index|idx|name))?"
 )
-_MOST_BYTES = 100_000_000
+_MOST_BYTES, _MOST_HEADER_ROWS = 100_000_000, 20
 
 
 def label_tables(folder: Path) -> list[Path]:
@@ -26,19 +28,28 @@ def read_labels(table: Path, files: Sequence[Path]) -> list[str] | None:
     if not rows or len({file.stem for file in files}) < len(files):
         return None
     stems = {name: file.stem for file in files for name in (file.stem, file.name)}
-    named = [[stems.get(re.split(r"[/\\]", cell)[-1]) for cell in row] for row in rows]
-    places = range(min(map(len, rows)))
-    key = max(places, key=lambda place: len({row[place] for row in named} - {None}))
-    has_header = named[0][key] is None
-    columns = [n for n in places if has_header and _LABEL_COLUMN.fullmatch(rows[0][n].lower())]
-    is_pairs = len(places) == 2 and "label" in table.name.lower()
-    if not columns and (is_pairs or table.name == "val_annotations.txt"):
+    width = statistics.mode(map(len, rows))
+    rows = [row for row in rows if len(row) >= width]  # titles and notes are shorter
+
+    def stem_in(row: list[str], place: int) -> str | None:
+        return stems.get(row[place].replace("\\", "/").rpartition("/")[2])
+
+    # Of two columns that fit, the later is the files': a table's own index comes first.
+    key = max(reversed(range(width)), key=lambda n: len({stem_in(row, n) for row in rows} - {None}))
+    headers = itertools.takewhile(lambda row: not stem_in(row, key), rows[:_MOST_HEADER_ROWS])
+    columns = [
+        place
+        for row in headers
+        for place in range(width)
+        if place != key and _LABEL_COLUMN.fullmatch(row[place].lower())
+    ]
+    is_bare_list = width == 2 and "label" in table.name.lower() and stem_in(rows[0], key)
+    if key < 2 and (is_bare_list or table.name == "val_annotations.txt"):
         columns = [1 - key]  # Tiny ImageNet's has boxes after it
-    if not columns or columns[0] == key:
+    if not columns:
         return None
-    pairs = {
-        (cells[key], row[columns[0]]) for cells, row in zip(named, rows, strict=True) if cells[key]
-    }
+    listed = ((stem_in(row, key), re.sub(r"^(\d+)\.0+$", r"\1", row[columns[0]])) for row in rows)
+    pairs = {(stem, label) for stem, label in listed if stem}
     labels = {stem: label for stem, label in pairs if label}
     if 2 * len(labels) < len(files) or len(dict(pairs)) < len(pairs):  # a row for each object
         return None
@@ -54,7 +65,7 @@ def _rows(table: Path) -> list[list[str]]:
     try:
         lines = [line.strip(" ") for line in read_text(table, _MOST_BYTES, "").splitlines()]
         lines = [line for line in lines if line.strip(" \t,;") and not line.startswith("sep=")]
-        delimiter = next((mark for mark in "\t;," if lines and mark in lines[0]), " ")
+        delimiter = next((mark for mark in "\t;," if lines and mark in lines[len(lines) // 2]), " ")
         rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     except (InputError, csv.Error):  # it may be no table at all
         return []

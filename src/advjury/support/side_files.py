@@ -17,9 +17,9 @@ _DERIVED = (
 # `lung_masks` and `thumbs-128` are side folders. `with_mask` and `thumbs_up` are not.
 _SIDE_FOLDER = re.compile(
     rf"[\W_]*(?:(?:{_DERIVED}|caches?|trash)|.*[\W_](?:masks|thumbs|thumbnails|checkpoints))"
-    r"(?:[\W_]*(?:\d+(?:x\d+|px)?|small|medium|large|images?|imgs?|maps?|png|jpe?g))?[\W_]*"
+    r"(?:[\W_]*(?:\d+(?:x\d+|px)?|small|medium|large|cache|images?|imgs?|maps?|png|jpe?g))?[\W_]*"
 )
-_SIDE_FILE = re.compile(rf"(.+?)[-_. ](?:{_DERIVED})(?:[-_ ]?\d+)?")
+_SIDE_FILE = re.compile(rf"(.+?)[-_. ](?:{_DERIVED})(?:[-_ ]?\d+)?|(?:thumb|thumbnail)[-_](.+)")
 _PHOTO_FOLDER = re.compile(
     r"images?|imgs?|photos?|pictures?|originals?|raw|rgb|full|jpe?g(images)?"
 )
@@ -96,10 +96,14 @@ def repeats_classes(name: str, inner: set[str], classes: set[str]) -> bool:
 
 
 def _without_companions(files: list[Path]) -> list[Path]:
-    """Leave out `7_mask.png` beside `7.png`."""
+    """Leave out `7_mask.png` and `thumb_7.png` beside `7.png`."""
     stems = [file.stem.lower() for file in files]
     known, matches = set(stems), map(_SIDE_FILE.fullmatch, stems)
-    return [f for f, match in zip(files, matches, strict=True) if not (match and match[1] in known)]
+    return [
+        f
+        for f, match in zip(files, matches, strict=True)
+        if not (match and (match[1] or match[2]) in known)
+    ]
 
 
 def _are_made_from(files: list[Path], photos: list[Path]) -> bool:
