@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,7 +98,7 @@ class Data:
 
     def describe(self) -> dict[str, Any]:
         """Return the settings as plain values. Objects appear as their kind and size."""
-        return {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+        return {key.name: _plain(getattr(self, key.name)) for key in fields(self)}
 
 
 class SplitNeeds(NamedTuple):
@@ -128,7 +128,7 @@ class Splits:
     model_classes: int | None
     label_names: dict[int, str]
     notes: list[str]
-    copies: Mapping[str, int]
+    copies: Mapping[str, int] = field(default_factory=dict)
 
     def __getitem__(self, split: str) -> Images:
         if split not in SPLITS:
@@ -238,7 +238,7 @@ def load_data(
     train = None if sources.train is None else shuffled(sources.train)
     images = _split(data, train, shuffled(sources.unseen), few)
     classes = model.spec.classes if model else None
-    splits = Splits(images, sources, preprocessing, classes, label_names, notes, {})
+    splits = Splits(images, sources, preprocessing, classes, label_names, notes)
     # A trained classifier has seen all of its `train` split, whichever version of advjury made it.
     train_is_seen = train is not None or bool(model and model.trained_by_advjury)
     splits = splits.keeping(without_exact_copies(images, train_is_seen))
