@@ -93,8 +93,10 @@ def check_last_classes(classifier: Classifier, splits: Splits) -> None:
 
     That always shifts the last class, to a number that no label has. So its images are looked at.
     """
-    parts = [splits.images[name] for name in ("calibration", "fit", "reference", "train")]
-    parts = [p for p in parts[splits.pooled :] if len(p) and p.store.known_labels is not None]
+    selections = dict.fromkeys(images for name, images in splits.images.items() if name != "test")
+    parts = [
+        images for images in selections if len(images) and images.store.known_labels is not None
+    ]
     known = [store.known_labels for store in splits.sources.stores]
     if not parts:
         return

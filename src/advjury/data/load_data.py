@@ -79,7 +79,7 @@ class Data:
     deal: int = 0
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self) if field.type is not Any):
+        for name in (key.name for key in fields(self) if key.type is not Any):
             object.__setattr__(self, name, all_native(getattr(self, name)))
         check_limits({name: getattr(self, name) for name in ("seed", "size", "channels")})
 
