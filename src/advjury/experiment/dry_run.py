@@ -26,6 +26,10 @@ def dry_run(config: Config, splits: Splits, classifier: Classifier, jury: Jury) 
         _check_adaptive(config, jury)
     with problems.noted():
         _check_work(config, classifier, x, len(splits["test"]))
+    needed = {"fit": jury.names, "train": config.trainings or config.classifier.trains}
+    for name in filter(needed.get, needed):
+        with problems.noted():
+            splits[name]  # which refuses an empty one
     for name, detector in jury.members.items():
         with problems.noted():
             _try_out(name, detector, classifier, x)
