@@ -390,7 +390,10 @@ def test_unfinished_uploads_take_no_places_and_only_so_much_memory(served):
     assert served.predict(bytes(400_000))[0] == 400
 
 
-def test_trusted_callers_get_scores_and_sigterm_finishes_what_is_in_hand(tmp_path, guard, good):
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=lambda stop: stop.name)
+def test_trusted_callers_get_scores_and_a_stop_finishes_what_is_in_hand(
+    tmp_path, guard, good, stop
+):
     files, verdict = good
     with serving(tmp_path, "--no-hide-score", "--batch-size=1") as served:
         for row, file in enumerate(files):
@@ -403,7 +406,7 @@ def test_trusted_callers_get_scores_and_sigterm_finishes_what_is_in_hand(tmp_pat
             }
         judging, uploading = served.occupy(), served.begin(files[0][:50], len(files[0]))
         assert served.ask("/health")[0] == 200  # so the second request is in hand
-        served.process.terminate()
+        os.kill(served.process.pid, stop)
         with pytest.raises(ConnectionError):
             until(lambda: not served.ask("/health"))
         uploading.sendall(files[0][50:])
@@ -453,6 +456,16 @@ def test_sigterm_does_not_wait_for_a_stuck_guard_for_ever(tmp_path):
         client = served.occupy()
         served.process.terminate()
         assert (status_of(client), served.exit_code()) == (504, 1)
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_waits_for_nothing(tmp_path):
+    with serving(tmp_path) as served, served.occupy():
+        os.kill(served.process.pid, signal.SIGINT)
+        with pytest.raises(ConnectionError):
+            until(lambda: not served.ask("/health"))
+        os.kill(served.process.pid, signal.SIGINT)
+        assert served.exit_code() == 130
 
 
 @pytest.mark.slow

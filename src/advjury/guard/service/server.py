@@ -67,7 +67,8 @@ async def _run(service: Service) -> None:
     )
     server, listener = uvicorn.Server(config), _listen(settings.host, settings.port)
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, server.handle_exit)  # uvicorn raises it again after an orderly end
+        # Uvicorn handles these while it serves, and raises them again after its orderly end.
+        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     print(f"Serving guard {service.guard_id} at http://{host}:{settings.port}", file=sys.stderr)
     serving, judging = (
