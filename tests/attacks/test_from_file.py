@@ -43,3 +43,22 @@ def test_what_attack_saves_is_an_arm_of_a_suite(tmp_path, kind):
     before = group.describe()
     saved[0].write_bytes(saved[1].read_bytes())
     assert load_suite({"groups": {"mine": arm}}).groups[0].describe() != before
+
+
+@pytest.mark.slow
+def test_a_run_takes_a_file_in_the_datas_order_and_no_other(tmp_path):
+    x = central_images(200)
+    attacked = x + 0.01 * torch.randn_like(x).sign()
+    model, labels = linear(), predictions(linear(), x)
+
+    def run(name, images):
+        np.save(path := tmp_path / f"{name}.npy", images)
+        suites = {"mine": {"groups": {"file": {"attack": "file", "path": path}}}}
+        data = {"source": (x, labels), "calibration": 10}
+        settings = {"data": data, "detectors": False, "suites": suites}
+        return advjury.run(settings, model=model, out=tmp_path / name)
+
+    (row,) = run("right", attacked)
+    assert 0.5 < row["robust"] < row["clean"] == 1
+    with pytest.raises(InputError, match="paired wrongly"):
+        run("reversed", attacked.flip(0))

@@ -139,7 +139,8 @@ def test_misclassified_images_take_part_unless_dropped(guard, attacked):
 
 def test_without_a_success_the_figures_are_null(tmp_path, capsys):
     np.save(file := tmp_path / "same.npy", PIXELS[:3])
-    assert command("evaluate", GUARD, "--clean", file, "--attacked", file, "--format", "json") == 0
+    with pytest.warns(DataWarning, match="are the clean ones"):
+        assert command("evaluate", GUARD, "--clean", file, "--attacked", file, "--format=json") == 0
     (row,) = json.loads(capsys.readouterr().out)["attacked"]
     assert (row["fooled"], row["caught"], row["auroc"]) == (0, None, None)
     np.save(other := tmp_path / "other.npy", PIXELS[:3, :9])

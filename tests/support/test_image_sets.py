@@ -22,7 +22,10 @@ SAVERS = {
     "x_adv.npy": lambda p: (np.save(p, PIXELS), np.save(p.with_name("y_adv.npy"), Y)),
     "plain.npz": lambda p: np.savez(p, np.asfortranarray(X.double()), Y),
     "packed.npz": lambda p: np.savez_compressed(p, x=1 - X, X_adv=PIXELS, y=Y, eps=0.1, by="me"),
-    "unusual.npz": lambda p: np.savez(p, x=1 - X, pgd=PIXELS.astype(">i4"), labels=np.eye(3)[Y]),
+    "unusual.npz": lambda p: np.savez(
+        p, clean=1 - X, pgd=PIXELS.astype(">i4"), labels=np.eye(3)[Y]
+    ),
+    "extras.npz": lambda p: np.savez(p, delta=0 * X, images=X, label=Y[:, None]),
     "several.npz:cw": lambda p: np.savez(p, pgd=1 - X, cw=X, y_true=Y, targets=Y + 1),
     "peer.pt": lambda p: torch.save({"adv_inputs": X, "clean_inputs": 1 - X, "labels": Y}, p),
     "pair.pth": lambda p: torch.save((X.clone().requires_grad_(), Y.tolist()), p),
@@ -38,7 +41,7 @@ def test_arrays_as_people_save_them(name, tmp_path, monkeypatch):
     images = open_images(tmp_path / name, attacked=True)
     for each in (images, pickle.loads(pickle.dumps(images))):
         torch.testing.assert_close(each.read([4, 0], Preprocessing(3, 4, 6)), X[[4, 0]])
-    assert images.labels.tolist() == Y.tolist()
+    assert images.labels().tolist() == Y.tolist()
     del images, each
     gc.collect(0)
     assert not list(tmp_path.glob("advjury-*"))

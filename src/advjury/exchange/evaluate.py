@@ -14,6 +14,7 @@ from advjury.errors import require, unknown
 from advjury.evaluation.at_threshold import Operation
 from advjury.evaluation.metrics import Classes, auroc_interval, detection, share_interval
 from advjury.evaluation.results import Row
+from advjury.exchange.attack_folder import TABLE
 from advjury.exchange.labels import PREDICTED, clean_labels
 from advjury.exchange.pairs import AttackedSet, Pairer, Pairing
 from advjury.exchange.victims import Victim
@@ -170,6 +171,7 @@ def _named_sets(attacked: Any) -> list[tuple[str, Any]]:
     if isinstance(attacked, Mapping):
         return [(str(name), source) for name, source in attacked.items()]
     if paths := paths_of(attacked):
+        paths = [path for path in paths if path.name != TABLE]  # as from `DIR/*`
         loose = [path for path in paths if path.is_file() and not names_arrays(path)]
         whole = dict.fromkeys(paths).keys() - loose
         return [("", path) for path in paths if path in whole] + [("", loose)] * bool(loose)

@@ -83,8 +83,8 @@ def stored_labels(
         known: The labels of class folders. Other folders are matched to the model's class names.
         may_sort: Folders without such names are the classes in sorted order, if there are as many.
     """
-    if images.labels is not None:
-        labels = Labels(images.labels, "those stored with the images")
+    if (stored := images.labels()) is not None:
+        labels = Labels(stored, "those stored with the images")
     elif isinstance(images, FileSet):
         labels = _folder_labels(images, victim, known, may_sort)
     else:

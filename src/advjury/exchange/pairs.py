@@ -119,6 +119,12 @@ class Pairer:
                 f"{images.row_name(int(differing[0]))}. Store the true labels or none. If the images "
                 "come from other sources, add `--pairing none`."
             )
+        if not largest["inf"]:
+            message = (
+                f"The images of '{images.name}' are the clean ones. If it holds several arrays, name "
+                "the attacked one as FILE:KEY."
+            )
+            warnings.warn(message, DataWarning, stacklevel=2)
         return AttackedSet(images, labels.where(labels != UNKNOWN, given), sources, largest)
 
     def _compared(self, images: ImageSet, sources: Tensor) -> tuple[str, dict[str, float]]:

@@ -41,8 +41,6 @@ class ImageSet(ABC):
     name: str
     """This is what the user called the set."""
     count: int
-    labels: Tensor | None = None
-    """These labels [count] are stored with the images."""
     ids: list[int] | None = None
     """These are the images' rows in the data that they come from, if their file says so."""
     files: list[Path]
@@ -59,6 +57,10 @@ class ImageSet(ABC):
     @abstractmethod
     def digest(self) -> str:
         """Return a hash of the stored bytes."""
+
+    def labels(self) -> Tensor | None:
+        """Return the labels [count] of an array that is stored with the images, if there is one."""
+        return None
 
     def batches(self, shaping: Preprocessing) -> Iterator[Tensor]:
         """Yield all the images [N, C, H, W], a few megabytes at a time."""
@@ -108,21 +110,26 @@ class ArraySet(ImageSet):
         file: Path | None = None,
         key: str | None = None,
     ) -> None:
-        self.name, self._key = name, key
+        self.name, self._key, self._attacked = name, key, attacked
+        self._arrays = {name.lower(): array for name, array in arrays.items()}
         self.files = [file] if file else []
         with self._naming():
             self._pixels = arrays[_image_key(arrays, attacked, key)]
             self.count = self._pixels.shape[0]
             require(self.count, "There are no images. Check the array.")
             self.shape = self._stored([0]).shape[1:]
-            lowered = {name.lower(): array for name, array in arrays.items()}
+            self.ids = _ids(self._arrays["ids"], self.count) if "ids" in self._arrays else None
+
+    def labels(self) -> Tensor | None:
+        for file in self.files:
+            if file.suffix.lower() == ".npy" and (beside := labels_beside(file)):
+                return read_labels(beside, self.count)
+        for key in (*_TRUE_LABEL_KEYS, *LABEL_KEYS):
             # An attack's `targets` are the classes that it aims at.
-            keys = [k for k in (*_TRUE_LABEL_KEYS, *LABEL_KEYS) if not (attacked and "target" in k)]
-            if found := [lowered[key] for key in keys if key in lowered]:
-                self.labels = class_indices(found[0].read(), self.count)
-            self.ids = _ids(lowered["ids"], self.count) if "ids" in lowered else None
-        if file and file.suffix.lower() == ".npy" and (beside := labels_beside(file)):
-            self.labels = read_labels(beside, self.count)
+            if key in self._arrays and not (self._attacked and "target" in key):
+                with self._naming():
+                    return class_indices(self._arrays[key].read(), self.count)
+        return None
 
     def read(self, rows: Sequence[int], shaping: Preprocessing, rounded: bool = False) -> Tensor:
         with self._naming():
@@ -262,13 +269,13 @@ def _image_key(arrays: Mapping[str, LazyArray], attacked: bool, key: str | None)
         "arr_1" not in images,
         "It holds several arrays of images without names. Join them into one, or save a mapping.",
     )
-    # Beside an array with an unusual name, `x` is more likely the clean images than the attacked.
-    unusual = [name for name in images if name not in (*_CLEAN_KEYS, *IMAGE_KEYS)]
-    usual = (*_ATTACKED_KEYS, *unusual[:1] * (len(unusual) == 1)) if attacked else _CLEAN_KEYS
-    found = [name for name in usual if name in images]
-    found += [] if attacked and unusual else [name for name in IMAGE_KEYS if name in images]
-    if found or len(images) == 1:
-        return images[(found or list(images))[0]]
+    found = [name for name in (_ATTACKED_KEYS if attacked else _CLEAN_KEYS) if name in images]
+    # Beside an array with an unusual name, `x` may well be the clean images.
+    doubtful = attacked and images.keys() - {*_CLEAN_KEYS, *IMAGE_KEYS}
+    found += [name for name in (["images"] if doubtful else IMAGE_KEYS) if name in images]
+    others = [name for name in images if not (attacked and name in _CLEAN_KEYS)] or list(images)
+    if found or len(others) == 1:
+        return images[(found or others)[0]]
     if images:
         raise InputError(f"It holds {', '.join(images.values())}. Choose one, as in FILE:KEY.")
     held = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
