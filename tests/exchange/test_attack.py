@@ -209,6 +209,7 @@ def test_a_suite_with_an_adaptive_attack_records_the_guards_verdicts(tmp_path, d
         ({"images": X * 255}, "divide by 255"),
         ({"images": (X - 0.4) / 0.1}, "standardised"),
         ({"images": torch.cat([X] * 9 + [X[:1] * torch.nan])}, "NaN"),
+        ({"images": X.round().byte()}, "integers 0 and 1"),
         ({"images": X[:, :1]}, r"shape \[1, 12, 12\]"),
         ({"images": X.flatten(1)}, r"Images must be an array"),
         ({"images": (X, Y + 3)}, "go up to 5"),
@@ -222,6 +223,13 @@ def test_bad_input_is_refused_before_anything_is_written(
     with pytest.raises(InputError, match=message):
         advjury.attack(**{"model": guard, "images": X, "out": "out"} | arguments)
     assert not contents(tmp_path)
+
+
+def test_a_table_labels_a_flat_folder(guard, tmp_path):
+    photos = write_files(tmp_path / "in", X, ["a.png", "b.png"])
+    (photos / "labels.csv").write_text("file,label\nb.png,0\na.png,2\n")
+    advjury.attack(guard, photos, tmp_path / "out", "fgsm")
+    assert [row["label"] for row in read_csv(tmp_path / "out/attacks.csv")] == ["2", "0"]
 
 
 def test_arrays_of_another_size_are_resized_and_named_by_their_ids(guard, tmp_path):

@@ -16,6 +16,7 @@ from advjury.support.image_files import Preprocessing
 from advjury.support.pixel_arrays import (
     IMAGE_KEYS,
     LABEL_KEYS,
+    ONLY_0_AND_1,
     as_array,
     channels_first,
     class_indices,
@@ -44,7 +45,7 @@ class ArrayStore(Store):
         sampled = pixels[spread(self.count, _SAMPLED)]
         require(
             pixels.dtype.kind == "f" or sampled.max() != 1 or pixels.max() != 1,
-            "Pixels are the integers 0 and 1, which would be almost black. Pass them as floats.",
+            ONLY_0_AND_1,
         )
         if file:
             self._stamp = [file.name, file.stat().st_size, file.stat().st_mtime_ns]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from advjury.data import label_tables
 from advjury.data.checks import check_accuracy
 from advjury.data.folders import normal_name
 from advjury.data.stores import UNKNOWN
@@ -117,6 +118,23 @@ def _folder_labels(
             return Labels(torch.tensor(values, device="cpu"), origin, order)
     if doubts:
         raise InputError(f"In '{images.name}': {doubts[-1]}. Rename them, {_OTHER_LABELS}.")
+    return _table_labels(images, victim, known)
+
+
+def _table_labels(images: FileSet, victim: Victim, known: Mapping[str, int]) -> Labels:
+    """Return the labels from a table that lies with the images, as numbers or as class names."""
+    for table in label_tables.label_tables(images.root):
+        if names := label_tables.read_labels(table, images.files):
+            classes = sorted(set(names))
+            numbered = {name: int(name) for name in classes if name.isdecimal()}
+            order = _matched(classes, victim, numbered | dict(known))
+            if order is None:
+                raise InputError(
+                    f"The labels in '{table}' are none of the model's classes. Number them, "
+                    f"{_OTHER_LABELS}."
+                )
+            values = torch.tensor([order[name] for name in names], device="cpu")
+            return Labels(values, f"those in '{table}'")
     return Labels.unknown(images.count)
 
 

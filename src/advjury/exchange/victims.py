@@ -56,7 +56,7 @@ class Victim:
         blank = torch.zeros(1, *guard.shape, device=guard.natural_scores.device)
         classes = guard.classifier.count_classes(blank)
         parts = guard.classifier, guard.preprocessing, classes, guard.class_names, guard
-        return cls(*parts, data_dir=data_dir)
+        return cls(*parts, config=ModelConfig(model=guard.classifier), data_dir=data_dir)
 
     def sample(self, images: ImageSet, labels: Tensor) -> Splits:
         """Return some of the images as the calibration split, on which models are checked.
@@ -82,8 +82,7 @@ class Victim:
             f"{list(self.shaping.shape)}"
         )
         require(
-            images.shape[0] == self.shaping.channels
-            or (self.config.given and images.shape[0] == 1),
+            images.shape[0] == self.shaping.channels or (not self.guard and images.shape[0] == 1),
             f"{found}. Check that these are its images, as [N, C, H, W] or [N, H, W, C].",
         )
         warnings.warn(f"{found}, so they are resized.", DataWarning, stacklevel=2)

@@ -19,6 +19,7 @@ from advjury.support.image_files import Preprocessing
 from advjury.support.pixel_arrays import (
     IMAGE_KEYS,
     LABEL_KEYS,
+    ONLY_0_AND_1,
     channels_first,
     class_indices,
     labels_beside,
@@ -117,7 +118,10 @@ class ArraySet(ImageSet):
             self._pixels = arrays[_image_key(arrays, attacked, key)]
             self.count = self._pixels.shape[0]
             require(self.count, "There are no images. Check the array.")
-            self.shape = self._stored([0]).shape[1:]
+            self.shape = (first := self._stored([0])).shape[1:]
+            if first.dtype == torch.uint8:  # as after a cast of floats
+                tops = (self._stored([row]).max() for row in range(self.count))
+                require(any(top > 1 for top in tops), ONLY_0_AND_1)
             self.ids = _ids(self._arrays["ids"], self.count) if "ids" in self._arrays else None
 
     def labels(self) -> Tensor | None:

@@ -15,6 +15,7 @@ from advjury.support.torch_modes import ROUNDING
 
 IMAGE_KEYS = ("images", "x", "data", "imgs", "image", "inputs", "arr_0")
 LABEL_KEYS = ("labels", "y", "targets", "label", "target", "arr_1")
+ONLY_0_AND_1 = "Pixels are the integers 0 and 1, which would be almost black. Pass them as floats."
 
 
 def as_array(values: Any) -> np.ndarray:
