@@ -15,6 +15,7 @@ from advjury.errors import InputError
 from advjury.support.image_files import Preprocessing
 from advjury.support.image_sets import open_images, sources_by_name
 from advjury.support.pair_check import PairCheck
+from advjury.support.storage import file_hash
 
 PIXELS = np.random.default_rng(0).integers(256, size=(5, 4, 6, 3), dtype=np.uint8)
 X, Y = torch.from_numpy(PIXELS).permute(0, 3, 1, 2) / 255, torch.arange(5) % 3
@@ -66,6 +67,12 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
     for name, message in faults.items():
         with pytest.raises(InputError, match=message):
             open_images(tmp_path / name, attacked=True)
+
+
+def test_two_arrays_of_one_file_have_two_digests(tmp_path):
+    np.savez(file := tmp_path / "both.npz", images=X, x_adv=1 - X)
+    chosen, named = (open_images(name, attacked=True) for name in (file, f"{file}:images"))
+    assert chosen.digest() != named.digest() == file_hash(file)
 
 
 def test_names_pair_if_one_path_ends_the_other():

@@ -111,11 +111,12 @@ class ArraySet(ImageSet):
         file: Path | None = None,
         key: str | None = None,
     ) -> None:
-        self.name, self._key, self._attacked = name, key, attacked
+        self.name, self._attacked = name, attacked
         self._arrays = {name.lower(): array for name, array in arrays.items()}
         self.files = [file] if file else []
         with self._naming():
-            self._pixels = arrays[_image_key(arrays, attacked, key)]
+            self._key = _image_key(arrays, attacked, key)
+            self._pixels = arrays[self._key]
             self.count = self._pixels.shape[0]
             require(self.count, "There are no images. Check the array.")
             self.shape = (first := self._stored([0])).shape[1:]
@@ -159,7 +160,7 @@ class ArraySet(ImageSet):
 
     def digest(self) -> str:
         whole = file_hash(self.files[0])
-        return fingerprint(whole, self._key) if self._key else whole
+        return whole if self._key in ("images", "arr_0") else fingerprint(whole, self._key)
 
     def _stored(self, rows: Sequence[int], expected: Sequence[int] = ()) -> Tensor:
         pixels = self._pixels.read(list(rows))
