@@ -71,7 +71,7 @@ class Victim:
         predictions = None if known else Predictions(self.classifier, len(rows))
         chosen = Images(store, torch.arange(len(rows), device="cpu"), self.shaping, predictions)
         sources = Sources(None, store, self.data_dir)
-        return Splits({"calibration": chosen}, sources, self.shaping, self.classes, {}, [], {})
+        return Splits({"calibration": chosen}, sources, self.shaping, self.classes, {}, [])
 
     def check_shape(self, images: ImageSet) -> None:
         """Refuse arrays with other channels than the model's, and warn of ones that are resized."""
