@@ -58,7 +58,7 @@ def check_name(path: Path) -> str:
     for library in ("onnx", "onnxscript", "onnxruntime") if kind == ".onnx" else ():
         require(
             importlib.util.find_spec(library),
-            f"ONNX files need {library}. Run `pip install 'advjury[onnx]'`.",
+            f"ONNX files need {library}. Run `pip install onnx onnxscript onnxruntime`.",
         )
     return kind
 

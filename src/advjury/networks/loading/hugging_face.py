@@ -161,7 +161,7 @@ def _transformers() -> Any:
         return importlib.import_module("transformers")
     except ImportError:
         raise InputError(
-            "Hugging Face models need transformers. Run `pip install 'advjury[hf]'`."
+            "Hugging Face models need transformers. Run `pip install transformers`."
         ) from None
 
 
