@@ -93,7 +93,7 @@ def test_falls_back_quietly_as_far_as_it_must(habit, norms, norms_run):
 
 @pytest.mark.parametrize(("layer", "norms"), [("layer2", 0), ("bn1", 0), ("conv1", 19)])
 def test_hidden_layers_are_the_originals(resnet, layer, norms, norms_run):
-    classifier, expected = Classifier(resnet), []
+    classifier, expected = Classifier(resnet).fixed(), []
     resnet.get_submodule(layer).register_forward_hook(lambda *a: expected.append(a[2]))
     logits, hidden = classifier.with_hidden(X, [layer])
     torch.testing.assert_close(

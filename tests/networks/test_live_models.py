@@ -1,6 +1,7 @@
 """Attacks follow a model as it changes, and leave no trace in it."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ class Tempered(nn.Module):
 CHANGES = {
     "statistics": lambda model: model[1].running_mean.add_(1),
     "unversioned": lambda model: model[0].weight.data.neg_(),
+    "padding": lambda model: setattr(model[0], "padding", (2, 2)),
     "new head": lambda model: model.__setitem__(6, nn.Linear(24, 7)),
     "hook": lambda model: model.register_forward_hook(lambda _, __, logits: -logits),
     "attribute": lambda model: setattr(model[7], "sign", -1.0),
@@ -102,6 +104,39 @@ def test_state_that_is_kept_by_mode_does_not_go_stale(wrap):
         assert not model.cache and model.passes == 0
         assert [module.training for module in model.modules()] == [True, False]
         nn.init.normal_(model.inner.weight)
+
+
+class Loop:
+    """A training loop's object, which is no module."""
+
+    def __init__(self, model):
+        self.model = model
+
+    def __call__(self, x):
+        return self.logits(x)
+
+    def logits(self, x):
+        return self.model(x)
+
+
+CALLERS = {
+    "function": lambda model: lambda x: model(x),
+    "default": lambda model: lambda x, held=model: held(x),
+    "partial": lambda model: partial(lambda held, x: held(x), model),
+    "two deep": lambda model: lambda x, inner=lambda x: model(x): inner(x),
+    "attribute": lambda model: lambda x, loop=Loop(model): loop.model(x),  # noqa: B008
+    "method": lambda model: Loop(model).logits,
+    "object": Loop,
+}
+
+
+@pytest.mark.parametrize("caller", CALLERS.values(), ids=CALLERS)
+def test_a_model_behind_a_function_is_attacked_in_evaluation_mode(caller):
+    model, x = small_cnn().train(), images()
+    before = copy.deepcopy(model)
+    torch.testing.assert_close(FGSM()(caller(model), x), FGSM()(before, x))
+    torch.testing.assert_close(model.state_dict(), before.state_dict())
+    assert all(module.training for module in model.modules())
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 # For a model's last trainable weights: their first mark, or None once they have had another.
 _FIRST_MARKS = WeakTensorKeyDictionary()
+_DEEPEST = 4  # a function, the function that it calls, an object that this names, and its model
 
 
 class Original:
@@ -80,6 +81,8 @@ class Original:
                     outline.append((id(value), _version(value)))
                 elif isinstance(value, int | float | str) and name != "training":
                     outline.append(value)
+                elif isinstance(value, list | tuple):
+                    outline += [part for part in value if isinstance(part, int | float)]
                 elif callable(value):
                     outline.append(id(value))
         return outline
@@ -87,10 +90,11 @@ class Original:
 
 def training_mark(model: Callable[[Tensor], Tensor] | None) -> float | None:
     """Return a number that follows the weights, once they have changed between calls. Else None."""
-    parameters = (weight for module in _modules_behind(model) for weight in module.parameters())
-    weights = list(itertools.filterfalse(nn.parameter.is_lazy, parameters))
-    # Some training loops freeze the whole model around their attack.
-    trainable = ([weight for weight in weights if weight.requires_grad] or weights)[-2:]
+    trainable: list[Tensor] = []
+    for module in modules_behind(model):
+        weights = list(itertools.filterfalse(nn.parameter.is_lazy, module.parameters()))
+        # Some training loops freeze the whole model around their attack.
+        trainable += ([weight for weight in weights if weight.requires_grad] or weights)[-2:]
     if not trainable:
         return None
     mark = sum(float(weight.detach().double().square().sum()) for weight in trainable)
@@ -100,16 +104,30 @@ def training_mark(model: Callable[[Tensor], Tensor] | None) -> float | None:
     return mark
 
 
-def _modules_behind(model: Any) -> list[nn.Module]:
-    """Return the module itself, a method's owner, or the modules that a function names."""
-    found = [model, getattr(model, "__self__", None)]
-    if isinstance(model, functools.partial):
-        found += [model.func, *model.args, *model.keywords.values()]
-    if inspect.isfunction(model):
-        with suppress(ValueError):  # a variable that it names has no value yet
-            named = inspect.getclosurevars(model)
-            found += [*named.nonlocals.values(), *named.globals.values()]
-    return [thing for thing in found if isinstance(thing, nn.Module)]
+def modules_behind(model: Any) -> list[nn.Module]:
+    """Return the module itself, or those that a function, method or callable object holds."""
+    level, found = [model], dict[int, nn.Module]()
+    for _ in range(_DEEPEST):
+        found |= {id(thing): thing for thing in level if isinstance(thing, nn.Module)}
+        level = list({id(part): part for thing in level for part in _held_by(thing)}.values())
+    return list(found.values())
+
+
+def _held_by(thing: Any) -> list[Any]:
+    """Return what a function names, or an object's attributes. Libraries are not searched."""
+    if isinstance(thing, nn.Module | Tensor | type) or inspect.ismodule(thing):
+        return []
+    if isinstance(thing, functools.partial):
+        return [thing.func, *thing.args, *thing.keywords.values()]
+    if inspect.ismethod(thing):
+        return [thing.__self__]
+    if not inspect.isfunction(thing):
+        return list(getattr(thing, "__dict__", {}).values())
+    named = [*(thing.__defaults__ or ()), *map(thing.__globals__.get, thing.__code__.co_names)]
+    for cell in thing.__closure__ or ():
+        with suppress(ValueError):  # the variable has no value yet
+            named.append(cell.cell_contents)
+    return named
 
 
 def _tensors(modules: list[nn.Module]) -> Iterator[Tensor]:

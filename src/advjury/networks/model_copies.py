@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from advjury.networks.model_changes import modules_behind
 from advjury.networks.model_checks import copied
 
 # By a borrowed model's id: how many blocks are using it, and what gives it back after the last.
@@ -48,10 +49,22 @@ class Borrowed(nn.Module):
 @contextmanager
 def evaluating(borrowed: Borrowed) -> Iterator[None]:
     """Run a block in evaluation mode, and then give each submodule its mode and buffers back."""
-    model = getattr(borrowed.inner, "__self__", borrowed.inner)  # of a method, such as `forward`
-    if not isinstance(model, nn.Module):
+    given = getattr(borrowed.inner, "__self__", borrowed.inner)  # of a method, such as `forward`
+    with ExitStack() as stack:
+        with _lending:
+            for model in modules_behind(borrowed.inner):
+                # A function may name a `Classifier`, which looks after its own model.
+                if model is given or id(model) in _users or _is_in_training(model):
+                    stack.enter_context(_lent(model))
         yield
-        return
+
+
+def _is_in_training(model: nn.Module) -> bool:
+    return any(m.training or isinstance(m, DistributedDataParallel) for m in model.modules())
+
+
+@contextmanager
+def _lent(model: nn.Module) -> Iterator[None]:
     with _lending:
         if not _users[id(model)]:
             with ExitStack() as stack:
@@ -119,4 +132,4 @@ def _without_collectives(modules: list[nn.Module]) -> Iterator[None]:
         yield
     finally:
         for wrapper in wrappers:
-            del vars(wrapper)["forward"]
+            vars(wrapper).pop("forward", None)  # two lent models may share it
