@@ -2,7 +2,9 @@
 
 import csv
 import io
+import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -12,6 +14,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from advjury.experiment.repeats import spread_rows
+from advjury.reports.blocks import walk
+from advjury.reports.comparison import compare
 from advjury.reports.run import Run
 from advjury.support.sheets import csv_text
 from advjury.tables import ScoreTable
@@ -120,3 +124,17 @@ def test_of_a_repeat_and_a_plain_run_in_one_folder_the_later_is_taken(repeat, ca
     (repeat / "results.csv").touch()
     os.utime(repeat / ("run.json" if later else "spread.csv"), (0, 0))
     assert ("3 runs" in table(repeat, capsys, "s")) == later
+
+
+def test_runs_that_repeat_one_result_give_no_spread(repeat, capsys):
+    runs = repeat / "seed-1", repeat / "again"
+    shutil.copytree(*runs)
+    about = json.loads((runs[1] / "run.json").read_text())
+    about["settings"]["seed"] = 7
+    (runs[1] / "run.json").write_text(json.dumps(about))
+    for name in ("s", "accuracy"):
+        assert command("report", *runs, "--table", name, "--format", "md") == 0
+        assert set(re.findall(r"([\d.]+) ± 0", capsys.readouterr().out)) <= {"0.0", "100.0"}
+    blocks = (block for _, block in walk(compare([Run.load(run) for run in runs]).sections))
+    means = next(block for block in blocks if getattr(block, "key", "") == "means")
+    assert means.header[-1].text == "over seeds" and not means.rows[0][-1].note

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import NamedTuple
 
 from advjury.evaluation.adaptive import Row, targets
@@ -96,6 +96,23 @@ def summarise(tables: Sequence[ScoreTable], rows: Iterable[Row]) -> list[Summary
 def mean_known(rates: Iterable[float]) -> float:
     """Return the mean of the rates that are not NaN, or NaN if there are none."""
     return fmean([rate for rate in rates if not math.isnan(rate)] or [math.nan])
+
+
+def spread_known(rates: Iterable[float], varied: bool = False) -> float:
+    """Return the sample standard deviation of one rate for each run, without those of NaN.
+
+    Runs that repeat one imperfect rate are one measurement, and give NaN, unless their other
+    figures have `varied`.
+    """
+    known = [rate for rate in rates if not math.isnan(rate)]
+    if len(known) < 2:
+        return math.nan
+    return stdev(known) if varied or len(set(known)) > 1 or known[0] in (0, 1) else math.nan
+
+
+def vary(rows: Sequence[Row], keys: Sequence[str] = ("auroc", "fpr95", "positives")) -> bool:
+    """Return whether these `rows`, one from each run, differ in a figure that is not NaN."""
+    return any(len({row[key] for row in rows if not math.isnan(row[key])}) > 1 for key in keys)
 
 
 def worst_row(rows: Iterable[Row]) -> Row | None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
 from rich.console import Console
@@ -13,7 +13,7 @@ from rich.console import Console
 from advjury.distributed import ranks
 from advjury.errors import InputError, require
 from advjury.evaluation.adaptive import targets
-from advjury.evaluation.results import Row, counted, mean_known, percent
+from advjury.evaluation.results import Row, counted, mean_known, percent, spread_known, vary
 from advjury.experiment.config.layers import assigned
 from advjury.experiment.config.read import Config, read_config
 from advjury.experiment.folder import SPREAD_FILE
@@ -150,7 +150,7 @@ def spread_rows(runs: Mapping[str, Sequence[Row]]) -> list[Row]:
         row = {"suite": suite, "cell": cell, "detector": detector}
         row["runs"] = len(_known(r["auroc"] for r in by_run.values()))
         for metric in ("auroc", "fpr95"):
-            mean, std = _moments((r[metric] for r in by_run.values()), _vary(by_run.values()))
+            mean, std = _moments((r[metric] for r in by_run.values()), vary([*by_run.values()]))
             row |= {f"{metric}_mean": round(mean, 6), f"{metric}_std": round(std, 6)}
         for count in ("positives", "negatives"):
             row[f"{count}_mean"] = round(fmean(r[count] for r in by_run.values()), 1)
@@ -186,9 +186,8 @@ def print_spread(console: Console, spread: Sequence[Row], runs: Mapping[str, Run
         means: dict[str, dict[str, str]] = {name: {} for name in ("all runs", *runs)}
         for detector in detectors:
             judged = [row for row in rows if row["detector"] == detector]
-            varied = bool(_known(row["auroc_std"] for row in judged))
             each = {run: mean_known(row[f"auroc {run}"] for row in judged) for run in runs}
-            means["all runs"][detector] = _plus_minus(*_moments(each.values(), varied))
+            means["all runs"][detector] = _plus_minus(*_moments(each.values()))
             for run, mean in each.items():
                 means[run][detector] = percent(mean)
         count = counted(len({row["cell"] for row in rows}), "non-adaptive group")
@@ -213,19 +212,10 @@ def _known(values: Iterable[float]) -> list[float]:
     return [value for value in values if not math.isnan(value)]
 
 
-def _vary(rows: Iterable[Row]) -> bool:
-    """Return whether these results are of different scores. Perfect ones may be, and look alike."""
-    figures = [(row["auroc"], row["fpr95"], row["positives"]) for row in rows]
-    return len(set(figures)) > 1 or figures[0][0] in (0, 1)
-
-
-def _moments(values: Iterable[float], varied: bool) -> tuple[float, float]:
-    """Return the mean and the sample standard deviation, without groups that have no positives.
-
-    Runs that have not `varied` are one measurement, and have no spread.
-    """
+def _moments(values: Iterable[float], varied: bool = False) -> tuple[float, float]:
+    """Return the mean and the sample standard deviation, without groups that have no positives."""
     known = _known(values)
-    return mean_known(known), stdev(known) if varied and len(known) > 1 else math.nan
+    return mean_known(known), spread_known(known, varied)
 
 
 def _plus_minus(mean: float, std: float) -> str:

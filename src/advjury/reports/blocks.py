@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from statistics import stdev
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from advjury.evaluation.results import Row, mean_known, percent
+from advjury.evaluation.results import Row, mean_known, percent, spread_known
 from advjury.reports.charts import Figure
 
 
@@ -132,15 +131,14 @@ def percent_cell(rate: float, *interval: float) -> Cell:
     return Cell(percent(rate), "–".join(map(percent, interval)), numbers=numbers)
 
 
-def spread_cell(rates: Sequence[float]) -> Cell:
+def spread_cell(rates: Sequence[float], varied: bool = False) -> Cell:
     """Return the mean ± the standard deviation of one fraction for each run, without those of NaN."""
     known = [rate for rate in rates if not math.isnan(rate)]
     cell = percent_cell(mean_known(known))
     if 0 < len(known) < len(rates):
         cell = cell._replace(note=f"{len(known)} of {len(rates)} runs")
-    if len(known) < 2:
+    if math.isnan(spread := spread_known(known, varied)):
         return cell
-    spread = stdev(known)
     return cell._replace(text=f"{cell.text} ± {percent(spread)}", spread=round(100 * spread, 1))
 
 

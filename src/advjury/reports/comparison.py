@@ -4,10 +4,9 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from statistics import stdev
 from typing import Any
 
-from advjury.evaluation.results import Row, counted, mean_known, percent, worst_row
+from advjury.evaluation.results import Row, counted, mean_known, percent, spread_known, worst_row
 from advjury.reports.blocks import Block, Cell, Line, Note, Section, Table, auroc_cell, result_cell
 from advjury.reports.outline import Report
 from advjury.reports.run import Run
@@ -122,8 +121,8 @@ def _means(
             note = f"worst {percent(worst['auroc'])}" if worst else ""
             cells.append(auroc_cell(means[-1], note) if worst else Cell(""))
         if repeats:
-            spread = stdev(means) if len(means) > 1 else math.nan
-            cells.append(auroc_cell(mean_known(means), f"± {percent(spread)}"))
+            note = "" if math.isnan(spread := spread_known(means)) else f"± {percent(spread)}"
+            cells.append(auroc_cell(mean_known(means), note))
         rows.append(cells)
     header: Line = ["Detector", *next(iter(results.values()))]
     header += [Cell("over seeds", "± standard deviation")] if repeats else []

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from advjury.errors import require, unknown
 from advjury.evaluation.adaptive import targets
-from advjury.evaluation.results import Row, counted, is_adaptive, mean_known
+from advjury.evaluation.results import Row, counted, is_adaptive, mean_known, vary
 from advjury.reports.blocks import Cell, Line, Table, count_cell, percent_cell, spread_cell
 from advjury.reports.comparison import differing_settings
 from advjury.reports.run import Run, grouped
@@ -135,7 +135,7 @@ def _options(table: ScoreTable) -> str:
 
 
 def _cell(runs: Sequence[Run], results: Results, metric: str, intervals: bool) -> Cell:
-    cell = spread_cell(_by_run(runs, results, metric))
+    cell = spread_cell(_by_run(runs, results, metric), vary([row for _, row in results]))
     if not cell.numbers:
         return cell
     if intervals:

@@ -4,6 +4,7 @@ import math
 from operator import itemgetter
 from statistics import fmean
 
+from advjury.evaluation.results import vary
 from advjury.reports.blocks import Line, Section, Table, count_cell, spread_cell
 from advjury.reports.run import Run, grouped
 
@@ -16,7 +17,8 @@ def accuracy_table(*runs: Run) -> Table:
     results = (row for run in runs for row in run.accuracy_rows)
     for names, alike in grouped(results, itemgetter("suite", "cell")).items():
         absent = [math.nan] * (len(runs) - len(alike))
-        rates = (spread_cell([row[key] for row in alike] + absent) for key in _RATES)
+        varied = vary(alike, list(_RATES))
+        rates = (spread_cell([row[key] for row in alike] + absent, varied) for key in _RATES)
         images = count_cell(round(fmean(row["images"] for row in alike)))
         rows.append(
             [*names, images, *rates, " or ".join(dict.fromkeys(row["budget"] for row in alike))]
