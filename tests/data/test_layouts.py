@@ -116,6 +116,13 @@ def test_side_files_are_not_photos(kind, classes, tmp_path):
         assert len(find_photos([tmp_path], [])[0]) == len(photos) or kind == "beside other folders"
 
 
+def test_a_stray_picture_makes_no_class_a_side_folder(tmp_path):
+    for name, row in itertools.product(("original", "retouched"), range(4)):
+        scene(tmp_path / name / f"{row}.png", row)
+    scene(tmp_path / "cover.png", 9)
+    assert found(tmp_path)[1] == ["original"] * 4 + ["retouched"] * 4
+
+
 def test_folders_of_more_photos_are_kept(tmp_path):
     places = ["ant", "ant/more", "ant/with_mask", "bee/images", "bee/extra", "cat/masks"]
     for seed, (place, row) in enumerate(itertools.product(places, range(4))):

@@ -17,6 +17,7 @@ _SPLIT = re.compile(
 )
 _WRAPPER = re.compile(r"images?|imgs?|jpe?g(?:images)?|data|cls-loc|\d+_objectcategories")
 _DRAWN = re.compile(r"annotations?|masks?|labels?|trimaps?|segmentation\w*")
+_FEWEST_LOOSE = 0.2  # the share of the files that loose photos have beside four side folders
 _PACKED = {
     "**/data_batch_1": "CIFAR-10. Set `source: cifar10`, with the folder above `cifar-10-batches-py`",
     "**/cifar-100-python": "CIFAR-100. Set `source: cifar100`, with the folder above `cifar-100-python`",
@@ -91,7 +92,8 @@ def _splits(parts: dict[str, list[Path]]) -> dict[str, str]:
 def _listing(root: Path, files: list[Path]) -> Listing:
     parts, photos = _parts(root, files), files
     has_siblings, is_wrapped = len(parts) > 1, any(map(_WRAPPER.fullmatch, map(str.lower, parts)))
-    if is_wrapped or sum(map(len, parts.values())) < len(files):
+    # A stray picture must not make the class `fake` a side folder of the class `original`.
+    if is_wrapped or sum(map(len, parts.values())) <= (1 - _FEWEST_LOOSE) * len(files):
         parts = _parts(root, photos := without_side_files(root, files))
     # A few pictures beside class folders are strays; so is a small folder among many pictures.
     if 2 * sum(map(len, parts.values())) < len(photos):
