@@ -13,6 +13,7 @@ from advjury.errors import InputError
 from advjury.experiment.config.layers import changed, overlaid
 from advjury.lightning_modules import ClassifierModule
 from advjury.networks.loading.models import given_network
+from advjury.networks.loading.saved_settings import saved_arguments
 from tests.helpers import load_both
 
 X = torch.rand(40, 1, 4, 4, generator=torch.Generator().manual_seed(0))
@@ -80,6 +81,12 @@ def test_saved_hyperparameters_are_used_unless_replaced(model, tmp_path, monkeyp
     for_a_guard = given_network(model, rebuilt.spec)
     assert getattr(for_a_guard, "net", for_a_guard).centre == 0.5
     assert str(tmp_path) not in str(rebuilt.spec)
+
+
+def test_a_networks_own_steps_are_no_setting_of_its_training():
+    checkpoint = {"hyper_parameters": {"time_steps": 8, "warmup_steps": 500}}
+    found = saved_arguments(lambda time_steps=4, warmup_steps=0: None, checkpoint)
+    assert found == {"time_steps": 8}
 
 
 def test_settings_in_one_argument_or_behind_a_hook(tmp_path):

@@ -15,8 +15,9 @@ from advjury.errors import InputError, first_line
 from advjury.support.settings import plain
 
 _OF_TRAINING = re.compile(
-    r"(.*_)?(lr|learning_rate|weight_decay|momentum|batch_size|epochs|steps|workers|optimi[sz]er"
-    r"|scheduler|dropout|smoothing|pretrained|seed|dir)(_.*)?"
+    r"(.*_)?(lr|learning_rate|weight_decay|momentum|batch_size|epochs|workers|optimi[sz]er"
+    r"|(max|total|warmup|train|training|decay)_steps|scheduler|dropout|smoothing|pretrained|seed|dir"
+    r")(_.*)?"
 )
 
 
