@@ -18,6 +18,7 @@ import advjury
 from advjury import Guard
 from advjury.detectors import Custom, Detector
 from advjury.errors import InputError
+from advjury.support.image_copies import holds_copies
 from advjury.support.private_paths import without_folders
 from advjury.tables import ScoreTable
 from tests.helpers import command
@@ -148,3 +149,9 @@ def test_a_report_without_images(tmp_path):
     assert command("report", tmp_path) == 0 and b"data:image" in page.read_bytes()
     assert command("report", tmp_path, "--no-images") == 0
     assert b"data:image" not in page.read_bytes() and b"<svg" in page.read_bytes()
+
+
+def test_images_are_found_with_their_channels_last():
+    x, others = torch.rand(2, 5, 3, 8, 6, generator=torch.Generator().manual_seed(0))
+    assert holds_copies([(255 * x.movedim(1, 3)).byte()], x)
+    assert not holds_copies([others.movedim(1, 3)], x)

@@ -21,7 +21,10 @@ def holds_copies(tensors: Iterable[Tensor], images: Tensor) -> bool:
     pixels = images.detach().flatten(1).cpu().float()
     spread = pixels.std(0, correction=0)
     standardised = (pixels - pixels.mean(0)) / spread.where(spread > 0, 1)
-    known = _directions(torch.cat([pixels, standardised]))
+    known = torch.cat([pixels, standardised])
+    if images.ndim == 4:  # also with the channels last
+        known = torch.cat([known, known.unflatten(1, images.shape[1:]).movedim(1, 3).flatten(1)])
+    known = _directions(known)
     rows = (image_rows(tensor, pixels.shape[1]) for tensor in tensors)
     parts = (part for each in rows for part in each.split(_ROWS_AT_ONCE))
     return any((_directions(part.cpu().float()) @ known.T > _SAME).any() for part in parts)
