@@ -42,6 +42,14 @@ def test_a_users_file_under_a_guards_name_is_kept(tmp_path, name):
         Guard.load(SAVED).save(tmp_path)
 
 
+def test_a_systems_own_entries_do_not_block_a_save(tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / ".DS_Store").write_text("view")
+    for _ in range(2):
+        Guard.load(SAVED).save(tmp_path)
+    assert contents(tmp_path).keys() == {*FILES, ".DS_Store"}
+
+
 def test_calibrate_replaces_only_its_own_earlier_guard(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("old", "other"):

@@ -22,7 +22,7 @@ from advjury.networks.loading.models import ModelSpec, given_network
 from advjury.networks.loading.weights import check_weights
 from advjury.networks.model_checks import plain_tensors
 from advjury.support.folder_changes import changing, current, names_in
-from advjury.support.image_files import Preprocessing
+from advjury.support.image_files import Preprocessing, is_hidden
 from advjury.support.imports import import_object
 from advjury.support.outputs import Outputs
 from advjury.support.private_paths import without_folders
@@ -103,7 +103,7 @@ def create(
 def save(folder: Path, guard: Any, origin: Origin, outputs: Outputs | None = None) -> None:
     """Store a guard as one change: over a saved guard, or over what a command's `outputs` allow."""
     if outputs is None:
-        names = names_in(folder)
+        names = {name for name in names_in(folder) if not is_hidden(name)}
         is_guard = MANIFEST in names and names <= set(FILES) and _is_manifest(folder)
         require(
             not folder.is_file() and (is_guard or not names),
