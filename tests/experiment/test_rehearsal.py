@@ -91,6 +91,13 @@ def test_each_run_of_a_repeat_is_listed(smoke_copy):
     assert {row["run"] for row in rows} == {"seed-1"} and contents(smoke_copy) == before
 
 
+def test_a_new_repeat_finds_the_runs_beside_it(smoke_copy, capsys):
+    changes = [CPU, "repeat.seed=[0,1]", "reuse=run"]
+    rows = advjury.run("smoke", out=smoke_copy.with_name("new"), set=changes, dry_run=True)
+    assert {row["run"] for row in rows} == {"seed-1"}
+    assert "no run matches" not in capsys.readouterr().out
+
+
 def test_what_a_run_would_refuse_is_refused(tmp_path, capsys):
     (tmp_path / "results.csv").write_text("mine")
     for arguments, cause in (

@@ -86,7 +86,8 @@ class RunFolder:
         """Copy stages that these runs have finished with the same key. Paths start beside this run."""
         for pattern in [patterns] if isinstance(patterns, str) else patterns:
             whole = Path(glob.escape(str(self.path.resolve().parent)), Path(pattern).expanduser())
-            matches = sorted(glob.glob(str(whole)))  # noqa: PTH207 (it may be absolute)
+            # It may be absolute, or lead through a folder that a dry run has not made.
+            matches = sorted(glob.glob(os.path.normpath(whole)))  # noqa: PTH207
             found = [Path(match).resolve() for match in matches if Path(match).is_dir()]
             if not found:
                 self.console.print(f"reuse: no run matches '{pattern}'", style="dim")

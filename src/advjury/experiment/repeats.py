@@ -90,8 +90,8 @@ def _reuse(settings: Mapping[str, Any], runs: Iterable[str], out: Path) -> list[
     given = settings.get("reuse") or []
     patterns = [given] if isinstance(given, str) else given
     outside = [str(Path("..", Path(pattern).expanduser())) for pattern in patterns]
-    others = [safe_name(run) for run in runs if (out / safe_name(run)).is_dir()]
-    return [".", *map(glob.escape, others), *outside]
+    inner = [name for name in (".", *map(safe_name, runs)) if (out / name).is_dir()]
+    return [*map(glob.escape, inner), *outside]
 
 
 def repeated(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
