@@ -202,6 +202,7 @@ def test_a_suite_with_an_adaptive_attack_records_the_guards_verdicts(tmp_path, d
         ({"attack": "pdg"}, "Did you mean 'pgd'"),
         ({"attack": "pgd", "suite": "dss"}, "not both"),
         ({"attack": "deepfool", "eps": 0.1}, "Unknown key 'eps'"),
+        ({"attack": ["pgd", "fgsm"], "settings": {"steps": 2}}, "^In the attack fgsm: Unknown"),
         ({"suite": "transfer", "eps": 0.1}, "reaches none"),
         ({"eps": 8}, "Write 8/255"),
         ({"eps": 0.001}, "less than 1/255"),
@@ -230,6 +231,12 @@ def test_a_table_labels_a_flat_folder(guard, tmp_path):
     (photos / "labels.csv").write_text("file,label\nb.png,0\na.png,2\n")
     advjury.attack(guard, photos, tmp_path / "out", "fgsm")
     assert [row["label"] for row in read_csv(tmp_path / "out/attacks.csv")] == ["2", "0"]
+    (photos / "labels.csv").write_text("file,animal\nb.png,0\na.png,2\n")
+    with pytest.warns(DataWarning, match="are not read"):
+        advjury.attack(guard, photos, tmp_path / "unread", "fgsm")
+    (photos / "labels.csv").write_text("file,label\nb.png,0\na.png,#N/A\n")
+    with pytest.raises(InputError, match="#N/A"):
+        advjury.attack(guard, photos, tmp_path / "stray", "fgsm")
 
 
 def test_arrays_of_another_size_are_resized_and_named_by_their_ids(guard, tmp_path):

@@ -115,6 +115,46 @@ def test_wrong_pairs_are_refused_unless_labels_came_along(guard, attacked):
     assert advjury.evaluate(guard, X, mild[order], pairing="trust")["attacked"][0]["paired"]
 
 
+def test_successes_pair_by_a_tagged_number_and_not_when_renumbered(guard, attacked, tmp_path):
+    rows = (guard(attacked[1]).label != Y).nonzero()[:, 0].tolist()
+    successes = attacked[1][rows]
+    expected = by_hand(guard, [successes], X, Y[rows])
+    tagged = write_files(tmp_path / "tagged", successes, [f"adv_{row}.png" for row in rows])
+    assert_has(advjury.evaluate(guard, (X, Y), tagged)["attacked"][0], expected | {"paired": True})
+    names = [f"{LABELS[row]}/{place}.png" for place, row in enumerate(range(10, 30))]
+    renumbered = write_files(tmp_path / "renumbered", X[10:], names)
+    with pytest.warns(DataWarning, match="without pairs"):
+        (row,) = advjury.evaluate(guard, (X, Y), renumbered)["attacked"]
+    assert (row["images"], row["fooled"]) == (20, int((guard(X).label != Y)[10:].sum()))
+
+
+def test_predictions_on_attacked_images_never_pass_for_their_labels(guard):
+    fooling = rounded(DeepFool(overshoot=0.5)(guard.classifier, X, Y))
+    saved = fooling, guard(fooling).label
+    with pytest.raises(InputError, match="look like targets or predictions"):
+        advjury.evaluate(guard, X, saved)
+    assert_has(
+        advjury.evaluate(guard, X, saved, labels=Y)["attacked"][0], by_hand(guard, [fooling])
+    )
+    assert advjury.evaluate(guard, X, (fooling, Y))["labels"].startswith("an attacked set's")
+
+
+def test_labels_come_from_a_table_or_from_among_other_arrays(guard, attacked, tmp_path):
+    names, labels = (
+        [f"{row:02}.png" for row in range(30)],
+        Y.where(torch.arange(30) > 3, (Y + 1) % 3),
+    )
+    clean = write_files(tmp_path / "clean", X, names)
+    lines = [f"{name},{label}" for name, label in zip(names, labels.tolist(), strict=True)]
+    (tmp_path / "truth.csv").write_text("\n".join(["file,label", *reversed(lines)]))
+    np.savez(tmp_path / "all.npz", x=PIXELS, y=labels, mine=labels)
+    for file in ("truth.csv", "all.npz", "all.npz:mine"):
+        (row,) = advjury.evaluate(guard, clean, attacked[1], labels=tmp_path / file)["attacked"]
+        assert_has(row, by_hand(guard, attacked[1:], X, labels))
+    with pytest.raises(InputError, match="must be an array too"):
+        advjury.evaluate(guard, X, attacked[1], labels=tmp_path / "truth.csv")
+
+
 def test_floats_count_as_a_file_would_hold_them(guard):
     closest = DeepFool(overshoot=1e-4)(guard.classifier, X, Y)
     fooled = [int((guard(x).label != Y).sum()) for x in (rounded(closest), closest)]

@@ -69,6 +69,22 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
             open_images(tmp_path / name, attacked=True)
 
 
+def test_each_array_of_a_file_gets_its_own_labels_and_ids(tmp_path):
+    np.savez(file := tmp_path / "successes.npz", x=X, y=Y, x_adv=X[[3, 1]], ids=[3, 1])
+    clean, attacked = open_images(file), open_images(file, attacked=True)
+    assert (clean.ids, clean.labels().tolist()) == (None, Y.tolist())
+    assert (attacked.ids, attacked.labels()) == ([3, 1], None)
+    np.savez(file := tmp_path / "splits.npz", x_train=X, y_train=Y + 1, x_test=X, y_test=Y)
+    assert open_images(f"{file}:x_train").labels().tolist() == (Y + 1).tolist()
+
+
+def test_attacked_images_never_pass_for_clean_ones():
+    saved = {"adv_inputs": X, "labels": Y}
+    with pytest.raises(InputError, match="adv_inputs, but no clean images"):
+        open_images(saved)
+    assert open_images(saved | {"originals": X[:2]}).count == 2
+
+
 def test_two_arrays_of_one_file_have_two_digests(tmp_path):
     np.savez(file := tmp_path / "both.npz", images=X, x_adv=1 - X)
     chosen, named = (open_images(name, attacked=True) for name in (file, f"{file}:images"))
@@ -77,12 +93,16 @@ def test_two_arrays_of_one_file_have_two_digests(tmp_path):
 
 def test_names_pair_if_one_path_ends_the_other():
     clean = ["val/cat/a.jpg", "val/dog/a.jpg", "val/dog/b.jpg", "val/dog/b.png", "bée.jpg"]
+    clean += ["clean-7.jpg", "d.jpg", "d_orig.jpg"]
     expected = {
         "cat/a.png": 0,
         "pgd/val/dog/a.png": 1,
         "b.jpg.png": 2,
         "dog/b.png": 3,
         "be\u0301e.png": 4,
+        "cat/a_adv.png": 0,
+        "adv-7.png": 5,
+        "d.png": 6,
         **dict.fromkeys(("a.png", "train/cat/a.png", "dog/b.bmp", "c.png")),
     }
     assert sources_by_name(list(expected), clean) == list(expected.values())

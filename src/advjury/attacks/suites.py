@@ -137,7 +137,7 @@ def _suite(
     for key, entries in groups.items():
         if not is_off(entries) and (only is None or key in only):
             with problems.noted():
-                arms = _arms(entries, eps, penalised or {}, f"groups.{key}")
+                arms = by_name(read_arms(entries, eps, penalised or {}, f"groups.{key}"))
                 arms = {name: _with_options(arm, target, surrogate) for name, arm in arms.items()}
                 chosen.append(Group(key, arms, quantize))
     problems.report()
@@ -153,10 +153,10 @@ def _suite(
     return Suite(name, tuple(chosen), protocol, keep, images)
 
 
-def _arms(
+def read_arms(
     entries: Any, eps: float | None, penalised: dict[str, Any], where: str
-) -> dict[str, Attack]:
-    """Return a group's attacks by name. A list in place of a value makes one arm for each item."""
+) -> list[tuple[str, Attack]]:
+    """Return a group's named attacks. A list in place of a value makes one arm for each item."""
     if isinstance(entries, Mapping) and "attacks" in entries:
         entries, group_eps = build(_with_budget, entries, where)
         eps = eps if group_eps is None else group_eps
@@ -186,7 +186,11 @@ def _arms(
             attack = _arm(chosen, eps, where)
             named.append(("-".join([str(stem or attack.family), *suffixes]), attack))
     require(named, f"{where} has no attacks. Add one, as in `{{attack: pgd}}`.")
+    return named
 
+
+def by_name(named: list[tuple[str, Attack]]) -> dict[str, Attack]:
+    """Return the attacks by name. One whose name is taken gets a number, as in `pgd#2`."""
     name_counts: Counter[str] = Counter()
     arms = {}
     for name, attack in named:

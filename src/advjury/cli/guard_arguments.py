@@ -42,7 +42,7 @@ def add_labels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--labels",
         metavar="FILE",
-        help="an array of the clean images' labels, or `predicted` (default: their own, if any)",
+        help="the clean images' labels as an array or a table, or `predicted` (default: their own)",
     )
 
 

@@ -66,7 +66,7 @@ def attack(
         eps: The budget.
         suite: Instead of `attack`: a suite's name, file or settings.
         settings: Those of each named attack, or else keys of the suite.
-        labels: An array or a file of one, or `predicted`, in place of the images' own labels.
+        labels: An array, a file or `predicted`, in place of the images' own labels.
         device: By default a `Guard`'s own, and otherwise a GPU if there is one.
         batch_size: How many images are attacked and saved at once.
         data_dir: Where checkpoints are looked for.

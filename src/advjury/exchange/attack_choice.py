@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from advjury.attacks import Attack, Group, Suite, load_suite
+from advjury.attacks.suites import by_name, read_arms
 from advjury.errors import DataWarning, require
 from advjury.support.budget_text import in_levels
 from advjury.support.settings import parse_number
@@ -20,24 +21,14 @@ def read_attacks(attack: Any, suite: Any, eps: Any, settings: Mapping[str, Any])
     """
     require(attack is None or suite is None, "Give --attack or --suite, and not both.")
     budget = {} if eps is None else {"eps": parse_number(eps, "eps")}
-    source: Any
     if suite is None:
-        chosen = list(attack) if isinstance(attack, list | tuple) else [attack or "pgd"]
-        changes = {**settings, **(budget if len(chosen) == 1 else {})}
-        require(
-            not changes or not any(map(callable, chosen)),
-            "An attack that is an object has its own settings. Give them there.",
-        )
-        entries = [{"attack": arm} if isinstance(arm, str) else arm for arm in chosen]
-        arms = [entry if callable(entry) else {**entry, **changes} for entry in entries]
-        source, budget = {"groups": {"attack": arms}}, {} if len(chosen) == 1 else budget
+        loaded = _named(attack or "pgd", budget, settings)
     elif isinstance(suite, Suite):
         require(not budget and not settings, "A Suite has its own settings. Give them there.")
-        source = suite
+        loaded = suite
     else:
-        source = {**(suite if isinstance(suite, Mapping) else {"base": suite}), **settings}
-    where = "attack" if suite is None else "suite"
-    loaded = load_suite(source | budget if budget else source, where)
+        base = suite if isinstance(suite, Mapping) else {"base": suite}
+        loaded = load_suite({**base, **settings, **budget})
     if budget:
         radii = [arm.ball[1] for group in loaded.groups for arm in group.arms.values()]
         require(
@@ -66,6 +57,23 @@ def folders_of(suite: Suite) -> list[list[str]]:
 def budget_of(arm: Attack) -> str:
     """Return an attack's norm, radius and effort as text."""
     return in_levels(Group("", {"": arm}).budget)
+
+
+def _named(attack: Any, budget: Mapping[str, Any], settings: Mapping[str, Any]) -> Suite:
+    """Return one group of these attacks. Among several, the `budget` goes to those that take one."""
+    chosen = list(attack) if isinstance(attack, list | tuple) else [attack]
+    changes = {**settings, **(budget if len(chosen) == 1 else {})}
+    require(
+        not changes or not any(map(callable, chosen)),
+        "An attack that is an object has its own settings. Give them there.",
+    )
+    named = []
+    for entry in chosen:
+        where = f"the attack {entry}" if isinstance(entry, str) else "attack"
+        entry = {"attack": entry} if isinstance(entry, str) else entry
+        entry = {**entry, **changes} if isinstance(entry, Mapping) else entry
+        named += read_arms(entry, budget.get("eps"), {}, where)
+    return Suite("attack", (Group("attack", by_name(named)),))
 
 
 def _check_levels(suite: Suite) -> None:

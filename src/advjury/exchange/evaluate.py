@@ -52,7 +52,8 @@ def evaluate(
         guard: A `Guard` or its folder.
         clean: Files and folders, a `.npy`, `.npz` or `.pt` file, an array, or `(images, labels)`.
         attacked: One such set, a list of them, or a mapping from names to them.
-        labels: An array or a file of one, or `predicted`, in place of the clean images' own labels.
+        labels: The clean images' labels as an array or a file, or `predicted`. They replace those
+            that are stored with clean and with paired images.
         pairing: `check` refuses pairs that the pixels contradict, and `trust` takes any. With `none`,
             the attacked images are taken to come from other sources, and need labels.
         keep_misclassified: Whether clean images that the classifier gets wrong take part.
@@ -74,16 +75,18 @@ def evaluate(
         victim.check_shape(naturals)
         known = clean_labels(naturals, victim, labels)
         rounded = not keep_floats and _are_8_bit(naturals)
-        uses_labels = not (isinstance(labels, str) and labels == PREDICTED)
-        pairer = Pairer(victim, naturals, known, pairing, rounded, uses_labels)
+        pairer = Pairer(victim, naturals, known, pairing, rounded, uses_labels=labels is None)
         sets = [found for images in opened for found in pairer.sets_of(images)]
 
     everything = [naturals, *(found.images for found in sets)]
     with Bar("evaluate", console, sum(images.count for images in everything)) as bar:
         base, *judged = (_judge(guard, images, rounded, batch_size, bar) for images in everything)
     scoring = _Scoring(base, known.values, guard.threshold, keep_misclassified)
-    rows = []
+    rows, origin = [], known.origin
     for found, verdicts in zip(sets, judged, strict=True):
+        if scoring.borrows_labels(found):
+            scoring.check_labels(found, verdicts)
+            origin = f"an attacked set's own, or else {known.origin}"
         row = {"name": found.images.name} | scoring.figures([(found, verdicts)])
         row |= {f"l{norm}": found.largest.get(norm, math.nan) for norm in ("inf", "2")}
         changed = rounded and not _are_8_bit(found.images)
@@ -101,7 +104,7 @@ def evaluate(
         "clean_images": naturals.count,
         "rejected": rejected,
         **_share("false_alarms", rejected, naturals.count),
-        "labels": known.origin,
+        "labels": origin,
         "attacked": rows,
         "together": together,
     }
@@ -114,6 +117,24 @@ class _Scoring(NamedTuple):
     labels: Tensor
     threshold: float
     keep_misclassified: bool
+
+    def borrows_labels(self, found: AttackedSet) -> bool:
+        """Return whether a paired set brings labels that its clean images lack."""
+        return found.sources is not None and bool(
+            (found.labels != self.labels[found.sources]).any()
+        )
+
+    def check_labels(self, found: AttackedSet, verdicts: _Judged) -> None:
+        """Refuse a paired set's labels if its attack leads to them, by a sign test at about 1%."""
+        before = self.clean.predictions[found.sources] == found.labels
+        after = verdicts.predictions == found.labels
+        gained, lost = int((after & ~before).sum()), int((before & ~after).sum())
+        require(
+            gained - lost <= 2.5 * math.sqrt(gained + lost),
+            f"The labels of '{found.images.name}' look like targets or predictions: the classifier "
+            f"gives them to {int(after.sum()):,} attacked images, but to {int(before.sum()):,} clean "
+            f"ones. Give the true labels as `--labels FILE`, or use `--labels {PREDICTED}`.",
+        )
 
     def figures(self, sets: list[tuple[AttackedSet, _Judged]]) -> Row:
         """Return MEAD's figures for one unpaired set, or for paired sets that hit the same images."""

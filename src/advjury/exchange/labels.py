@@ -1,6 +1,7 @@
 """This module finds the true labels of a set of images: in its arrays, its folders or a file."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from advjury.data import label_tables
 from advjury.data.checks import check_accuracy
 from advjury.data.folders import normal_name
 from advjury.data.stores import UNKNOWN
-from advjury.errors import InputError, require
+from advjury.errors import DataWarning, InputError, require
 from advjury.exchange.victims import Victim
 from advjury.networks.loading.classes import (
     IMAGENET_CLASSES,
@@ -20,11 +21,13 @@ from advjury.networks.loading.classes import (
     match_folders,
     wordnet_id,
 )
-from advjury.support.image_sets import FileSet, ImageSet, read_labels
+from advjury.support.image_sets import FileSet, ImageSet, names_arrays, read_labels
 from advjury.support.pixel_arrays import class_indices
 
 PREDICTED = "predicted"
+FILE_ORDER = "alphabetical order, in which 10 comes before 2"
 _FEWEST_CHECKED = 20  # a classifier may get all of fewer images wrong
+_TABLE_REMEDY = "List each `file` with its `label` in a CSV file."
 _OTHER_LABELS = f"give the labels as `--labels FILE`, or use `--labels {PREDICTED}`"
 
 
@@ -51,16 +54,16 @@ class Labels(NamedTuple):
 def clean_labels(images: ImageSet, victim: Victim, given: Any = None) -> Labels:
     """Return the labels of clean images, and refuse ones that the model's predictions contradict.
 
-    `given` replaces the set's own: an array [N], a file of one, or `predicted`.
+    `given` replaces the set's own: an array [N], a file of one, a table of files, or `predicted`.
     """
     if given is None:
         labels = stored_labels(images, victim, victim.class_folders)
     elif not isinstance(given, str | os.PathLike):
-        labels = Labels(class_indices(given, images.count), "those given")
+        labels = Labels(class_indices(given, images.count), f"those given{_order(images)}")
     elif given == PREDICTED:
         labels = Labels.unknown(images.count)
     else:
-        labels = Labels(read_labels(Path(given).expanduser(), images.count), f"those in '{given}'")
+        labels = _labels_in(Path(given).expanduser(), images, victim)
     _check_range(labels, images, victim)
     if int((labels.values != UNKNOWN).sum()) >= _FEWEST_CHECKED:
         sample = victim.sample(images, labels.values)
@@ -94,6 +97,24 @@ def stored_labels(
     return labels
 
 
+def _labels_in(path: Path, images: ImageSet, victim: Victim) -> Labels:
+    """Return the labels of a file that the user names."""
+    if names_arrays(path):
+        return Labels(read_labels(path, images.count), f"those in '{path}'{_order(images)}")
+    require(path.is_file(), f"There is no file of labels at '{path}'. Check the path.")
+    if not isinstance(images, FileSet):
+        raise InputError(
+            f"The labels of an array must be an array too, and '{path}' is none. Use `numpy.save`."
+        )
+    if labels := _table_labels(path, images, victim, victim.class_folders):
+        return labels
+    raise InputError(f"'{path}' does not label the files of '{images.name}'. {_TABLE_REMEDY}")
+
+
+def _order(images: ImageSet) -> str:
+    return f", for the files in {FILE_ORDER}" * isinstance(images, FileSet)
+
+
 def _folder_labels(
     images: FileSet, victim: Victim, known: Mapping[str, int], may_sort: bool
 ) -> Labels:
@@ -118,24 +139,33 @@ def _folder_labels(
             return Labels(torch.tensor(values, device="cpu"), origin, order)
     if doubts:
         raise InputError(f"In '{images.name}': {doubts[-1]}. Rename them, {_OTHER_LABELS}.")
-    return _table_labels(images, victim, known)
-
-
-def _table_labels(images: FileSet, victim: Victim, known: Mapping[str, int]) -> Labels:
-    """Return the labels from a table that lies with the images, as numbers or as class names."""
-    for table in label_tables.label_tables(images.root):
-        if names := label_tables.read_labels(table, images.files):
-            classes = sorted(set(names))
-            numbered = {name: int(name) for name in classes if name.isdecimal()}
-            order = _matched(classes, victim, numbered | dict(known))
-            if order is None:
-                raise InputError(
-                    f"The labels in '{table}' are none of the model's classes. Number them, "
-                    f"{_OTHER_LABELS}."
-                )
-            values = torch.tensor([order[name] for name in names], device="cpu")
-            return Labels(values, f"those in '{table}'")
+    tables = label_tables.label_tables(images.root)
+    for table in tables:
+        if labels := _table_labels(table, images, victim, known):
+            return labels
+    if tables:
+        message = f"The labels in '{tables[0]}' are not read. {_TABLE_REMEDY}"
+        warnings.warn(message, DataWarning, stacklevel=2)
     return Labels.unknown(images.count)
+
+
+def _table_labels(
+    table: Path, images: FileSet, victim: Victim, known: Mapping[str, int]
+) -> Labels | None:
+    """Return the labels that a `table` gives as numbers or as class names, if it lists these files."""
+    if not (names := label_tables.read_labels(table, images.files)):
+        return None
+    classes = sorted(set(names))
+    numbered = {name: int(name) for name in classes if name.isdecimal()}
+    order = _matched(classes, victim, numbered | dict(known))
+    if order is None:
+        stray = next(name for name in classes if name not in numbered and name not in known)
+        raise InputError(
+            f"In '{table}', the label '{stray}' is none of the model's classes. Number them, "
+            f"{_OTHER_LABELS}."
+        )
+    values = torch.tensor([order[name] for name in names], device="cpu")
+    return Labels(values, f"those in '{table}'")
 
 
 def _matched(

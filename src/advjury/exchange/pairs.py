@@ -11,7 +11,7 @@ from torch import Tensor
 from advjury.attacks import norms
 from advjury.data.stores import UNKNOWN, predict, spread
 from advjury.errors import DataWarning, InputError, require
-from advjury.exchange.labels import Labels, stored_labels
+from advjury.exchange.labels import FILE_ORDER, Labels, stored_labels
 from advjury.exchange.victims import Victim
 from advjury.support.image_sets import (
     ArraySet,
@@ -25,7 +25,7 @@ from advjury.support.pair_check import PairCheck
 
 Pairing = Literal["check", "trust", "none"]
 _PAIRS_AT_ONCE, _COMPARED_LABELS = 32, 64
-_LABELS_NEEDED = "a `labels` array, or a folder for each class"
+_LABELS_NEEDED = "a `labels` array, a `labels.csv`, or a folder for each class"
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,7 @@ class Pairer:
 
     Args:
         rounded: The attacked images will be judged in 8 bits.
-        uses_labels: Paired images' own labels count.
+        uses_labels: Paired images' own labels count, because the user has given none.
     """
 
     victim: Victim
@@ -97,27 +97,21 @@ class Pairer:
         )
 
     def _paired(self, images: ImageSet, sources: Tensor) -> AttackedSet:
-        labels, given = self.labels.values[sources], Labels.unknown(images.count).values
-        # Class folders that pair by name say nothing new, unless the clean images have none.
-        if self.uses_labels and not (isinstance(images, FileSet) and self.labels.complete):
-            given = self._labels_of(images, may_sort=False).values
         objection, largest = self._compared(images, sources)
         if objection:
-            # Labels in the clean images' order would be as wrong as the pairs.
-            if (given != UNKNOWN).all() and not self._agree(given, sources):
-                return self._unpaired(images, objection)
-            raise InputError(
-                f"The images of '{images.name}' do not pair with those of '{self.clean.name}': "
-                f"{objection}. Keep the clean images' order and names. If they come from other "
-                "images and have labels, add `--pairing none`; if the pairs are right, "
-                "`--pairing trust`."
-            )
+            return self._refuted(images, sources, objection)
+        labels, given = self.labels.values[sources], Labels.unknown(images.count).values
+        # Class folders that pair by name say nothing new, unless the clean images have none.
+        by_name = isinstance(images, FileSet) and isinstance(self.clean, FileSet)
+        if self.uses_labels and not (by_name and self.labels.complete):
+            given = self._labels_of(images, may_sort=False).values
         differing = ((labels != given) & (labels != UNKNOWN) & (given != UNKNOWN)).nonzero()[:, 0]
         if len(differing):
             raise InputError(
                 f"In '{images.name}', {len(differing):,} labels differ from the clean images', as for "
-                f"{images.row_name(int(differing[0]))}. Store the true labels or none. If the images "
-                "come from other sources, add `--pairing none`."
+                f"{images.row_name(int(differing[0]))}. If they are targets or predictions, give the "
+                "true ones as `--labels FILE`. If the images come from other sources, add "
+                "`--pairing none`."
             )
         if not largest["inf"]:
             message = (
@@ -126,6 +120,20 @@ class Pairer:
             )
             warnings.warn(message, DataWarning, stacklevel=2)
         return AttackedSet(images, labels.where(labels != UNKNOWN, given), sources, largest)
+
+    def _refuted(self, images: ImageSet, sources: Tensor, objection: str) -> AttackedSet:
+        """Return `images` without pairs if their labels came along with them, and else refuse."""
+        given = self._labels_of(images, may_sort=False)
+        # Labels in the clean images' order would be as wrong as the pairs.
+        if given.complete and not self._agree(given.values, sources):
+            return self._unpaired(images, objection)
+        by_position = isinstance(images, ArraySet) and isinstance(self.clean, FileSet)
+        kept = FILE_ORDER if by_position else "order and names"
+        raise InputError(
+            f"The images of '{images.name}' do not pair with those of '{self.clean.name}': "
+            f"{objection}. Keep the clean images' {kept}. If they come from other images and have "
+            "labels, add `--pairing none`; if the pairs are right, `--pairing trust`."
+        )
 
     def _compared(self, images: ImageSet, sources: Tensor) -> tuple[str, dict[str, float]]:
         """Return what speaks against the pairs, if anything, and their largest distances."""

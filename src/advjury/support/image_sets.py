@@ -1,6 +1,7 @@
 """This module reads clean or attacked images that were made anywhere, and pairs them by name."""
 
 import os
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -22,6 +23,7 @@ from advjury.support.pixel_arrays import (
     ONLY_0_AND_1,
     channels_first,
     class_indices,
+    label_names,
     labels_beside,
     naming,
     plain_pixels,
@@ -33,6 +35,8 @@ _CLEAN_KEYS = ("x_clean", "clean", "clean_images", "clean_inputs", "x_orig", "x_
 _ATTACKED_KEYS = ["x_adv", "adv", "adv_x", "adv_images", "adv_inputs", "adv_complete", "advs"]
 _ATTACKED_KEYS += ["x_test_adv", "images_adv", "adversarial", "adversarials", "attacked"]
 _TRUE_LABEL_KEYS = ("y_true", "true_labels", "y_test", "clean_labels")
+_ROLE = "(?:adv|adversarial|attacked|perturbed|clean|orig|original)"
+_ROLE_TAG = re.compile(rf"^{_ROLE}(?:[-_. ]|(?=\d))|[-_. ]{_ROLE}$", re.IGNORECASE)
 _VALUES_AT_ONCE = 2**20
 
 
@@ -112,13 +116,16 @@ class ArraySet(ImageSet):
         key: str | None = None,
     ) -> None:
         self.name, self._attacked = name, attacked
-        self._arrays = {name.lower(): array for name, array in arrays.items()}
         self.files = [file] if file else []
         with self._naming():
             self._key = _image_key(arrays, attacked, key)
             self._pixels = arrays[self._key]
             self.count = self._pixels.shape[0]
             require(self.count, "There are no images. Check the array.")
+            # Labels and ids that are as long as another array of images belong to that one.
+            lengths = {array.shape[:1] for array in arrays.values() if _holds_images(array)}
+            foreign = lengths - {(self.count,)}
+            self._arrays = {k.lower(): a for k, a in arrays.items() if a.shape[:1] not in foreign}
             self.shape = (first := self._stored([0])).shape[1:]
             if first.dtype == torch.uint8:  # as after a cast of floats
                 tops = (self._stored([row]).max() for row in range(self.count))
@@ -129,7 +136,8 @@ class ArraySet(ImageSet):
         for file in self.files:
             if file.suffix.lower() == ".npy" and (beside := labels_beside(file)):
                 return read_labels(beside, self.count)
-        for key in (*_TRUE_LABEL_KEYS, *LABEL_KEYS):
+        matching = [] if self._attacked else label_names(self._key.lower())  # y_adv may be targets
+        for key in (*matching, *_TRUE_LABEL_KEYS, *LABEL_KEYS):
             # An attack's `targets` are the classes that it aims at.
             if key in self._arrays and not (self._attacked and "target" in key):
                 with self._naming():
@@ -216,25 +224,35 @@ def names_arrays(path: Path) -> bool:
 
 
 def read_labels(path: Path, count: int) -> Tensor:
-    """Return the labels [count] that are the only array of a file."""
-    require(path.is_file(), f"There is no file of labels at '{path}'. Check the path.")
-    arrays = list(open_arrays(path).values())
-    with naming(path):
-        require(len(arrays) == 1, f"There are {len(arrays)} arrays. Save the labels alone.")
-        return class_indices(arrays[0].read(), count)
+    """Return the labels [count] that are `FILE:KEY`, a file's only array, or one of a usual name."""
+    file, key = _file_and_key(path)
+    require(file.is_file(), f"There is no file of labels at '{file}'. Check the path.")
+    arrays = open_arrays(file)
+    with naming(file):
+        if key is None:
+            usual = [name for name in arrays if name.lower() in (*_TRUE_LABEL_KEYS, *LABEL_KEYS)]
+            found = usual or list(arrays)
+            held = ", ".join(found) or "no array"
+            require(len(found) == 1, f"It holds {held}. Name the labels, as in FILE:KEY.")
+            key = found[0]
+        if key not in arrays:
+            raise unknown("array", key, arrays)
+        return class_indices(arrays[key].read(), count)
 
 
 def sources_by_name(attacked: Sequence[str], clean: Sequence[str]) -> list[int | None]:
     """Return the place among the `clean` paths of each `attacked` one, or None unless just one fits.
 
-    Paths fit if the shorter is the end of the longer. `a.png` and `a.jpg.png` both fit `a.jpg`.
+    Paths fit if the shorter is the end of the longer. `a.png`, `a.jpg.png` and `a_adv.png` all fit
+    `a.jpg`.
     """
-    # A key is a path's last parts, and whether those are all of it.
+    # A key is a path's last parts, and whether those are all of it. Slashes keep spellings apart.
     places: dict[tuple[tuple[str, ...], bool], int | None] = {}
     depth = 1 + max(name.count("/") for name in attacked)
     for place, name in enumerate(clean):
         *folders, file = _parts(name)
-        for spelling in (file, f"{PurePosixPath(file).stem}/"):
+        stem = PurePosixPath(file).stem
+        for spelling in (file, f"{stem}/", f"{_untagged(stem)}//"):
             parts = (*folders, spelling)
             for length in range(1, 1 + min(len(parts), depth)):
                 key = parts[-length:], length == len(parts)
@@ -243,7 +261,8 @@ def sources_by_name(attacked: Sequence[str], clean: Sequence[str]) -> list[int |
     def source(name: str) -> int | None:
         *folders, file = _parts(name)
         stem = PurePosixPath(file).stem
-        paths = [(*folders, spelling) for spelling in (file, stem, f"{stem}/")]
+        spellings = file, stem, f"{stem}/", f"{_untagged(stem)}//"
+        paths = [(*folders, spelling) for spelling in spellings]
         keys = [(path, whole) for whole in (True, False) for path in paths]
         keys += [(path[start:], True) for start in range(1, len(folders) + 1) for path in paths]
         return next((places[key] for key in keys if key in places), None)
@@ -252,8 +271,8 @@ def sources_by_name(attacked: Sequence[str], clean: Sequence[str]) -> list[int |
 
 
 def numbers_in(names: Sequence[str]) -> list[int | None]:
-    """Return the number that is each file's name, such as 17 for `0017.png`, or else None."""
-    stems = (PurePosixPath(name).stem for name in names)
+    """Return the number that names each file, as 17 is of `0017.png` and `adv_17.png`, or None."""
+    stems = (_untagged(PurePosixPath(name).stem) for name in names)
     return [int(stem) if stem.isdecimal() else None for stem in stems]
 
 
@@ -264,8 +283,16 @@ def repeated(sources: Sequence[Hashable]) -> list[int]:
     return [row for row, source in enumerate(sources) if source in shared]
 
 
+def _untagged(stem: str) -> str:
+    return _ROLE_TAG.sub("", stem)
+
+
+def _holds_images(array: LazyArray) -> bool:
+    return len(array.shape) in (3, 4)
+
+
 def _image_key(arrays: Mapping[str, LazyArray], attacked: bool, key: str | None) -> str:
-    images = {name.lower(): name for name, array in arrays.items() if len(array.shape) in (3, 4)}
+    images = {name.lower(): name for name, array in arrays.items() if _holds_images(array)}
     if key is not None:
         if key.lower() not in images:
             raise unknown("array of images", key, images.values())
@@ -278,11 +305,14 @@ def _image_key(arrays: Mapping[str, LazyArray], attacked: bool, key: str | None)
     # Beside an array with an unusual name, `x` may well be the clean images.
     doubtful = attacked and images.keys() - {*_CLEAN_KEYS, *IMAGE_KEYS}
     found += [name for name in (["images"] if doubtful else IMAGE_KEYS) if name in images]
-    others = [name for name in images if not (attacked and name in _CLEAN_KEYS)] or list(images)
+    others = [name for name in images if name not in (_CLEAN_KEYS if attacked else _ATTACKED_KEYS)]
+    others = others or list(images) * attacked  # attacks may be saved under their sources' key
     if found or len(others) == 1:
         return images[(found or others)[0]]
     if images:
-        raise InputError(f"It holds {', '.join(images.values())}. Choose one, as in FILE:KEY.")
+        listed = ", ".join(images.values())
+        require(others, f"It holds {listed}, but no clean images. Name the originals, or FILE:KEY.")
+        raise InputError(f"It holds {listed}. Choose one, as in FILE:KEY.")
     held = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
     raise InputError(
         f"Images must be an array [N, C, H, W], [N, H, W, C] or [N, H, W], but there is "

@@ -75,16 +75,20 @@ def class_indices(given: Any, count: int) -> Tensor:
     return torch.from_numpy(labels.astype(np.int64))
 
 
-def labels_beside(path: Path) -> Path | None:
-    """Return the file of labels beside a .npy file: y_test.npy for x_test.npy, and so on."""
-    words = path.stem.split("_")
-    siblings = (
-        path.with_stem("_".join([*words[:place], key, *words[place + 1 :]]))
+def label_names(images: str) -> list[str]:
+    """Return the usual names for the labels of an array of `images`: y_test for x_test, and so on."""
+    words = images.split("_")
+    return [
+        "_".join([*words[:place], key, *words[place + 1 :]])
         for place, word in enumerate(words)
         for key in (*LABEL_KEYS, "Y")
         if word.lower() in IMAGE_KEYS
-    )
-    return next(filter(Path.is_file, siblings), None)
+    ]
+
+
+def labels_beside(path: Path) -> Path | None:
+    """Return the file of labels beside a .npy file of images, if there is one."""
+    return next(filter(Path.is_file, map(path.with_stem, label_names(path.stem))), None)
 
 
 @contextmanager
