@@ -51,9 +51,17 @@ def test_a_class_without_photos_is_not_rejected_even_if_mistakes_bear_its_label(
     assert fitted_head(described(torch.zeros(9).long()))(described(labels)).unique().tolist() == [0]
 
 
-def test_the_encoder_resizes_as_torch_does_and_takes_no_address_for_a_name():
-    encoder, x = PublishedEncoder(TINY, 32, (3, 50, 41), 0, False).eval(), torch.rand(2, 3, 50, 41)
-    resized = F.interpolate(x, (32, 32), mode="bilinear", antialias=True)
+def test_many_photos_outvote_the_classifiers_mistakes():
+    labels = torch.arange(3).repeat(120)
+    right, mistakes = described(labels), described(labels[:24], labels[:24].roll(1))
+    found = fitted_head(torch.cat([right, mistakes]))(mistakes)
+    torch.testing.assert_close(found, fitted_head(right)(mistakes), atol=0.2, rtol=0)
+
+
+@pytest.mark.parametrize(("shape", "mode"), [((3, 50, 41), "bilinear"), ((3, 9, 12), "bicubic")])
+def test_the_encoder_resizes_as_torch_does_and_takes_no_address_for_a_name(shape, mode):
+    encoder, x = PublishedEncoder(TINY, 32, shape, 0, False).eval(), torch.rand(2, *shape)
+    resized = F.interpolate(x, (32, 32), mode=mode, antialias=True)
     torch.testing.assert_close(encoder(x), encoder.model(encoder.normalize(resized)))
     with pytest.raises(InputError, match="timm has no model"):
         PublishedEncoder("local-dir:weights", 32, (3, 50, 41), 0, False)

@@ -16,6 +16,7 @@ from advjury.networks.published_encoder import PublishedEncoder
 
 _FEWEST_PHOTOS = 3  # of a class that the head learns
 _LENGTH = 20  # of the features, which sets how strongly the head is regularised
+_MANY_PHOTOS, _NEIGHBOURS, _FEWEST_AGREEING = 100, 10, 3  # for telling the classifier's mistakes
 
 
 class Opinion(Detector):
@@ -92,6 +93,7 @@ class LabelHead(Head):
 
         rows = features.detach()[~adversarial].cpu().double()
         rows = rows[torch.isin(rows[:, 0], _learnable(rows[:, 0], rows[:, 1:]))]
+        rows = rows[~_mislabelled(rows[:, 0], rows[:, 1:])]
         self.classes, self.typical = rows[:, 0].unique(), rows.new_zeros(1)
         if len(self.classes) < 2:  # it abstains on every label
             self.classes = rows.new_full((2,), -1)
@@ -126,3 +128,14 @@ def _learnable(labels: Tensor, vectors: Tensor) -> Tensor:
     classes, places, counts = labels.unique(return_inverse=True, return_counts=True)
     agreeing = torch.zeros_like(counts).index_add_(0, places, (labels[nearest] == labels).long())
     return classes[(counts >= _FEWEST_PHOTOS) & (2 * agreeing >= counts)]
+
+
+def _mislabelled(labels: Tensor, vectors: Tensor) -> Tensor:
+    """Return which images [N] of well-filled classes share their label with few of their neighbours.
+
+    Those are mostly the classifier's mistakes, which the head would otherwise learn to confirm.
+    """
+    nearest = (vectors @ vectors.T).fill_diagonal_(-1).topk(min(_NEIGHBOURS, len(labels))).indices
+    _, places, counts = labels.unique(return_inverse=True, return_counts=True)
+    agreeing = (labels[nearest] == labels[:, None]).sum(1)
+    return (counts[places] >= _MANY_PHOTOS) & (agreeing < _FEWEST_AGREEING)
