@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,6 +13,7 @@ from advjury.attacks import (
     PGD,
     AdaptiveSquare,
     FeatureMatching,
+    Group,
     JointPGD,
     OrthogonalPGD,
     Penalised,
@@ -22,9 +22,9 @@ from advjury.attacks import (
     losses,
 )
 from advjury.detectors.attack_target import JuryTarget
-from advjury.detectors.gradient_estimates import estimated
 from advjury.detectors.jury import Aggregate, Jury
 from advjury.errors import InputError
+from advjury.support.batches import ImageBatch
 from tests.detectors.support import tiny_problem
 from tests.detectors.test_contract import MAKERS, fitted
 
@@ -153,19 +153,6 @@ def test_a_random_detector_is_attacked_on_other_draws_than_it_is_judged_on():
     assert torch.equal(jury.detectors["kdbu"](classifier, x), judged)
 
 
-def test_a_numpy_detector_gets_an_estimated_gradient():
-    slope, x = np.linspace(-1, 1, 4), torch.rand(200, 4, requires_grad=True)
-    value = estimated(lambda rows: torch.from_numpy(rows.numpy() @ slope), x)
-    assert torch.equal(value, torch.from_numpy(x.detach().numpy() @ slope))
-    (gradient,) = torch.autograd.grad(value.sum(), x)
-    np.testing.assert_allclose(gradient.mean(0), slope, atol=0.06)
-
-    classifier, x, _ = tiny_problem()
-    detector = detectors.Custom(lambda images: images.numpy().mean((1, 2, 3)), "higher")
-    point = x.clone().requires_grad_()
-    assert torch.autograd.grad(detector(classifier, point).sum(), point)[0].mean() > 0
-
-
 @each_attack
 def test_contract(attack, placement, monkeypatch):
     device, default = placement
@@ -194,6 +181,20 @@ def test_an_image_stops_below_the_lowest_natural_score():
     target.floor = float(lowest.max()) + 0.3
     stopped = attack.aimed_at(target)(classifier, x, y).flatten(1) @ slope
     assert (stopped < target.floor).all() and (stopped - lowest).mean() > 0.1
+
+
+@pytest.mark.parametrize("attack", [SelectivePGD(steps=30), AdaptiveSquare(queries=100)])
+def test_a_group_that_rounds_loses_no_success(attack):
+    classifier, x, _, slope, target = linear_case()
+    x, y = (255 * x).round() / 255, torch.zeros(len(x), dtype=torch.long)
+    batch, attack = (
+        ImageBatch(torch.arange(len(x)), y, x),
+        dataclasses.replace(attack, eps=0.2031).aimed_at(target),
+    )
+    exact, rounded = (Group("g", {"a": attack}, q).attack(classifier, batch) for q in (False, True))
+    assert rounded.fooled.sum() >= exact.fooled.sum() > 9
+    scores = [(found.variants[:, 0] - x).flatten(1) @ slope for found in (exact, rounded)]
+    assert scores[1].mean() < scores[0].mean() + scores[0].std() / 2
 
 
 def test_bad_use_is_named():

@@ -168,6 +168,25 @@ def test_the_joint_attack_spares_a_flat_background_wherever_the_rest_suffices(ra
     assert torch.equal(found[..., ~allowed], x[..., ~allowed])
 
 
+class Cliff(Detector):
+    """The score jumps once the image is far from grey, and its gradient there leads further out."""
+
+    def extract(self, seen):
+        distance = (seen.images - 0.5).abs().flatten(1).mean(1)
+        return (2 - distance).masked_fill(distance < 0.04, 0)
+
+
+def test_the_joint_attack_tries_again_with_steps_that_stay_before_a_jump():
+    model, x, y = linear(0, 2), torch.full((1, 2, 4, 4), 0.5).double(), torch.zeros(1).long()
+    with torch.no_grad():
+        reach = model[1].weight.diff(dim=0).abs().sum()
+        model[1].bias[0] += model(x).diff().item() + 0.02 * reach  # a step of 0.02 fools it
+    target = JuryTarget(Jury({"d": Cliff()}), "d")
+    for retries, evades in ((0, False), (1, True)):
+        found = JointPGD(eps=0.1, steps=10, retries=retries).aimed_at(target)(model, x, y)
+        assert model(found).argmax() == 1 and (Cliff()(model, found) == 0) == evades
+
+
 def test_the_binarization_test_passes_a_strong_attack_and_fails_a_weak_one():
     model = nn.Sequential(nn.Conv2d(2, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(288, 3))
     classifier, target = Classifier(model), JuryTarget(Jury({"m": Margin()}), "m")

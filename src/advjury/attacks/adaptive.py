@@ -1,6 +1,7 @@
 """Adaptive attacks know a detector. Here are their base class, AGREE's attack and a black-box one."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from advjury.attacks import losses
-from advjury.attacks.base import Attack
+from advjury.attacks.base import Attack, optional
 from advjury.attacks.engine.objectives import aim, canonical
 from advjury.attacks.engine.problem import Objective, Problem
 from advjury.attacks.pgd import PGD
@@ -67,12 +68,15 @@ class Adaptive(Attack):
         against: The detector's name. By default the one that decides in the guard; in an
             experiment, each of the suite's detectors.
         draws: A random detector is averaged over so many, none of which it is judged on.
+        quantize: Search among 8-bit images, since rounding afterwards would undo much of the work.
+            A group that rounds its images sets this.
     """
 
     needs_float32: ClassVar[bool] = True
 
     against: str | None = None
     draws: int = 4
+    quantize: bool = optional(False)
     _target: Target | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -207,6 +211,12 @@ class AdaptiveSquare(Adaptive, Square):
     @property
     def passes(self) -> float:
         return self.queries
+
+    def search(self, problem: Problem) -> Tensor:
+        if self.quantize and self.norm == "inf":  # it tries corners, and these are whole levels
+            eps = math.floor(255 * self.eps + 1e-4) / 255
+            return dataclasses.replace(self, eps=eps, quantize=False).search(problem)
+        return super().search(problem)
 
     def objective(self, problem: Problem) -> Objective:
         return self._merit_objective(problem)

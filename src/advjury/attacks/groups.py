@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from advjury.attacks import norms
+from advjury.attacks.adaptive import Adaptive
 from advjury.attacks.base import Attack
 from advjury.attacks.custom import as_attack
 from advjury.attacks.engine.running import Outcome, predict, run_stacked
@@ -38,7 +39,11 @@ class Group:
     _shared: SharedSearches | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "arms", {name: as_attack(arm) for name, arm in self.arms.items()})
+        arms = {name: as_attack(arm) for name, arm in self.arms.items()}
+        for name, arm in arms.items():
+            if self.quantize and isinstance(arm, Adaptive):
+                arms[name] = dataclasses.replace(arm, quantize=True)
+        object.__setattr__(self, "arms", arms)
 
     @property
     def budget(self) -> str:
@@ -175,7 +180,7 @@ def _option_texts(arm: Attack) -> list[str]:
         "eot": "{} draws",
         "surrogate": "on a surrogate",
     }
-    return [texts[name].format(value) for name, value in arm.options.items()]
+    return [texts[name].format(value) for name, value in arm.options.items() if name in texts]
 
 
 def noisy_copy(attack: Attack, x: Tensor, attacked: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The joint attack targets the classifier and every member of a guard at once."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -23,18 +24,24 @@ class JointPGD(_Descent):
     and the worst one most. Momentum blends the two aims, whatever their gradients' sizes. The other
     settings are those of `SelectivePGD`.
 
+    Long first steps can carry an image over a jump in the score, such as a change of the label that
+    a member looks at, and no gradient leads back. So the best class is tried again with short steps.
+
     An image with large flat areas, such as a digit's background, is attacked once more with those
     left alone. Any noise there gives it away, and signed steps never return to exactly none.
 
     Args:
         steps: How many steps it takes towards each class.
         targets: How many classes: a witness's likeliest wrong ones, or else the classifier's.
+        retries: How many more descents, with half as many steps of a quarter the length. The first
+            starts at the image, and the others at random points.
     """
 
     family: ClassVar[str] = "joint"
 
     steps: int = 40
     targets: int = 3
+    retries: int = 2
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,7 +53,7 @@ class JointPGD(_Descent):
 
     @property
     def passes(self) -> float:
-        return 2 * self.steps * self.targets
+        return self.steps * (2 * self.targets + self.retries)
 
     def search(self, problem: Problem) -> Tensor:
         def opinion(rows: slice) -> tuple[Tensor]:
@@ -69,10 +76,15 @@ class JointPGD(_Descent):
         self, classes: Tensor, problem: Problem, best: Tensor, merit: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return the `best` points and their `merit` [N] after descents to `classes` [N, K]."""
+        promising = classes[:, 0]
         for turn, wanted in enumerate(classes.unbind(1)):
-            # The search reads its class from the clean logits, which follow the rows that are left.
-            aimed = replace(problem, logits=F.one_hot(wanted, problem.logits.shape[1]).to(best))
-            best, merit = self._descend(aimed.fork("class", turn), best, merit)
+            best, reached = self._descend(_aimed(problem, wanted).fork("class", turn), best, merit)
+            promising, merit = torch.where(reached > merit, wanted, promising), reached
+        for retry in range(self.retries):
+            step_size, steps = self._length(0) / 4, math.ceil(self.steps / 2)
+            careful = replace(self, steps=steps, step_size=step_size, random_start=retry > 0)
+            aimed = _aimed(problem, promising).fork("retry", retry)
+            best, merit = careful._descend(aimed, best, merit)
         return best, merit
 
     def _probe(self, problem: Problem, point: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -88,6 +100,11 @@ class JointPGD(_Descent):
             return with_gradient_of(-loss, score)
 
         return problem.gradient(point, objective)
+
+
+def _aimed(problem: Problem, classes: Tensor) -> Problem:
+    """Return `problem` with `classes` [N] as its clean logits, which follow the remaining rows."""
+    return replace(problem, logits=F.one_hot(classes, problem.logits.shape[1]).to(problem.x))
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -57,11 +57,15 @@ class _Descent(Bounded, Adaptive):
             if not unfinished:
                 break
             part = unfinished.problem
-            score, direction, logits = self._probe(part, point, step)
+            tried = norms.to_8_bits(point, part.x, *self.ball) if self.quantize else point
+            score, direction, logits = self._probe(part, tried, step)
             new_merit = self._merit(part, logits, score)
-            best = select(new_merit > merit, part.visible(point), best)
+            best = select(new_merit > merit, part.visible(tried), best)
             merit = new_merit.maximum(merit)
             merits[rows] = merit
+            # Where the score is flat, the best guess is that less change is less suspicious.
+            flat = part.fooled(logits) & (norms.size(direction, "inf") == 0)
+            direction = select(flat, part.x - point, direction)
             velocity = self.momentum * velocity + norms.unit(direction, "1")
             point = point + self._length(step) * norms.ascent(velocity, self.norm)
             point = norms.confine(point, part.x, self.norm, self.eps)

@@ -57,7 +57,10 @@ class JuryTarget:
         return Reading(*(torch.stack(parts).mean(0) for parts in zip(*readings, strict=True)))
 
     def opinion(self, images: Tensor, logits: Tensor) -> Tensor:
-        cast = (member.vote(images, logits.shape[1]) for member in self._jury.members.values())
+        members = list(self._jury.members.values())
+        # Only a witness is hard to fool, so the others' votes must not lead away from its weak classes.
+        witnesses = [member for member in members if member.second_classifier() is not None]
+        cast = (member.vote(images, logits.shape[1]) for member in witnesses or members)
         votes = [vote.log_softmax(1) for vote in cast if vote is not None]
         return torch.stack(votes).sum(0) if votes else logits
 

@@ -2,18 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
+from advjury.detectors.gradient_estimates import is_attacked
 from advjury.detectors.heads import FirstFeature, Head, platt
 from advjury.detectors.observation import Observation
 from advjury.detectors.state import Fitted
+from advjury.detectors.user_gradients import with_gradient
 from advjury.errors import InputError
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks, pieces
+from advjury.support.imports import is_bundled
 from advjury.support.randomness import Draws, derive_seed
 from advjury.support.torch_modes import check_images, full_precision
 
@@ -138,7 +144,8 @@ class Detector(Fitted, ABC):
     def score(self, features: Tensor) -> Tensor:
         """Return the float64 scores [N] of features [N, F]."""
         with full_precision(features.device):
-            return torch.cat([self.head(part) for part in pieces(features, _MOST_ROWS)])
+            head = self.head if is_bundled(type(self.head)) else partial(with_gradient, self.head)
+            return torch.cat([head(part) for part in pieces(features, _MOST_ROWS)])
 
     def calibrate(self, features: Tensor, adversarial: Tensor) -> Self:
         """Fit Platt scaling on held-out examples. It never changes a ranking."""
@@ -258,9 +265,39 @@ def prepare_and_keep(detector: Detector, rows: Mapping[str, Tensor], labels: Ten
 def extract_features(detector: Detector, seen: Observation) -> Tensor:
     """Return the detector's features [N, F], also if `extract` gives one number for each image."""
     with full_precision(seen.images.device):
-        features = detector.extract(seen)
+        attacked = is_attacked(seen.images)
+        if not attacked or is_bundled(type(detector).extract):
+            features = _features(detector, seen, seen.images.shape[0])
+            if not attacked or features.requires_grad:  # a user's network in it may give none
+                return features
+        return _attacked_features(detector, seen)
+
+
+def _attacked_features(detector: Detector, seen: Observation) -> Tensor:
+    """Return a user's features [N, F] as a function of the least that `extract` reads of `seen`.
+
+    A gradient that has to be estimated then takes few directions, and no passes of the classifier.
+    """
+
+    def from_outputs(widths: dict[str, int], joined: Tensor) -> Tensor:
+        parts = zip(widths, joined.split(list(widths.values()), 1), strict=True)
+        return _features(detector, SimpleNamespace(**dict(parts)), len(joined))
+
+    def from_images(images: Tensor) -> Tensor:
+        return _features(detector, Observation(seen.classifier, images), len(images))
+
+    for names in (["logits"], ["logits", "features"]):
+        outputs = [getattr(seen, name) for name in names]
+        widths = {name: output.shape[1] for name, output in zip(names, outputs, strict=True)}
+        with suppress(AttributeError):  # it reads more
+            return with_gradient(partial(from_outputs, widths), torch.cat(outputs, 1))
+    return with_gradient(from_images, seen.images, pixels=True)
+
+
+def _features(detector: Detector, seen: Any, count: int) -> Tensor:
+    features = detector.extract(seen)
     is_tensor = isinstance(features, Tensor)
-    if is_tensor and features.ndim in (1, 2) and features.shape[0] == seen.images.shape[0]:
+    if is_tensor and features.ndim in (1, 2) and features.shape[0] == count:
         return features if features.ndim == 2 else features[:, None]
     returned = list(features.shape) if is_tensor else type(features).__name__
     raise InputError(f"`extract` must return a tensor [N] or [N, features], not {returned}.")

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import FunctionType
@@ -19,8 +18,8 @@ from advjury.detectors.estimators import (
     estimator_scores,
     is_fitted,
 )
-from advjury.detectors.gradient_estimates import estimated, is_attacked
 from advjury.detectors.observation import Observation
+from advjury.detectors.user_gradients import with_gradient
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.networks.layers import find_layers
@@ -38,7 +37,7 @@ class Custom(Detector):
     estimator's features are its flattened input instead, and `fit` fits a clone: on both classes
     if it is a classifier or regressor, and otherwise on the natural images. An estimator's number
     is its `decision_function`, `predict_proba` for the second class, `score_samples` or `predict`,
-    whichever comes first. Where the number has no gradient, an attacker gets an estimated one.
+    whichever comes first. Where the number has no gradient, an attacker still gets one.
 
     Args:
         detector: The object, its class, or the import path of either: `package.module.name` or
@@ -115,11 +114,7 @@ class Custom(Detector):
         if self.head.learns:
             return inputs.flatten(1).float()
         score = partial(self._score, seen.classifier)
-        if is_attacked(inputs) and not self._is_estimator:
-            with suppress(RuntimeError):  # NumPy refuses a tensor that needs a gradient
-                if (scores := score(inputs)).requires_grad:
-                    return scores[:, None]
-        return estimated(score, inputs, pixels=self.input in ("images", "both"))[:, None]
+        return with_gradient(score, inputs, pixels=self.input in ("images", "both"))[:, None]
 
     def _score(self, classifier: Classifier, inputs: Tensor) -> Tensor:
         if self._is_estimator:

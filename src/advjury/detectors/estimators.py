@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advjury.detectors.gradient_estimates import estimated
 from advjury.detectors.heads import FIT_FIRST, Head, Logistic, check_examples
+from advjury.detectors.user_gradients import with_gradient
 from advjury.errors import InputError, NonFiniteScoreError, first_line, require
 from advjury.support.image_copies import holds_copies
 from advjury.support.torch_modes import is_traced
@@ -58,7 +58,7 @@ class EstimatorHead(Head):
 
     def forward(self, features: Tensor) -> Tensor:
         self.require_fitted(self.to_log_odds, FIT_FIRST)
-        return estimated(self._scores, features) * self.to_log_odds[0] + self.to_log_odds[1]
+        return with_gradient(self._scores, features) * self.to_log_odds[0] + self.to_log_odds[1]
 
     def _scores(self, features: Tensor) -> Tensor:
         if self._fitted is None:

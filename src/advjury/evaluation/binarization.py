@@ -61,8 +61,9 @@ def trial(
         scores = in_chunks(lambda chunk: target.read(classifier, chunk, points, 1).score, points)
         return scores <= target.floor
 
-    corners = around("planted", _CORNERS, eps, True)
-    if not len(planted := corners[accepted(corners)][:1]):
+    corners = around("planted", _CORNERS, eps, True).split(4)  # the first few mostly suffice
+    planted = next((kept[:1] for few in corners if len(kept := few[accepted(few)])), None)
+    if planted is None:
         return None
     inner = in_chunks(hidden, torch.cat([x, around("inner", _INNER, 0.95 * eps, False)]))
     outer = in_chunks(hidden, torch.cat([planted, around("reference", 1, 1.75 * eps, True)]))
