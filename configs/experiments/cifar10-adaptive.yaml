@@ -7,7 +7,7 @@ suites:
   - guard:
       images: 300
       detectors: [veto]
-      binarization: 5
+      binarization: 16
       groups:
         linf-1: {eps: 1/255, attacks: &joint [pgd, joint]}
         linf-2: {eps: 2/255, attacks: *joint}

@@ -14,6 +14,7 @@ classifier:
   mean: &mean [0.485, 0.456, 0.406]
   std: &std [0.229, 0.224, 0.225]
 witness: {architecture: resnet20, checkpoint: cifar10/resnet20-robust-2.pt, mean: *mean, std: *std}
+opinion: {size: 140}
 
 # The paper's recipe on a tenth of its images; momentum makes up for the tenfold fewer steps.
 shallow: {images: 5000, epochs: 100, batch_size: 500, momentum: 0.9, validations: 1, attack: {eps: 0.125}}
@@ -42,7 +43,15 @@ detectors:
   novelty:
   fusion-witness: {kind: fusion, members: [margin, nss, mahalanobis, fs, dss, witness]}
   fusion-one-pass: {kind: fusion, members: witnessed}
-  veto: {members: [witness, fusion-one-pass, novelty]}
+  # The guard. The witness keeps a veto of its own, and the members `together` have another.
+  # Offline, the veto goes on without the opinion.
+  mottle: {scale: 1}
+  fs-cheap: {kind: fs, squeezers: [depth, median]}
+  fusion-guard: {kind: fusion, members: [margin, nss, mahalanobis, witness, mottle, fs-cheap]}
+  veto:
+    members: [witness, fusion-guard, opinion, mottle, novelty]
+    together: [fusion-guard, opinion, mottle]
+    shares: {witness: 2, fusion-guard: 0.6, opinion: 0.6, mottle: 0.4, novelty: 0.1}
   veto-attack-free: {kind: veto, members: attack-free}
   agree-all:
   agree-trimmed:
@@ -53,7 +62,8 @@ detectors:
 # Two processes use two cores better than two threads do.
 trainer: {accelerator: cpu, devices: 2}
 batch_size: 25
-fitting: {base: mixture, quantize: false}  # the papers judge unrounded images
+fitting: {base: mixture}  # 8-bit, as all that reaches a guard; the suites keep the papers' floats
+guard: {detector: veto}
 cache_attacks: true
 
 suites:

@@ -2,7 +2,6 @@
 # work, and train the attacker's model with `advjury fit --config cifar10-surrogate`.
 base: cifar10-cpu
 reuse: [cifar10-cpu, cifar10-adaptive]
-guard: {detector: veto}
 
 suites:
   - transfer:
