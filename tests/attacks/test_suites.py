@@ -3,6 +3,7 @@ import math
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 import yaml
 
@@ -149,3 +150,11 @@ def test_false_takes_a_group_of_the_base_away():
     left = load_suite({"base": "dss", "groups": {"square": False}}).groups
     assert [g.name for g in left] == [g.name for g in whole if g.name != "square"]
     assert len(left) == 5
+
+
+def test_the_names_of_arms_show_no_folders(tmp_path):
+    paths = [str(tmp_path / name) for name in ("a.npy", "b.npy")]
+    for path in paths:
+        np.save(path, np.full((2, 1, 4, 4), 0.5, np.float32))
+    suite = load_suite({"groups": {"saved": {"attack": "file", "path": paths}}})
+    assert list(suite.groups[0].arms) == ["file-a", "file-b"]

@@ -195,3 +195,15 @@ def test_an_exported_graph_is_attacked_as_it_is(wrap):
     model, x = linear(), central_images()
     graph = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim.AUTO},)).module()
     torch.testing.assert_close(FGSM()(wrap(graph), x), FGSM()(model, x))
+
+
+def test_an_attack_with_a_constructor_of_its_own_follows_the_weights_too():
+    class Preset(PGD):
+        def __init__(self):
+            super().__init__(steps=0)
+
+    model, x = linear(), central_images(1)
+    first = Preset()(model, x)
+    model(first).sum().backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert not torch.equal(Preset()(model, x), first)

@@ -1,5 +1,6 @@
 """Every attack shares checked inputs, gradients, seeded draws and an enforced budget."""
 
+import copy
 import dataclasses
 import re
 import warnings
@@ -181,11 +182,16 @@ class Attack(ABC):
             mark, classifier = training_mark(classifier), self._wrapped(classifier, x)
         if len(x) == 0:
             return x.detach().clone()
-        attack = self
-        if mark is not None:  # or an image would start from the same point in every epoch
-            attack = dataclasses.replace(self, seed=derive_seed(self.seed, mark))
+        # Otherwise an image would start from the same point in every epoch of training.
+        attack = self if mark is None else self.seeded(mark)
         with classifier.held():
             return attack._attacked(classifier, x, y, target, mask)
+
+    def seeded(self, *labels: object) -> Self:
+        """Return the same attack with other random draws."""
+        attack = copy.copy(self)  # `dataclasses.replace` would call a subclass's own `__init__`
+        object.__setattr__(attack, "seed", derive_seed(self.seed, *labels))
+        return attack
 
     def _wrapped(self, model: Callable[[Tensor], Tensor], x: Tensor) -> Classifier:
         """Return a bare model's classifier, which is a copy only where this call repays one."""

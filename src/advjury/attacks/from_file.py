@@ -86,7 +86,7 @@ class FromFile(Attack):
     def describe(self) -> dict[str, Any]:
         """Return the settings, with the images' hash in place of their path, which decides nothing."""
         settings = super().describe()
-        del settings["path"], settings["check_pairs"]
+        del settings["path"]
         return settings | {"sha256": self._stored.digest}
 
     def search(self, problem: Problem) -> Tensor:

@@ -18,7 +18,7 @@ from advjury.attacks.rounding import rounded, stops_at_boundary
 from advjury.attacks.universal import Patterned
 from advjury.networks import Classifier
 from advjury.support.batches import AttackedBatch, ImageBatch
-from advjury.support.randomness import Draws, derive_seed
+from advjury.support.randomness import Draws
 from advjury.support.settings import plain
 from advjury.support.torch_modes import check_images, per_row
 
@@ -70,10 +70,7 @@ class Group:
 
     def seeded(self, *labels: object) -> "Group":
         """Return the same attacks with other random draws."""
-        arms = {
-            name: dataclasses.replace(arm, seed=derive_seed(arm.seed, *labels))
-            for name, arm in self.arms.items()
-        }
+        arms = {name: arm.seeded(*labels) for name, arm in self.arms.items()}
         return dataclasses.replace(self, arms=arms)
 
     @property

@@ -235,4 +235,6 @@ def _arm(settings: dict[str, Any], eps: float | None, where: str) -> Attack:
 def _label(value: Any) -> str:
     if isinstance(value, Mapping):  # a surrogate
         return Path(str(value.get("checkpoint") or value.get("architecture") or "own")).stem
-    return value.stem if isinstance(value, Path) else str(plain(value))
+    # Reports show the names of arms, and must not show a user's folders.
+    is_path = isinstance(value, Path) or (isinstance(value, str) and Path(value).is_absolute())
+    return Path(value).stem if is_path else str(plain(value))

@@ -197,6 +197,7 @@ class Guard(nn.Module):
 
     @false_alarm_rate.setter
     def false_alarm_rate(self, rate: float) -> None:
+        rate = float(rate)
         self._rate, self._threshold = rate, threshold_at(self.natural_scores, rate)
 
     @property
