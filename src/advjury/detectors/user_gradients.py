@@ -37,7 +37,7 @@ class _Recovered(torch.autograd.Function):
         return function(x.detach()) if ctx.trace.output is None else ctx.trace.output.detach()
 
     @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None, None]:
         x, function, gradient = ctx.x, ctx.function, ctx.trace.gradient(weights)
         missing = weights.reshape(len(x), -1).any(1) & ~gradient.flatten(1).any(1)
         # The code as it is written may hold a stand-in gradient, which relies on `detach`.
