@@ -10,11 +10,11 @@ demo: $(INSTALLED)
 test: lint test-cpu test-gpu
 
 test-cpu: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 -m 'not slow and not gpu'
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not slow and not gpu'
 
 # On the card if there is one, and otherwise on a simulated one.
 test-gpu: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 --simulated-gpu
+	$(BIN)/pytest -q -n 2 --dist worksteal --simulated-gpu
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -m 'slow and not gpu'

@@ -1,12 +1,15 @@
 """Mottle and the zoom squeezer, against SciPy and NumPy."""
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from scipy import ndimage
 from torch import nn
 
+import advjury
 from advjury.detectors import FeatureSqueezing, Mottle
+from advjury.guard.export import export
 
 
 def photos(count=6, side=96):
@@ -57,3 +60,23 @@ def test_zoom_enlarges_about_the_centre_as_scipy_does():
     scales, centre = np.array([1, 1 / 1.1, 1 / 1.1]), np.array([0, 10, 14.5])
     expected = ndimage.affine_transform(x[0].numpy(), scales, centre * (1 - scales), order=1)
     np.testing.assert_allclose(shown[-1][0], expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_guard_with_both_is_exported(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
+    x = (255 * photos(120, 40)).round() / 255
+    settings = {
+        "data": {"source": (x, model(x).argmax(1))},
+        "detectors": {"fs": {"squeezers": ["zoom"]}, "veto": {"members": ["fs", "mottle"]}},
+        "guard": {"detector": "veto", "images": 5},
+        "fitting": False,
+        "suites": False,
+    }
+    advjury.run(settings, model=model, out=tmp_path / "run")
+    guard, queries = advjury.Guard.load(tmp_path / "run", model=model), torch.rand(3, 3, 40, 40)
+    for name in ("guard.pt2", "guard.onnx"):
+        export(guard, tmp_path / name)
+    session = onnxruntime.InferenceSession(tmp_path / "guard.onnx")
+    (score,) = session.run(["score"], {session.get_inputs()[0].name: queries.numpy()})
+    np.testing.assert_allclose(score, guard(queries).score, rtol=1e-3, atol=1e-3)

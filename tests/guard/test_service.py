@@ -16,6 +16,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -184,7 +185,10 @@ def good(guard):
     """Return files, of which `Guard` accepts some and rejects others, and its verdict on them."""
     bands = np.load(VETO.parents[2] / "v1/bands.npz")["images"][:24]
     files = [saved(Image.fromarray(pixels)) for pixels in bands]
-    verdict = guard(torch.stack([guard.preprocessing.read(file) for file in files]))
+    x = torch.stack([guard.preprocessing.read(file) for file in files])
+    # The threshold is one calibration image's score, which another batch may round either way.
+    clear = (guard(x).score - guard.threshold).abs() > 1e-3
+    files, verdict = list(compress(files, clear)), guard(x[clear])
     assert 0 < verdict.rejected.sum() < len(files)
     return files, verdict
 

@@ -66,7 +66,10 @@ def no_attacks(monkeypatch):
     [("hardened", "results.csv"), ("robust", "accuracy.csv"), ("repeats", "spread.csv")],
 )
 def test_a_finished_run_redoes_no_attack_and_no_fit(run, table, no_attacks):
-    advjury.run(f"{run}.yaml", out=run)
+    upgrade = ["repeat.data.deal=[0, 0]"] * (
+        run == "repeats"
+    )  # the changelog's, to keep the splits
+    advjury.run(f"{run}.yaml", out=run, set=upgrade)
     assert_stored_rows(f"{run}/{table}")
     for path in (LATER / run).rglob("*.safetensors"):
         found, stored = load_file(path.relative_to(LATER)), load_file(path)

@@ -11,12 +11,12 @@ from advjury.evaluation.metrics import conformal_rank
 
 
 def worst_version(scores: Tensor) -> Tensor:
-    """Return rising scores [N] from those [N, V] of V versions of N natural images.
+    """Return scores [N] from those [N, V] of V versions of N natural images, in the first one's order.
 
-    The k-th is the highest of the versions' own k-th scores. So a threshold from them holds for the
-    clean images and for each harmless change alike, and is no higher than one of these needs.
+    The k-th largest is the highest of the versions' own k-th largest. So a threshold from them holds
+    for the clean images and for each harmless change alike, and is no higher than one of these needs.
     """
-    return scores.sort(0).values.amax(1)
+    return scores.sort(0).values.amax(1)[scores[:, 0].argsort().argsort()]
 
 
 def scores_in_turn(
