@@ -39,7 +39,7 @@ class Cost(NamedTuple):
     stage: str
     seconds: float
     attacking: float = 0
-    """Of those, the attack cache can save so many."""
+    """The attack cache can save this many of those seconds."""
 
 
 def duration(seconds: float) -> str:
