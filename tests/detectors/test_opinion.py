@@ -60,7 +60,10 @@ def test_many_photos_outvote_the_classifiers_mistakes():
 
 @pytest.mark.parametrize(("shape", "mode"), [((3, 50, 41), "bilinear"), ((3, 9, 12), "bicubic")])
 def test_the_encoder_resizes_as_torch_does_and_takes_no_address_for_a_name(shape, mode):
-    encoder, x = PublishedEncoder(TINY, 32, shape, 0, False).eval(), torch.rand(2, *shape)
+    encoder, x = (
+        PublishedEncoder(TINY, 32, shape, 0, False, "bicubic").eval(),
+        torch.rand(2, *shape),
+    )
     resized = F.interpolate(x, (32, 32), mode=mode, antialias=True)
     torch.testing.assert_close(encoder(x), encoder.model(encoder.normalize(resized)))
     with pytest.raises(InputError, match="timm has no model"):

@@ -39,7 +39,13 @@ class Opinion(Detector):
         super().__init__(None if network.classes else LabelHead())
         self.network = Classifier(network).fixed()
         self.network.gives_logits = True
-        self._sizes = [network.name, network.side, network.shape, network.classes]
+        self._sizes = [
+            network.name,
+            network.side,
+            network.shape,
+            network.classes,
+            network.enlarging,
+        ]
 
     def network_sizes(self) -> list[Any]:
         return self._sizes
@@ -48,7 +54,8 @@ class Opinion(Detector):
     def blank_network(
         cls, sizes: Sequence[Any], classifier: Classifier, state: Mapping[str, Tensor]
     ) -> nn.Module:
-        return PublishedEncoder(*sizes, pretrained=False)  # type: ignore[misc]
+        name, side, shape, classes, *enlarging = sizes
+        return PublishedEncoder(name, side, shape, classes, False, *enlarging)
 
     def extract(self, seen: Observation) -> Tensor:
         outputs, labels = self.network(seen.images), seen.logits.argmax(1, keepdim=True)

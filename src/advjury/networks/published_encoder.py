@@ -20,19 +20,26 @@ class PublishedEncoder(nn.Module):
         shape: (C, H, W) of the images.
         classes: 0 drops the network's own classes, and None keeps them.
         pretrained: Download the published weights, which timm keeps for the next time.
+        enlarging: The interpolation for images that are smaller than `side`: bilinear or bicubic.
     """
 
     down: Tensor
     across: Tensor
 
     def __init__(
-        self, name: str, side: int, shape: Sequence[int], classes: int | None, pretrained: bool
+        self,
+        name: str,
+        side: int,
+        shape: Sequence[int],
+        classes: int | None,
+        pretrained: bool,
+        enlarging: str = "bilinear",
     ) -> None:
         super().__init__()
         timm = import_timm()
         # timm would take other names for addresses, and a guard's file must not make it open any.
         require(timm.is_model(name), f"timm has no model '{name}'. Check the name.")
-        self.name, self.side, self.shape = name, side, tuple(shape)
+        self.name, self.side, self.shape, self.enlarging = name, side, tuple(shape), enlarging
         config = timm_config(name)
         try:
             self.model = timm.create_model(
@@ -41,8 +48,9 @@ class PublishedEncoder(nn.Module):
         except Exception as error:  # the hub's client has errors of its own
             raise InputError(f"timm/{name} could not be loaded ({first_line(error)}).") from None
         self.normalize = Normalize(config.mean, config.std)
-        self.register_buffer("down", _resizing(shape[1], side), persistent=False)
-        self.register_buffer("across", _resizing(shape[2], side).T.contiguous(), persistent=False)
+        down, across = (_resizing(length, side, enlarging) for length in shape[1:])
+        self.register_buffer("down", down, persistent=False)
+        self.register_buffer("across", across.T.contiguous(), persistent=False)
 
     @property
     def classes(self) -> int:
@@ -55,9 +63,8 @@ class PublishedEncoder(nn.Module):
         return self.model(self.normalize(colour))
 
 
-def _resizing(length: int, side: int) -> Tensor:
+def _resizing(length: int, side: int, enlarging: str) -> Tensor:
     """Return antialiased resizing as a matrix [side, length], which exports and is deterministic."""
     identity = torch.eye(length, device="cpu")[None, None]
-    # Bilinear enlarging leaves a grid, which cost DINOv2 five points of accuracy on CIFAR-10.
-    mode = "bicubic" if side > length else "bilinear"
+    mode = enlarging if side > length else "bilinear"
     return F.interpolate(identity, (side, length), mode=mode, antialias=True)[0, 0]
