@@ -52,9 +52,9 @@ class ClassifierModule(Classifying):
     """Any classifier, trained with cross-entropy. Auxiliary heads each add theirs, times 0.3.
 
     Args:
-        architecture: lenet, vgg19, resnet18, resnet50, resnet20, resnet32, resnet44 or resnet56;
-            or `torchvision:NAME` or `timm:NAME`, which start from their published weights. By
-            default that of `checkpoint`, or lenet.
+        architecture: lenet, vgg19, resnet9, resnet18, resnet50, resnet20, resnet32, resnet44 or
+            resnet56; or `torchvision:NAME` or `timm:NAME`, which start from their published
+            weights. By default that of `checkpoint`, or lenet.
         mean, std: The normalisation, for each channel. None by default, as in AGREE.
         shift: Move training images by up to this many pixels.
         flip: Mirror half of the training images.
@@ -195,7 +195,8 @@ class ClassifierModule(Classifying):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         device = self.trainer.strategy.root_device
-        if stage == "fit" and self._bundled and device.type == "cuda":
+        has_matrix_units = device.type == "cuda" or self.trainer.precision == "bf16-mixed"
+        if stage == "fit" and self._bundled and has_matrix_units:
             # Already now, since DDP lays its gradients out like the weights that it finds.
             prefer_channels_last(self.network, probes(self.spec.shape, device))
 

@@ -9,7 +9,7 @@ from advjury.networks.loading.weights import load_weights
 
 # Millions of weights for CIFAR-10, from He et al.'s Table 6 and the architectures' definitions.
 SIZES = {"resnet20": 0.27, "resnet32": 0.46, "resnet44": 0.66, "resnet56": 0.85}
-SIZES |= {"resnet18": 11.17, "resnet50": 23.52, "vgg19": 20.04, "lenet": 0.08}
+SIZES |= {"resnet18": 11.17, "resnet50": 23.52, "vgg19": 20.04, "lenet": 0.08, "resnet9": 1.65}
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -154,8 +154,9 @@ def _settings(section: dict[str, Any]) -> dict[str, Any]:
     values = dict(section.get("init_args", {}))
     if isinstance(values.get("images"), dict):
         values["images"] = {k: v for k, v in values["images"].items() if k not in _READING}
-        if not values["images"].get("deal"):
-            values["images"].pop("deal", None)
+        for option in ("deal", "content_order"):
+            if not values["images"].get(option):
+                values["images"].pop(option, None)
     values.pop("cache_dir", None)
     if section["class_path"].startswith("advjury."):
         off = {key for key in (*UNSAVED, "transform", "datamodule") if values.get(key) is None}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from advjury.data.class_names import label_folders, match_to_model
+from advjury.data.content_order import in_content_order
 from advjury.data.copies import Usage, without_exact_copies, without_read_copies
 from advjury.data.folders import read_class_names
 from advjury.data.load_model import LoadedModel
@@ -57,6 +58,8 @@ class Data:
         crop: The share of the resized side that `crop` keeps. By default the classifier's, or 1.
         interpolation: By default the classifier's, or bilinear.
         num_workers: Processes that read a folder or a Dataset. By default they suit the cores.
+        content_order: Read all images into memory, and sort them by a hash of their pixels before
+            the shuffle. Every copy of a data set then gives the same splits, however it is stored.
     """
 
     source: Any = "sample"
@@ -77,6 +80,7 @@ class Data:
     interpolation: Interpolation | None = None
     num_workers: int | None = None
     deal: int = 0
+    content_order: bool = False
 
     def __post_init__(self) -> None:
         for name in (key.name for key in fields(self) if key.type is not Any):
@@ -227,6 +231,12 @@ def load_data(
             f"There are few images, so they are split into {listed}.{caveat * ('train' in few)}"
         )
     preprocessing = sources.preprocessing(model.preferred if model else {})
+    if data.content_order:
+        sources = replace(
+            sources,
+            train=sources.train and in_content_order(sources.train, preprocessing),
+            unseen=in_content_order(sources.unseen, preprocessing),
+        )
 
     def shuffled(store: Store) -> Images:
         ids = torch.arange(store.count, device="cpu")

@@ -168,6 +168,8 @@ def _named(source: str, data_dir: Path) -> tuple[Store | None, Store]:
     if name == "sample":
         return None, _sample()
     if name in _TORCHVISION:
+        if all((data_dir / name / part).is_dir() for part in ("train", "test")):
+            return read_folder(data_dir / name)
         return _torchvision(name, data_dir, True), _torchvision(name, data_dir, False)
     if suffix == ".npz":
         return read_npz(find_file(source, data_dir))

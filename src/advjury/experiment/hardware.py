@@ -18,7 +18,7 @@ from advjury.distributed import ranks, watchdog
 from advjury.errors import require
 from advjury.evaluation.results import counted
 from advjury.experiment import launchers
-from advjury.support.cuda import arithmetic
+from advjury.support.cuda import arithmetic, has_bfloat16_instructions
 from advjury.support.devices import failure_of
 
 
@@ -30,13 +30,14 @@ class Hardware:
         accelerator: `auto` takes CUDA if there is a GPU that works, else the CPU.
         devices: On each node; -1 is all GPUs. By default one, or as many as torchrun or SLURM started.
         num_nodes: By default one, or as many as torchrun or SLURM started.
-        precision: The precision of training. That of attacks is the classifier's `precision`.
+        precision: The precision of training. `auto` takes `bf16-mixed` if the device computes
+            bfloat16 in hardware, and otherwise `32-true`. That of attacks is `classifier.precision`.
     """
 
     accelerator: Literal["auto", "cpu", "gpu", "cuda"] = "auto"
     devices: int | None = None
     num_nodes: int | None = None
-    precision: Literal["32-true", "32", "bf16-mixed", "16-mixed"] = "32-true"
+    precision: Literal["32-true", "32", "bf16-mixed", "16-mixed", "auto"] = "32-true"
 
     def resolved(self) -> "Hardware":
         """Return a copy with every setting decided, and checked against what is there."""
@@ -75,6 +76,9 @@ class Hardware:
             cuda = False
         if gpus and not cuda:
             _hide_gpus_that_cannot_start()
+        if precision == "auto":
+            fast = torch.cuda.is_bf16_supported(False) if cuda else has_bfloat16_instructions()
+            precision = "bf16-mixed" if fast else "32-true"
         accelerator: Any = "cuda" if cuda else "cpu"
         return replace(
             self, accelerator=accelerator, devices=asked, num_nodes=nodes, precision=precision

@@ -41,6 +41,29 @@ def vgg19(shape: Sequence[int], classes: int) -> nn.Module:
     return nn.Sequential(stages)
 
 
+def resnet9(shape: Sequence[int], classes: int) -> nn.Module:
+    """Return the ResNet-9 of David Page's DAWNBench entry, at half its width.
+
+    It learns in a few epochs what a ResNet-20 needs dozens for, which suits a CPU. Departures: each
+    pooling precedes its batch norm, to save time, and the last one takes the mean.
+    """
+
+    def layer(inputs: int, outputs: int, halve: bool = False) -> nn.Module:
+        pool = [nn.MaxPool2d(2, ceil_mode=True)] * halve
+        return nn.Sequential(_conv3(inputs, outputs), *pool, nn.BatchNorm2d(outputs), nn.ReLU())
+
+    return nn.Sequential(
+        OrderedDict(
+            stem=layer(shape[0], 32),
+            stage1=nn.Sequential(layer(32, 64, halve=True), _Block(64, 64)),
+            stage2=layer(64, 128, halve=True),
+            stage3=nn.Sequential(layer(128, 256, halve=True), _Block(256, 256)),
+            pool=nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+            linear=nn.Linear(256, classes),
+        )
+    )
+
+
 def wide_resnet(name: str, shape: Sequence[int], classes: int) -> nn.Module:
     """Return ResNet-18 or -50 in CIFAR style: a 3×3 stem with no stride and no max pooling."""
     from torchvision.models import get_model  # slow to import, and seldom needed
@@ -98,6 +121,7 @@ def _conv3(inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
 ARCHITECTURES: dict[str, Callable[[Sequence[int], int], nn.Module]] = {
     "lenet": lenet,
     "vgg19": vgg19,
+    "resnet9": resnet9,
     **{name: partial(wide_resnet, name) for name in ("resnet18", "resnet50")},
     **{f"resnet{6 * blocks + 2}": partial(SmallResNet, blocks) for blocks in (3, 5, 7, 9)},
 }

@@ -1,0 +1,27 @@
+"""An order of images that does not depend on how they are stored."""
+
+import hashlib
+
+import torch
+
+from advjury.data.arrays import ArrayStore
+from advjury.data.stores import Store
+from advjury.support.image_files import Preprocessing
+
+_CHUNK = 1024  # images at a time
+
+
+def in_content_order(store: Store, preprocessing: Preprocessing) -> Store:
+    """Return the store's images in memory, sorted by the SHA-256 of their pixels.
+
+    torchvision's files, class folders and arrays list one data set in different orders. After this
+    they are the same store, so a seed gives the same splits and the same attacks with each.
+    """
+    rows = torch.arange(store.count, device="cpu")
+    pixels = torch.cat([store.pixels(chunk, preprocessing) for chunk in rows.split(_CHUNK)])
+    labels = None if store.known_labels is None else store.labels(rows)
+    digests = [hashlib.sha256(image.tobytes()).digest() for image in pixels.numpy()]
+    # A few images appear twice in CIFAR-100, under different labels.
+    ties = [0] * store.count if labels is None else labels.tolist()
+    order = sorted(range(store.count), key=lambda row: (digests[row], ties[row]))
+    return ArrayStore(pixels[order], None if labels is None else labels[order])
