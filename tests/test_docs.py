@@ -28,7 +28,7 @@ from tests.configs.test_studies import shrunk, write_inputs
 from tests.data.test_load_data import write_official
 from tests.helpers import ADVJURY, ROOT, command, free_port
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=[page.stem for page in PAGES])
 
 # These install things, need a cluster or measure time; other tests and the benchmarks cover them.
