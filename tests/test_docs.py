@@ -22,6 +22,7 @@ from advjury.attacks import load_suite
 from advjury.datamodules import Data, ImageDataModule
 from advjury.experiment import api
 from advjury.experiment.config.layers import overlaid, with_bases
+from advjury.networks import build_network
 from advjury.support.imports import import_object
 from advjury.support.yaml_files import parse_yaml
 from tests.configs.test_studies import shrunk, write_inputs
@@ -29,6 +30,7 @@ from tests.data.test_load_data import write_official
 from tests.helpers import ADVJURY, ROOT, command, free_port
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [PAGES[0], ROOT / "docs/tutorial.md", *sorted((ROOT / "docs/how-to").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=[page.stem for page in PAGES])
 
 # These install things, need a cluster or measure time; other tests and the benchmarks cover them.
@@ -90,8 +92,10 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_lists_every_page():
-    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+def test_the_readme_links_to_the_guides_and_the_results():
+    linked = re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text())
+    wanted = [page.relative_to(ROOT).as_posix() for page in GUIDES[1:]]
+    assert {*wanted, "docs/results.md"} <= set(linked)
 
 
 def shrink_every_run(monkeypatch):
@@ -106,9 +110,17 @@ def shrink_every_run(monkeypatch):
     monkeypatch.setattr(api, "run_settings", briefly)
 
 
+@contextmanager
+def briefly_in(folder):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.chdir(folder)
+        shrink_every_run(monkeypatch)
+        yield
+
+
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
-    """A folder with what the pages take for granted: a demo's run, and a user's own files."""
+    """A folder with a reader's own files."""
     folder, random = tmp_path_factory.mktemp("reader"), np.random.default_rng(0)
     for name, text in FILES.items():
         (folder / name).write_text(text)
@@ -118,11 +130,23 @@ def prepared(tmp_path_factory):
         Image.fromarray(random.integers(0, 255, (12, 12, 3), np.uint8)).save(folder / name)
     sources = Data(source="sample")["test"].batch(slice(2))
     np.savez(folder / "attacked.npz", images=sources.images.numpy(), ids=sources.ids.numpy())
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.chdir(folder)
-        shrink_every_run(monkeypatch)
+    with briefly_in(folder):
         torch.save(import_object("nets.py:Net")().state_dict(), "best.ckpt")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """A folder with `runs/demo`, as `make demo` leaves it."""
+    with briefly_in(folder := tmp_path_factory.mktemp("demo")):
         advjury.run(guard={"detector": "fusion"})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def own_guard(prepared, tmp_path_factory):
+    """A folder with `guard`, which is made of the reader's model, photos and detector."""
+    with briefly_in(folder := shutil.copytree(prepared, tmp_path_factory.mktemp("own") / "reader")):
         rough = {"detector": "my_detectors.py:roughness", "direction": "higher"}
         classifier = {"model": "my_net.py:MyNet", "checkpoint": "best.ckpt"}
         sections = {"classifier": classifier, "detectors": ["margin", {"rough": rough}]}
@@ -131,11 +155,21 @@ def prepared(tmp_path_factory):
     return folder
 
 
+def folders_for(page):
+    """The fixtures whose files a page takes for granted. A guide may assume only `make demo`."""
+    code = "".join(text for _, text in blocks(page))
+    if page in GUIDES:
+        needs = {"demo": "make demo" in page.read_text()}
+    else:
+        names_a_guard = re.search(r'"guard/?"|advjury \w+ guard\b|load\(path\b', code)
+        needs = {"demo": "runs/demo" in code, "own_guard": names_a_guard}
+    return ["prepared", *(name for name, needed in needs.items() if needed)]
+
+
 def python_names():
-    """The variables that examples use without making them."""
-    guard = advjury.Guard.load("runs/demo")
+    """The variables that the examples of reference pages use without making them."""
     batch = Data(source="sample")["test"].batch(slice(60))
-    x, y, model = batch.images, batch.labels, guard.classifier.model
+    x, y, model = batch.images, batch.labels, build_network("lenet", (1, 28, 28), 10).eval()
     adversarial, dataset = torch.arange(60) % 2 == 1, TensorDataset(x, y)
 
     class Given(LightningModule):
@@ -166,7 +200,7 @@ def python_names():
         **dict.fromkeys(("train_loader", "val_loader"), DataLoader(dataset, 30)),
         "advjury": advjury,
         "model": model,
-        "classifier": guard.classifier,
+        "classifier": advjury.Classifier(model),
         "dataset": dataset,
         "x_held_out": x.flip(2),
         "log_odds": torch.randn(5, 4),
@@ -246,8 +280,8 @@ def run_console(text, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_a_run_on_class_folders_names_the_classes(prepared, monkeypatch, capsys):
-    monkeypatch.chdir(prepared)
+def test_a_run_on_class_folders_names_the_classes(own_guard, monkeypatch, capsys):
+    monkeypatch.chdir(own_guard)
     code_flags = ["--model", "my_net.py:MyNet", "--member", "rough=my_detectors.py:roughness"]
     assert command("detect", "guard", "photos", *code_flags, "--format", "json") == 0
     rows = json.loads(capsys.readouterr().out)
@@ -256,17 +290,25 @@ def test_a_run_on_class_folders_names_the_classes(prepared, monkeypatch, capsys)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.stem)
-def test_commands_and_examples_run(page, prepared, tmp_path, monkeypatch, capsys, request):
-    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "reader"))
+def test_commands_and_examples_run(page, tmp_path, monkeypatch, capsys, request):
+    """A block that opens with a comment such as `# knn.py` or `# mine.yaml` is saved as that file."""
+    for fixture in folders_for(page):
+        shutil.copytree(request.getfixturevalue(fixture), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(".")
     monkeypatch.delitem(sys.modules, "torchattacks", raising=False)
     shrink_every_run(monkeypatch)
-    names, batch = python_names()
+    given, batch = python_names()
+    names = {} if page in GUIDES else given
     serve = (stack := ExitStack()).enter_context(service())
     request.addfinalizer(stack.close)
     for number, (language, text) in enumerate(blocks(page)):
         if text.startswith("# /etc/"):  # another program's settings
             continue
+        if saved := re.match(r"# (\w[\w-]*\.(?:py|yaml))\b", text):
+            Path(saved[1]).write_text(text)
+            if any(saved[1] in later for _, later in blocks(page)[number + 1 :]):
+                continue  # that block runs it
         if language == "python":
             if "class KNN" in text:
                 assert len(text.splitlines()) < 25
@@ -280,7 +322,7 @@ def test_commands_and_examples_run(page, prepared, tmp_path, monkeypatch, capsys
         elif language == "yaml" and "groups" in (settings := parse_yaml(text, page)):
             for group in load_suite(settings).groups:
                 group.attack(
-                    names["classifier"], type(batch)(*(v[:2] for v in vars(batch).values()))
+                    given["classifier"], type(batch)(*(v[:2] for v in vars(batch).values()))
                 )
         elif language == "yaml":
             Path("mine.yaml").write_text(text)
