@@ -152,6 +152,13 @@ def test_feature_squeezing_is_the_largest_shift():
     close(FeatureSqueezing()(classifier, x).exp(), expected)
 
 
+def test_the_shift_squeezer_moves_the_image_by_a_pixel():
+    classifier, x, _ = tiny_problem((3, 8, 8))
+    moved = torch.from_numpy(ndimage.shift(x.numpy(), (0, 0, 1, 1), order=0, mode="nearest"))
+    expected = (classifier(moved).softmax(1) - classifier(x).softmax(1)).abs().sum(1)
+    close(FeatureSqueezing(["shift"])(classifier, x).exp(), expected)
+
+
 def test_feature_squeezing_tells_saturated_predictions_apart():
     x = as_images([[0.9, 0.1], [0.9, 0.2]])
     close(FeatureSqueezing(["depth"])(lambda x: 100 * x.flatten(1), x), math.log(2) - np.r_[80, 70])

@@ -15,7 +15,7 @@ from advjury.errors import require, unknown
 from advjury.support.chunks import pieces
 from advjury.support.resampling import magnified
 
-Squeezer = Literal["depth", "median", "nlm", "zoom"]
+Squeezer = Literal["depth", "median", "nlm", "shift", "zoom"]
 _PAPERS = "depth", "median", "nlm"
 _ZOOM = 1.1
 
@@ -40,10 +40,15 @@ class FeatureSqueezing(Detector):
     lead that the predicted class has afterwards. Images are not rounded to 8 bits first, and
     non-local means only approximates OpenCV's. Gradients pass straight through it and the rounding.
 
+    An attack that goes far past the boundary keeps its label when squeezed. Its probabilities then
+    move less than a clean image's, so the score misses it, and only the shift in logits shows it.
+
     Args:
-        squeezers: Any of `depth`, `median`, `nlm` (non-local means) and `zoom`. By default the
-            paper's: the first two on grey images, and the first three on colour. `zoom` is not the
-            paper's. It enlarges by a tenth, which moves a perturbation off the pixels it was made for.
+        squeezers: Any of `depth`, `median`, `nlm` (non-local means), `shift` and `zoom`. By default
+            the paper's: the first two on grey images, and the first three on colour. The last two
+            are not the paper's, and move a perturbation off the pixels it was made for: `shift` by
+            one pixel down and right, and `zoom` by enlarging by a tenth. DSS's paper describes its
+            baseline as `depth` and `shift`.
         bits: The depth to reduce to; by default 1 on grey images and 5 on colour.
         median_size: The side of the median's window.
         nlm_window, nlm_patch: The odd sides of the search window and of the compared patches.
@@ -100,6 +105,8 @@ class FeatureSqueezing(Detector):
                 yield straight_through(reduce_depth, x, self.bits or (1 if grey else 5))
             elif name == "median":
                 yield median_filter(x, self.median_size)
+            elif name == "shift":
+                yield _mirrored(x, (2, 3), 1, 0)[:, :, :-1, :-1]
             elif name == "zoom":
                 yield magnified(x.shape[2], _ZOOM, x) @ x @ magnified(x.shape[3], _ZOOM, x).T
             else:
