@@ -12,11 +12,11 @@ study:
   differences: >-
     The paper gives no recipe. Here each detector goes on learning, from its ordinary attack and from
     the adaptive one against its earlier self.
-  published:
+  published:  # [AUROC, FPR95]
     together-0.1:
       AGREE, Table 8, CIFAR-10, ResNet-18:
-        agree: {linf-0.25: 54.6}
-        shallow-ace: {linf-0.25: 35.7}
-        shallow-kl: {linf-0.25: 30.6}
-        shallow-fr: {linf-0.25: 26.3}
-        shallow-gini: {linf-0.25: 36.2}
+        agree: {linf-0.25: [54.6, 73.0]}
+        shallow-ace: {linf-0.25: [35.7, 96.5]}
+        shallow-kl: {linf-0.25: [30.6, 97.0]}
+        shallow-fr: {linf-0.25: [26.3, 97.4]}
+        shallow-gini: {linf-0.25: [36.2, 99.6]}

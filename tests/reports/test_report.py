@@ -1,6 +1,7 @@
 """What the report says, on invented score tables and on the smoke run."""
 
 import re
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -10,17 +11,21 @@ from sklearn.metrics import roc_auc_score
 import advjury
 from advjury.datamodules import Data
 from advjury.detectors.aggregation import agree_weights
+from advjury.errors import InputError
 from advjury.evaluation import results
 from advjury.experiment.config.layers import read_experiment
+from advjury.experiment.config.study import Study
 from advjury.reports import svg
 from advjury.reports.blocks import as_cell, walk
 from advjury.reports.charts import pen
 from advjury.reports.comparison import compare
+from advjury.reports.exports import latex
 from advjury.reports.outline import outline
 from advjury.reports.page import render_page
 from advjury.reports.run import Run
 from advjury.reports.sections.groups import histograms, roc_figure
 from advjury.reports.sections.summary import findings
+from advjury.support.settings import build
 from tests.helpers import command, read_csv, smoke
 from tests.synthetic_runs import arm, table, write_run
 
@@ -135,6 +140,43 @@ def test_published_figures_and_sweeps(tmp_path):
     assert texts(found["study/Table 11/published"]) == {"linf-8": ["40.2", "0.0"]}  # b: no target
     assert curves(found["study/ratio"].charts[0]) == {"x": [0.5, 1], "y": [0, 1], "mean": [0.25, 1]}
     assert "Fewer images." in render_page(report)
+
+
+def test_published_fpr95_stands_beside_ours_and_means_are_over_the_same_groups(tmp_path):
+    shifts = {"x": 2, "y": 0, "z": -2, "failed": 2, "unpublished": -2}
+    tables = [table("s", group, {"a": [shift]}) for group, shift in shifts.items()]
+    tables[3].fooled = ~tables[3].fooled
+    figures = {"x": [90, 10], "y": [70, 40.5], "z": 20, "failed": [1, 2], "absent": [3, 4]}
+    study = build(Study, {"published": {"s": {"Table 2": {"a": figures}}}}, "study")
+    report = outline(Run.load(write_run(tmp_path, tables, "a", asdict(study))))
+    assert texts(blocks(report)["study/Table 2/published"]) == {
+        "x": ["90.0", "100.0", "10.0", "0.0"],
+        "y": ["70.0", "50.0", "40.5", "95.0"],
+        "z": ["20.0", "0.0", "–", "100.0"],
+        "failed": ["1.0", "–", "2.0", "–"],
+        "mean": ["60.0", "50.0", "25.2", "47.5"],
+    }
+    exported = latex(report)
+    assert "a (published FPR95) & a (our FPR95)" in exported
+    assert "25.2 (2 groups) & 47.5 (2 groups)" in exported
+
+
+@pytest.mark.parametrize("given", [[90], [90, 10, 1], "high", [90, None], {"auroc": 90}])
+def test_a_published_figure_is_a_number_or_a_pair(given):
+    with pytest.raises(InputError, match=r"figure of a on x \(Table 2\) must be"):
+        build(Study, {"published": {"s": {"Table 2": {"a": {"x": given}}}}}, "study")
+
+
+def test_attacks_on_single_members_are_compared_without_the_one_on_the_guard(tmp_path):
+    arms = [arm("penalised", against=name, steps=9) for name in ("m", "n", "a")]
+    singly = table("s", "x", dict.fromkeys("amn", (2, 0, -2)), arms)
+    singly.detectors["a"] = {"fitted_on": "no attack", "threshold": 1.0, "members": ["m", "n"]}
+    study = {"published": {"s": {"Table 11": {"a": {"x": [61.3, 88.6]}}}}}
+    run = Run.load(write_run(tmp_path, [singly], "a", study))
+    found = blocks(outline(run))["study/Table 11/published"]
+    assert texts(found) == {"x": ["61.3", "50.0", "88.6", "95.0"]}
+    aurocs = {row["attacks"]: row["auroc"] for row in run.adaptive_rows if row["detector"] == "a"}
+    assert aurocs == {"paper": 0, "singly": 0.5, "all": 0}
 
 
 def test_runs_are_compared_on_the_groups_that_they_share(tmp_path):

@@ -15,6 +15,7 @@ Row = dict[str, Any]
 ATTACKS = {
     "ordinary": "non-adaptive attacks",
     "paper": "AGREE's adaptive attack",
+    "singly": "AGREE's attack on single members",
     "stronger": "stronger adaptive attacks",
     "all": "worst case of all",
 }
@@ -142,6 +143,7 @@ def _kinds(table: ScoreTable, detector: str) -> dict[str, Callable[[Arm], bool]]
     return {
         "ordinary": lambda arm: not arm.get("against"),
         "paper": lambda arm: arm["attack"] == _PAPERS and arm["against"] in aims,
+        "singly": lambda arm: arm["attack"] == _PAPERS and arm["against"] in aims - {detector},
         "stronger": lambda arm: arm["attack"] != _PAPERS and arm.get("against") == detector,
         "all": bool,
     }
@@ -154,7 +156,8 @@ def _outcome(table: ScoreTable, detector: str, chosen: Callable[[Arm], bool]) ->
     evaded = scores.is_positive & (scores.lowest <= table.detectors[detector]["threshold"])
     rates = {"auroc": metrics.auroc, "evaded": float(evaded.double().mean())}
     counts = {"positives": metrics.positives, "images": len(evaded)}
-    return {name: round(rate, 6) for name, rate in rates.items()} | counts
+    rounded = {name: round(rate, 6) for name, rate in rates.items()}
+    return rounded | counts | {"fpr95": round(metrics.fpr95, 6)}
 
 
 def _evaded(table: ScoreTable, detector: str, chosen: Callable[[Arm], bool]) -> float:

@@ -6,9 +6,9 @@ from typing import Any
 
 from advjury import configs
 from advjury.detectors.registry import AGGREGATES, CLASSES
-from advjury.errors import Problems, unknown
+from advjury.errors import Problems, require, unknown
 from advjury.experiment.config.layers import as_entries
-from advjury.support.settings import build
+from advjury.support.settings import build, parse_number
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,31 @@ class Study:
         title: One line that says which.
         differences: How this set-up differs from the published one.
         published: By suite and then by source, such as `AGREE, Table 2, ResNet-18`, and by detector
-            and group (or `mean`): the published AUROC in percent.
+            and group (or `mean`): the published AUROC in percent, or the pair `[AUROC, FPR95]`.
         sweeps: By the name of a quantity, such as `disruption ratio`: its value in each detector
             that varies it. The report plots AUROC against it.
     """
 
     title: str = ""
     differences: str = ""
-    published: dict[str, dict[str, dict[str, dict[str, float]]]] = field(default_factory=dict)
+    published: dict[str, dict[str, dict[str, dict[str, Any]]]] = field(default_factory=dict)
     sweeps: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for by_source in self.published.values():
+            for source, by_detector in by_source.items():
+                for detector, by_group in by_detector.items():
+                    for group, given in by_group.items():
+                        where = f"the published figure of {detector} on {group} ({source})"
+                        by_group[group] = _figures(given, where)
+
+
+def _figures(given: Any, where: str) -> float | list[float]:
+    """Return a published AUROC, or an AUROC and its FPR95, as numbers."""
+    if not isinstance(given, list | tuple):
+        return parse_number(given, where)
+    require(len(given) == 2, f"{where} must be an AUROC or [AUROC, FPR95], not {given!r}.")
+    return [parse_number(figure, where) for figure in given]
 
 
 def check_study(settings: Mapping[str, Any], experiment: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from advjury.reports.sections.groups import group_section, norm_name
 from advjury.reports.sections.threshold import EVADED, shortness
 
 _LISTED = 3
-_PENS = {"ordinary": pen(0), "paper": pen(4), "stronger": pen(1)}
+_PENS = {"ordinary": pen(0), "paper": pen(4), "singly": pen(2), "stronger": pen(1)}
 _PENS["all"] = BOLD._replace(width=1.5, dashes=(4, 3))  # it often lies on another line
 
 
