@@ -4,7 +4,7 @@
     PYTHONPATH=/tmp/peers python benchmarks/attacks.py speed --data-dir DIR
 
 DIR holds CIFAR-10's `test.npz` and Idelbayev's `resnet20-12fca82f.th`. The rows that end in `-224` need
-`--photos`. docs/attacks.md has the method.
+`--photos`. docs/results.md has the method.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# Attackers who know the detectors, beside ordinary ones. docs/adaptive.md explains it.
+# Attackers who know the detectors, beside ordinary ones. docs/reference/adaptive-attacks.md explains it.
 # An adaptive attack without `against` runs once for each detector.
 groups:
   linf-1:

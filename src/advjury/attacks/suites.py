@@ -125,7 +125,7 @@ def _suite(
     target: int | str | None = None,
     surrogate: Any = None,
 ) -> Suite:
-    """Build a suite from the keys of its file, which docs/attacks.md explains."""
+    """Build a suite from the keys of its file, which docs/reference/attacks.md explains."""
     for wanted in only or ():
         if wanted not in groups:
             raise unknown("group", wanted, groups)
