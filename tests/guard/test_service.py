@@ -349,7 +349,7 @@ def test_metrics_count_what_happened_and_tell_no_score(served, guard, good):
 
 
 def test_the_documented_alerts_use_metrics_that_exist(served):
-    names = set(re.findall(r"advjury_(\w+)", (ROOT / "docs/deployment.md").read_text()))
+    names = set(re.findall(r"advjury_(\w+)", (ROOT / "docs/how-to/deploy.md").read_text()))
     assert names and names <= {name.split()[0] for name in served.metrics()}
 
 

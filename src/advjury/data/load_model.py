@@ -40,7 +40,7 @@ _MARKER = 1009  # a number of classes that no other layer has as its width
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The settings that name a trained classifier; docs/your-model-and-data.md has examples.
+    """The settings that name a trained classifier; see docs/reference/models-and-data.md.
 
     Args:
         checkpoint: Looked for in the data folder, then in the working folder. One that

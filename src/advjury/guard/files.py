@@ -1,4 +1,4 @@
-"""A guard's folder holds `guard.json` and three safetensors files. docs/guard.md gives the format."""
+"""A guard is `guard.json` and three safetensors files, as docs/reference/guard.md describes."""
 
 import dataclasses
 from collections.abc import Mapping

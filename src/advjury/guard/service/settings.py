@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Settings:
-    """These are the options of `advjury serve`, which docs/deployment.md explains."""
+    """These are the options of `advjury serve`, which docs/reference/service.md explains."""
 
     host: str
     port: int
