@@ -3,7 +3,7 @@
     pip install --no-deps torchattacks==3.5.1
     python benchmarks/gpu.py
 
-Weights and images are random, so it needs no files. docs/gpu.md has the method.
+Weights and images are random, so it needs no files. docs/reference/gpu.md describes the GPU path.
 """
 
 import argparse

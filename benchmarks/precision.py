@@ -4,7 +4,7 @@
     python benchmarks/precision.py detectors --data-dir DIR --out FOLDER
 
 DIR holds CIFAR-10's `test.npz` and `train.npz`, and Idelbayev's `resnet20-12fca82f.th`.
-docs/gpu.md has the method.
+docs/reference/gpu.md says where each precision is used.
 """
 
 import argparse

@@ -47,7 +47,7 @@ class GuardSettings:
 
 @dataclass(frozen=True)
 class Config:
-    """An experiment's checked sections; docs/configuration.md explains them.
+    """An experiment's checked sections; docs/reference/experiments.md explains them.
 
     Args:
         settings: The mapping that all this was read from.
