@@ -127,14 +127,17 @@ class AgreeCallback(Callback):
 
     def _attacked(self, trainer: Trainer, module: Any, batch: Any, loader: int) -> Iterable[Any]:
         if isinstance(batch, AttackedBatch | FeatureTable):
-            require(self.suite is None, "These batches are already attacked. Leave `attacks` out.")
+            require(
+                self.suite is None,
+                "These batches are already attacked. Leave `attacks` out of AgreeCallback.",
+            )
             return [batch]
         batch = self._numbered(trainer, batch, loader)
         if self.suite is None:
             require(
                 hasattr(module, "attacked"),
                 "AgreeCallback needs attacked images. Use an AttackedDataModule, or give the "
-                "callback a suite as `attacks`.",
+                "callback a suite of attacks, as in `attacks='mead'`.",
             )
             return module.attacked(batch)
         if self._target is None:
@@ -150,7 +153,10 @@ def _log_odds(module: Any, images: Tensor) -> dict[str, Tensor]:
     with full_precision(images.device):
         offered = (module.detector_log_odds if direct else module.detector_probabilities)(images)
     require(isinstance(offered, Mapping), _NO_DETECTORS)
-    require("agree" not in offered, "`agree` names the aggregate. Give that detector another name.")
+    require(
+        "agree" not in offered,
+        "The name `agree` is reserved for the combined score. Give your detector another name.",
+    )
     members = {}
     for name, values in offered.items():
         require(

@@ -110,7 +110,10 @@ class Checkpointing(Stopping, Checkpoint):
                     read_checkpoint(path)
                     return path
             except DamagedFileError:
-                message = f"'{path}' is damaged. Training goes on from the state before it."
+                message = (
+                    f"'{path}' is damaged. Training goes on from the checkpoint before that one, "
+                    "if there is any."
+                )
                 warnings.warn(message, stacklevel=2)
                 with writing(path):
                     path.replace(path.with_suffix(".damaged"))

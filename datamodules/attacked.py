@@ -184,8 +184,9 @@ class AttackedDataModule(ImageDataModule):
         if self.trainer is not None:
             require(
                 self.trainer.precision not in ("16-true", "bf16-true", "64-true"),
-                f"Attacks need float32 images, which precision={self.trainer.precision} converts. "
-                "Use bf16-mixed or 32-true.",
+                "Attacks need float32 images, but the Trainer's "
+                f"precision={self.trainer.precision} converts them to another type. Use bf16-mixed "
+                "or 32-true.",
             )
             self.classifier.to(self.trainer.strategy.root_device)
         if self.inner is None:

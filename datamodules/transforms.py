@@ -38,8 +38,8 @@ class SeededTransform:
             changed = [self.transform(image) for image in x]
         require(
             all(isinstance(image, Tensor) and image.shape == x.shape[1:] for image in changed),
-            f"transform must return a tensor {list(x.shape[1:])}, like the one it gets. "
-            "Set the size under `data`.",
+            f"transform must return a tensor {list(x.shape[1:])}, the shape of its input. To "
+            "resize images, set `data.size`.",
         )
         check_images(x := torch.stack(changed))
         return x

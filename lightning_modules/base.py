@@ -125,8 +125,9 @@ class Module(LightningModule):
             self._built_for = wanted
         require(
             self._built_for[0] == wanted[0] and (self._built_for[1] == classes or self.any_classes),
-            f"{type(self).__name__} was made for images and classes {self._built_for}, but the data "
-            f"has {wanted}. Use the data that it was trained on.",
+            f"{type(self).__name__} was made for the image shape and number of classes "
+            f"{self._built_for}, but the data has {wanted}. Use the data that the module was "
+            "trained on.",
         )
         return self
 
@@ -176,8 +177,9 @@ class Module(LightningModule):
     def setup(self, stage: str) -> None:
         require(
             stage != "fit" or not self._lacks_attack,
-            "The checkpoint's attack names code or files, which are never opened unasked. To train "
-            "on, pass it to `load_from_checkpoint` as `attack=`, or pass `attack=None`.",
+            "The checkpoint's attack names code or files, which are not loaded automatically, for "
+            "safety. To continue training, pass that attack to `load_from_checkpoint` as "
+            "`attack=`, or pass `attack=None`.",
         )
         self._numbering = Numbering()
         if has_splits(data := self._datamodule):
@@ -280,8 +282,8 @@ class Module(LightningModule):
         hashes = (about["classifier"], self._classifier_hash())
         require(
             None in hashes or hashes[0] == hashes[1],
-            f"'{self.trainer.ckpt_path}' was trained against another classifier. "
-            "Give it that classifier, or train it again.",
+            f"'{self.trainer.ckpt_path}' was trained against another classifier. Use the "
+            "classifier that it was trained with, or train the module again.",
         )
         if self.trainer.state.fn != "fit":  # while fitting, a changed setting is a wish
             for key, saved in checkpoint.get("hyper_parameters", {}).items():

@@ -153,7 +153,8 @@ class ClassifierModule(Classifying):
             architecture = self.hparams["architecture"]
             require(
                 architecture != OWN_MODEL,
-                "This checkpoint is of your own model. Pass it as `model=`.",
+                "This checkpoint holds the weights of your own model, but not its code. Pass the "
+                "model as `model=`.",
             )
             return ModelSpec(architecture, shape, self._classes or classes).network()
         network = self._helpers.pop("start").train()
@@ -228,6 +229,6 @@ def _one_attack(settings: dict[str, Any]) -> Attack:
     first, *others = group.arms.values()
     require(
         not others and not isinstance(first, Adaptive),
-        "attack must be one attack on the classifier alone, such as {attack: pgd, eps: 8/255}.",
+        "attack must be one attack that targets no detector, such as {attack: pgd, eps: 8/255}.",
     )
     return first

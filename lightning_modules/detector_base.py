@@ -31,8 +31,8 @@ class DetectingModule(Module):
         attacker = getattr(self._datamodule, "attacker", self._attacker)
         if attacker is None:
             raise InputError(
-                f"{type(self).__name__} needs attacked images. Give it `classifier` and `attacks`, "
-                "or an AttackedDataModule."
+                f"{type(self).__name__} needs attacked images. Give the module `classifier` and "
+                "`attacks`, or use an AttackedDataModule."
             )
         return attacker
 

@@ -51,9 +51,12 @@ class InpainterModule(Module):
         schedule: Schedule = "cosine",
     ) -> None:
         super().__init__()
-        require(0 < min_holes <= max_holes < 1, "Holes need 0 < min_holes <= max_holes < 1.")
+        require(
+            0 < min_holes <= max_holes < 1,
+            "The shares of masked pixels must satisfy 0 < min_holes <= max_holes < 1.",
+        )
         require(min(width, levels) >= 1, "The inpainter's width and levels must be at least 1.")
-        require(noise >= 0, f"noise must be 0 or more, as 8/255 is, not {noise}.")
+        require(noise >= 0, f"noise must be 0 or more, such as 8/255, not {noise}.")
         check_pixels("noise", noise)
         self.save_hyperparameters(logger=False)
 

@@ -20,7 +20,10 @@ def prefer_channels_last(network: nn.Module, images: Tensor) -> None:
     """
     flaw = _flaw(network, images, training=False) or _flaw(network, images, training=True)
     if flaw := max(ranks.gather(flaw)):  # DDP needs the same layout on all ranks
-        message = f"Training does without channels-last memory, because there {flaw}."
+        message = (
+            "Training does without channels-last memory format, which changes the network's "
+            f"results: {flaw}."
+        )
         warnings.warn(message, FallbackWarning, stacklevel=1)
     else:
         network.to(memory_format=torch.channels_last)

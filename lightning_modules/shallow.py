@@ -38,10 +38,14 @@ class ShallowAttacks:
             attack["step_size"] = parse_number(attack["eps"], "shallow.attack.eps") / 8
         (self.first,) = load_suite({"groups": {"training": attack}}, "shallow.attack").groups
         losses = {getattr(arm, "loss", None) for arm in self.first.arms.values()}
-        require(losses >= LOSSES.keys(), "shallow.attack needs all four losses. Leave `loss` out.")
+        require(
+            losses >= LOSSES.keys(),
+            "shallow.attack needs all four losses (ace, kl, fr and gini), one for each detector. "
+            "Leave `loss` out.",
+        )
         require(
             isinstance(harden, Mapping | None),
-            "shallow.harden must hold settings, as {alpha: 0.1}.",
+            "shallow.harden must hold settings, such as {alpha: 0.1}.",
         )
         norm, eps = next(iter(self.first.arms.values())).ball
         # For each loss, the paper's adaptive attack on that loss's detector.
@@ -120,7 +124,8 @@ class ShallowModule(DetectingModule):
                 self._arms[group.name, loss] = [i for i, used in enumerate(losses) if used == loss]
             require(
                 stage != "fit" or any(self._arms[group.name, loss] for group in groups),
-                f"No training attack has the loss '{loss}'. Give one `loss: [ace, kl, fr, gini]`.",
+                f"No training attack has the loss '{loss}'. Set `loss: [ace, kl, fr, gini]` on one "
+                "of the attacks.",
             )
 
     def on_train_start(self) -> None:

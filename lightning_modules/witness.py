@@ -49,7 +49,7 @@ class WitnessModule(Tuning, Classifying):
         classifier: Any = None,
     ) -> None:
         super().__init__(classifier)
-        require(eps > 0, f"eps must be above 0, as 2/255 is, not {eps}.")
+        require(eps > 0, f"eps must be above 0, such as 2/255, not {eps}.")
         check_pixels("eps", eps)
         require(shift >= 0, f"shift must be 0 or more pixels, not {shift}.")
         self.save_hyperparameters(logger=False, ignore=UNSAVED)
@@ -60,7 +60,12 @@ class WitnessModule(Tuning, Classifying):
         blank = network.normalize.mean.new_full((2, *shape), 0.5)
         with input_gradients(blank.device):
             logits = network(blank)
-            require(logits.requires_grad, "The classifier has no weights to tune. Name a witness.")
+            require(
+                logits.requires_grad,
+                "The classifier has no weights to tune, so the witness (a second, adversarially "
+                "trained classifier) cannot be made from it. Name a network as `witness.model` or "
+                "`witness.architecture`.",
+            )
             freeze_unused(weights, logits)
         return network.train()
 

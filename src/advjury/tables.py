@@ -89,7 +89,9 @@ class FeatureTable:
             about.update(tensors)
             return cls(**about)
         except (KeyError, TypeError):
-            raise DamagedFileError(f"'{path}' is no {cls.__name__}. Check the path.") from None
+            raise DamagedFileError(
+                f"'{path}' is not a {cls.__name__} file. Check the path."
+            ) from None
 
 
 @dataclass

@@ -213,7 +213,7 @@ def test_out_holds_what_would_be_printed_and_survives_a_refusal(run, tmp_path):
         ("a\n0.1\n", "--out .", "folder"),
         ("attack,a\n,1\npgd,5\n", "--calibrate", "needs 'id' and 'attack'"),
         ("id,attack,a\n1,,1\n1,pgd,5\n", "--calibrate", "no natural image"),
-        ("attack,a\n,1\npgd,5\n", "--calibration-file s.csv", "rows being judged"),
+        ("attack,a\n,1\npgd,5\n", "--calibration-file s.csv", "holds the same scores"),
         ("a\n5\n", "--calibration-file s.csv", "add an 'attack' column"),
         ("a\n5\n", "--calibration-file absent.csv", "Cannot read 'absent.csv'"),
     ],

@@ -81,7 +81,7 @@ def test_help_imports_nothing_heavy(arguments):
         ("fit --config classifier --model.lr x", "model.lr must be a number such as 0.03 or 8/255"),
         ("fit --config classifier --model.lr", "--model.lr needs a value"),
         ("fit --config classifier --model Clasifier", "Did you mean 'ClassifierModule'"),
-        ("fit --config classifier --model torch.nn.Linear", "is no LightningModule"),
+        ("fit --config classifier --model torch.nn.Linear", "is not a LightningModule"),
         ("fit --model ClassifierModule", "data.class_path is missing"),
         (
             "fit --config classifier --trainer.callbacks=Timer --trainer.callbacks.duraton=1",

@@ -94,7 +94,7 @@ def test_a_study_is_not_inherited_but_lends_its_figures():
     study = with_bases({"base": "smoke", "study": {"published": list(lenders.values())}})["study"]
     theirs = {suite: read(name)["study"]["published"][suite] for suite, name in lenders.items()}
     assert study == {"published": theirs}
-    with pytest.raises(InputError, match="names 'smoke', which has none"):
+    with pytest.raises(InputError, match="names 'smoke', which has no published figures"):
         with_bases({"base": "smoke", "study": {"published": "smoke"}})
 
 

@@ -31,7 +31,9 @@ def test_folders_in_another_order_than_the_models_are_refused(tmp_path):
 
     sizes = WHOLE | {"held_out": 96, "calibration": 95}
     names = [*map(str, range(10)), "11", "10"]
-    with pytest.raises(InputError, match=r"for 10 \(11\) it says 11; for 11 \(10\) it says 10"):
+    with pytest.raises(
+        InputError, match=r"for 10 \(11\) it predicts 11; for 11 \(10\) it predicts 10"
+    ):
         accuracy(Data(tmp_path, class_names=names, **sizes))
     data = Data(tmp_path, class_names=list(map(str, range(12))), **sizes)
     assert accuracy(data) == 1
@@ -76,5 +78,5 @@ def test_a_missing_class_stops_the_run_if_it_shifts_any_other(classes, missing, 
 def test_a_stretch_of_small_classes_that_is_shifted():
     truth = np.arange(200).repeat(6)
     labels = np.where(truth == 100, 140, truth - ((truth > 100) & (truth <= 140)))
-    with pytest.raises(InputError, match=r"from label 10\d on, it says \+1"):
+    with pytest.raises(InputError, match=r"from label 10\d on, its predictions are off by \+1"):
         checked(truth, labels, Knowing(200, 0.1))

@@ -286,7 +286,7 @@ def test_accuracy_near_chance_stops():
 
     assert accuracy(labels) == 1
     assert accuracy((labels + 1) % 3, min_accuracy=0) == 0
-    with pytest.raises(InputError, match=r"for 0 it says 2.*class_names"):
+    with pytest.raises(InputError, match=r"for 0 it predicts 2.*class_names"):
         accuracy((labels + 1) % 3)
     with pytest.raises(
         InputError, match=r"near chance.*`mean`.*class_names"

@@ -78,7 +78,7 @@ def test_it_stands_in_for_a_tuned_witness_only_on_few_photos():
     assert members() == members(few_photos=True, opinion=False) == ("witness", "novelty")
     both = {"kind": "veto", "together": ["margin", "opinion"]}
     assert Roster({"margin": None, "opinion": False, "both": both}).listed == ["margin"]
-    with pytest.raises(InputError, match="no features to lend"):
+    with pytest.raises(InputError, match="no features that another detector"):
         Roster({"fusion": {"members": ["margin", "opinion"]}})
 
 

@@ -203,7 +203,7 @@ def test_a_suite_with_an_adaptive_attack_records_the_guards_verdicts(tmp_path, d
         ({"attack": "pgd", "suite": "dss"}, "not both"),
         ({"attack": "deepfool", "eps": 0.1}, "Unknown key 'eps'"),
         ({"attack": ["pgd", "fgsm"], "settings": {"steps": 2}}, "^In the attack fgsm: Unknown"),
-        ({"suite": "transfer", "eps": 0.1}, "reaches none"),
+        ({"suite": "transfer", "eps": 0.1}, "applies to none"),
         ({"eps": 8}, "Write 8/255"),
         ({"eps": 0.001}, "less than 1/255"),
         ({"images": "gone"}, "no file or folder"),

@@ -134,7 +134,7 @@ def test_a_run_refuses_before_any_work(section, message, tmp_path):
 def test_clipping_is_refused_for_manual_optimisation(tmp_path):
     single = read_command("fit", [*FIT[1:], f"--out={tmp_path}", "--trainer.gradient_clip_val=1"])
     single.module.automatic_optimization = False
-    with pytest.raises(InputError, match="optimises by hand"):
+    with pytest.raises(InputError, match="uses manual optimisation"):
         single.run("fit")
 
 

@@ -150,5 +150,5 @@ def test_two_swapped_rows_are_named(digits):
     attacked = noisy(digits[0], 0.03)
     attacked[[5, 100]] = attacked[[100, 5]]
     first, *others, last = objections(digits[0], attacked, 32)
-    assert first == "5 is unlike its clean image, which is the source of 100"
+    assert first == "5 is unlike its clean image, which matches 100 instead"
     assert last.startswith("100 is unlike") and not any(others)

@@ -255,7 +255,10 @@ class Attack(ABC):
             not targeted or getattr(self, "loss", None) not in ("kl", "fr", "gini"),
             f"The loss '{vars(self).get('loss')}' has no targeted form. Use ce, dlr or margin.",
         )
-        require(not masked or self.takes_mask, f"The attack '{self.family}' takes no mask.")
+        require(
+            not masked or self.takes_mask,
+            f"The attack '{self.family}' takes no mask. Leave `mask` out, or use PGD.",
+        )
 
     def _enforce(self, candidates: Tensor, x: Tensor) -> Tensor:
         finite = candidates.flatten(1).isfinite().all(1)
@@ -310,8 +313,8 @@ class Attack(ABC):
             budgets, length = _LONGEST_STEPS[norm]
             require(
                 step <= max(budgets * eps, length),
-                f"step_size={step:g} is far longer than eps={eps:.4g}. Both are for pixels in "
-                f"[0, 1]: if it is in levels, write {step:g}/255.",
+                f"step_size={step:g} is far longer than eps={eps:.4g}. Both are for pixels in [0, "
+                f"1]: if step_size is in levels of 255, write {step:g}/255.",
             )
 
 

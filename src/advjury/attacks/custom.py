@@ -94,8 +94,8 @@ class Custom(Attack):
         if not is_tensor or attacked.shape != x.shape or not attacked.is_floating_point():
             got = f"{attacked.dtype} {list(attacked.shape)}" if is_tensor else type(attacked)
             raise InputError(
-                f"{self.effort} must return float images of shape {list(x.shape)}, not {got}. "
-                "Wrap it in a function that does."
+                f"{self.effort} must return float images of shape {list(x.shape)}, not {got}. Wrap "
+                "your attack in a function that does."
             )
         attacked = attacked.detach().to(x)
         # They are replaced by the clean image, which must not pass for robustness.

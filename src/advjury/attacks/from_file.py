@@ -96,14 +96,14 @@ class FromFile(Attack):
         missing = [source for source in ids if source not in self._rows]
         require(
             not missing,
-            f"'{self.path}' has no image for the source ids {missing[:5]}. It must cover every "
-            "image that is evaluated; store the clean image where an attack failed.",
+            f"'{self.path}' has no image for the source ids {missing[:5]}. Every image that is "
+            "evaluated needs an attacked one; store the clean image where an attack failed.",
         )
         if isinstance(stored, ArraySet):
             require(
                 stored.has_shape(x.shape[1:]),
                 f"'{self.path}' holds images of shape {list(stored.shape)}, but the data's are "
-                f"{list(x.shape[1:])}. Check that it was made from this data set.",
+                f"{list(x.shape[1:])}. Check that the attacks were made on this data set.",
             )
         rows = [self._rows[source] for source in ids]
         shaping = self._shaping or Preprocessing(x.shape[1], x.shape[2], x.shape[3])
@@ -126,11 +126,15 @@ class FromFile(Attack):
         sources = sources_by_name(stored.names, clean) if clean else numbers_in(stored.names)
         require(
             not (twins := repeated(sources)),
-            f"In '{self.path}', {' and '.join(map(stored.row_name, twins[:2]))} have the same source. "
-            "Name the folder of one attack.",
+            f"In '{self.path}', {' and '.join(map(stored.row_name, twins[:2]))} have the same "
+            "source image. Set `path` to the folder of one attack.",
         )
         rows = {source: row for row, source in enumerate(sources) if source is not None}
-        example = "its source's name" if clean else "its source's row as its name, such as 17.png"
+        example = (
+            "file the name of its clean image"
+            if clean
+            else "file the row of its clean image as its name, such as 17.png"
+        )
         require(rows, f"No file in '{self.path}' pairs with the data. Give each {example}.")
         return rows
 
@@ -140,6 +144,7 @@ class FromFile(Attack):
             rounding = 0.5 / 255 * changes[0].numel() ** (1 / float(self.norm))  # to 8 bits
             require(
                 largest <= 1.001 * (self.eps + rounding),
-                f"'{self.path}' has an image {largest:.4g} from its source in L{self.norm}, beyond "
-                f"eps={self.eps:g}. Check its ids and the budget.",
+                f"'{self.path}' has an image at an L{self.norm} distance of {largest:.4g} from its "
+                f"clean image, beyond eps={self.eps:g}. Check `eps`, and the file names or `ids` "
+                "that pair the images.",
             )

@@ -56,8 +56,8 @@ class Patterned(Attack):
         object.__setattr__(self, "loss", read_loss(self.loss, CHEAP))
         require(
             not (self.is_universal and isinstance(self.target, str)),
-            f"One pattern leads all images to one class, so `target` cannot be {self.target}. "
-            "Name a class.",
+            "A universal attack leads all images to one class, so `target` cannot be "
+            f"{self.target}. Name a class by its index.",
         )
 
     @property
@@ -75,8 +75,9 @@ class Patterned(Attack):
         """Return the learnt pattern [C, h, w]. It is NaN if no gradient was of any use."""
         if self._pattern is None:
             raise InputError(
-                f"The attack '{self.family}' has learnt no pattern yet. Give it other images first, "
-                "as in `attack = attack.fit(classifier, x)`."
+                f"The attack '{self.family}' has learnt no pattern yet, the one perturbation that "
+                "it applies to all images. Fit it first, as in `attack = attack.fit(classifier, "
+                "x)`."
             )
         return self._pattern
 
@@ -113,7 +114,11 @@ class Patterned(Attack):
         require(len(x), "A pattern needs images to be learnt on. Give at least one.")
         require(y is None or len(y) == len(x), f"Give one label for each of the {len(x)} images.")
         model = Classifier.of(classifier) if self.surrogate is None else self.surrogate
-        require(isinstance(model, Classifier), "Outside a run, a surrogate must be a module.")
+        require(
+            isinstance(model, Classifier),
+            "Outside `advjury run`, a surrogate must be a module. Load the model, and pass it as "
+            "`surrogate=`.",
+        )
         x, y = x[: self.examples], None if y is None else y[: self.examples]
         seed = derive_seed(self.draw_labels)
         model = model if self.surrogate is None else model.to(x.device)
@@ -126,8 +131,8 @@ class Patterned(Attack):
         x, pattern = problem.x, self.pattern.to(problem.x)
         require(
             pattern.shape == self._pattern_shape(x),
-            f"A pattern {list(pattern.shape)} does not suit images {list(x.shape[1:])}. Fit the "
-            "attack on images of this shape.",
+            f"The learnt pattern {list(pattern.shape)} does not suit images {list(x.shape[1:])}. "
+            "Fit the attack on images of this shape.",
         )
         problem.stalls.index_add_(0, problem.places, pattern.isnan().any().long().expand(len(x)))
         return self._laid(pattern.expand(len(x), -1, -1, -1), x, problem.draws)
@@ -153,7 +158,8 @@ class Patterned(Attack):
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         require(
             not self.is_universal or (isinstance(target, int | None) and target == self.target),
-            "A pattern's target is decided when it is learnt. Give `target` as a setting.",
+            "A universal attack's target is decided when it is learnt. Give `target` as a setting "
+            "of the attack's constructor, not in the call.",
         )
         return super()._labels_and_targets(classifier, x, y, target)
 

@@ -27,7 +27,7 @@ MODULE_COMMANDS = {
 _PATH_REMEDIES = {
     **dict.fromkeys((errno.EACCES, errno.EPERM), "Check its permissions, and its folders'"),
     **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST), "Check the path"),
-    errno.ELOOP: "Mend the link",
+    errno.ELOOP: "Fix the symbolic link, which leads in a circle",
     errno.ENAMETOOLONG: "Choose a shorter name",
     errno.EROFS: "Choose a folder that can be written to",
 }
@@ -69,7 +69,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         from advjury.support.chunks import out_of_memory
 
         if isinstance(error, MemoryError) or out_of_memory(error):
-            _exit("error: Out of memory. Lower a batch_size, a width or data.size.", 1)
+            _exit(
+                "error: Out of memory. Lower the batch size (`batch_size` or --batch-size), a "
+                "network's `width`, or `data.size`.",
+                1,
+            )
         if not any(text in str(error) for text in ("closed by peer", "reset by peer")):
             raise
         _exit("error: another process of this run has ended. Run the same command to continue.", 1)
@@ -113,7 +117,9 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     run = commands.add_parser(
         "run",
         help="run or resume an experiment",
-        description="Run an experiment's stages. Running the same command again resumes it.",
+        description="Run an experiment: train and fit detectors, measure them under attack, "
+        "and save a report and a guard (the classifier with a detector in front). "
+        "The same command resumes a run that was stopped.",
         allow_abbrev=False,
     )
     run.add_argument(
@@ -123,18 +129,24 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
         metavar="EXPERIMENT",
         help=f"a YAML file, or one of: {', '.join(configs.bundled('experiments'))} (default: demo)",
     )
-    run.add_argument("--out", type=Path, metavar="DIR", help="default: runs/EXPERIMENT")
-    run.add_argument("--data-dir", metavar="DIR", help="where data sets are (default: data)")
-    run.add_argument("--devices", type=int, metavar="N", help="devices on each node")
     run.add_argument(
-        "--logger", choices=("csv", "wandb", "tensorboard"), default="csv", help="beside CSV logs"
+        "--out", type=Path, metavar="DIR", help="the output folder (default: runs/EXPERIMENT)"
+    )
+    run.add_argument("--data-dir", metavar="DIR", help="where data sets are (default: data)")
+    run.add_argument("--devices", type=int, metavar="N", help="GPUs or CPU processes on each node")
+    run.add_argument(
+        "--logger",
+        choices=("csv", "wandb", "tensorboard"),
+        default="csv",
+        help="where to log metrics; CSV files are always written (default: csv)",
     )
     run.add_argument(
         "--overlay",
         action="append",
         default=[],
         metavar="NAME",
-        help=f"settings to lay on top: a YAML file, or {', '.join(configs.bundled('overlays'))}",
+        help="settings that override the experiment's: a YAML file, or "
+        f"{', '.join(configs.bundled('overlays'))}",
     )
     run.add_argument(
         "--set",
@@ -147,18 +159,22 @@ def _parser() -> tuple[_Parser, dict[str, _Parser]]:
     run.add_argument(
         "--dry-run",
         action="store_true",
-        help="check everything, say which stages would run and for how long, and write nothing",
+        help="check everything, say which stages (steps) would run and for how long, and write nothing",
     )
     run.set_defaults(work=_run)
     for name, module, purpose in (
         ("report", report, "make a run's report again, export it, or compare runs"),
         ("attack", attack, "attack images, and save them as PNG files"),
-        ("evaluate", evaluate, "measure a guard on images that were attacked anywhere"),
-        ("detect", detect, "judge image files with a saved guard"),
+        ("evaluate", evaluate, "measure a guard on saved attacked images, from any tool"),
+        ("detect", detect, "classify image files with a saved guard, and flag adversarial ones"),
         ("calibrate", calibrate, "set a guard's threshold from your own clean images"),
         ("export", export, "write a guard as one .pt2 or .onnx file"),
         ("serve", serve, "answer HTTP requests with a guard"),
-        ("aggregate", aggregate, "add AGREE to a table of detectors' scores"),
+        (
+            "aggregate",
+            aggregate,
+            "combine a table of detectors' scores into one score, by the AGREE rule",
+        ),
     ):
         command = commands.add_parser(name, help=purpose, allow_abbrev=False)
         module.add_arguments(command)

@@ -24,13 +24,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "scores",
         type=Path,
         metavar="SCORES.csv",
-        help="a column of probabilities for each detector; id, attack, cell and fooled are optional",
+        help="a table with a column of probabilities for each detector; the columns id (the "
+        "source image), attack, cell (a group of attacks) and fooled are optional",
     )
-    parser.add_argument("--out", type=Path, metavar="FILE", help="default: standard output")
-    parser.add_argument("--metrics", type=Path, metavar="FILE", help="save AUROC and FPR95 as CSV")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="where to write the table with its new `agree` column (default: standard output)",
+    )
+    parser.add_argument(
+        "--metrics",
+        type=Path,
+        metavar="FILE",
+        help="save AUROC and FPR95 (the false-positive rate at 95%% detection) as CSV",
+    )
     columns: dict[str, Any] = {"action": "extend", "metavar": "COLUMN"}
     parser.add_argument(
-        "--flip", nargs="+", default=[], help="detectors for which lower is suspicious", **columns
+        "--flip",
+        nargs="+",
+        default=[],
+        help="detectors whose lower scores are the suspicious ones",
+        **columns,
     )
     parser.add_argument(
         "--ignore", nargs="+", default=[], help="columns to copy but not to use", **columns
@@ -38,7 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--calibrate",
         nargs="*",
-        help="turn raw scores into probabilities, cross-validated by id (default: every detector)",
+        help="turn these columns' raw scores into probabilities, cross-validated by id "
+        "(without names: every detector's)",
         **columns,
     )
     parser.add_argument(

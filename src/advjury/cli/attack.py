@@ -24,11 +24,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the output folder")
     parser.add_argument(
-        "--attack", action="append", metavar="NAME", help="may be repeated (default: pgd)"
+        "--attack",
+        action="append",
+        metavar="NAME",
+        help="the attack to run; may be repeated (default: pgd)",
     )
-    parser.add_argument("--eps", metavar="E", help="the budget, such as 8/255")
     parser.add_argument(
-        "--suite", metavar="NAME", help=f"a YAML file, or {', '.join(configs.bundled('suites'))}"
+        "--eps", metavar="E", help="how far the attack may change an image, such as 8/255"
+    )
+    parser.add_argument(
+        "--suite",
+        metavar="NAME",
+        help="a set of attacks, in place of --attack: a YAML file, or "
+        f"{', '.join(configs.bundled('suites'))}",
     )
     parser.add_argument(
         "--set",
@@ -39,8 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a setting of the attack or the suite, as in steps=50",
     )
     add_labels(parser)
-    parser.add_argument("--device", help="such as cpu (default: a GPU if there is one)")
-    parser.add_argument("--batch-size", type=int, metavar="N", help="images saved at once")
+    parser.add_argument(
+        "--device", help="the torch device, such as cpu (default: a GPU if there is one)"
+    )
+    parser.add_argument(
+        "--batch-size", type=int, metavar="N", help="images attacked and saved at once"
+    )
     parser.add_argument("--data-dir", metavar="DIR", help="where checkpoints are (default: data)")
     add_own_code(parser)
     add_force(parser)
@@ -54,7 +66,11 @@ def run(options: argparse.Namespace) -> None:
 
     model, options.device = options.guard, options.device or best_device()
     if options.model or options.member:
-        require(is_guard_folder(model), "--model and --member are for a guard. Leave them out.")
+        require(
+            is_guard_folder(model),
+            "--model and --member are for a guard, and MODEL is not a guard's folder. Leave them "
+            "out.",
+        )
         model = loader(options, None)()
     shared = ("eps", "suite", "labels", "device", "batch_size", "data_dir", "force")
     attack(

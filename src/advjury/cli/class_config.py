@@ -127,7 +127,9 @@ class Section:
         self.factory = factory
 
     def _wrong_kind(self) -> str:
-        return f"In {self.where}: '{self._class_path}' is no {self.base.__name__}. Name a subclass."
+        return (
+            f"In {self.where}: '{self._class_path}' is not a {self.base.__name__}. Name a subclass."
+        )
 
 
 def _family(base: type) -> Iterator[type]:

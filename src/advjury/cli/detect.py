@@ -20,8 +20,15 @@ Row = dict[str, Any]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_guard(parser)
-    parser.add_argument("images", type=Path, nargs="+", metavar="IMAGES", help="files and folders")
-    parser.add_argument("--format", choices=("table", "csv", "json"), default="table")
+    parser.add_argument(
+        "images", type=Path, nargs="+", metavar="IMAGES", help="image files and folders"
+    )
+    parser.add_argument(
+        "--format",
+        choices=("table", "csv", "json"),
+        default="table",
+        help="how to print the results (default: table)",
+    )
     parser.add_argument(
         "--batch-size", type=int, default=64, metavar="N", help="images read at once (default: 64)"
     )
@@ -87,7 +94,11 @@ def run(options: argparse.Namespace) -> None:
     )
     problems = [*map(str, faults[:1]), *([describe_skipped(skipped)] if skipped else [])]
     if faults[1:]:
-        problems.insert(1, f"{len(faults) - 1} more could not be read; all have label -1.")
+        problems.insert(
+            1,
+            f"{len(faults) - 1} more could not be read; unreadable files are rejected, with label "
+            "-1.",
+        )
     require(not problems, " ".join(problems))
 
 

@@ -13,8 +13,11 @@ from advjury.cli.guard_arguments import add_guard, add_labels, false_alarm_rate,
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_guard(parser)
     for flag, purpose in (
-        ("--clean", "files and folders, or one .npy, .npz or .pt file"),
-        ("--attacked", "a folder or such a file for each attack"),
+        ("--clean", "the original images: files and folders, or one .npy, .npz or .pt file"),
+        (
+            "--attacked",
+            "the attacked images: a folder, or a .npy, .npz or .pt file, for each attack",
+        ),
     ):
         parser.add_argument(
             flag,
@@ -25,18 +28,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="IMAGES",
             help=purpose,
         )
-    parser.add_argument("--format", choices=("table", "csv", "json"), default="table")
+    parser.add_argument(
+        "--format",
+        choices=("table", "csv", "json"),
+        default="table",
+        help="how to print the results (default: table)",
+    )
     add_labels(parser)
     parser.add_argument(
         "--pairing",
         choices=("check", "trust", "none"),
         default="check",
-        help="check the pairs by their pixels (default), trust them, or use labels alone",
+        help="attacked images are paired with clean ones by name or row. `check` verifies the "
+        "pairs by their pixels (default), `trust` does not, and `none` uses labels in "
+        "place of pairs",
     )
     parser.add_argument(
         "--drop-misclassified",
         action="store_true",
-        help="leave out images that are wrong when clean",
+        help="leave out images that the classifier gets wrong before any attack",
     )
     parser.add_argument(
         "--keep-floats", action="store_true", help="do not round attacked arrays to 8 bits"

@@ -11,9 +11,15 @@ _MOST_CHECKED = 256
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_guard(parser, device=False)
-    parser.add_argument("file", type=Path, metavar="FILE", help="ends in .pt2 or .onnx")
     parser.add_argument(
-        "--check", type=Path, nargs="+", metavar="IMAGES", help="also compare the verdicts on these"
+        "file", type=Path, metavar="FILE", help="the file to write, ending in .pt2 or .onnx"
+    )
+    parser.add_argument(
+        "--check",
+        type=Path,
+        nargs="+",
+        metavar="IMAGES",
+        help="also check on these images that the export gives the guard's verdicts",
     )
     add_force(parser)
 

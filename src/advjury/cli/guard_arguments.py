@@ -14,26 +14,40 @@ if TYPE_CHECKING:
 
 def add_guard(parser: argparse.ArgumentParser, device: bool = True) -> None:
     """Declare the argument GUARD, and the options that `loader` reads."""
-    parser.add_argument("guard", type=Path, metavar="GUARD", help="a run's guard folder")
+    parser.add_argument(
+        "guard",
+        type=Path,
+        metavar="GUARD",
+        help="the `guard` folder that `advjury run` wrote: a classifier, a detector and a "
+        "threshold",
+    )
     add_own_code(parser)
     parser.add_argument(
-        "--false-alarm-rate", metavar="RATE", help="such as 0.01 or 1%%, in place of the saved one"
+        "--false-alarm-rate",
+        metavar="RATE",
+        help="the share of clean images to reject, such as 0.01 or 1%% (default: the guard's "
+        "saved rate)",
     )
     if device:
-        parser.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
+        parser.add_argument(
+            "--device", default="cpu", help="the torch device, such as cuda (default: cpu)"
+        )
 
 
 def add_own_code(parser: argparse.ArgumentParser) -> None:
     """Declare the options that name a user's code, which a guard does not store."""
     parser.add_argument(
-        "--model", metavar="IMPORT_PATH", help="your own model's class, or .pt2 file"
+        "--model",
+        metavar="IMPORT_PATH",
+        help="if the guard uses your own model: its class, as in nets.py:Net, or its .pt2 file",
     )
     parser.add_argument(
         "--member",
         action="append",
         default=[],
         metavar="NAME=IMPORT_PATH",
-        help="your own detector's code",
+        help="if the guard uses your own detector: its name and code, as in "
+        "mine=detectors.py:score",
     )
 
 
@@ -42,7 +56,8 @@ def add_labels(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--labels",
         metavar="FILE",
-        help="the clean images' labels as an array or a table, or `predicted` (default: their own)",
+        help="the clean images' labels as an array or a table, or `predicted` for the model's "
+        "predictions (default: the labels stored with the images)",
     )
 
 

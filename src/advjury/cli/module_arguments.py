@@ -121,11 +121,23 @@ def _parser(command: str) -> LightningArgumentParser:
     parser.add_argument("-c", "--config", action="config", help=f"YAML files, or any of: {names}.")
     parser.add_argument("--out", type=str | None, help="The run's folder; runs/CONFIG by default.")
     parser.add_argument("--data-dir", type=str | None, help="Where data sets are.")
-    parser.add_argument("--logger", type=Literal["csv", "wandb", "tensorboard"], default="csv")
     parser.add_argument(
-        "--ckpt_path", type=str | None, help="Start from this; by default the folder's latest."
+        "--logger",
+        type=Literal["csv", "wandb", "tensorboard"],
+        default="csv",
+        help="Where to log metrics; CSV files are always written.",
     )
-    parser.add_argument("--checkpoint_seconds", type=float, default=120, help="Within an epoch.")
+    parser.add_argument(
+        "--ckpt_path",
+        type=str | None,
+        help="The checkpoint to load; by default the latest in --out.",
+    )
+    parser.add_argument(
+        "--checkpoint_seconds",
+        type=float,
+        default=120,
+        help="Seconds between checkpoints within an epoch.",
+    )
     parser.add_class_arguments(Trainer, "trainer", instantiate=False, sub_configs=True)
     for where, base in _BASES.items():  # a `Section` reads, checks and makes these
         parser.add_lightning_class_args(base, where, subclass_mode=True, required=False)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _FORMS = ("tex", "md", "csv")
 _FILES = {
-    "out": "the page (default: DIR/report.html, or comparison.html for several runs)",
+    "out": "the HTML page to write (default: DIR/report.html, or comparison.html for several runs)",
     "markdown": "also write the tables as Markdown",
     "latex": "also write the tables as LaTeX",
 }
@@ -20,7 +20,11 @@ _FILES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "folders", type=Path, nargs="+", metavar="DIR", help="a finished run; several are compared"
+        "folders",
+        type=Path,
+        nargs="+",
+        metavar="DIR",
+        help="the folder of a finished run; several are compared",
     )
     for name, purpose in _FILES.items():
         parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=purpose)
@@ -29,12 +33,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_force(parser)
     one = parser.add_argument_group(
         "one table for a paper, printed or written to --out",
-        "Several runs, or a repeat's folder, give mean ± standard deviation.",
+        "Several runs, or the folder of an experiment with `repeat`, give mean ± standard "
+        "deviation.",
     )
-    one.add_argument("--table", metavar="NAME", help="a suite's name, or accuracy")
-    one.add_argument("--format", choices=_FORMS, help="default: --out's ending, or tex")
-    one.add_argument("--metric", choices=("auroc", "fpr95", "caught"), help="default: auroc")
-    one.add_argument("--detectors", nargs="+", metavar="NAME", help="its columns (default: all)")
+    one.add_argument(
+        "--table",
+        metavar="NAME",
+        help="which table: the name of one of the run's `suites`, or accuracy",
+    )
+    one.add_argument(
+        "--format",
+        choices=_FORMS,
+        help="the table's format (default: the extension of --out, or tex)",
+    )
+    one.add_argument(
+        "--metric",
+        choices=("auroc", "fpr95", "caught"),
+        help="the figure to show; `caught` is the share of successful attacks that are rejected "
+        "(default: auroc)",
+    )
+    one.add_argument(
+        "--detectors", nargs="+", metavar="NAME", help="the table's columns (default: all)"
+    )
     one.add_argument("--intervals", action="store_true", help="add 95%% intervals to each AUROC")
 
 
@@ -46,7 +66,10 @@ def run(options: argparse.Namespace) -> None:
 
 def _whole_report(options: argparse.Namespace, folders: list[Path]) -> None:
     for name in ("format", "metric", "detectors", "intervals"):
-        require(not getattr(options, name), f"--{name} goes with --table. Add that.")
+        require(
+            not getattr(options, name),
+            f"--{name} goes with --table. Add `--table NAME`, or leave --{name} out.",
+        )
     default = folders[0] / "report.html" if len(folders) == 1 else Path("comparison.html")
     options.out = options.out or default
     outputs = _outputs(options, folders)
@@ -84,7 +107,7 @@ def _whole_report(options: argparse.Namespace, folders: list[Path]) -> None:
 
 def _one_table(options: argparse.Namespace, folders: list[Path]) -> None:
     alone = not (options.markdown or options.latex or options.pdf)
-    require(alone, "--table takes neither --markdown, --latex nor --pdf.")
+    require(alone, "--table takes neither --markdown, --latex nor --pdf. Use --format.")
 
     from advjury.reports.exports import one_table
     from advjury.reports.paper import paper_table
@@ -106,7 +129,7 @@ def _outputs(options: argparse.Namespace, folders: list[Path]) -> "Outputs":
     from advjury.support.outputs import Outputs
 
     is_file = options.pdf and options.pdf.is_file()
-    require(not is_file, f"--pdf needs a folder, but '{options.pdf}' is a file. Name one.")
+    require(not is_file, f"--pdf needs a folder, but '{options.pdf}' is a file. Name a folder.")
     inputs = [folder / name for folder in folders for name in ("run.json", "results.csv")]
     pages = [folder / "report.html" for folder in folders]
     outputs = Outputs("report", options.force, inputs, expected=pages)

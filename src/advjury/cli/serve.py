@@ -18,9 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--host",
         choices=("127.0.0.1", "0.0.0.0", "::"),
         default="127.0.0.1",
-        help="default: 127.0.0.1",
+        help="the address to listen on (default: 127.0.0.1, this machine only)",
     )
-    parser.add_argument("--port", type=int, default=8000, help="default: 8000")
+    parser.add_argument(
+        "--port", type=int, default=8000, help="the port to listen on (default: 8000)"
+    )
     parser.add_argument(
         "--batch-size",
         type=int,
@@ -29,14 +31,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="images judged at once (default: 16)",
     )
     parser.add_argument(
-        "--max-upload", type=float, default=20, metavar="MB", help="the largest file (default: 20)"
+        "--max-upload",
+        type=float,
+        default=20,
+        metavar="MB",
+        help="the largest file accepted (default: 20)",
     )
     parser.add_argument(
         "--max-queue",
         type=int,
         default=512,
         metavar="N",
-        help="images that may wait, and files in one form (default: 512)",
+        help="the most images that may wait, and the most files in one request (default: 512)",
     )
     parser.add_argument(
         "--timeout",
@@ -69,7 +75,8 @@ def run(options: argparse.Namespace) -> None:
     )
     require(
         all(map(importlib.util.find_spec, _LIBRARIES)),
-        "Serving needs more libraries. In advjury's source folder, run `pip install '.[serve]'`.",
+        "Serving needs more libraries. In advjury's source folder, run `pip install -e "
+        "'.[serve]'`.",
     )
     from advjury.guard.files import checksum
     from advjury.guard.service import Settings, serve

@@ -105,7 +105,7 @@ def read_named(arrays: Mapping[str, Any]) -> tuple[Store | None, Store]:
     if other is None:
         train, other = None, train
     if other is None:
-        raise InputError(f"It needs arrays named `images` and `labels`, but holds {held}.")
+        raise InputError(f"The data needs arrays named `images` and `labels`, but holds {held}.")
     if other.known_labels is None and train is None:
         # Predictions would silently take the place of labels under an unusual name.
         for key in keys.values():

@@ -18,8 +18,8 @@ _SURE = 0.7  # the share of a class that has to go to one other
 _OF_A_CLASS, _OF_LAST_CLASSES = 16, 64
 _CONVINCING = 10  # more images with one wrong offset than without
 _REMEDY = (
-    "Set `data.class_names` to all of its classes or renumber the labels, or set "
-    "`classifier.min_accuracy: 0` to go on."
+    "List all the classifier's classes in `data.class_names`, or renumber the labels. To skip "
+    "this check, set `classifier.min_accuracy: 0`."
 )
 
 
@@ -30,7 +30,11 @@ def check_accuracy(config: ModelConfig, classifier: Classifier, splits: Splits) 
         return math.nan
     predicted = _predicted(classifier, images)
     accuracy = (predicted == images.labels).double().mean().item()
-    least, cause, remedy = config.min_accuracy, "below min_accuracy", "Train it for longer"
+    least, cause, remedy = (
+        config.min_accuracy,
+        "below min_accuracy",
+        "Train it for longer (`classifier.epochs`)",
+    )
     if config.given:
         remedy = "Check the normalisation (`mean`, `std`) and class order (`data.class_names`)"
     if config.given and least != 0:
@@ -60,7 +64,7 @@ def check_order(labels: Tensor, predicted: Tensor, names: Mapping[int, str]) -> 
         if (said == (commonest := int(said.mode().values))).sum() >= max(4, _SURE * len(said)):
             usual[label] = commonest
     moved = [
-        f"for {label}{f' ({names[label]})' if label in names else ''} it says {other}"
+        f"for {label}{f' ({names[label]})' if label in names else ''} it predicts {other}"
         for label, other in usual.items()
         if other != label and usual.get(other, other if other in labels else None) != other
     ]
@@ -85,7 +89,7 @@ def _check_offsets(labels: Tensor, predicted: Tensor) -> None:
             total, stretch = max(0, total + vote), [*stretch, label] if vote > 0 else stretch
             stretch = stretch if total else []
             if total >= _CONVINCING and len(stretch) >= 5:
-                raise _shifted(f"from label {stretch[0]} on, it says {offset:+} on each")
+                raise _shifted(f"from label {stretch[0]} on, its predictions are off by {offset:+}")
 
 
 def check_last_classes(classifier: Classifier, splits: Splits) -> None:
@@ -117,8 +121,8 @@ def check_last_classes(classifier: Classifier, splits: Splits) -> None:
         if usual > 0 and count >= max(4, len(offsets) / 2, 8 * right):
             name = splits.sources.folder_names.get(last)
             raise _shifted(
-                f"there are {last + 1} classes for its {splits.classes}, and for the last, "
-                f"{last}{f' ({name})' if name else ''}, it says {last + usual}"
+                f"the data has {last + 1} classes and the classifier {splits.classes}, and for the "
+                f"last label, {last}{f' ({name})' if name else ''}, it predicts {last + usual}"
             )
         if right >= 2 or len(offsets) >= _OF_LAST_CLASSES:
             return

@@ -24,7 +24,10 @@ from advjury.networks.loading.classes import (
 def label_folders(sources: Sources, order: Sequence[str] | Mapping[str, int] | None) -> Sources:
     """Return `sources` with the class folders numbered by `order`, or else as ImageFolder does."""
     names, named = sources.class_folders, isinstance(order, Mapping)
-    require(names or order is None, "class_names needs class folders. Leave it out.")
+    require(
+        names or order is None,
+        "class_names needs class folders, and this source has none. Leave `data.class_names` out.",
+    )
     if order is None:
         if len(names) < 2:  # one folder is a wrapper, and says nothing about classes
             return sources

@@ -55,7 +55,10 @@ def read_labels(table: Path, files: Sequence[Path]) -> list[str] | None:
         return None
     for file in files:
         if file.stem not in labels:
-            raise InputError(f"'{table}' does not list '{file.name}'. Add its class, or remove it.")
+            raise InputError(
+                f"'{table}' does not list '{file.name}'. Add a row with its class, or remove the "
+                "image."
+            )
     return [labels[file.stem] for file in files]
 
 

@@ -116,8 +116,8 @@ def _wrapped(root: Path, parts: dict[str, list[Path]], has_siblings: bool) -> Li
                 return _listing(root / name, parts[name])
         elif len(parts) == 1 and len(inner) > 1:
             _warn(
-                f"'{root}' holds the one folder '{name}', so the {len(inner)} folders in that are not "
-                f"taken as classes. If they are, set the source to '{root / name}'."
+                f"'{root}' holds the one folder '{name}', so the {len(inner)} folders inside it "
+                f"are not taken as classes. If they are classes, set the source to '{root / name}'."
             )
     return None
 
@@ -146,8 +146,9 @@ def _with_listed_labels(listing: Listing, folder: Path) -> Listing:
                 names=names, folders=[], numbered=all(map(str.isdecimal, names))
             )
     _warn(
-        f"The labels in '{tables[0]}' are not read, so the classifier's predictions stand in. To "
-        "use them, list each file with a `label` in a CSV file, or sort them into class folders."
+        f"The labels in '{tables[0]}' are not read, so the classifier's predictions are used as "
+        "labels. To use your own, list each file with a `label` in a CSV file, or sort the images "
+        "into class folders."
     )
     return listing
 

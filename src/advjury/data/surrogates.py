@@ -52,7 +52,7 @@ def _load(given: Any, splits: Splits) -> Classifier:
     model = load_second_model(build(ModelConfig, settings, "surrogate"), splits, "surrogate")
     require(
         model.spec.classes >= splits.classes,
-        f"In surrogate: It has {model.spec.classes} classes, and the classifier {splits.classes}. "
-        "Name one with the same.",
+        f"The surrogate has {model.spec.classes} classes, and the classifier {splits.classes}. Set "
+        "`surrogate` to a model with the classifier's classes.",
     )
     return model.classifier

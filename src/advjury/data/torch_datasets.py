@@ -40,7 +40,8 @@ class DatasetStore(Store):
     def __init__(self, dataset: Any) -> None:
         require(
             hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset),
-            "Splits need a Dataset with `__len__` and `__getitem__`. Add them, or pass arrays.",
+            "To be split, a Dataset needs `__len__` and `__getitem__`, and cannot be an "
+            "IterableDataset. Pass such a Dataset, or arrays.",
         )
         self.dataset, self.count = dataset, len(dataset)
         require(self.count, "The Dataset is empty. Check where it looks for its images.")
@@ -56,8 +57,9 @@ class DatasetStore(Store):
         reread = list(self._digests)[:_REREAD]
         require(
             all(picture_digest(self._item(row)[0]) == self._digests[row] for row in reread),
-            "The Dataset gives another image at each reading. Remove its random transforms, and "
-            "give them as the training section's `transform`.",
+            "The Dataset gives another image at each reading of an item. Remove its random "
+            "transforms, and give them as `transform` where a network is trained, as in "
+            "`classifier.transform`.",
         )
         self._targets = None if labels[0] is None else _targets(dataset, labels)
         self.known_labels = self._targets
@@ -125,7 +127,10 @@ class DatasetStore(Store):
     def _keep_label(self, row: int, label: int | None) -> None:
         """Note an item's own label, which counts even where the Dataset's `targets` say otherwise."""
         if self.known_labels is not None:
-            require(label is not None, f"Item {row} of the Dataset has no label, but others do.")
+            require(
+                label is not None,
+                f"Item {row} of the Dataset has no label, but others do. Label all items, or none.",
+            )
             self.known_labels[row] = int(label or 0)
 
     def _item(self, row: int, watch: bool = False) -> tuple[Any, int | None]:
@@ -171,7 +176,7 @@ def _parts(item: Any) -> tuple[Any, Any]:
             next((item[key] for key in keys if key in item), None)
             for keys in (_IMAGE_KEYS, _LABEL_KEYS)
         )
-        require(image is not None, f"It needs the key `image`, but has {list(item)}.")
+        require(image is not None, f"An item needs the key `image`, but this one has {list(item)}.")
         return image, label
     if isinstance(item, tuple | list):
         return item[0], item[1] if len(item) > 1 else None

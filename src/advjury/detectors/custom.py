@@ -76,7 +76,7 @@ class Custom(Detector):
         )
         require(
             not is_estimator or input != "both",
-            "An estimator's input is images, logits or features.",
+            "An estimator cannot take `input: both`. Set `input` to images, logits or features.",
         )
         sign = 1 if direction == "higher" else -1
         needs_fitting = is_estimator and not is_fitted(scorer)
@@ -105,7 +105,10 @@ class Custom(Detector):
         if self.input != "features":
             return ()
         names = find_layers(classifier, images, 1)
-        require(names, "The classifier shows no hidden layer for `input: features`. Use logits.")
+        require(
+            names,
+            "Found no hidden layer in the classifier for `input: features`. Use `input: logits`.",
+        )
         return names
 
     def extract(self, seen: Observation) -> Tensor:

@@ -65,7 +65,7 @@ class DSS(Detector):
     ) -> None:
         super().__init__(Logistic(c))
         require(loops >= 1, f"loops must be at least 1, not {loops}.")
-        require(0 < ratio < 1, f"ratio must lie between 0 and 1, as 0.03 does, not {ratio}.")
+        require(0 < ratio < 1, f"ratio must lie between 0 and 1, such as 0.03, not {ratio}.")
         require(norms, "norms is empty. Give at least one of 1, 2 and inf.")
         require(space in ("both", "pixel", "logit"), "space must be both, pixel or logit.")
         self.inpainter = inpainter.eval().requires_grad_(False)
@@ -94,7 +94,7 @@ class DSS(Detector):
         require(
             x.shape[1] == self.inpainter.channels,
             f"The inpainter was trained on {self.inpainter.channels} channels, but the images have "
-            f"{x.shape[1]}. Train one on these images.",
+            f"{x.shape[1]}. Train an inpainter on these images.",
         )
         x = x.float()
         _, gradient = _saliency(classifier, x)

@@ -96,8 +96,8 @@ class EstimatorHead(Head):
             return skops.io.loads(content, [*given, *parts])
         except Exception as error:  # the reader raises errors of many kinds
             raise InputError(
-                f"The stored estimator cannot be loaded ({first_line(error)}). Pass the one that "
-                "the run had, with the same version of scikit-learn."
+                f"The stored estimator cannot be loaded ({first_line(error)}). Pass the same kind "
+                "of estimator as in the run, with the same version of scikit-learn."
             ) from None
 
     def _learnt_from(self) -> tuple[Tensor, ...]:
@@ -142,8 +142,8 @@ def is_fitted(estimator: Any) -> bool:
         return False
     except AttributeError:
         raise InputError(
-            f"{type(estimator).__name__} has `fit`, but is no scikit-learn estimator. Derive it "
-            "from BaseEstimator, or pass the function that scores."
+            f"{type(estimator).__name__} has `fit`, but is not a scikit-learn estimator. Derive it "
+            "from BaseEstimator, or pass its scoring function as the detector."
         ) from None
     return True
 

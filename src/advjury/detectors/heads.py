@@ -128,5 +128,6 @@ def check_examples(features: Tensor, adversarial: Tensor) -> None:
     if positives in (0, len(adversarial)):
         raise InputError(
             f"Fitting needs natural and adversarial examples, but {positives} of "
-            f"{len(adversarial)} are adversarial. Use more images or a larger budget."
+            f"{len(adversarial)} are adversarial. Use more images (`data.fit`) or a larger budget "
+            "(`eps`)."
         )

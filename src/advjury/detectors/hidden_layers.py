@@ -44,7 +44,8 @@ class LayeredDetector(Detector):
         super().__init__(head)
         require(
             layers is None or (len(layers) > 0 and not isinstance(layers, str)),
-            f"layers must be a list of names, not {layers!r}. Leave it out to have them found.",
+            f"layers must be a list of names, not {layers!r}. Leave `layers` out to have them "
+            "chosen automatically.",
         )
         self.layers = None if layers is None else tuple(layers)
         self.declare("widths", "by_layout")
@@ -62,7 +63,8 @@ class LayeredDetector(Detector):
         if not self.models_classes or not is_sparse(labels):
             return ""
         return (
-            f"has fewer than {_IMAGES_PER_CLASS} images for each class, and takes them all as one."
+            f"has fewer than {_IMAGES_PER_CLASS} images for each class, so it treats all classes "
+            "as one. Use more images to have each class modelled."
         )
 
     def _vectors(self, seen: Observation, by_layout: bool = True) -> list[Tensor]:
@@ -78,7 +80,7 @@ class LayeredDetector(Detector):
         require(
             len(vectors[0]) >= least,
             f"{type(self).__name__} needs at least {least} clean images, but got "
-            f"{len(vectors[0])}. Give it more.",
+            f"{len(vectors[0])}. Use more images.",
         )
         require(
             all(vector.isfinite().all() for vector in vectors),
@@ -96,6 +98,7 @@ class LayeredDetector(Detector):
         if widths != self.widths.tolist():
             raise InputError(
                 f"{type(self).__name__} was fitted on layers of widths {self.widths.tolist()}, but "
-                f"now meets {widths}. Use the same classifier and `layers`, or fit it again."
+                f"these have widths {widths}. Use the same classifier and `layers`, or fit it "
+                "again."
             )
         return [vector.double() for vector in vectors]

@@ -73,7 +73,7 @@ class JTLA(LayeredDetector):
         require(
             labels.min() >= 0 and labels.max() < classes,
             f"The labels must lie between 0 and {classes - 1}, as the classifier has {classes} "
-            "classes. Check that the data belong to it.",
+            "classes. Check that the data and the classifier have the same classes.",
         )
         axes = [
             torch.linalg.svd(z - z.mean(0), full_matrices=False).Vh[: self.dimensions].T

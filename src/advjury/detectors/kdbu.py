@@ -58,7 +58,7 @@ class KDBU(Redrawable, LayeredDetector):
     ) -> None:
         super().__init__(Logistic(c), layers)
         require(bandwidth is None or bandwidth > 0, f"bandwidth must be above 0, not {bandwidth}.")
-        require(0 < dropout < 1, f"dropout must lie between 0 and 1, as 0.5 does, not {dropout}.")
+        require(0 < dropout < 1, f"dropout must lie between 0 and 1, such as 0.5, not {dropout}.")
         require(samples >= 2, f"samples must be at least 2, not {samples}.")
         self.given_bandwidth = bandwidth
         self.dropout, self.samples, self.seed = dropout, samples, seed
@@ -94,7 +94,10 @@ def _likeliest_bandwidth(z: Tensor, labels: Tensor) -> float:
     # Copies of an image are left out with it, or they would draw the bandwidth to zero.
     peers = (labels[held_out, None] == labels) & (distances > 1e-10 * distances.mean())
     distances = distances.where(peers, torch.inf)[peers.any(1)]
-    require(len(distances), "KDBU needs two different images of some class. Give it more images.")
+    require(
+        len(distances),
+        "KDBU needs two different images of some class. Pass more images, or set `bandwidth`.",
+    )
     distances = distances.topk(int(peers.sum(1).max()), largest=False).values
     start = float((distances[:, 0].mean() / z.shape[1]).sqrt())
 

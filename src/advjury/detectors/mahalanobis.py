@@ -44,7 +44,7 @@ class Mahalanobis(LayeredDetector):
         self, layers: Sequence[str] | None = None, step: float = 0.0, c: float = 1.0
     ) -> None:
         super().__init__(Logistic(c), layers)
-        require(step >= 0, f"step must be 0 or more, as 0.001 is, not {step}.")
+        require(step >= 0, f"step must be 0 or more, such as 0.001, not {step}.")
         check_pixels("step", step)
         self.step = step
         self.declare("whitening", "centres")

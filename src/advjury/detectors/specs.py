@@ -84,7 +84,10 @@ class Spec:
         if is_detector_class(code) and "init_args" in self.settings:
             return replace(self, settings=self.settings | {"detector": code})
         ready = code if isinstance(code, Detector) else code()
-        require(isinstance(ready, Detector), f"{code} is no advjury Detector. Pass the right one.")
+        require(
+            isinstance(ready, Detector),
+            f"{code} is not an advjury Detector. Pass the detector that the guard was made with.",
+        )
         return replace(self, settings={"detector": ready})
 
     def make(self, where: str, made: Mapping[str, Detector], network: nn.Module | None) -> Detector:

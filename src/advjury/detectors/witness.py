@@ -66,7 +66,8 @@ class Witness(Detector):
         if logits.shape[1] != seen.logits.shape[1]:
             raise InputError(
                 f"The witness has {logits.shape[1]} classes, and the classifier "
-                f"{seen.logits.shape[1]}. Name one with the same classes."
+                f"{seen.logits.shape[1]}. Under `witness`, name a network with the classifier's "
+                "classes."
             )
         gap = -logits.topk(2).values.diff()
         return torch.cat([log_odds_against(logits, labels), gap], 1).float()

@@ -99,7 +99,7 @@ def conformal_rank(count: int, rate: float, remedy: str = "enlarge data.calibrat
     A new natural image from the same distribution exceeds it with probability at most `rate`.
     """
     require(
-        0 < rate < 1, f"The false-alarm rate must lie between 0 and 1, as 0.05 does, not {rate}."
+        0 < rate < 1, f"The false-alarm rate must lie between 0 and 1, such as 0.05, not {rate}."
     )
     exact = Fraction(float(rate)).limit_denominator(10**9)
     rank = math.ceil((count + 1) * (1 - exact))

@@ -86,7 +86,8 @@ def attack(
         victim.check_shape(clean)
         require(
             victim.shaping.channels <= 4,
-            f"PNG files cannot hold {victim.shaping.channels} channels. Call an attack on tensors.",
+            f"PNG files cannot hold {victim.shaping.channels} channels. Attack the tensors in "
+            "Python instead, with `advjury.attacks`.",
         )
         (victim.guard or victim.classifier).to(device)
         pixels = _checked_pixels(clean, victim)
@@ -151,7 +152,8 @@ class _Job:
         targets = {}
         for arm in (arm for arm in arms if isinstance(arm, Adaptive)):
             require(
-                guard, f"The attack '{arm.family}' needs a detector. Name a guard as the model."
+                guard,
+                f"The attack '{arm.family}' needs a detector. Name a guard's folder as the model.",
             )
             if guard and arm.against not in targets:
                 guides = self.batch(spread(len(self.names), MOST_GUIDES)).images

@@ -24,7 +24,11 @@ def read_attacks(attack: Any, suite: Any, eps: Any, settings: Mapping[str, Any])
     if suite is None:
         loaded = _named(attack or "pgd", budget, settings)
     elif isinstance(suite, Suite):
-        require(not budget and not settings, "A Suite has its own settings. Give them there.")
+        require(
+            not budget and not settings,
+            "A Suite object has its own settings, so `eps` and `settings` do not apply. Set them "
+            "on its attacks.",
+        )
         loaded = suite
     else:
         base = suite if isinstance(suite, Mapping) else {"base": suite}
@@ -33,7 +37,8 @@ def read_attacks(attack: Any, suite: Any, eps: Any, settings: Mapping[str, Any])
         radii = [arm.ball[1] for group in loaded.groups for arm in group.arms.values()]
         require(
             budget["eps"] in radii,
-            "--eps reaches none of these attacks, which have their own budgets or none. Leave it out.",
+            "--eps applies to none of these attacks: each has a fixed `eps`, or takes none. Leave "
+            "--eps out.",
         )
     _check_levels(loaded)
     return replace(loaded, groups=tuple(replace(group, quantize=True) for group in loaded.groups))
@@ -65,7 +70,8 @@ def _named(attack: Any, budget: Mapping[str, Any], settings: Mapping[str, Any]) 
     changes = {**settings, **(budget if len(chosen) == 1 else {})}
     require(
         not changes or not any(map(callable, chosen)),
-        "An attack that is an object has its own settings. Give them there.",
+        "An attack object has its own settings, so `eps` and `settings` do not apply. Give them "
+        "to its constructor.",
     )
     named = []
     for entry in chosen:
@@ -84,6 +90,6 @@ def _check_levels(suite: Suite) -> None:
         cause = (
             f"eps={small[0]:.4g} is less than 1/255, the smallest change that a PNG file can hold"
         )
-        require(len(small) < len(arms), f"{cause}. Raise it.")
+        require(len(small) < len(arms), f"{cause}. Raise eps.")
         message = f"{cause}, so {len(small)} of the {len(arms)} attacks change nothing."
         warnings.warn(message, DataWarning, stacklevel=2)

@@ -104,7 +104,8 @@ def _labels_in(path: Path, images: ImageSet, victim: Victim) -> Labels:
     require(path.is_file(), f"There is no file of labels at '{path}'. Check the path.")
     if not isinstance(images, FileSet):
         raise InputError(
-            f"The labels of an array must be an array too, and '{path}' is none. Use `numpy.save`."
+            f"The labels of an array must be an array too, but '{path}' is not one. Save them with "
+            "`numpy.save`."
         )
     if labels := _table_labels(path, images, victim, victim.class_folders):
         return labels
@@ -161,8 +162,8 @@ def _table_labels(
     if order is None:
         stray = next(name for name in classes if name not in numbered and name not in known)
         raise InputError(
-            f"In '{table}', the label '{stray}' is none of the model's classes. Number them, "
-            f"{_OTHER_LABELS}."
+            f"In '{table}', the label '{stray}' is none of the model's classes. Write class "
+            f"indices in the table, {_OTHER_LABELS}."
         )
     values = torch.tensor([order[name] for name in names], device="cpu")
     return Labels(values, f"those in '{table}'")

@@ -76,7 +76,7 @@ class Pairer:
             return [self._unpaired(images, f"{both} have the same clean image")]
         if lost := [row for row, source in enumerate(sources) if source is None]:
             cause = f"{len(lost):,} of its {images.count:,} images, such as "
-            cause += f"{images.row_name(lost[0])}, have no one clean image of their name or id"
+            cause += f"{images.row_name(lost[0])}, match no single clean image by name or id"
             return [self._unpaired(images, cause)]
         return [self._paired(images, torch.tensor(sources, device="cpu"))]
 
@@ -108,15 +108,15 @@ class Pairer:
         differing = ((labels != given) & (labels != UNKNOWN) & (given != UNKNOWN)).nonzero()[:, 0]
         if len(differing):
             raise InputError(
-                f"In '{images.name}', {len(differing):,} labels differ from the clean images', as for "
-                f"{images.row_name(int(differing[0]))}. If they are targets or predictions, give the "
-                "true ones as `--labels FILE`. If the images come from other sources, add "
-                "`--pairing none`."
+                f"In '{images.name}', {len(differing):,} labels differ from the clean images', as "
+                f"for {images.row_name(int(differing[0]))}. If those labels are targets or "
+                "predictions, give the true ones as `--labels FILE`. If the attacks were made on "
+                "other clean images, add `--pairing none`."
             )
         if not largest["inf"]:
             message = (
-                f"The images of '{images.name}' are the clean ones. If it holds several arrays, name "
-                "the attacked one as FILE:KEY."
+                f"The images of '{images.name}' are the clean ones, unchanged. If the file holds "
+                "several arrays, name the attacked one as FILE:KEY."
             )
             warnings.warn(message, DataWarning, stacklevel=2)
         return AttackedSet(images, labels.where(labels != UNKNOWN, given), sources, largest)
@@ -131,8 +131,8 @@ class Pairer:
         kept = FILE_ORDER if by_position else "order and names"
         raise InputError(
             f"The images of '{images.name}' do not pair with those of '{self.clean.name}': "
-            f"{objection}. Keep the clean images' {kept}. If they come from other images and have "
-            "labels, add `--pairing none`; if the pairs are right, `--pairing trust`."
+            f"{objection}. Keep the clean images' {kept}. If the attacks were made on other images "
+            "and have labels, add `--pairing none`; if the pairs are right, `--pairing trust`."
         )
 
     def _compared(self, images: ImageSet, sources: Tensor) -> tuple[str, dict[str, float]]:
@@ -191,5 +191,5 @@ class Pairer:
             require(
                 any(map(images.has_shape, shapes)),
                 f"'{images.name}' holds images of shape {list(images.shape)}, and the guard takes "
-                f"{list(shapes[0])}. Check that they were made for its classifier.",
+                f"{list(shapes[0])}. Check that the attacks were made on the guard's classifier.",
             )

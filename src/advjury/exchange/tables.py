@@ -16,7 +16,10 @@ def attack_summary(summary: Sequence[Row]) -> Table:
     rows: list[Line] = [
         [row["attack"], *(count_cell(row[key]) for key in keys), row["budget"]] for row in summary
     ]
-    caption = "correct: before the attack. fooled: as saved."
+    caption = (
+        "correct: classified correctly before the attack. fooled: the attack succeeds on the "
+        "saved PNG."
+    )
     caption += f" evaded: {EVADED}." * ("evaded" in keys)
     return Table("attacks", "", caption, ["attack", *keys, "budget"], rows)
 
@@ -31,7 +34,8 @@ def false_alarms_sentence(result: Mapping[str, Any]) -> str:
     share, low, high = (percent(result[f"false_alarms{end}"]) for end in ("", "_low", "_high"))
     return (
         f"False alarms of {result['detector']}: {share}% ({low}–{high}), {result['rejected']:,} of "
-        f"{result['clean_images']:,} clean images. It is set to {100 * result['false_alarm_rate']:g}%."
+        f"{result['clean_images']:,} clean images. The threshold is set to "
+        f"{100 * result['false_alarm_rate']:g}%."
     )
 
 
@@ -48,12 +52,14 @@ def evaluation_table(result: Mapping[str, Any]) -> Table:
         )
     header = ["attacked", "images", "fooled", "caught, %", "AUROC, %", "evaded, %", "L∞", "L2"]
     notes = [
-        f"Intervals are of 95%. evaded: {EVADED}. L∞, L2: the largest change.",
+        "The ranges are 95% intervals. caught: fooled and rejected, as a share of fooled. evaded: "
+        f"{EVADED}. L∞, L2: the largest change.",
         f"The labels are {result['labels']}.",
     ]
     if wrong := max(row["misclassified"] for row in evaluated_sets(result)):
         notes.append(
-            f"{wrong:,} of the images are wrong when clean. --drop-misclassified leaves them out."
+            f"{wrong:,} of the images are misclassified before any attack. --drop-misclassified "
+            "leaves them out."
         )
     if result["together"]:
         notes.append(

@@ -83,7 +83,8 @@ class Victim:
         )
         require(
             images.shape[0] == self.shaping.channels or (not self.guard and images.shape[0] == 1),
-            f"{found}. Check that these are its images, as [N, C, H, W] or [N, H, W, C].",
+            f"{found}. Check that the images are meant for this model, and are laid out as [N, C, "
+            "H, W] or [N, H, W, C].",
         )
         warnings.warn(f"{found}, so they are resized.", DataWarning, stacklevel=2)
 
@@ -133,8 +134,9 @@ def _sections(model: Any) -> tuple[ModelConfig, Data]:
     if path.is_file():
         require(
             path.suffix.lower() in (".pt2", ".ckpt"),
-            f"'{name}' does not say which network it is for. Name an experiment file that has it "
-            "under `classifier:`, as `checkpoint`, with `architecture` or `model`.",
+            f"'{name}' does not say which network it is for. Name an experiment file whose "
+            "`classifier:` has this file as `checkpoint`, and the network as `architecture` or "
+            "`model`.",
         )
         return ModelConfig(checkpoint=str(path.resolve())), Data()
     if ".py:" in name:
@@ -157,8 +159,8 @@ def _experiment_sections(name: str) -> tuple[ModelConfig, Data]:
     training = read_training("classifier", SECTIONS["classifier"], section, Path(data.data_dir))
     require(
         not training.trains,
-        f"'{name}' has no trained classifier. Set its `checkpoint`, or run it and name the run's "
-        "guard folder.",
+        f"'{name}' has no trained classifier. Set `classifier.checkpoint`, or run the experiment "
+        "and name the run's guard folder.",
     )
     return training.model, data
 

@@ -53,8 +53,9 @@ class Hardware:
         require(asked >= 1, f"devices must be at least 1, or -1 for all GPUs, not {asked}.")
         require(
             not started or (asked, self.num_nodes or nodes) == started,
-            f"The launcher started {devices} processes on each of {nodes} nodes, but the settings ask "
-            f"for {asked} on {self.num_nodes or nodes}. Make them agree, or leave the settings out.",
+            f"The launcher started {devices} processes on each of {nodes} nodes, but the settings "
+            f"ask for {asked} on {self.num_nodes or nodes}. Make --devices and trainer.num_nodes "
+            "agree with the launcher, or leave both out.",
         )
         require(
             (self.num_nodes or 1) == 1 or started or "NODE_RANK" in os.environ,
@@ -62,7 +63,7 @@ class Hardware:
         )
         require(  # whether a launcher's processes have a GPU each is seen when they meet
             not cuda or started or asked <= gpus,
-            f"{asked} devices were asked for, but {gpus} GPUs found.",
+            f"{asked} devices were asked for, but {gpus} GPUs were found. Lower --devices.",
         )
         precision = "32-true" if self.precision == "32" else self.precision
         nodes = self.num_nodes or nodes

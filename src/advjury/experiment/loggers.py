@@ -90,7 +90,7 @@ class Dashboards:
         if self._mode is None:
             self._mode = wandb.setup().settings.mode
             if self._mode in ("offline", "dryrun"):
-                self._go_offline("it was told to be")
+                self._go_offline("WANDB_MODE or its settings say so")
             elif self._mode != "disabled" and wandb.run is None:  # an open run is logged in
                 self._log_in()
 

@@ -136,7 +136,9 @@ def _remaining(costs: Iterable[Cost], folder: _Preview, cached: bool) -> Iterato
 def _splits_note(setup: Setup) -> str:
     splits = setup.splits
     sizes = ", ".join(f"{name} {len(images):,}" for name, images in splits.images.items())
-    pooled = " The same images take turns in fit and calibration." * splits.pooled
+    pooled = (
+        " The fit and calibration splits share their images, by cross-validation." * splits.pooled
+    )
     return f"Splits: {sizes}.{pooled}"
 
 
@@ -148,5 +150,7 @@ def _print_stages(folder: _Preview) -> None:
         console.print(f"  {name:{max(map(len, causes))}}  {cause}")
     if set(causes.values()) - {_NEW}:
         console.print(
-            "A stage is skipped after all if those before it end as they did.", style="dim"
+            "A listed stage is still skipped if the stages before it give the same results as "
+            "last time.",
+            style="dim",
         )

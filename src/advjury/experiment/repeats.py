@@ -41,7 +41,10 @@ def run_repeats(
             config = _read_run(name, changed, settings)
             prepare(config)  # not kept, since each holds a data set
             compared = config.suites and config.detectors.names
-            require(compared, "There is nothing to compare without `suites` and `detectors`.")
+            require(
+                compared,
+                "`repeat` has nothing to compare without `suites` and `detectors`. Set both.",
+            )
         except InputError as error:
             raise error.within(f"the repeat {run}") from None
 
@@ -71,7 +74,7 @@ def run_repeats(
         if ranks.rank() == 0:
             finished = {run: Run.load(out / safe_name(run)) for run in results}
             print_spread(runner.console, spread, finished)
-        runner.console.print(f"Spread, with counts and budgets: {path}")
+        runner.console.print(f"Means and standard deviations, with counts and budgets: {path}")
     return spread
 
 
@@ -101,8 +104,8 @@ def repeated(settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     for key, values in lists.items():
         require(
             len(values) == len(names),
-            f"repeat.{key} has {len(values)} values and repeat.{first} has {len(names)}. "
-            "The keys change in step, so give each the same number.",
+            f"repeat.{key} has {len(values)} values and repeat.{first} has {len(names)}. Each run "
+            "takes one value from every list, so make the lists equally long.",
         )
         require(
             key.split(".")[0] != "repeat" and key not in _PLACEMENT,

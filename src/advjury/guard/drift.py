@@ -39,14 +39,16 @@ class Drift(NamedTuple):
         verdict = f"score {side} than" if self.p_value < 0.01 else "score much like"
         lines = [
             f"The old threshold rejects {self.rejected:,} of these {self.count:,} images "
-            f"({self.rejected / self.count:.1%}), and {self.expected:.1%} of those that it was set on.",
-            f"They {verdict} those: AUROC {100 * self.auroc:.1f}, where 50 is alike "
-            f"(p = {self.p_value:.2g}).",
+            f"({self.rejected / self.count:.1%}), and {self.expected:.1%} of its own calibration "
+            "images.",
+            f"The new images {verdict} the old ones: AUROC {100 * self.auroc:.1f}, where 50 is "
+            f"alike (p = {self.p_value:.2g}).",
             f"The threshold moves from {self.old_threshold:.3f} to {self.threshold:.3f}.",
         ]
         if 2 * self.rejected > self.count:
             lines.append(
-                "Warning: the guard took most of them for attacks, and will now catch far fewer. If "
-                "they are clean, run the experiment on them instead."
+                "Warning: the guard took most of the new images for attacks, and with the new "
+                "threshold will catch far fewer real attacks. If the images are clean, make a new "
+                "guard from them with `advjury run`."
             )
         return "\n".join(lines)

@@ -58,7 +58,8 @@ def check_name(path: Path) -> str:
     for library in ("onnx", "onnxscript", "onnxruntime") if kind == ".onnx" else ():
         require(
             importlib.util.find_spec(library),
-            f"ONNX files need {library}. Run `pip install onnx onnxscript onnxruntime`.",
+            f"ONNX files need {library}. In advjury's source folder, run `pip install -e "
+            "'.[onnx]'`.",
         )
     return kind
 

@@ -178,17 +178,24 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     entries = manifest["detectors"]
     specs = {name: Spec(entry["kind"], entry["settings"]) for name, entry in entries.items()}
     for kind in {spec.kind for spec in specs.values()} - {*CLASSES, OWN}:
-        raise InputError(f"This guard has a detector of kind '{kind}'. Upgrade advjury.")
+        raise InputError(
+            f"This guard has a detector of kind '{kind}', which this version does not know. "
+            "Upgrade advjury."
+        )
     networks = [name for name, entry in entries.items() if entry.get("network_code")]
     foreign = [name for name, spec in specs.items() if spec.uses_user_code or name in networks]
     for name in members.keys() - foreign:
-        raise InputError(f"{unknown('own detector', name, foreign)} The guard holds the others.")
+        raise InputError(
+            f"{unknown('own detector', name, foreign)} `members=` (--member) is only for detectors "
+            "whose code is yours."
+        )
     needs = ["`model=` (--model IMPORT_PATH)"] * (model is None and model_spec.architecture is None)
     missing = [name for name in foreign if name not in members]
     needs += [f"`members={{'{name}': ...}}` (--member {name}=IMPORT_PATH)" for name in missing]
     require(
         not needs,
-        f"This guard uses your own code, which it does not store. Pass {' and '.join(needs)}.",
+        "This guard uses your own code, which is not stored in its folder. Pass "
+        f"{' and '.join(needs)}.",
     )
 
     classifier = model

@@ -132,10 +132,13 @@ class Guard(nn.Module):
         parts = [
             self._votes(batch[0] if isinstance(batch, labelled) else batch) for batch in batches
         ]
-        require(parts, "There are no images to calibrate on. Pass some.")
+        require(parts, "There are no images to calibrate on. Pass a batch of clean images.")
         votes = torch.cat(parts).to(self.natural_scores.device)
         faulty = int((~votes.flatten(1).isfinite().all(1)).sum())
-        require(not faulty, f"{faulty} of the images or their scores are not finite. Remove them.")
+        require(
+            not faulty,
+            f"{faulty} of the images or their scores are not finite. Remove those images.",
+        )
         rate = self._rate if false_alarm_rate is None else false_alarm_rate
         conformal_rank(len(votes), rate, "give more images")
         places = torch.arange(len(votes), device=votes.device)

@@ -103,7 +103,11 @@ class _UsersChange(_Harmless):
     def changed(self, x: Tensor, ids: Tensor) -> Tensor:
         changed = self._function(x.clone())
         alike = isinstance(changed, Tensor) and changed.shape == x.shape
-        require(alike, f"A harmless change must return a tensor {list(x.shape)}, like its images.")
+        require(
+            alike,
+            f"A function under `harmless` must return a tensor {list(x.shape)}, the shape of its "
+            "input.",
+        )
         check_images(changed.clamp(0, 1) if changed.is_floating_point() else changed)
         return changed.to(x)
 
@@ -240,7 +244,8 @@ def _users_change(name: str, value: Any) -> Any:
     files, _ = find_photos([folder], [])
     require(
         len(files) >= _FEWEST_EXAMPLES,
-        f"harmless.{name} has {len(files)} examples. Give it {_FEWEST_EXAMPLES} or more.",
+        f"harmless.{name} has {len(files)} examples. Put {_FEWEST_EXAMPLES} or more images in its "
+        "folder.",
     )
     return tuple(files)
 

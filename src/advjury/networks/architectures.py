@@ -13,7 +13,10 @@ from advjury.errors import require, unknown
 def lenet(shape: Sequence[int], classes: int) -> nn.Module:
     """Return LeNet-5 (LeCun et al., 1998), with ReLU and max pooling."""
     channels, *size = shape
-    require(min(size) >= 12, f"lenet needs images of 12×12 or more, not {size}. Use resnet20.")
+    require(
+        min(size) >= 12,
+        f"lenet needs images of 12×12 or more, not {size}. Use `architecture: resnet20`.",
+    )
     height, width = ((side // 2 - 4) // 2 for side in size)
     return nn.Sequential(
         OrderedDict(

@@ -45,13 +45,18 @@ class CandidateNetwork(nn.Module):
     def from_state(cls, classifier: Classifier, state: Mapping[str, Tensor]) -> Self:
         """Return the network whose `state_dict` is `state`. The classifier lends its architecture."""
         matches = [m for key in state if (m := re.match(r"model\.(.+)\.candidates\.(\d+)\.", key))]
-        require(matches, "The state holds no candidates. Pass a CandidateNetwork's `state_dict()`.")
+        require(
+            matches,
+            "The state dict holds no candidates, LiBRe's copies of one block. Pass a "
+            "CandidateNetwork's `state_dict()`.",
+        )
         network = cls(classifier, matches[0][1], 1 + max(int(match[2]) for match in matches))
         try:
             network.load_state_dict(state)
         except RuntimeError:
             raise InputError(
-                "LiBRe's state does not fit this classifier. Pass the one that it was tuned from."
+                "LiBRe's state does not fit this classifier. Pass the classifier that LiBRe was "
+                "tuned from."
             ) from None
         return network
 
@@ -80,7 +85,11 @@ class CandidateNetwork(nn.Module):
             logits = self.model(self.normalize(x).float())
         finally:
             _CALL.reset(token)
-        require(len(outputs) == 1, f"Block '{self.block}' must run exactly once. Name another.")
+        require(
+            len(outputs) == 1,
+            f"Block '{self.block}' must run exactly once in a forward pass. Set `block` to another "
+            "submodule.",
+        )
         return logits, outputs[0]
 
 

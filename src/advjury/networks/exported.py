@@ -21,7 +21,9 @@ def exported_network(path: Path, allow_pickle: bool = False) -> nn.Module:
     Only its graph and tensors are read, unless `allow_pickle` lets the file run its own code.
     """
     require(path.is_file(), f"There is no file '{path}'. Check the path.")
-    unreadable = f"'{path}' is no torch.export file that this torch can read. Export it again."
+    unreadable = (
+        f"'{path}' is not a torch.export file that this version of torch can read. Export it again."
+    )
     require(zipfile.is_zipfile(path), unreadable)
     from torch.export.passes import move_to_device_pass
 

@@ -131,8 +131,8 @@ def check_layers(classifier: Classifier, images: Tensor, names: Sequence[str]) -
         if name not in modules:
             raise unknown("layer", name, modules)
         raise InputError(
-            f"Layer '{name}' does not run, or does not return one tensor [N, ...]. Name others, "
-            f"such as {list(find_layers(classifier, images))}."
+            f"Layer '{name}' does not run, or does not return one tensor [N, ...]. Set `layers` to "
+            f"others, such as {list(find_layers(classifier, images))}."
         )
 
 

@@ -15,7 +15,10 @@ from advjury.errors import first_line, require
 from advjury.networks.logit_range import USUAL_RANGE, contrasts, finite_logits, magnitude
 
 _ROUNDING = 1e-3  # of the largest output
-NO_GRADIENT = "Mend that, or use only attacks that need no gradient: square, hop and spatial."
+NO_GRADIENT = (
+    "Make the model differentiable, or use only attacks that need no gradient: square, hop and "
+    "spatial."
+)
 _DYNAMIC_QUANTISATION = "quantized.dynamic"  # in the name of such a layer's Python module
 CUDNN_REFUSES = "cudnn RNN"  # in the error for a recurrent layer's gradient in evaluation mode
 _patching = threading.RLock()
@@ -55,8 +58,9 @@ class Habits(NamedTuple):
         require(
             random or not self.random,
             "The model's outputs are random, so no attack's success could be judged. Look for "
-            "dropout without `training=self.training`, or give its noise a fixed generator. To attack "
-            "it as it is, outside a run, give the attack `eot=20`.",
+            "dropout without `training=self.training`, or give its noise a fixed generator. To "
+            "attack a random model outside `advjury run`, give the attack `eot=20`, which "
+            "averages 20 gradients.",
         )
         require(
             self.random or not self.mixes_images,

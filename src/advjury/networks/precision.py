@@ -148,7 +148,10 @@ def fastest(exact: Searcher, asked: Precision, original: Network, probe: Tensor)
         cause = flaw
     if cause and chosen.precision != "float16":
         tried = "TF32" if asked == "tf32" or (asked == "auto" and not exact.network) else "float16"
-        message = f"The classifier fails in {tried}: {cause}. Attacks search in {chosen.precision}."
+        message = (
+            f"The classifier fails in {tried}: {cause}. Attacks search in {chosen.precision} "
+            "instead."
+        )
         warnings.warn(message, FallbackWarning, stacklevel=2)
     return chosen
 

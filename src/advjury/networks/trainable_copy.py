@@ -27,7 +27,9 @@ class Replica(nn.Module):
         model = None if isinstance(classifier.model, Borrowed) else copied(classifier.model)
         if model is None:
             raise InputError(
-                "The model is a function or cannot be copied, so it makes no witness. Name another."
+                "The model is a function or cannot be copied, so it cannot be the witness (a "
+                "second, adversarially trained classifier). Name another network as "
+                "`witness.model` or `witness.architecture`."
             )
         self.model, self.normalize = model.float(), copy.deepcopy(classifier.normalize)
         self.shape, self.spec = shape, spec

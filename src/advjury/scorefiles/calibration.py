@@ -26,12 +26,14 @@ def from_file(
         columns[name] = column
         if np.array_equal(examples.scores[column], table.scores[name]):
             raise InputError(
-                f"'{path}' holds the rows being judged. Give other images, or leave out "
-                "--calibration-file to cross-validate."
+                f"'{path}' holds the same scores as the table to be calibrated. Give a file of "
+                "other images, or leave out --calibration-file to cross-validate."
             )
     judged = _judged_rows(table, examples, marks, columns)
     rows = _fitting_rows(
-        marks, ~judged, f"'{path}'" + ", without the judged images," * bool(judged.any())
+        marks,
+        ~judged,
+        f"'{path}'" + ", without the images that are in both files," * bool(judged.any()),
     )
     log_odds = {}
     for name, sign in signs.items():
@@ -63,7 +65,10 @@ def _judged_rows(
             f"{len(same)} images are in both files, and calibration leaves them out."
         )
     if others := len(shared) - len(same):
-        table.notes.append(f"{others} ids are in both files, but score as different images would.")
+        table.notes.append(
+            f"{others} ids are in both files, but with different scores, so they are taken for "
+            "different images."
+        )
     return np.isin(marks.sources, same)
 
 

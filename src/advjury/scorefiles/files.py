@@ -112,8 +112,8 @@ def _keep_to_detectors(table: ScoreFile, ignored: set[str]) -> None:
     for name in table.texts.keys() - ignored if marks and "fooled" not in table.texts else ():
         require(
             not SUCCESS.fullmatch(plain_name(name)),
-            f"In '{path}', {quoted(name)} may say which attacks succeeded. Call it 'fooled', or "
-            "--ignore it to count them all.",
+            f"In '{path}', {quoted(name)} may say which attacks succeeded. Call the column "
+            "'fooled', or --ignore it to count every attack as successful.",
         )
     natural = marks.natural if marks else None
     for name, values in list(table.scores.items()):
@@ -121,7 +121,10 @@ def _keep_to_detectors(table: ScoreFile, ignored: set[str]) -> None:
             del table.scores[name]
             if copied := _numbers(table.sheet, table.places[name], ignored=True):
                 table.texts[name] = copied.texts
-            table.notes.append(f"{quoted(name)} is taken for no detector. If it is one, rename it.")
+            table.notes.append(
+                f"{quoted(name)} looks like a label or a setting, and is not used as a detector. "
+                "If it is one, rename the column."
+            )
 
 
 def choose(asked: Iterable[str], names: Iterable[str], kind: str = "column") -> set[str]:
@@ -270,12 +273,17 @@ def _marks(table: ScoreFile, roles: dict[str, int]) -> Marks:
         cells, names = places[codes], [spellings[place] for place in first]
         if "" in keys:
             blank = keys.index("")
-            refuse(~natural & (cells == blank), "cell", "an attack needs a cell. Fill it in.")
+            refuse(
+                ~natural & (cells == blank),
+                "cell",
+                "an attack needs a cell, the name of its group of attacks. Fill it in.",
+            )
             cells = np.where(cells == blank, -1, cells - (cells > blank))
             del names[blank]
         require(
             len(names) <= MAX_CELLS,
-            f"'{sheet.path}' has over {MAX_CELLS:,} cells. A cell names a group of attacks.",
+            f"'{sheet.path}' has over {MAX_CELLS:,} different values in its 'cell' column. Give "
+            "attacks that are judged together the same value, or remove the column.",
         )
     return Marks(natural, successful, sources, cells, names)
 

@@ -102,7 +102,7 @@ def _blocks(
     except csv.Error:
         raise InputError(
             f"'{path}', row {row + 1}: a quotation mark is misplaced, or a value has over "
-            f"{csv.field_size_limit():,} characters. Mend the row."
+            f"{csv.field_size_limit():,} characters. Correct the row."
         ) from None
     if rows:
         yield rows, values

@@ -204,7 +204,8 @@ def open_image(
         raise InputError(f"Cannot use {name}. {error}") from None
     except Exception as error:  # decoders raise errors of many kinds
         reason = (
-            getattr(error, "strerror", None) or "it is damaged, is no image, or is of a rare kind"
+            getattr(error, "strerror", None)
+            or "it is damaged, is not an image, or has an unsupported format"
         )
         raise InputError(f"Cannot read {name}: {reason}. Replace or remove it.") from None
 
@@ -251,7 +252,9 @@ def _walk(folder: Path, parents: tuple[Path, ...]) -> Iterator[Path]:
         with os.scandir(folder) as listing:
             entries = sorted(listing, key=lambda entry: entry.name)
     except OSError as error:
-        raise InputError(f"Cannot list '{folder}': {error.strerror}. Check its rights.") from None
+        raise InputError(
+            f"Cannot list '{folder}': {error.strerror}. Check its permissions."
+        ) from None
     for entry in entries:
         if is_hidden(entry.name):
             continue

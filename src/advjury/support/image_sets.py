@@ -233,7 +233,9 @@ def read_labels(path: Path, count: int) -> Tensor:
             usual = [name for name in arrays if name.lower() in (*_TRUE_LABEL_KEYS, *LABEL_KEYS)]
             found = usual or list(arrays)
             held = ", ".join(found) or "no array"
-            require(len(found) == 1, f"It holds {held}. Name the labels, as in FILE:KEY.")
+            require(
+                len(found) == 1, f"The file holds {held}. Name the array of labels, as in FILE:KEY."
+            )
             key = found[0]
         if key not in arrays:
             raise unknown("array", key, arrays)
@@ -299,7 +301,8 @@ def _image_key(arrays: Mapping[str, LazyArray], attacked: bool, key: str | None)
         return images[key.lower()]
     require(
         "arr_1" not in images,
-        "It holds several arrays of images without names. Join them into one, or save a mapping.",
+        "The file holds several arrays of images without names. Join them into one, or name them, "
+        "as in `numpy.savez(path, images=...)`.",
     )
     found = [name for name in (_ATTACKED_KEYS if attacked else _CLEAN_KEYS) if name in images]
     # Beside an array with an unusual name, `x` may well be the clean images.
@@ -311,8 +314,12 @@ def _image_key(arrays: Mapping[str, LazyArray], attacked: bool, key: str | None)
         return images[(found or others)[0]]
     if images:
         listed = ", ".join(images.values())
-        require(others, f"It holds {listed}, but no clean images. Name the originals, or FILE:KEY.")
-        raise InputError(f"It holds {listed}. Choose one, as in FILE:KEY.")
+        require(
+            others,
+            f"The file holds {listed}, but no clean images. Give the file of the originals, or "
+            "name an array as in FILE:KEY.",
+        )
+        raise InputError(f"The file holds {listed}. Choose one array, as in FILE:KEY.")
     held = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items())
     raise InputError(
         f"Images must be an array [N, C, H, W], [N, H, W, C] or [N, H, W], but there is "

@@ -27,7 +27,7 @@ def import_object(path: str) -> Any:
     file = Path(home).expanduser().resolve() if home.endswith(".py") else None
     require(
         file or re.fullmatch(r"\w[\w.]*[.:][\w.]+(?<!\.py)", path),
-        f"'{path}' is no import path. Write module.Name or file.py:Name.",
+        f"'{path}' is not an import path. Write module.Name or file.py:Name.",
     )
     require(file is None or file.is_file(), f"There is no file '{home}'. Check the path.")
     # These stay, for imports that the code makes later. At the end, they shadow nothing.
@@ -57,14 +57,15 @@ def instance_from(imported: Any, path: str, kind: type, arguments: Mapping[str, 
         try:
             inspect.signature(imported).bind(**arguments)
         except TypeError as error:
-            remedy = "Give `init_args`" if kind is nn.Module else "Give it defaults"
+            remedy = "Give `init_args`" if kind is nn.Module else "Give its arguments defaults"
             raise InputError(
                 f"Cannot call '{path}': {error}. {remedy}, or name a function without arguments."
             ) from None
         imported = imported(**arguments)
     require(
         isinstance(imported, kind),
-        f"'{path}' gives a {type(imported).__name__}. Name a {kind.__name__}, or what makes one.",
+        f"'{path}' gives a {type(imported).__name__}. Name a {kind.__name__}, or a function that "
+        "returns one.",
     )
     return imported
 

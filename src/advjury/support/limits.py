@@ -33,7 +33,8 @@ def check_pixels(name: str, size: float) -> None:
     """Refuse a `size` of 1 or more, which must be in levels of 255 and not a share of 1."""
     require(
         size < 1,
-        f"{name}={size:g} is too large for pixels in [0, 1]. If it is in levels, write {size:g}/255.",
+        f"{name}={size:g} is too large for pixels in [0, 1]. If the value is in levels of 255, "
+        f"write {size:g}/255.",
     )
 
 

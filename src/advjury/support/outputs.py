@@ -57,7 +57,8 @@ class Outputs:
                 continue
             require(
                 os.path.realpath(path) not in self._inputs,
-                f"That would overwrite '{path}', which the command reads. Choose another name.",
+                f"The output would overwrite '{path}', which the command reads. Choose another "
+                "name.",
             )
             require(
                 path.is_file() or not path.exists(),
@@ -65,8 +66,8 @@ class Outputs:
             )
             require(
                 self.force or place in self._expected or self._is_replaceable(path),
-                f"'{path}' exists and would be overwritten, but is not as `advjury {self.command}` "
-                "wrote it. Choose another name, or add --force.",
+                f"'{path}' exists and would be overwritten, but is not an unchanged output of "
+                f"`advjury {self.command}`. Choose another name, or add --force.",
             )
 
     def write(self, files: Mapping[Path, bytes]) -> None:

@@ -42,7 +42,7 @@ class PairCheck:
         for sources, paired in zip(*parts, strict=True):
             if swap := self._swap(sources, paired):
                 wrong, right = map(name, swap)
-                return f"{wrong} is unlike its clean image, which is the source of {right}"
+                return f"{wrong} is unlike its clean image, which matches {right} instead"
             if _are_strangers(sources, self._thumbnails[paired]):
                 return "they are no more like their clean images than like any others"
         return ""

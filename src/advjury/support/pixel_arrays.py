@@ -48,7 +48,10 @@ def plain_pixels(pixels: np.ndarray) -> Tensor:
     if pixels.dtype.kind != "f":
         require(low >= 0 and high <= 255, f"{found}. Scale to 0-255, or to floats in [0, 1].")
         return torch.from_numpy(np.array(pixels, dtype=np.uint8, order="C"))
-    require(np.isfinite([low, high]).all(), "Images contain NaN or infinity. Check their maker.")
+    require(
+        np.isfinite([low, high]).all(),
+        "Images contain NaN or infinity. Check the code that made them.",
+    )
     require(low < 0 or high < 16, f"{found}. Floats must lie in [0, 1]: divide by 255.")
     require(
         low >= -ROUNDING and high <= 1 + ROUNDING,

@@ -43,8 +43,8 @@ def inside(folder: Path, name: str | Path) -> Path:
     stays = "\0" not in str(name) and Path(os.path.realpath(path)).is_relative_to(folder.resolve())
     require(
         stays,
-        f"'{path}' leads out of '{folder}', and is not followed. If it is a link of your own, "
-        "put what it points to in its place.",
+        f"'{path}' leads out of '{folder}', and is not followed. If it is a symbolic link that you "
+        "made, replace it with a copy of its target.",
     )
     return path
 
@@ -139,7 +139,7 @@ def read_checkpoint(
                 f"'{path}' needs code that is missing: {error}. Make that importable."
             ) from None
         if allow_pickle or not re.search("GLOBAL|TorchScript", str(error)):
-            raise _damaged(path, "or is no checkpoint") from None
+            raise _damaged(path, "or is not a checkpoint") from None
         raise InputError(
             f"'{path}' holds Python objects, which could run code when loaded. Save "
             "`model.state_dict()` instead or, for a classifier you trust, set `allow_pickle: true`."

@@ -57,7 +57,8 @@ def confirmed(arm: Confirmable, problem: Problem, found: Tensor) -> Tensor:
     if (broken[rows] & (part.stalls[part.places] == 0)).any():
         precision = problem.searcher.precision
         message = (
-            f"{precision} overflowed or vanished on some images. They were searched in float32."
+            f"Values in {precision} overflowed or vanished on some images, so those were attacked "
+            "again in float32."
         )
         warnings.warn(message, FallbackWarning, stacklevel=2)
     return found

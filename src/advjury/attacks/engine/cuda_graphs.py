@@ -158,7 +158,9 @@ def _give_up(failure: Any, searcher: Searcher, cause: str) -> None:
     compiling = failure == _COMPILING
     if compiling or not searcher.failures - {_COMPILING}:
         lost = "uncompiled" if compiling else "without CUDA graphs"
-        warnings.warn(f"Attacks run {lost}, and so slower: {cause}", FallbackWarning, stacklevel=2)
+        warnings.warn(
+            f"Attacks run {lost}, which is slower: {cause}", FallbackWarning, stacklevel=2
+        )
     searcher.failures.add(failure)
     for key in list(searcher.recordings):
         if key[0] if compiling else key[1] == failure:
@@ -236,7 +238,7 @@ class _Recording:
         if flaw or not all(
             _alike(buffers[name], tensor) for name, tensor in expected_state.items()
         ):
-            raise ArithmeticError(f"beside the eager step, {flaw or 'its result differs'}")
+            raise ArithmeticError(f"compared with the eager step, {flaw or 'its result differs'}")
 
     def run(self, state: State, times: int | Tensor) -> State:
         count = len(state["x"])

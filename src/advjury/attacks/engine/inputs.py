@@ -17,7 +17,11 @@ def check_target(target: Any) -> None:
     if isinstance(target, str) and target not in RULES:
         raise unknown("target", target, RULES)
     valid = isinstance(target, str) or (type(target) is int and target >= 0)
-    require(valid, "target must be a class, random or least-likely. Pass a tensor in the call.")
+    require(
+        valid,
+        "target must be a class index, random or least-likely. For a target per image, pass a "
+        "tensor in the call: `attack(model, x, y, target=...)`.",
+    )
 
 
 def classes_of(given: Any, logits: Tensor, what: str = "Labels") -> Tensor:
@@ -57,7 +61,7 @@ def mask_of(given: Any, x: Tensor) -> Tensor:
     mask = torch.as_tensor(given, device=x.device)
     require(
         mask.dtype == torch.bool or ((mask == 0) | (mask == 1)).all(),
-        "The mask must hold only true and false, or 1 and 0. Threshold it.",
+        "The mask must hold only true and false, or 1 and 0. Convert it, as in `mask > 0.5`.",
     )
     fits = mask.ndim <= 4 and all(
         n in (1, m) for n, m in zip(mask.shape[::-1], x.shape[::-1], strict=False)

@@ -62,8 +62,9 @@ class _CustomLoss:
             if "size" not in str(error) and "shape" not in str(error):
                 raise
             raise InputError(
-                f"The loss fails on logits {list(logits.shape)} ({first_line(error)}). It gets parts of "
-                "the batch, so it cannot hold data of its own for each image. For TRADES, use `kl`."
+                f"The loss fails on logits {list(logits.shape)} ({first_line(error)}). A loss is "
+                "called on parts of the batch, so it cannot hold a tensor with a row for each "
+                "image. For TRADES, use `loss='kl'`."
             ) from error
         if not isinstance(value, Tensor) or value.shape != classes.shape:
             returned = list(value.shape) if isinstance(value, Tensor) else type(value).__name__

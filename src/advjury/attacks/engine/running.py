@@ -92,7 +92,11 @@ def run_stacked(
         targets = first.targets_for(x, classes_of(y, logits), logits)
     first._check_target_and_mask(targets is not None, mask is not None)
     if (surrogate := first.surrogate) is not None:
-        require(isinstance(surrogate, Classifier), "Outside a run, a surrogate must be a module.")
+        require(
+            isinstance(surrogate, Classifier),
+            "Outside `advjury run`, a surrogate must be a module. Load the model, and pass it as "
+            "`surrogate=`.",
+        )
         classifier, logits = surrogate.to(x.device), None
     with input_gradients(x.device), torch.no_grad(), classifier.held(), ExitStack() as stack:
         dtype = torch.promote_types(x.dtype, torch.float32)

@@ -63,7 +63,8 @@ class Hardening:
         arms = {name: arm for name, arm in group.arms.items() if isinstance(arm, Adaptive)}
         require(
             len(arms) == len(group.arms),
-            "attacks must be adaptive, such as `selective`. Put ordinary ones under `fitting`.",
+            "attacks must be adaptive (aimed at the detector), such as `selective`. Put ordinary "
+            "ones under `fitting`.",
         )
         return arms
 
@@ -153,8 +154,9 @@ class Roster:
         if isinstance(given, Detector):
             require(
                 not given.takes_members,
-                f"In {where}: list a fusion's members beside it, and give it as "
-                "{'kind': 'fusion', 'members': [names]}.",
+                f"In {where}: a fusion cannot be passed as an object. List the detectors that it "
+                "combines under `detectors`, and give the fusion as {'kind': 'fusion', "
+                "'members': [names]}.",
             )
             self.entries[name] = Entry(Spec(OWN, {"detector": given}))
             return
@@ -173,13 +175,17 @@ class Roster:
     def _entry(self, kind: str, settings: dict[str, Any], where: str) -> Entry:
         fit_on, harden = settings.pop("fit_on", None), settings.pop("harden", None)
         fit_on = [fit_on] if isinstance(fit_on, str) else fit_on
-        require(fit_on is None or _are_names(fit_on), f"{where}.fit_on must list groups by name.")
+        require(
+            fit_on is None or _are_names(fit_on),
+            f"{where}.fit_on must list groups of `fitting` by name.",
+        )
         harden = None if harden is None else build(Hardening, harden, f"{where}.harden")
         named: Any = settings.get("detector") if CLASSES[kind].wraps_code else None
         if is_detector_class(found := import_object(named) if isinstance(named, str) else named):
             require(
                 settings.pop("direction", "higher") == "higher",
-                f"In {where}: a Detector's higher score is always the suspicious one. Negate it.",
+                f"In {where}: a Detector subclass takes no `direction`, as its higher score is "
+                "always the suspicious one. Negate the score in your class.",
             )
             keys = settings.keys() & inspect.signature(found).parameters.keys()
             keys -= {"detector", "training"}
@@ -193,7 +199,10 @@ class Roster:
         spec = Spec(kind, settings).checked(where)
         spec.settings["members"] = self._members(members, where)
         for member in spec.settings["members"]:
-            problem = f"In {where}: '{member}' has no features to lend. Put both in a `veto`."
+            problem = (
+                f"In {where}: '{member}' has no features that another detector can be fitted on. "
+                "Combine the two with `kind: veto`, which rejects an image if either does."
+            )
             require(self.entries[member].spec.cls.lends_features, problem)
         return Entry(spec, fit_on, harden)
 
@@ -219,7 +228,11 @@ class Roster:
         for name in set(together or ()) - {*names, *left_out}:
             raise InputError(f"In together: {unknown('member', name, names)}")
         joined = tuple(name for name in names if name in (together or ()))
-        require(len(set(names)) == len(names), "members lists one twice. Use `shares` for that.")
+        require(
+            len(set(names)) == len(names),
+            "members lists a detector twice. To give it more of the false-alarm rate, use "
+            "`shares`.",
+        )
         for name in (shares or {}).keys() - names - left_out:
             raise InputError(f"In shares: {unknown('member', name, names)}")
         parts = [
@@ -243,13 +256,18 @@ class Roster:
             f"{where}.members must list names. Give members their settings under `detectors`.",
         )
         for member in members:
-            require(member not in self._removed, f"{where} needs '{member}', which is turned off.")
+            require(
+                member not in self._removed,
+                f"{where} needs '{member}', which is turned off. Turn it on under `detectors`, or "
+                "list `members` without it.",
+            )
             given = self._given.get(member, {})
             kind = str(given.get("kind", member) if isinstance(given, Mapping) else given).lower()
             require(
                 kind not in AGGREGATES
                 and (joined or not CLASSES.get(kind, Detector).takes_members),
-                f"'{member}' combines detectors itself, and cannot be a member. Name its members.",
+                f"'{member}' combines detectors itself, and cannot be a member of another "
+                "combination. List its own `members` instead.",
             )
             self._add(member, defaults.get(member))
         return [member for member in members if member in self.entries]

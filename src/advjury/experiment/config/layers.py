@@ -65,7 +65,7 @@ def as_entries(section: Any) -> Any:
 
 
 def _layered(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    require(path.resolve() not in children, f"{path} is its own `base`. Name another one.")
+    require(path.resolve() not in children, f"{path} is its own `base`. Change or remove `base`.")
     return with_bases(read_yaml(path), path.parent, (*children, path.resolve()))
 
 
@@ -102,7 +102,11 @@ def _published(lenders: Mapping[str, Any], suites: Any) -> dict[str, Any]:
     published: dict[str, Any] = {}
     for name, settings in lenders.items():
         theirs = (settings.get("study") or {}).get("published") or {}
-        require(theirs, f"study.published names '{name}', which has none. Name another.")
+        require(
+            theirs,
+            f"study.published names '{name}', which has no published figures. Name an experiment "
+            "that has `study.published`.",
+        )
         published = merge(published, {suite: theirs[suite] for suite in theirs if suite in names})
     return published
 

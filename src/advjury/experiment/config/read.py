@@ -138,7 +138,11 @@ def read_config(name: str, settings: Mapping[str, Any], scope: str = "") -> Conf
     known = [*keys[keys.index("data") :], *SECTIONS, "repeat"]
     problems.found += [unknown("key", key, known) for key in settings if key not in known]
     if "suites" not in settings and not problems.found:  # a mistyped key may be that one
-        problems.found.append(InputError("suites is missing. Add it."))
+        problems.found.append(
+            InputError(
+                "suites is missing. Add the sets of attacks to test with, as in `suites: [mead]`."
+            )
+        )
     given = {key: value for key, value in settings.items() if key in plain_keys}
     values = read(arguments, Config, given, "", tuple(sections))
     if values and min(values["batch_size"], values["reference_images"]) < 1:
@@ -204,6 +208,6 @@ def _check_leaving_out(detectors: Roster, fitting: Suite, suite: Suite) -> None:
         for group in suite.groups:
             require(
                 used - families([group]) or not used,
-                f"Leaving out the families of '{group.name}' leaves nothing to fit on. "
-                "Add other attacks to `fitting` or `fit_on`.",
+                f"`leave_families_out` removes the kinds of attack in '{group.name}' from fitting, "
+                "which leaves nothing to fit on. Add other attacks to `fitting` or `fit_on`.",
             )

@@ -44,10 +44,10 @@ _OBSERVERS = (
     callbacks.RichModelSummary,
 )
 _REMEDIES = {
-    "max_epochs": "Set `epochs` in a training section, as in classifier.epochs=3.",
-    "max_steps": "Set `epochs` and `images` in a training section.",
-    "limit_train_batches": "Set `images` in a training section, as in classifier.images=1000.",
-    "check_val_every_n_epoch": "Set `validations` in a training section.",
+    "max_epochs": "Set `epochs` for each network, as in classifier.epochs=3.",
+    "max_steps": "Set `epochs` and `images` for each network, as in classifier.epochs=3.",
+    "limit_train_batches": "Set `images` for each network, as in classifier.images=1000.",
+    "check_val_every_n_epoch": "Set `validations` for each network, as in classifier.validations=2.",
     "default_root_dir": "Give --out.",
 }
 
@@ -102,7 +102,7 @@ class TrainerSettings:
         for key in {"accumulate_grad_batches", "gradient_clip_val"} & self.others.keys():
             require(
                 module.automatic_optimization or not self.others[key],
-                f"{type(module).__name__} optimises by hand, so leave trainer.{key} out.",
+                f"{type(module).__name__} uses manual optimisation, so leave trainer.{key} out.",
             )
 
     def describe(self) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class TrainerSettings:
             return
         require(
             not any(isinstance(each, callbacks.ProgressBar) for each in self.callbacks),
-            "Each stage draws its own progress bar. Take the other out of trainer.callbacks.",
+            "A run draws its own progress bar. Remove yours from trainer.callbacks.",
         )
         for name, least in (("accumulate_grad_batches", 1), ("gradient_clip_val", 0)):
             valid = arguments.get(name, least) >= least
@@ -127,8 +127,8 @@ class TrainerSettings:
             tried = self.callbacks if self.scope is None else deepcopy(self.callbacks)
         except (TypeError, RuntimeError) as error:
             raise InputError(
-                f"Each stage gets a copy of trainer.callbacks, which fails: {first_line(error)}. "
-                "Open files and connections in the callback's `setup`."
+                "Each stage of a run gets a copy of trainer.callbacks, but copying fails: "
+                f"{first_line(error)}. Open files and connections in the callback's `setup`."
             ) from None
         try:
             with quiet_lightning():
@@ -148,7 +148,9 @@ def read_trainer(section: Any, scope: str = "") -> TrainerSettings:
         remedy = _REMEDIES.get(key, "Leave it out, or train the module with `advjury fit`.")
         raise InputError(f"A run decides trainer.{key} for each of its stages. {remedy}")
     if (named := rest.get("logger")) in ("csv", "wandb", "tensorboard"):
-        raise InputError(f"trainer.logger takes a Lightning logger. Give --logger {named}.")
+        raise InputError(
+            f"trainer.logger takes a Lightning logger, not a name. Give --logger {named}."
+        )
     for key, value in rest.items():
         many = key in ("callbacks", "logger")
         section[key] = [_made(key, each) for each in _listed(value)] if many else _made(key, value)
@@ -206,7 +208,11 @@ def _for_stage(callback: Callback, stage: str) -> Callback:
             if monitor is None or monitor in monitor_candidates:
                 save(trainer, monitor_candidates)
             else:
-                warnings.warn(f"{stage} has no '{monitor}' for ModelCheckpoint.", stacklevel=1)
+                warnings.warn(
+                    f"The stage {stage} logs no '{monitor}', so ModelCheckpoint saves no best "
+                    "checkpoint there.",
+                    stacklevel=1,
+                )
 
         callback._save_topk_checkpoint = save_best  # type: ignore[method-assign]
     return callback

@@ -37,7 +37,10 @@ class Monitor:
             registry=registry,
         )
         self._errors = Counter(
-            "advjury_errors", "Failed requests and rows of forms.", ["status"], registry=registry
+            "advjury_errors",
+            "Failed requests, and failed files within forms.",
+            ["status"],
+            registry=registry,
         )
         self._latency = Histogram(
             "advjury_request_duration_seconds",
@@ -52,7 +55,7 @@ class Monitor:
         self.healthy = Gauge("advjury_healthy", "1 while /health answers 200.", registry=registry)
         self._recent_count = Gauge(
             "advjury_recent_verdicts",
-            "Verdicts behind the recent rejection rate.",
+            "The number of verdicts that the recent rejection rate is computed from.",
             registry=registry,
         )
         self._recent_rate = Gauge(

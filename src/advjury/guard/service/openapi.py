@@ -9,7 +9,11 @@ class Answer(BaseModel):
     """This is the verdict on one image."""
 
     rejected: bool = Field(description="If true, do not act on this image.")
-    label: int | None = Field(None, description="Left out if rejected, unless scores are shown.")
+    label: int | None = Field(
+        None,
+        description="The predicted class. Left out if rejected, unless the service has "
+        "--no-hide-score.",
+    )
     class_name: str | None = Field(None, alias="class", description="The label's name, if any.")
     confidence: float | None = Field(None, description="Only with --no-hide-score.")
     score: float | None = Field(None, description="Only with --no-hide-score; null if not finite.")
@@ -20,7 +24,9 @@ class Row(Answer):
 
     file: str = Field(description="The name that the client gave.")
     error: str | None = Field(None, description="Why the file could not be judged.")
-    status: int | None = Field(None, description="With `error`: its status, had it come alone.")
+    status: int | None = Field(
+        None, description="With `error`: the HTTP status that this file would get if sent alone."
+    )
 
 
 class Refusal(BaseModel):
@@ -37,7 +43,7 @@ _REFUSALS = {
     408: "The upload stalled or was too slow.",
     413: "The file has too many bytes or pixels, or the form too many parts.",
     500: "The guard failed on this image.",
-    503: "The queue is full, or the service is out of order.",
+    503: "The queue is full, or the service has failed.",
     504: "There was no verdict before the deadline.",
 }
 

@@ -40,9 +40,12 @@ class Service:
             dependencies=[Depends(key_check(key))] if key else [],
         )
         app.post("/predict", **openapi.PREDICT)(self.predict)
-        app.get("/health", responses={503: {"description": "A part is dead or stuck."}})(
-            self.health
-        )
+        app.get(
+            "/health",
+            responses={
+                503: {"description": "The guard or the image decoder has failed or is stuck."}
+            },
+        )(self.health)
         app.head("/health", include_in_schema=False)(self.health)  # as some load balancers ask
         app.get("/metrics", response_class=Response)(self.metrics)
         return Front(app, self.monitor)

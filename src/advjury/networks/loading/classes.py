@@ -68,8 +68,9 @@ def match_folders(folders: Sequence[str], names: Sequence[str]) -> dict[str, int
         return f"'{folder}' is none of them" + "".join(f" (is it '{name}'?)" for name in close)
 
     raise InputError(
-        f"Not every folder names one of the model's classes: {'; '.join(map(doubt, doubtful[:5]))}. "
-        "Rename them, or give all their numbers as `data.class_names: {FOLDER: NUMBER}`."
+        "Not every folder names one of the model's classes: "
+        f"{'; '.join(map(doubt, doubtful[:5]))}. Rename the folders, or give each its class index "
+        "as `data.class_names: {FOLDER: NUMBER}`."
     )
 
 

@@ -47,7 +47,7 @@ class Published:
         except Exception as error:  # each library's HTTP client has errors of its own
             raise InputError(
                 f"The weights of {self.architecture} could not be downloaded "
-                f"({first_line(error)}). Check the network, or name a `checkpoint`."
+                f"({first_line(error)}). Check the internet connection, or name a `checkpoint`."
             ) from None
 
 

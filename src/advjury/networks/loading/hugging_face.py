@@ -46,7 +46,8 @@ def describe(
     require(
         any("ForImageClassification" in kind for kind in config.architectures or ())
         and config.model_type != "timm_wrapper",
-        f"'{name}' is {config.architectures}, not an image classifier of transformers. Name one.",
+        f"'{name}' is {config.architectures}, not an image classifier of transformers. Name a "
+        "`...ForImageClassification` model.",
     )
     settings = _stored(json.loads(config.to_json_string(use_diff=False)))
     channels = getattr(config, "num_channels", 3)
@@ -89,7 +90,10 @@ def untrained(settings: Mapping[str, Any], classes: int) -> nn.Module:
     # The settings may be a stranger's, and those of other models fetch the backbones that they name.
     classifiers = library.models.auto.modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
     kind = settings.get("model_type")
-    require(kind in classifiers, f"transformers has no image classifier '{kind}'. Upgrade it.")
+    require(
+        kind in classifiers,
+        f"transformers has no image classifier '{kind}'. Run `pip install -U transformers`.",
+    )
     config = library.AutoConfig.for_model(**_stored(settings))
     if config.num_labels != classes:
         config.num_labels = classes
@@ -151,8 +155,8 @@ def _compare(name: str, processor: Any, wishes: Mapping[str, Any], normalize: No
         alike = (preprocessing.read(picture) - expected).abs().mean() < 0.02
     require(
         alike,
-        f"'{name}' prepares images in a way that advjury does not know. Wrap it in a module that "
-        "takes pixels in [0, 1], and give that as `model`.",
+        f"'{name}' prepares images in a way that advjury does not know. Wrap the model and its "
+        "preprocessing in a module that takes pixels in [0, 1], and give that as `model`.",
     )
 
 
@@ -176,6 +180,6 @@ def _asking(name: str) -> Iterator[Any]:
             + (
                 "Check that folder's files."
                 if Path(name).is_dir()
-                else "Check the name and the network."
+                else "Check the name and the internet connection."
             )
         ) from None

@@ -59,8 +59,8 @@ class ModelSpec:
         """Return the untrained network. Nothing is downloaded, and only registries are asked."""
         if self.architecture is None:
             raise InputError(
-                "This classifier is your own code or a torch.export file, which is never loaded "
-                "unasked. Pass it as `model=`, or with --model."
+                "This classifier is your own code or a torch.export file, which is not loaded "
+                "automatically, for safety. Pass the model as `model=`, or with --model."
             )
         width = 1 if self.single_output else self.classes
         if self.config is not None:
@@ -155,7 +155,9 @@ def _unknown_model(library: str, name: str, known: list[str]) -> InputError:
     error = unknown(f"{library} model", name, known)
     if len(str(error)) < 200:
         return error
-    return InputError(f"Unknown {library} model '{name}'. See its `list_models()`.")
+    return InputError(
+        f"Unknown {library} model '{name}'. The library's `list_models()` gives the names."
+    )
 
 
 def _timm_network(name: str, shape: Sequence[int], classes: int) -> nn.Module:

@@ -68,7 +68,7 @@ def find_adapter(
     require(
         _is_scores(scores, len(x)),
         f"The model must return floats [N, classes], but gives {_outline(scores)} for {len(x)} "
-        "images. Wrap it in a module that does.",
+        "images. Wrap the model in a module that returns its logits.",
     )
     largest = scores.reshape(len(x), -1).amax(1)  # −∞ may rule other classes out
     require(largest.isfinite().all(), "The model returns NaN or infinity. Check weights and `std`.")
@@ -83,7 +83,7 @@ def find_adapter(
         outputs = "probabilities" if sums_to_one else "logits"
     require(
         bounded or outputs == "logits",
-        f"The model's outputs range from {scores.min():.4g} to {scores.max():.4g}, so they are no "
+        f"The model's outputs range from {scores.min():.4g} to {scores.max():.4g}, so they are not "
         "probabilities. Set `outputs: logits`.",
     )
     return Adapter(outputs, key, single)

@@ -64,8 +64,8 @@ def run_loading_hooks(network: Any, checkpoint: Any, path: Path) -> None:
         network.on_load_checkpoint(checkpoint)
     except Exception as error:  # a user's hooks can raise anything
         raise InputError(
-            f"The model's hooks fail on '{path}' ({first_line(error)}). Load it yourself, and "
-            "pass it as `model` without a `checkpoint`."
+            f"The model's hooks fail on '{path}' ({first_line(error)}). Load the checkpoint "
+            "yourself, and pass the loaded model as `model` without a `checkpoint`."
         ) from error
 
 
@@ -99,7 +99,8 @@ def check_settings(
     except Exception:  # the outputs differ, or nothing shows that they do not
         raise InputError(
             "The checkpoint was saved with other hyperparameters than the model has: "
-            f"{', '.join(differing[:5])}. Make the model with those, or name its class as `model`."
+            f"{', '.join(differing[:5])}. Make the model with the saved values, or name its class "
+            "as `model`."
         ) from None
 
 
