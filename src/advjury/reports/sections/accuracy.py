@@ -25,9 +25,10 @@ def accuracy_table(*runs: Run) -> Table:
         )
     header = ("Suite", "Group", "Images", *_RATES.values(), "Budget")
     caption = (
-        "In percent, without any detector. An image is robust if it is classified correctly under every "
-        "untargeted attack of the group. Success is counted on the correctly classified images. "
-        "A dash means that the attacks were all targeted, or met zero or non-finite gradients."
+        "In percent, without any detector. An image is robust if it is classified correctly under "
+        "every untargeted attack of the group. Success is counted on the correctly classified "
+        "images. A dash means that the attacks were all targeted, or got zero or non-finite "
+        "gradients."
     )
     return Table("accuracy", "Clean and robust accuracy", caption, header, rows)
 

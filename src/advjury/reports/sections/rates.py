@@ -23,7 +23,10 @@ def rates_table(trade_off: Sequence[Row], rate: float) -> Table:
         shares = fmean(caught.values()), caught[worst]
         rows.append([label, *(Cell(percent(share), "", 2 * share - 1) for share in shares), worst])
     header = ("False alarms", "Mean caught, %", "Worst, %", "In group")
-    caption = "These are the fitting suite's attacks on the run's calibration split."
+    caption = (
+        "These are the attacks that the detectors were fitted on (`fitting`), made on the run's "
+        "calibration split."
+    )
     return Table("rates", "Attacks caught at each false-alarm rate", caption, header, rows)
 
 

@@ -16,8 +16,8 @@ from advjury.tables import ScoreTable
 
 EVADED = "misclassified and accepted"
 NOT_ROBUST = (
-    "This guard draws on a second opinion, and so is not robust: expect an attacker who knows it to "
-    "get past that member."
+    "This guard uses a second opinion, an ordinary pretrained network, and so is not robust: "
+    "expect an attacker who knows the guard to fool that network too."
 )
 _SHORT = 100  # steps
 
@@ -43,8 +43,8 @@ def shortness(run: Run) -> str:
     if not arms or longest >= _SHORT:
         return ""
     return (
-        f"The adaptive attacks here are short ones, of {longest} steps at most. They get less through "
-        "than the full `adaptive` suite does."
+        f"The adaptive attacks here are short ones, of {longest} steps at most. The full "
+        "`adaptive` suite gets more images past the guard."
     )
 
 
