@@ -3,6 +3,7 @@
 import copy
 import html.parser
 import math
+import re
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 import advjury
 from advjury.attacks import Group
 from advjury.datamodules import Data
-from advjury.detectors import Fusion, Margin
+from advjury.detectors import Detector, Fusion, Margin
 from advjury.detectors.fusion import Network
 from advjury.evaluation.results import result_rows
 from advjury.experiment.config.layers import read_experiment
@@ -190,14 +191,27 @@ def test_studies_leave_out_what_they_say(smoke_copy):
     )
 
 
-def test_a_member_below_chance_draws_a_warning_and_is_not_flipped(smoke_copy, capsys):
-    def roughness(images):
-        return images.diff(dim=3).abs().mean((1, 2, 3))
+def roughness(images):
+    return images.diff(dim=3).abs().mean((1, 2, 3))
 
+
+class Smoothness(Detector):
+    def extract(self, seen):
+        return -roughness(seen.images)[:, None]
+
+
+def test_a_detector_below_chance_is_not_flipped_and_draws_a_warning_where_that_is_a_fault(
+    smoke_copy, capsys, monkeypatch
+):
     members = {way: {"detector": roughness, "direction": way} for way in ("higher", "lower")}
-    rows = advjury.run("smoke", out=smoke_copy, detectors=members, suites={"dss": False})
-    output = capsys.readouterr().out
-    assert "lower is below chance" in output and "higher is below chance" not in output
+    members |= {"subclass": Smoothness(), "member": Margin(), "decider": Margin()}
+    monkeypatch.setattr(Margin, "extract", Smoothness.extract)
+    changes = {"detectors": members, "suites": {"dss": False}, "guard": {"detector": "decider"}}
+    rows = advjury.run("smoke", out=smoke_copy, **changes)
+    warned = dict(re.findall(r"(\S+) is below chance(.*)", capsys.readouterr().out))
+    assert warned.keys() == {"lower", "subclass", "decider"}
+    assert "reverse its `direction`" in warned["lower"] and "negate" in warned["subclass"]
+    assert "`guard.detector`" in warned["decider"]
     aurocs = {row["detector"]: row["auroc"] for row in rows if row["cell"] == "linf-0.2"}
     assert aurocs["higher"] > 0.8 and aurocs["lower"] < 0.2
     assert read_tensors(smoke_copy / "calibration/lower/state.safetensors")[0]["calibration"][0] > 0

@@ -29,10 +29,12 @@ from advjury.experiment.parallel_heads import Task, fit_heads, on_the_fitting_su
 from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.features import STATE, Version, open_features
 from advjury.experiment.stages.fitted import Collected, FittedJury, copy_for_refitting
+from advjury.support.imports import is_bundled
 from advjury.support.storage import fingerprint
 from advjury.tables import FOLDS
 
 MOST_NATURALS = 5000  # beyond this, more images hardly move a quantile
+_BELOW_CHANCE = 0.45  # an AUROC nearer to 0.5 says nothing about a direction
 _HELD_OUT = "held_out"  # in a stage's file, beside the detector's state
 
 
@@ -226,24 +228,43 @@ def _calibrate(context: Context, fitted: FittedJury, name: str) -> dict[str, Ten
             task.detector.fit(task.features, task.adversarial)
         scores = _held_out_scores(fitted, name, turns)
         fitted = replace(fitted, held_out={**fitted.held_out, name: scores})
-    if (auroc := _scale(context, fitted, name)) < 0.5:
-        context.runner.console.print(
-            f"Warning: {name} is below chance on the calibration split (AUROC {100 * auroc:.1f}). "
-            "It is not flipped. If it is your own, check its `direction`."
-        )
+    _scale(context, fitted, name)
+    _warn_if_below_chance(context, fitted, name)
     return {f"{_HELD_OUT}.{place}": tensor for place, tensor in enumerate(scores)}
 
 
-def _scale(context: Context, fitted: FittedJury, name: str) -> float:
-    """Set a detector's p-values and calibration. Return its AUROC, which is NaN without attacks."""
+def _warn_if_below_chance(context: Context, fitted: FittedJury, name: str) -> None:
+    """Warn of a user's detector, or the guard's, that ranks attacks below clean images.
+
+    That is expected of a bundled member that knows one kind of attack, as each shallow one does.
+    """
+    detector = fitted.jury.detectors[name]
+    if not context.config.fitting.groups:
+        return
+    if detector.wraps_code:
+        remedy = "If it is meant to find the attacks of `fitting`, reverse its `direction`."
+    elif not is_bundled(type(detector)) and not detector.head.needs_attacks:
+        remedy = "A higher score must mean more suspicious. If it does not, negate the score."
+    elif name == context.config.guard.detector:
+        remedy = "The guard will miss most attacks of `fitting`. Name another `guard.detector`."
+    else:
+        return
+    scores, adversarial = fitted.scored_examples(name)
+    clean = fitted.detector_scores(name, -1)[:, 0]  # noisy copies can score as the attacks do
+    if (auroc := detection(clean, scores[adversarial]).auroc) < _BELOW_CHANCE:
+        context.runner.console.print(
+            f"Warning: {name} is below chance on the calibration split (AUROC {100 * auroc:.1f}), "
+            f"and its scores are not flipped. {remedy}"
+        )
+
+
+def _scale(context: Context, fitted: FittedJury, name: str) -> None:
+    """Set a detector's p-values and calibration."""
     detector = fitted.jury.detectors[name]
     if _vetoes(context.config.fitted_once(fitted.jury), name):
         detector.natural_ranks = knots(worst_version(fitted.detector_scores(name, -1)))
-    if not context.config.fitting.groups:
-        return math.nan
-    scores, adversarial = fitted.scored_examples(name)
-    detector.calibration = platt(scores, adversarial)
-    return detection(scores[~adversarial], scores[adversarial]).auroc
+    if context.config.fitting.groups:
+        detector.calibration = platt(*fitted.scored_examples(name))
 
 
 def _turns(context: Context, fitted: FittedJury, name: str) -> list[Task]:
