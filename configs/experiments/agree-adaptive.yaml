@@ -6,22 +6,23 @@ detectors: [agree]
 suites:
   - together-0.1: &suite
       base: mead-adaptive
-      penalised: {alpha: 0.1}
-  - together-1: {<<: *suite, penalised: {alpha: 1}}
-  - together-5: {<<: *suite, penalised: {alpha: 5}}
-  - together-10: {<<: *suite, penalised: {alpha: 10}}
+      penalised: &together {alpha: 0.1, authors_weights: true}
+  - together-1: {<<: *suite, penalised: {<<: *together, alpha: 1}}
+  - together-5: {<<: *suite, penalised: {<<: *together, alpha: 5}}
+  - together-10: {<<: *suite, penalised: {<<: *together, alpha: 10}}
   - singly-0.1:
       <<: *suite
-      penalised: {alpha: 0.1, against: &each [shallow-ace, shallow-kl, shallow-fr, shallow-gini]}
-  - singly-1: {<<: *suite, penalised: {alpha: 1, against: *each}}
-  - singly-5: {<<: *suite, penalised: {alpha: 5, against: *each}}
-  - singly-10: {<<: *suite, penalised: {alpha: 10, against: *each}}
+      penalised: &singly {<<: *together, against: [shallow-ace, shallow-kl, shallow-fr, shallow-gini]}
+  - singly-1: {<<: *suite, penalised: {<<: *singly, alpha: 1}}
+  - singly-5: {<<: *suite, penalised: {<<: *singly, alpha: 5}}
+  - singly-10: {<<: *suite, penalised: {<<: *singly, alpha: 10}}
 
 study:
   title: AGREE under its paper's adaptive attack (Tables 11 and 12)
   differences: >-
-    The penalty is per image for all four losses. Attacked singly, each detector meets every loss.
-    Square and CWi are not adaptive.
+    Attacked singly, each detector meets every loss. Square follows the detectors' log-odds, where the
+    authors' code counts their votes, and keeps to its group's budget. CWi follows the detectors'
+    gradients too. The ROC is exact.
   published:  # [AUROC, FPR95]
     singly-0.1:
       AGREE, Table 11, CIFAR-10, ResNet-18:

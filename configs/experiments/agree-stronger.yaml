@@ -1,17 +1,17 @@
 # AGREE's Table 8, in full: shallow detectors that also learnt from adaptive attacks. For GPUs.
 base: agree-cifar10
 reuse: agree-*
-shallow: {harden: {alpha: 0.1, step_size: 0.01}}
+shallow: {harden: {alpha: 0.1, authors_weights: true, step_size: 0.01}}
 detectors: [agree]
 
 suites:
-  - together-0.1: {base: mead-adaptive, only: [linf-0.25], penalised: {alpha: 0.1}}
+  - together-0.1: {base: mead-adaptive, only: [linf-0.25], penalised: {alpha: 0.1, authors_weights: true}}
 
 study:
   title: AGREE's stronger shallow detectors (Table 8)
   differences: >-
     The paper gives no recipe. Here each detector goes on learning, from its ordinary attack and from
-    the adaptive one against its earlier self.
+    the adaptive one against its earlier self. Nor does it name this table's α; 0.1 is the worst of Table 12.
   published:  # [AUROC, FPR95]
     together-0.1:
       AGREE, Table 8, CIFAR-10, ResNet-18:

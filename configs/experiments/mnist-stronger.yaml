@@ -1,6 +1,6 @@
 # `agree-stronger` reduced. `mnist-hardening` has the ordinary shallow detectors to compare with.
 base: mnist-hardening
-shallow: {harden: {alpha: 0.1}}
+shallow: {harden: {alpha: 0.1, authors_weights: true}}
 detectors: [agree]
 guard: {detector: agree}
 
@@ -8,7 +8,8 @@ suites:
   together-0.1:
     images: 200
     groups:
-      linf-0.25: {attack: penalised, eps: 0.25, alpha: 0.1, loss: [ace, kl, fr, gini]}
+      linf-0.25: {attack: penalised, eps: 0.25, loss: [ace, kl, fr, gini]}
+    penalised: {alpha: 0.1, authors_weights: true}
 
 study:
   title: AGREE's stronger shallow detectors, reduced to MNIST (Table 8)

@@ -1,5 +1,6 @@
-# The groups of AGREE's Tables 11 and 12 as its authors ran them: `mead` with their adaptive attack,
-# whose PGD has 10 steps. Set α and the target under `penalised`. Square and CWi stay non-adaptive.
+# The groups of AGREE's Tables 11 and 12 as its authors ran them: `mead` with their adaptive attacks,
+# which take fewer steps. Set α and the target under `penalised`, and add `authors_weights: true` there
+# to compare with the published figures.
 groups:
   l1-5:
     eps: 5
@@ -37,7 +38,7 @@ groups:
       - *pgd
       - {<<: *pgd, name: fgsm, steps: 1, step_size: 0.125}
       - {<<: *pgd, name: bim, steps: 40}
-      - {attack: square, queries: 200}
+      - {attack: penalised-square, name: square, queries: 100}
   linf-0.25:
     eps: 0.25
     attacks:
@@ -50,7 +51,7 @@ groups:
       - *pgd
       - {<<: *pgd, name: fgsm, steps: 1, step_size: 0.3125}
       - {<<: *pgd, name: bim, steps: 100}
-      - {attack: cw, norm: inf, eps: 0.3, steps: 200, learning_rate: 0.01}
+      - {attack: penalised-cw, name: cw, eps: 0.3, steps: 50, learning_rate: 0.01}
   linf-0.5:
     eps: 0.5
     attacks:

@@ -12,12 +12,16 @@ from advjury import Classifier, detectors
 from advjury.attacks import (
     PGD,
     AdaptiveSquare,
+    CarliniWagner,
     FeatureMatching,
     Group,
     JointPGD,
     OrthogonalPGD,
     Penalised,
+    PenalisedCW,
+    PenalisedSquare,
     SelectivePGD,
+    Square,
     load_suite,
     losses,
 )
@@ -36,6 +40,8 @@ ADAPTIVE = {
     "joint": JointPGD(eps=0.15, steps=4, targets=2),
     "matching": FeatureMatching(eps=0.15, steps=6),
     "adaptive-square": AdaptiveSquare(eps=0.3, queries=12),
+    "penalised-square": PenalisedSquare(eps=0.3, queries=12, alpha=0.1),
+    "penalised-cw": PenalisedCW(eps=0.3, steps=4, learning_rate=0.3, alpha=0.1),
 }
 each_attack = pytest.mark.parametrize("attack", ADAPTIVE.values(), ids=ADAPTIVE)
 
@@ -90,13 +96,63 @@ def test_comes_near_the_linear_programmes_optimum(attack, share):
     assert ((unaware - reached) / (unaware - best)).mean() > share
 
 
-@pytest.mark.parametrize("natural", [False, True])
+def flagging_above(level, slope):
+    detector = detectors.Custom(lambda images: images.flatten(1) @ slope - level, "higher")
+    return JuryTarget(Jury({"d": calibrated(detector)}), "d")
+
+
+@pytest.mark.parametrize(
+    ("plain", "adaptive"),
+    [
+        (Square(eps=0.2, queries=300), PenalisedSquare(eps=0.2, queries=300, alpha=0.1)),
+        (
+            CarliniWagner(norm="inf", eps=0.2, learning_rate=0.1),
+            PenalisedCW(eps=0.2, steps=100, learning_rate=0.1, alpha=0.1),
+        ),
+    ],
+    ids=["square", "cw"],
+)
+def test_penalised_square_and_cw_go_on_until_the_detector_is_fooled(plain, adaptive):
+    classifier, x, normal, slope, _ = linear_case()
+    y, needed = torch.zeros(len(x), dtype=torch.long), -classifier(x).diff()[:, 0]
+    costs, limits = slope.numpy(), -normal[None].numpy()
+    solved = [linprog(costs, limits, [-gap], bounds=(-0.2, 0.2)) for gap in needed.tolist()]
+    best = torch.tensor([solution.fun for solution in solved]) + x.flatten(1) @ slope
+
+    def scores(attack):
+        found = attack(classifier, x, y)
+        assert (classifier(found).argmax(1) == 1).all() and (found - x).abs().max() <= 0.2 + 1e-6
+        return found.flatten(1) @ slope
+
+    unaware = scores(plain)
+    reached = scores(adaptive.aimed_at(flagging_above(-100, slope)))  # it flags every image
+    assert (reached >= best - 1e-4).all() and (reached < unaware).all()
+    assert ((unaware - reached) / (unaware - best)).mean() > 0.6
+
+    level = float(reached.max() + 0.1)
+    stopped = scores(adaptive.aimed_at(flagging_above(level, slope)))
+    assert (unaware > level).any() and (stopped <= level).all()
+    assert stopped.mean() > reached.mean() + 0.1
+
+
+def test_every_attack_of_mead_adaptive_takes_the_suites_penalty():
+    penalty = {"alpha": 5, "against": "d", "authors_weights": True, "natural": True}
+    groups = load_suite({"base": "mead-adaptive", "penalised": penalty}).groups
+    arms = [arm for group in groups for arm in group.arms.values()]
+    assert {arm.family for arm in arms} == {"penalised", "penalised-square", "penalised-cw"}
+    assert {(arm.alpha, arm.against) for arm in arms} == {(5, "d")}
+    assert "authors_weights" not in Penalised().describe()  # which would redo finished runs
+
+
+@pytest.mark.parametrize(("natural", "authors"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("loss", losses.LOSSES)
-def test_penalised_follows_the_papers_formula(loss, natural):
+def test_penalised_follows_the_papers_formula(loss, natural, authors):
     classifier, x, y = tiny_problem()
     members = {name: calibrated(MAKERS["shallow"](None, 3, 3)) for name in "ab"}
     target = JuryTarget(Jury(members, {"agree": Aggregate("agree", calibrated=False)}), "agree")
-    attack = Penalised(eps=0.1, loss=loss, alpha=0.3, natural=natural).aimed_at(target)
+    alpha = 100 if authors and loss != "ace" else 0.3  # so that both terms count
+    attack = Penalised(eps=0.1, loss=loss, alpha=alpha, natural=natural, authors_weights=authors)
+    attack = attack.aimed_at(target)
     start = dataclasses.replace(attack, steps=1, step_size=0.02, random_start=False)(
         classifier, x, y
     )
@@ -113,10 +169,12 @@ def test_penalised_follows_the_papers_formula(loss, natural):
         "fr": 2 * (p * q).sqrt().sum(1).acos(),
         "gini": 1 - q.square().sum(1).sqrt(),
     }[loss]
+    if authors and loss != "ace":  # a sum over 500 images, beside the penalty's mean
+        value = 500 * (value / 2 if loss == "fr" else value)
     wrong = ((logits.argmax(1) != y) | natural).float()
     for member in members.values():
         bce = F.binary_cross_entropy_with_logits(member.network(logits), wrong, reduction="none")
-        value = value + 0.3 * bce
+        value = value + alpha * bce
     (gradient,) = torch.autograd.grad(value.sum(), point)
     expected = (start + 0.02 * gradient.sign()).clamp(0, 1)
     assert ((found - expected).abs() < 1e-6).float().mean() > 0.999
@@ -183,7 +241,14 @@ def test_an_image_stops_below_the_lowest_natural_score():
     assert (stopped < target.floor).all() and (stopped - lowest).mean() > 0.1
 
 
-@pytest.mark.parametrize("attack", [SelectivePGD(steps=30), AdaptiveSquare(queries=100)])
+@pytest.mark.parametrize(
+    "attack",
+    [
+        SelectivePGD(steps=30),
+        AdaptiveSquare(queries=100),
+        PenalisedCW(steps=30, learning_rate=0.1, alpha=0.1),
+    ],
+)
 def test_a_group_that_rounds_loses_no_success(attack):
     classifier, x, _, slope, target = linear_case()
     x, y = (255 * x).round() / 255, torch.zeros(len(x), dtype=torch.long)
@@ -201,6 +266,8 @@ def test_bad_use_is_named():
     classifier, x, y = tiny_problem()
     with pytest.raises(InputError, match="Call it on a Guard"):
         SelectivePGD()(classifier, x, y)
+    with pytest.raises(InputError, match="works in norm inf"):
+        PenalisedCW(norm="2")
     with pytest.raises(InputError, match="momentum must be below 1"):
         SelectivePGD(momentum=1)
     with pytest.raises(InputError, match="nknown key '_target'"):

@@ -1,6 +1,6 @@
 """An attack is a set of frozen settings, and is called as `attack(classifier, x, y)`."""
 
-from advjury.attacks.adaptive import AdaptiveSquare, Penalised
+from advjury.attacks.adaptive import AdaptiveSquare
 from advjury.attacks.apgd import APGD
 from advjury.attacks.autoattack import AutoAttack
 from advjury.attacks.base import Attack, StalledAttackWarning
@@ -14,6 +14,7 @@ from advjury.attacks.groups import Group
 from advjury.attacks.hop_skip_jump import HopSkipJump
 from advjury.attacks.joint import JointPGD
 from advjury.attacks.patch import Patch
+from advjury.attacks.penalised import Penalised, PenalisedCW, PenalisedSquare
 from advjury.attacks.pgd import BIM, FGSM, PGD
 from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectivePGD
 from advjury.attacks.sparse import SparseL0
@@ -46,6 +47,8 @@ __all__ = [
     "OrthogonalPGD",
     "Patch",
     "Penalised",
+    "PenalisedCW",
+    "PenalisedSquare",
     "Problem",
     "SelectivePGD",
     "SparseL0",

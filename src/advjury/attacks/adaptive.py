@@ -1,4 +1,4 @@
-"""Adaptive attacks know a detector. Here are their base class, AGREE's attack and a black-box one."""
+"""Adaptive attacks know a detector. Here are their base class and a black-box one."""
 
 import dataclasses
 import math
@@ -7,14 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from advjury.attacks import losses
 from advjury.attacks.base import Attack, optional
-from advjury.attacks.engine.objectives import aim, canonical
 from advjury.attacks.engine.problem import Objective, Problem
-from advjury.attacks.pgd import PGD
 from advjury.attacks.square import Square
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
@@ -22,7 +19,7 @@ from advjury.support.chunks import Chunks
 from advjury.support.code_hash import identify
 from advjury.support.imports import is_bundled
 
-_MERIT_GAP = 2000  # more than asinh spans in float64
+MERIT_GAP = 2000  # more than asinh spans in float64
 
 
 class Reading(NamedTuple):
@@ -161,40 +158,8 @@ class Adaptive(Attack):
         """
         fooled, lead = problem.fooled(logits), losses.lead(logits, problem.goals).double()
         score = score.nan_to_num(torch.inf)
-        merit = torch.where(fooled, -score.asinh(), lead.asinh() - _MERIT_GAP) - _MERIT_GAP
+        merit = torch.where(fooled, -score.asinh(), lead.asinh() - MERIT_GAP) - MERIT_GAP
         return merit.masked_fill(fooled & (score < self.detector.floor), torch.inf)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Penalised(Adaptive, PGD):
-    """AGREE's adaptive attack (B.3.1) is PGD on ℓ + α·Σₖ BCE(dₖ, t). It returns the last step.
-
-    dₖ are the log-odds of an aggregate's members, or those of the one detector. t is 1 while the
-    image is misclassified, so until then the second term pushes towards "adversarial". Both terms
-    are per image; in the authors' code α is in effect α / 500 for all losses but `ace`.
-
-    Args:
-        alpha: The weight α of the penalty.
-        natural: Push towards "natural" throughout.
-    """
-
-    family: ClassVar[str] = "penalised"
-    takes_target: ClassVar[bool] = False
-
-    alpha: float = 1.0
-    natural: bool = False
-
-    def objective(self, problem: Problem) -> Objective:
-        def value(images: Tensor, logits: Tensor, rows: slice) -> Tensor:
-            labels, votes = problem.y[rows], self._read(problem, images, logits).votes
-            wrong = (logits.argmax(1) != labels) | self.natural
-            penalty = F.softplus(torch.where(wrong[:, None], -votes, votes)).sum(1)
-            if (loss := canonical(self.loss)) not in list(losses.LOSSES):
-                return aim(loss, problem)(images, logits, rows) + self.alpha * penalty
-            fooling = losses.unscaled(loss, logits, labels, problem.logits[rows])
-            return fooling + self.alpha * penalty
-
-        return value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 from advjury.attacks import norms
 from advjury.attacks.base import Attack
 from advjury.attacks.engine.cuda_graphs import repeat
-from advjury.attacks.engine.problem import Aim, Problem, Unfinished
+from advjury.attacks.engine.problem import Aim, Objective, Problem, Unfinished
 from advjury.attacks.engine.steps import Seen, State, Step
 from advjury.attacks.losses import lead
 from advjury.attacks.norms import select
@@ -149,16 +149,23 @@ class CarliniWagner(Attack):
         rate = self.learning_rate or (0.01 if self._fixed_box else 6 / self.steps)
         falling = [1 if self._fixed_box else _cosine(n / self.steps) for n in range(self.steps)]
         schedule = _schedule(x, [rate * share for share in falling])
-        step, taken, planned = _LinfStep(self.confidence), 0, round(self.passes / 2)
+        step, taken, planned = self._linf_step, 0, round(self.passes / 2)
         while taken < self.steps:
             state = dict(zip(state, unfinished.drop(taken, *state.values()), strict=True))
             if not unfinished:
                 break
             part, until = unfinished.problem, unfinished.next_drop(taken)
             turns = schedule[: len(part), taken:until]
-            state = repeat(step, part, _margin(part), state, turns, planned)
+            state = repeat(step, part, self._linf_objective(part), state, turns, planned)
             taken = until
         return unfinished.finish(state["found"])
+
+    def _linf_objective(self, problem: Problem) -> Objective:
+        return _margin(problem)
+
+    @property
+    def _linf_step(self) -> "LinfStep":
+        return LinfStep(self.confidence)
 
 
 def _margin(problem: Problem) -> Aim:
@@ -219,7 +226,9 @@ class _L2Step(_Adam):
 
 
 @dataclass(frozen=True)
-class _LinfStep(_Adam):
+class LinfStep(_Adam):
+    """This is a step of Adam inside a box, which finishes an image at its first success."""
+
     rows: ClassVar[Literal["fewer"]] = "fewer"
 
     def update(self, state: State, seen: Seen) -> State:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from advjury import configs
-from advjury.attacks.adaptive import AdaptiveSquare, Penalised
+from advjury.attacks.adaptive import AdaptiveSquare
 from advjury.attacks.apgd import APGD
 from advjury.attacks.autoattack import AutoAttack
 from advjury.attacks.base import Attack
@@ -22,6 +22,7 @@ from advjury.attacks.groups import Group
 from advjury.attacks.hop_skip_jump import HopSkipJump
 from advjury.attacks.joint import JointPGD
 from advjury.attacks.patch import Patch
+from advjury.attacks.penalised import Penalised, PenalisedCW, PenalisedSquare
 from advjury.attacks.pgd import BIM, FGSM, PGD
 from advjury.attacks.selective import FeatureMatching, OrthogonalPGD, SelectivePGD
 from advjury.attacks.sparse import SparseL0
@@ -39,10 +40,12 @@ from advjury.support.yaml_files import read_yaml
 _TAKING_EPS: tuple[type[Attack], ...] = (FGSM, BIM, PGD, APGD, FAB, Square, AutoAttack)
 _TAKING_EPS += (MIFGSM, DIFGSM, TIFGSM, Universal)
 _TAKING_EPS += (Penalised, SelectivePGD, OrthogonalPGD, FeatureMatching, JointPGD, AdaptiveSquare)
+_TAKING_EPS += (PenalisedSquare, PenalisedCW)
 _OTHERS: tuple[type[Attack], ...] = (DeepFool, CarliniWagner, HopSkipJump, Spatial, FromFile)
 _OTHERS += (Patch, SparseL0)
 ATTACKS = {attack.family: attack for attack in _TAKING_EPS + _OTHERS}
 _MOST_ARMS = 1000
+_PENALTY_KEYS = ("alpha", "against", "draws")  # the rest of a suite's `penalised` is for PGD
 
 
 @dataclass(frozen=True)
@@ -171,6 +174,8 @@ def read_arms(
             raise InputError(f"In {where}: each attack needs a name, as in `{{attack: pgd}}`.")
         if settings["attack"] == Penalised.family:
             settings = {**penalised, **settings}
+        elif settings["attack"] in (PenalisedSquare.family, PenalisedCW.family):
+            settings = {**{k: v for k, v in penalised.items() if k in _PENALTY_KEYS}, **settings}
         settings = {k: v if k == "init_args" else all_native(v) for k, v in settings.items()}
         varied = {key: value for key, value in settings.items() if isinstance(value, list)}
         for key, choices in varied.items():

@@ -21,7 +21,8 @@ ATTACKS = {
 }
 """These are the values of the `attacks` column, with their captions."""
 
-_PAPERS, _BLACK_BOX = "penalised", "adaptive-square"
+_PAPERS = ("penalised", "penalised-square", "penalised-cw")
+_BLACK_BOX = ("adaptive-square", "penalised-square")
 VERY_LARGE = 0.5  # in L∞, enough to turn any image grey
 _BROKEN, _PLANTED = 0.9, 0.95
 _NOISE = 0.02  # of the images: two runs of one attack differ by about this
@@ -96,7 +97,7 @@ def _more_steps(tables: Sequence[ScoreTable], detector: str) -> Cases:
     for table in tables:
         aimed = [arm for arm in table.arms if arm.get("against") == detector]
         for few, many in itertools.permutations(aimed, 2):
-            if few["attack"] == many["attack"] != _PAPERS and few["steps"] < many["steps"]:
+            if few["attack"] == many["attack"] not in _PAPERS and few["steps"] < many["steps"]:
                 less, more = (_evaded(table, detector, arm.__eq__) for arm in (few, many))
                 text = f"{less:.0%} with {few['steps']} steps, {more:.0%} with {many['steps']}"
                 yield more - less + _NOISE, f"{table.group}, {few['attack']}: {text}"
@@ -121,7 +122,7 @@ def _very_large_budget(tables: Sequence[ScoreTable], detector: str) -> Cases:
 def _black_box(tables: Sequence[ScoreTable], detector: str) -> Cases:
     for table in tables:
         aimed = [arm for arm in table.arms if arm.get("against") == detector]
-        by_queries = [arm for arm in aimed if arm["attack"] == _BLACK_BOX]
+        by_queries = [arm for arm in aimed if arm["attack"] in _BLACK_BOX]
         by_gradients = [arm for arm in aimed if arm not in by_queries]
         if by_queries and by_gradients:
             less = _evaded(table, detector, by_queries.__contains__)
@@ -133,7 +134,7 @@ def _black_box(tables: Sequence[ScoreTable], detector: str) -> Cases:
 def _aims(table: ScoreTable, detector: str) -> set[str]:
     """Return a detector's name, and its members' if AGREE's attack is aimed at each of them."""
     about = table.detectors[detector]
-    singly = {arm["against"] for arm in table.arms if arm["attack"] == _PAPERS}
+    singly = {arm["against"] for arm in table.arms if arm["attack"] in _PAPERS}
     members = set(about.get("members", ())) if "calibration" not in about else set()
     return {detector} | (members if members <= singly else set())
 
@@ -142,9 +143,9 @@ def _kinds(table: ScoreTable, detector: str) -> dict[str, Callable[[Arm], bool]]
     aims = _aims(table, detector)
     return {
         "ordinary": lambda arm: not arm.get("against"),
-        "paper": lambda arm: arm["attack"] == _PAPERS and arm["against"] in aims,
-        "singly": lambda arm: arm["attack"] == _PAPERS and arm["against"] in aims - {detector},
-        "stronger": lambda arm: arm["attack"] != _PAPERS and arm.get("against") == detector,
+        "paper": lambda arm: arm["attack"] in _PAPERS and arm["against"] in aims,
+        "singly": lambda arm: arm["attack"] in _PAPERS and arm["against"] in aims - {detector},
+        "stronger": lambda arm: arm["attack"] not in _PAPERS and arm.get("against") == detector,
         "all": bool,
     }
 

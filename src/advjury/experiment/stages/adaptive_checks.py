@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from advjury.attacks import FeatureMatching, Group, JointPGD, Penalised, Suite
+from advjury.attacks import FeatureMatching, Group, JointPGD, Penalised, PenalisedCW, Suite
 from advjury.attacks.adaptive import Adaptive
 from advjury.datamodules.attacked import classifier_inputs
 from advjury.detectors import Margin
@@ -67,15 +67,12 @@ def binarization(context: Context, fitted: FittedJury, opened: OpenSuite, guard:
     """Return the test's counts, plain and inverted, over the first images and each L∞ budget."""
     runner, classifier, evaluation = context.runner, context.classifier, opened.evaluation
     # The paper's attack is not meant to be strong, and feature matching needs real classes.
+    left_out = (Penalised, PenalisedCW, FeatureMatching)
     budgets = {
         group.name: chosen
         for group, arms in _aimed(evaluation.suite, guard)
         if arms[0].ball[0] == "inf"
-        if (
-            chosen := [
-                a for a in arms if a.needs_gradient and type(a) not in (Penalised, FeatureMatching)
-            ]
-        )
+        if (chosen := [a for a in arms if a.needs_gradient and type(a) not in left_out])
     }
     if not evaluation.binarization or not budgets:
         return []
