@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-cpu test-gpu test-slow lint install
+.PHONY: demo docs test test-cpu test-gpu test-slow lint install
 
 demo: $(INSTALLED)
 	$(BIN)/advjury run
+
+docs: $(INSTALLED)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+	@echo 'Open site/index.html. Search needs a server: $(BIN)/python -m http.server -b 127.0.0.1 -d site'
 
 test: lint test-cpu test-gpu
 
