@@ -31,7 +31,14 @@ from tests.helpers import ADVJURY, ROOT, command, free_port
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 GUIDES = [PAGES[0], ROOT / "docs/tutorial.md", *sorted((ROOT / "docs/how-to").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=[page.stem for page in PAGES])
+CHANGELOG = ROOT / "CHANGELOG.md"
+SOURCE_FOLDERS = ("src", "callbacks", "configs", "datamodules", "lightning_modules")
+SOURCES = [
+    file
+    for folder in (*SOURCE_FOLDERS, "benchmarks", "examples")
+    for file in (ROOT / folder).rglob("*")
+    if file.suffix in (".py", ".yaml", ".sbatch", ".jinja")
+]
 
 # These install things, need a cluster or measure time; other tests and the benchmarks cover them.
 NOT_RUN = (
@@ -76,12 +83,16 @@ def blocks(page):
     return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def without_code(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+
+
 def anchors(page):
-    titles = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    titles = re.findall(r"^#+ (.*)$", without_code(page), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@each_page
+@pytest.mark.parametrize("page", [*PAGES, CHANGELOG], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\(([^)\s]+)\)", page.read_text()):
         if link.startswith("https://"):
@@ -92,10 +103,32 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_the_readme_links_to_the_guides_and_the_results():
+def test_the_readme_links_to_the_guides_the_results_and_the_reference():
     linked = re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text())
     wanted = [page.relative_to(ROOT).as_posix() for page in GUIDES[1:]]
     assert {*wanted, "docs/results.md"} <= set(linked)
+    assert any(link.startswith("docs/reference/") for link in linked)
+
+
+def test_the_navigation_of_the_site_has_every_page():
+    listed = re.findall(r"[\w/-]+\.md$", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)
+    assert {ROOT / "docs" / name for name in listed if name != CHANGELOG.name} == set(PAGES[1:])
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 26_000
+
+
+def test_nothing_installs_advjury_from_a_package_index():
+    from_an_index = re.compile(r"""pip3? install\s+(-\S+\s+)*\\?["']?advjury(?![\w/-])""")
+    files = [*PAGES, CHANGELOG, *SOURCES]
+    assert not [file for file in files if from_an_index.search(file.read_text())]
+
+
+def test_the_pages_that_the_code_names_exist():
+    named = {name for file in SOURCES for name in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
+    assert named
+    assert not [name for name in named if not (ROOT / name).is_file()]
 
 
 def shrink_every_run(monkeypatch):
