@@ -4,7 +4,7 @@ data: {source: cifar10, content_order: true, fit: 600, calibration: 150, referen
 # Yerlan Idelbayev's network, which is as accurate as the paper's ResNet-18.
 classifier:
   architecture: resnet56
-  checkpoint: resnet56-4bfd9763.th
+  checkpoint: https://github.com/akamaster/pytorch_resnet_cifar10/raw/master/pretrained_models/resnet56-4bfd9763.th#sha256=4bfd97631478d6b638d2764fd2baff3edb1d7d82252d54439343b6596b9b5367
   mean: [0.485, 0.456, 0.406]
   std: [0.229, 0.224, 0.225]
 

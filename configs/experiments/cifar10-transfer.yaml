@@ -9,9 +9,3 @@ suites:
       images: 300
       detectors: [veto]
       surrogate: {architecture: resnet20, checkpoint: runs/cifar10-surrogate/fit/last.ckpt}
-  # A smooth attack with the weights, which no head is fitted on.
-  - smooth:
-      images: 300
-      detectors: [veto]
-      groups:
-        linf-4: {attack: ti-fgsm, eps: 4/255}

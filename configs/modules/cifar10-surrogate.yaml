@@ -5,6 +5,6 @@ model:
 data:
   class_path: advjury.datamodules.ImageDataModule
   init_args:
-    images: {source: cifar10/test.npz, train_source: cifar10/train.npz, shuffle: false, fit: 2400, calibration: 600}
+    images: {source: cifar10, content_order: true, fit: 2400, calibration: 600}
     batch_size: 64
-trainer: {max_epochs: 6}
+trainer: {max_epochs: 2}

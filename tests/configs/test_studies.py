@@ -4,7 +4,6 @@ import math
 import shutil
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import torch
 import advjury
 from advjury import configs
 from advjury.attacks import load_suite
+from advjury.data.downloads import is_address
 from advjury.errors import InputError
 from advjury.experiment.config.detectors import Roster
 from advjury.experiment.config.layers import overlaid, read_experiment, with_bases
@@ -22,7 +22,6 @@ from advjury.experiment.repeats import repeated
 from advjury.lightning_modules.stored_settings import UNSAVED
 from advjury.networks import build_network
 from tests.data.test_load_data import write_official
-from tests.helpers import write_shapes
 
 BUNDLED = list(configs.bundled("experiments"))
 SECTIONS = ("classifier", "shallow", "inpainter", "libre", "score_network", "witness")
@@ -31,6 +30,8 @@ EFFORT |= {"candidates": 2, "draws": 1, "shifts": 1, "angles": 2}
 LIGHTER = {"dss": {"loops": 1}, "eps": {"steps": 2, "kernel_steps": 2}, "fusion": {"epochs": 1}}
 # Each large architecture runs once, on images of this side. Elsewhere a LeNet stands in for it.
 OWN_NETWORK = {"agree-svhn": 16, "dss-cifar100-vgg19": 32, "dss-cifar100-resnet50": 8}
+OWN_NETWORK |= {"dss-cifar100-cpu": 8}
+STAND_IN_WEIGHTS = "random.th"  # for a published checkpoint, which tests do not download
 
 
 @cache
@@ -66,9 +67,6 @@ def suites_of(settings):
 def test_settings_parse_and_published_figures_name_what_is_run(name, tmp_path, monkeypatch):
     settings = read(name)
     monkeypatch.chdir(tmp_path)
-    if witness := settings.get("witness", {}).get("checkpoint"):
-        Path(witness).parent.mkdir()
-        torch.save({}, witness)
     for run_settings in repeated(settings).values() if settings.get("repeat") else [settings]:
         experiment = read_config(name, run_settings | {"trainer": None})
         for training in experiment.trainings.values():
@@ -77,7 +75,8 @@ def test_settings_parse_and_published_figures_name_what_is_run(name, tmp_path, m
     suites, detectors = suites_of(settings), set(experiment.detectors.names)
     for values in experiment.study.sweeps.values():
         assert values.keys() <= detectors
-    full = name.startswith(("agree-", "dss-"))  # a reduced study may leave some out
+    # A reduced study may leave out some detectors and groups.
+    full = name.startswith(("agree-", "dss-")) and not name.endswith("-cpu")
     assert experiment.study.published.keys() <= suites.keys()
     for suite, sources in experiment.study.published.items():
         for figures in sources.values() if full else ():
@@ -145,9 +144,7 @@ def shrunk(settings, data_dir, side=None):
     }
     changes = {section: {"epochs": 1, "images": 4, "batch_size": 4} for section in SECTIONS}
     changes["classifier"] |= {"min_accuracy": 0, "lr": 1e-4}  # 0.1 overflows on four images
-    changes["witness"] |= (
-        {"min_accuracy": 0} if "checkpoint" in settings.get("witness", {}) else {"lr": 1e-4}
-    )
+    changes["witness"] |= {"lr": 1e-4}
     changes["shallow"]["attack"] = {"steps": 1}
     changes["libre"]["candidates"] = 2
     changes |= {
@@ -161,6 +158,8 @@ def shrunk(settings, data_dir, side=None):
         "reference_images": 12,
     }
     classifier = settings.get("classifier") or {}
+    if is_address(classifier.get("checkpoint") or ""):
+        changes["classifier"]["checkpoint"] = STAND_IN_WEIGHTS
     if side is not None:
         changes["data"]["size"] = side
     elif "architecture" in classifier and "checkpoint" not in classifier:
@@ -169,20 +168,12 @@ def shrunk(settings, data_dir, side=None):
 
 
 def write_inputs(settings, folder, monkeypatch):
-    data, classifier = settings["data"], settings.get("classifier", {})
-    for source in filter(None, (data["source"], data.get("train_source"))):
-        if source.endswith(".npz"):
-            (folder / source).parent.mkdir(exist_ok=True)
-            write_shapes(folder / source, 20, size=(32, 32), classes=10, seed=len(source))
-        elif source != "sample":
-            write_official(source, folder, monkeypatch)
-    for section in (
-        candidate
-        for candidate in (classifier, settings.get("witness", {}))
-        if "checkpoint" in candidate
-    ):
-        network = build_network(section["architecture"], (3, 32, 32), 10)
-        torch.save(network.state_dict(), folder / section["checkpoint"])
+    source, classifier = settings["data"]["source"], settings.get("classifier", {})
+    if source != "sample":
+        write_official(source, folder, monkeypatch)
+    if "checkpoint" in classifier:
+        network = build_network(classifier["architecture"], (3, 32, 32), 10)
+        torch.save(network.state_dict(), folder / STAND_IN_WEIGHTS)
 
 
 @pytest.mark.slow

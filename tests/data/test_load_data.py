@@ -1,7 +1,6 @@
 import itertools
 import pickle
 import struct
-import urllib.error
 
 import mlxtend.data.mnist
 import numpy as np
@@ -59,16 +58,6 @@ def test_official_formats(name, tmp_path, monkeypatch):
     np.testing.assert_allclose(batch.images * 255, images[batch.ids], atol=1e-4)
     np.testing.assert_array_equal(batch.labels, labels[batch.ids])
     assert (len(batch), data.splits.classes) == (20, 100 if name == "cifar100" else 10)
-
-
-@pytest.mark.parametrize("name", ["mnist", "cifar10", "svhn"])
-def test_a_failed_download_names_the_remedy(name, tmp_path, monkeypatch):
-    def offline(*args, **kwargs):
-        raise urllib.error.URLError("no route")
-
-    monkeypatch.setattr("urllib.request.urlopen", offline)
-    with pytest.raises(InputError, match=r"could not be downloaded \(.*no route.*--data-dir"):
-        Data(name, data_dir=str(tmp_path))["test"]
 
 
 def test_the_sample_is_mlxtends():

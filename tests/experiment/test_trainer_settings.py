@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import advjury
 from advjury.cli.module_arguments import read_command
 from advjury.errors import InputError
+from advjury.experiment import hardware
 from advjury.experiment.config.layers import read_experiment
 from advjury.experiment.config.trainer import read_trainer
 from advjury.experiment.repeats import repeated
@@ -202,3 +203,9 @@ def test_a_changed_recipe_trains_again(smoke_copy, capsys):
     assert (
         "classifier: redoing, because trainer.gradient_clip_val changed" in capsys.readouterr().out
     )
+
+
+@pytest.mark.parametrize(("in_hardware", "expected"), [(True, "bf16-mixed"), (False, "32-true")])
+def test_auto_precision_is_bfloat16_only_where_that_is_fast(in_hardware, expected, monkeypatch):
+    monkeypatch.setattr(hardware, "has_bfloat16_instructions", lambda: in_hardware)
+    assert hardware.Hardware("cpu", precision="auto").resolved().precision == expected

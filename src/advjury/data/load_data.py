@@ -39,7 +39,9 @@ class Data:
 
     Args:
         source: `sample`, `mnist`, `cifar10`, `cifar100`, `svhn`, a folder, an `.npz` or `.npy`
-            file, a torch Dataset or its import path, or arrays (images, labels).
+            file, a torch Dataset or its import path, or arrays (images, labels). The four named
+            data sets come from class folders in `DATA_DIR/NAME/train` and `test` if those exist,
+            and otherwise through torchvision.
         train_source: Training images, of any of those kinds. `source` then holds only unseen ones.
         data_dir: Where data sets and files are looked for, and downloaded to.
         held_out: How much of a source with no training images of its own is kept unseen.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from advjury.data.downloads import download_checkpoint, is_address
 from advjury.data.sources import Sources, find_file
 from advjury.errors import InputError, first_line, require
 from advjury.networks import Classifier
@@ -44,7 +45,8 @@ class ModelConfig:
 
     Args:
         checkpoint: Looked for in the data folder, then in the working folder. One that
-            `ClassifierModule` wrote already knows the next three settings.
+            `ClassifierModule` wrote already knows the next three settings. An address,
+            `https://.../NAME#sha256=HEX`, is downloaded into the data folder once, and checked.
         architecture: Such as `resnet20`, `torchvision:resnet50`, `timm/resnet18.a1_in1k` or
             `microsoft/resnet-50`. The last three take their published weights if there is no checkpoint.
         mean, std: The normalisation that the network was trained with, for each channel. For a
@@ -137,7 +139,7 @@ class LoadedModel:
 
 def model_settings(name: str) -> dict[str, str]:
     """Return the settings that one word stands for: a file, an import path or an architecture."""
-    if _WEIGHTS_FILE.fullmatch(name):
+    if _WEIGHTS_FILE.fullmatch(name) or is_address(name):
         return {"checkpoint": name}
     if name.lower().endswith(".pt2") or re.fullmatch(r".+\.py:[\w.]+", name):
         return {"model": name}
@@ -165,7 +167,7 @@ def load_with_network(config: ModelConfig, sources: Sources) -> tuple[LoadedMode
         config = replace(config, model=config.checkpoint, checkpoint=None)
     if isinstance(config.model, str) and _names_a_hub(config.model):
         config = replace(config, model=None, architecture=config.model)
-    path = _find_checkpoint(config.checkpoint, sources.data_dir) if config.checkpoint else None
+    path = find_checkpoint(config.checkpoint, sources.data_dir) if config.checkpoint else None
     checkpoint: Any = read_checkpoint(path, config.allow_pickle) if path else None
     ours = isinstance(checkpoint, dict) and "advjury" in checkpoint
     pickled = checkpoint.get("model") if isinstance(checkpoint, dict) else checkpoint
@@ -178,7 +180,7 @@ def load_with_network(config: ModelConfig, sources: Sources) -> tuple[LoadedMode
     classifier = spec.classifier(network, config.compile).cpu()
     classifier.precision = config.precision
     names = names if len(names) == spec.classes else ()
-    ours = ours and str(config.checkpoint).endswith(".ckpt")
+    ours = ours and path is not None and path.suffix == ".ckpt"
     return LoadedModel(classifier, spec, preferred, names, ours), network
 
 
@@ -287,7 +289,10 @@ def _with_outputs(config: ModelConfig, spec: ModelSpec, network: nn.Module, x: T
         ) from error
 
 
-def _find_checkpoint(name: str, data_dir: Path) -> Path:
+def find_checkpoint(name: str, data_dir: Path) -> Path:
+    """Return a checkpoint's file. One that is named by a web address is downloaded first."""
+    if is_address(str(name)):
+        return download_checkpoint(name, data_dir)
     require(
         not Path(name, "config.json").is_file(),
         f"'{name}' is a Hugging Face folder. Give it as `architecture: hf:{name}`.",
@@ -296,8 +301,8 @@ def _find_checkpoint(name: str, data_dir: Path) -> Path:
         return find_file(str(name), data_dir)
     except InputError:
         raise InputError(
-            f"The classifier's checkpoint '{name}' is not in '{data_dir}' or in the "
-            "working folder. Train the classifier first, or check the name and --data-dir."
+            f"The checkpoint '{name}' is not in '{data_dir}' or in the working folder. Train the "
+            "network first, or check the name and --data-dir."
         ) from None
 
 

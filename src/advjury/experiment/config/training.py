@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from advjury.data.load_model import ModelConfig
-from advjury.data.sources import find_file
+from advjury.data.load_model import ModelConfig, find_checkpoint
 from advjury.datamodules.images import as_transform
 from advjury.detectors.registry import CLASSES
 from advjury.errors import Problems, require, unknown
@@ -115,7 +114,7 @@ def read_training(name: str, module: Any, section: Any, data_dir: Path) -> Train
     model = build(ModelConfig, part(ModelConfig) if may_name else {}, name)
     checkpoint, saved = None, dict[str, Any]()
     if length.checkpoint is not None and name != "classifier":
-        file = find_file(length.checkpoint, data_dir)
+        file = find_checkpoint(length.checkpoint, data_dir)
         if not may_name or (file.suffix == ".ckpt" and not model.allow_pickle):
             content = read_checkpoint(file)
             saved = content if isinstance(content, dict) else {}
