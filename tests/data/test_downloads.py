@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import threading
 import urllib.error
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -113,14 +114,15 @@ def test_content_order_gives_the_same_splits_from_torchvision_folders_and_arrays
 ):
     (tmp_path / "official").mkdir()
     images, labels = write_official("cifar10", tmp_path / "official", monkeypatch)
-    for part, pixels in (("train", ~images), ("test", images)):
-        for number, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+    # torchvision reads five files of training images, and these are all alike.
+    for part, pixels in (("train", [*~images] * 5), ("test", images)):
+        for number, (image, label) in enumerate(zip(pixels, itertools.cycle(labels))):
             path = tmp_path / f"folders/cifar10/{part}/class{label}/{99 - number}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(image.transpose(1, 2, 0)).save(path)
     order = np.random.default_rng(1).permutation(len(images))
     arrays = {"x_test": images[order], "y_test": labels[order]}
-    arrays |= {"x_train": ~images, "y_train": labels}
+    arrays |= {"x_train": np.concatenate([~images] * 5), "y_train": np.tile(labels, 5)}
 
     def fingerprints(source, folder, **settings):
         data = Data(source, data_dir=str(tmp_path / folder), **settings)

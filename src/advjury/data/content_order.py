@@ -3,6 +3,7 @@
 import hashlib
 
 import torch
+from torch import Tensor
 
 from advjury.data.arrays import ArrayStore
 from advjury.data.stores import Store
@@ -19,9 +20,16 @@ def in_content_order(store: Store, preprocessing: Preprocessing) -> Store:
     """
     rows = torch.arange(store.count, device="cpu")
     pixels = torch.cat([store.pixels(chunk, preprocessing) for chunk in rows.split(_CHUNK)])
+    # Image files are read as floats, and torchvision's arrays as bytes.
+    if pixels.is_floating_point() and all(map(_has_8_bits, pixels.split(_CHUNK))):
+        pixels = pixels.mul_(255).round_().byte()
     labels = None if store.known_labels is None else store.labels(rows)
     digests = [hashlib.sha256(image.tobytes()).digest() for image in pixels.numpy()]
     # A few images appear twice in CIFAR-100, under different labels.
     ties = [0] * store.count if labels is None else labels.tolist()
     order = sorted(range(store.count), key=lambda row: (digests[row], ties[row]))
     return ArrayStore(pixels[order], None if labels is None else labels[order])
+
+
+def _has_8_bits(x: Tensor) -> bool:
+    return torch.equal((x * 255).round() / 255, x)
