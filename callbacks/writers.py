@@ -159,4 +159,6 @@ def describe_arms(group: Group) -> list[dict[str, Any]]:
                 "against": arm.against,
                 "steps": settings.get("steps", settings.get("queries")),
             }
+            if "further_steps" in settings:
+                arms[-1]["steps"] += settings["further_steps"]
     return arms

@@ -41,5 +41,8 @@ suites:
       deepfool: *deepfool
   adaptive:
     images: {small: 50, large: 8}
+    guard_only: true
     groups:
-      linf-8: {eps: 8/255, attacks: [pgd, {attack: selective, steps: {small: 30, large: 10}}]}
+      linf-8:
+        eps: 8/255
+        attacks: [pgd, {attack: selective, steps: {small: 30, large: 10}, further_steps: 100}]

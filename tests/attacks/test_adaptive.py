@@ -241,6 +241,24 @@ def test_an_image_stops_below_the_lowest_natural_score():
     assert (stopped < target.floor).all() and (stopped - lowest).mean() > 0.1
 
 
+def test_further_steps_go_only_to_images_that_are_caught_and_stop_once_they_are_through():
+    classifier, x, _, slope, target = linear_case()
+    y = torch.ones(len(x), dtype=torch.long)
+
+    def attacked(**settings):
+        return SelectivePGD(eps=0.2, step_size=0.02, **settings).aimed_at(target)(classifier, x, y)
+
+    def through(images):
+        return (classifier(images).argmax(1) != y) & (images.flatten(1) @ slope < target.threshold)
+
+    short, long = attacked(steps=3), attacked(steps=100)
+    target.threshold = float((long.flatten(1) @ slope).max()) + 0.1
+    further, early = attacked(steps=3, further_steps=100), through(short)
+    assert 0 < early.sum() < len(x) and through(further).all()
+    assert torch.equal(further[early], short[early])
+    assert ((further - long).flatten(1) @ slope)[~early].mean() > 0.05
+
+
 @pytest.mark.parametrize(
     "attack",
     [

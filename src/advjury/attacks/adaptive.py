@@ -40,6 +40,8 @@ class Target(Protocol):
 
     floor: float
     """The floor is the lowest score of a natural image. Going below it gains nothing."""
+    threshold: float
+    """A score below the threshold is sure to be accepted."""
     version: str
     """The version is a hash of all that decides the detector's readings."""
 

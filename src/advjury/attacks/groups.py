@@ -31,11 +31,14 @@ class Group:
         arms: A callable `(model, x, y) -> x_adv` is wrapped in `Custom`.
         quantize: Round the images to 8 bits, within budget, before success is judged. An attack
             that stops at the boundary goes on until it survives that.
+        harmless: The arms are harmless changes, so nobody asks whether they fool the classifier.
+            They count as keeping the clean logits, which saves a pass for each.
     """
 
     name: str
     arms: Mapping[str, Attack]
     quantize: bool = False
+    harmless: bool = False
     _shared: SharedSearches | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -123,7 +126,11 @@ class Group:
         variants = torch.stack(images, 1) if images else x[:, None][:, :0]
         variant_logits, stalled = logits[:, None][:, :0], x.new_zeros(len(x), 0, dtype=torch.bool)
         if images:
-            variant_logits = predict(classifier, variants.flatten(0, 1)).unflatten(0, (len(x), -1))
+            variant_logits = (
+                logits[:, None].expand(-1, len(images), -1)
+                if self.harmless
+                else predict(classifier, variants.flatten(0, 1)).unflatten(0, (len(x), -1))
+            )
             stalled = torch.stack([outcome.stalled for outcome in outcomes], 1)
         fooled = variant_logits.argmax(2) != y[:, None]
         for place, targets in enumerate(wanted):

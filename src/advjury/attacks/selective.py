@@ -1,8 +1,9 @@
 """These gradient attacks aim at a classifier and a detector together, and return their best step."""
 
+import copy
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from advjury.attacks import losses, norms
 from advjury.attacks.adaptive import Adaptive
-from advjury.attacks.base import Bounded
+from advjury.attacks.base import Bounded, optional
 from advjury.attacks.engine.problem import Problem, Unfinished
 from advjury.attacks.norms import select
 from advjury.errors import require
@@ -90,11 +91,32 @@ class SelectivePGD(_Descent):
         momentum: The share of the earlier direction that a step keeps.
         random_start: Start at a random point of the ball.
         confidence: The lead in logits that the wrong class needs before a step goes to the score.
+        further_steps: An image that is not yet misclassified and accepted gets a second descent of
+            so many steps, which stops as soon as it is.
     """
 
     family: ClassVar[str] = "selective"
 
     confidence: float = 0.0
+    further_steps: int = optional(0)
+
+    @property
+    def effort(self) -> str:
+        return super().effort + f" and up to {self.further_steps} more" * bool(self.further_steps)
+
+    @property
+    def passes(self) -> float:
+        return super().passes + self.further_steps / 5  # a guess: few images need them
+
+    def search(self, problem: Problem) -> Tensor:
+        best = super().search(problem)
+        if not self.further_steps:
+            return best
+        until_accepted = copy.copy(self.detector)
+        until_accepted.floor = until_accepted.threshold
+        longer = replace(self, steps=self.further_steps).aimed_at(until_accepted)
+        merit = problem.evaluate(best, longer._merit_objective(problem))[0]
+        return longer._descend(problem.fork("further"), best, merit)[0]
 
     def _probe(self, problem: Problem, point: Tensor, step: int) -> tuple[Tensor, Tensor, Tensor]:
         def objective(images: Tensor, logits: Tensor, rows: slice) -> Tensor:

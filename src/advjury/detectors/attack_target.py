@@ -22,6 +22,8 @@ class JuryTarget:
 
     Args:
         naturals: Images [M, C, H, W] among which feature matching finds its guides.
+        threshold: The detector's, if it has one. A random detector is judged on another draw, so
+            there an attacker can rely only on the `floor`.
     """
 
     def __init__(
@@ -31,10 +33,13 @@ class JuryTarget:
         naturals: Tensor | None = None,
         floor: float = -math.inf,
         version: str = "",
+        threshold: float = -math.inf,
     ) -> None:
         with torch.inference_mode(False):  # autograd refuses a state made under inference mode
             self._jury = copy.deepcopy(jury.behind(name))
         self._name, self._naturals, self.floor, self.version = name, naturals, floor, version
+        is_random = any(member.is_random for member in self._jury.members.values())
+        self.threshold = floor if is_random else max(floor, threshold)
         self._guides: tuple[Tensor, Reading] | None = None
 
     def move(self, device: torch.device) -> None:

@@ -106,6 +106,9 @@ class _Signed:
     floor: float
     version: str = ""
 
+    def __post_init__(self) -> None:
+        self.threshold = self.floor
+
     def move(self, device: torch.device) -> None:
         self.detector.move(device)
 

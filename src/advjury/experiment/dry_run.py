@@ -64,7 +64,7 @@ def _check_adaptive(config: Config, jury: Jury) -> None:
                 f"{where}: '{arm.family}' needs detectors that are fitted once. Use "
                 "`protocol: mead`, without leave_families_out.",
             )
-            if arm.against not in judged.names:
+            if arm.against not in (None, *judged.names):
                 raise InputError(f"{where}: {unknown('detector', arm.against, judged.names)}")
 
 

@@ -50,5 +50,4 @@ def finish_stages(context: Context, pace: Pace) -> list[Row]:
     jury = context.config.detectors.assemble(networks)
     versions = prepare_members(context, jury, weight_hashes)
     fitted = fit_detectors(context, jury, versions)
-    guard = make_guard(context, fitted) if jury.detectors else {}
-    return evaluate(context, fitted, guard, pace)
+    return evaluate(context, fitted, make_guard(context, fitted), pace)

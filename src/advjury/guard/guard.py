@@ -220,7 +220,8 @@ class Guard(nn.Module):
     def as_target(self, name: str | None, naturals: Tensor) -> JuryTarget:
         """Return what an adaptive attack needs of the detector `name`, by default the deciding one."""
         if name is None or name == self.detector:
-            return JuryTarget(self.jury, self.detector, naturals, float(self.natural_scores.min()))
+            floor = float(self.natural_scores.min())
+            return JuryTarget(self.jury, self.detector, naturals, floor, threshold=self.threshold)
         if name not in self.jury.names:
             raise unknown("detector", name, self.jury.names)
         return JuryTarget(self.jury, name, naturals)

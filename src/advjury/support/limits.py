@@ -13,7 +13,8 @@ _BY_LIMIT = {
     2048: "size channels shift",
     4096: "width",
     10**4: "restarts samples angles devices num_nodes",
-    10**6: "steps kernel_steps epochs probes max_probes batch_size eval_batch_size classes eps",
+    10**6: "steps further_steps kernel_steps epochs probes max_probes batch_size eval_batch_size "
+    "classes eps",
     10**8: "queries",
     2**64 - 1: "seed",
 }

@@ -19,7 +19,12 @@ _SINGLY = "one_at_a_time"
 
 @dataclass(frozen=True)
 class Evaluation:
-    """An entry under `suites`: a suite, and what the experiment does with it."""
+    """An entry under `suites`: a suite, and what the experiment does with it.
+
+    Args:
+        guard_only: Unless `detectors` are named, an adaptive attack without `against` aims at the
+            guard's detector alone, and not at each in turn.
+    """
 
     suite: Suite
     detectors: list[str] | None = None
@@ -27,6 +32,7 @@ class Evaluation:
     transfer_from: str | None = None
     leave_families_out: bool = False
     binarization: int = 0
+    guard_only: bool = False
 
     def __post_init__(self) -> None:
         dss = self.suite.protocol == "dss"
@@ -41,6 +47,8 @@ class Evaluation:
         """Return the settings, with each group as its budget."""
         settings = vars(self) | vars(self.suite)
         del settings["suite"]
+        if not self.guard_only:  # an option that is off is no part of a stage's key
+            del settings["guard_only"]
         return settings | {"groups": {group.name: group.budget for group in self.suite.groups}}
 
 
@@ -69,7 +77,7 @@ def read_evaluations(
     for place, evaluation in enumerate(found):
         kept = evaluation.detectors and [n for n in evaluation.detectors if n not in left_out]
         found[place] = replace(evaluation, detectors=kept or None)
-    return [replace(e, suite=_against_each(e.suite, e.detectors or detectors)) for e in found]
+    return [_against_each(evaluation, detectors) for evaluation in found]
 
 
 def _evaluation(name: str, given: Any) -> Evaluation:
@@ -128,8 +136,11 @@ def adaptive_arms(suite: Suite) -> list[Adaptive]:
     return [arm for arm in arms if isinstance(arm, Adaptive)]
 
 
-def _against_each(suite: Suite, detectors: Sequence[str]) -> Suite:
-    """Return `suite`, where an adaptive arm that names no detector becomes one arm for each of these."""
+def _against_each(evaluation: Evaluation, listed: Sequence[str]) -> Evaluation:
+    """Give each detector a copy of the adaptive arms that name none, unless they await the guard."""
+    if evaluation.guard_only and listed and not evaluation.detectors:
+        return evaluation
+    suite, detectors = evaluation.suite, evaluation.detectors or listed
 
     def expanded(group: Group) -> Group:
         arms: dict[str, Attack] = {}
@@ -140,4 +151,4 @@ def _against_each(suite: Suite, detectors: Sequence[str]) -> Suite:
                 arms[name] = arm
         return replace(group, arms=arms)
 
-    return replace(suite, groups=tuple(map(expanded, suite.groups)))
+    return replace(evaluation, suite=replace(suite, groups=tuple(map(expanded, suite.groups))))

@@ -8,6 +8,7 @@ from advjury.attacks import Attack, Group
 from advjury.attacks.adaptive import Adaptive
 from advjury.detectors.attack_target import MOST_GUIDES, JuryTarget
 from advjury.detectors.jury import Jury
+from advjury.evaluation.metrics import threshold_at
 from advjury.experiment.config.suites import Evaluation, adaptive_arms
 from advjury.experiment.context import Context
 from advjury.experiment.stages.fitted import FittedJury
@@ -35,13 +36,18 @@ def aim(
     images = guides.batch(slice(None)).images
 
     @cache
-    def target(name: str) -> JuryTarget:
-        version = fingerprint(_versions(jury, name, fitted), guides.fingerprint())
-        floor = -math.inf if naturals is None else float(naturals[name].min())
-        return JuryTarget(jury, name, images, floor, version)
+    def target(name: str, reads_threshold: bool) -> JuryTarget:
+        rate = context.config.guard.false_alarm_rate
+        parts = _versions(jury, name, fitted), guides.fingerprint(), *[rate] * reads_threshold
+        floor = threshold = -math.inf
+        if naturals is not None:
+            floor, threshold = float(naturals[name].min()), threshold_at(naturals[name], rate)
+        return JuryTarget(jury, name, images, floor, fingerprint(*parts), threshold)
 
     def aimed(arm: Attack) -> Attack:
-        return arm.aimed_at(target(arm.against)) if isinstance(arm, Adaptive) else arm
+        if not isinstance(arm, Adaptive):
+            return arm
+        return arm.aimed_at(target(arm.against, "further_steps" in arm.options))
 
     groups = tuple(
         replace(group, arms={name: aimed(arm) for name, arm in also_against(group, guard).items()})
@@ -51,14 +57,23 @@ def aim(
 
 
 def also_against(group: Group, guard: str) -> dict[str, Attack]:
-    """Return the group's arms. If they spare `guard`, each adaptive one is repeated against it."""
-    adaptive = {name: arm for name, arm in group.arms.items() if isinstance(arm, Adaptive)}
+    """Return the group's arms. If they spare `guard`, each adaptive one is repeated against it.
+
+    One that names no detector is aimed at `guard` in any case.
+    """
+    arms: dict[str, Attack] = {}
+    for name, arm in group.arms.items():
+        if isinstance(arm, Adaptive) and arm.against is None:
+            arms[f"{name} on {guard}"] = replace(arm, against=guard)
+        else:
+            arms[name] = arm
+    adaptive = {name: arm for name, arm in arms.items() if isinstance(arm, Adaptive)}
     added: dict[str, Attack] = {}
     if all(arm.against != guard for arm in adaptive.values()):
         for name, arm in adaptive.items():
             if (again := replace(arm, against=guard)) not in added.values():
                 added[f"{name.removesuffix(f' on {arm.against}')} on {guard}"] = again
-    return {**group.arms, **added}
+    return arms | added
 
 
 def _versions(jury: Jury, name: str, fitted: FittedJury) -> list[object]:

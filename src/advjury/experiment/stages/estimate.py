@@ -151,7 +151,7 @@ class Estimate:
 
     def _naturals(self, split: str) -> Group:
         changes = self.setup.config.harmless.all_changes(self.setup.splits.preprocessing, {"test"})
-        return Group(split, changes)
+        return Group(split, changes, harmless=True)
 
     def _fitting(self, jury: Jury) -> Iterator[Cost]:
         config, splits = self.setup.config, self.setup.splits

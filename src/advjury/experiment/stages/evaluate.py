@@ -1,6 +1,5 @@
 """The evaluation: every suite, group by group, and then the results."""
 
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -16,6 +15,7 @@ from advjury.experiment.stages.adaptive_targets import aim
 from advjury.experiment.stages.dss_trajectories import trace
 from advjury.experiment.stages.estimate import forecast
 from advjury.experiment.stages.fitted import FittedJury
+from advjury.experiment.stages.guard import MadeGuard
 from advjury.experiment.stages.mistakes import open_mistakes
 from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring, open_suite
@@ -27,17 +27,16 @@ from advjury.tables import ScoreTable
 _COSTS, _TRAJECTORIES = "costs.json", "trajectories.safetensors"
 
 
-def evaluate(
-    context: Context, fitted: FittedJury, guard: Mapping[str, Any], pace: Pace
-) -> list[Row]:
-    """Finish each suite, and publish the results. `guard` is what `make_guard` returned."""
+def evaluate(context: Context, fitted: FittedJury, made: MadeGuard, pace: Pace) -> list[Row]:
+    """Finish each suite, and publish the results."""
+    guard = made.summary
     config, runner, classifier = context.config, context.runner, context.classifier
     detector, described = guard.get("detector", ""), config.describe()
     aimed = [aim(context, fitted, evaluation, detector) for evaluation in config.suites]
     suites = [open_suite(context, fitted, evaluation, jury) for evaluation, jury in aimed]
     shipped = config.candidates(fitted.jury).behind(detector) if guard else fitted.jury
     tables: list[ScoreTable] = []
-    mistakes = open_mistakes(context, fitted, shipped, guard, suites, tables) if guard else None
+    mistakes = open_mistakes(context, fitted, shipped, made, suites, tables) if guard else None
     inputs = {
         "features": fingerprint([job.stage.key for suite in suites for job in suite.jobs]),
         "fitted detectors": fingerprint(fitted.hashes),

@@ -67,7 +67,7 @@ def sample_batch(context: Context) -> ImageBatch:
     """Return enough images to time work on, on the device. A few would time a GPU's host."""
     count = batch_size(context)
     if context.device.type == "cpu":
-        count = min(count, _TIMED_IMAGES, 2 * _pass_size(context))
+        count = min(count, _TIMED_IMAGES, _pass_size(context))
     return context.splits["calibration"].batch(slice(count)).to(context.device)
 
 

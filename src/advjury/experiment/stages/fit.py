@@ -118,7 +118,7 @@ def _collect(
     if natural.detectors:
         uses = {"fit", "calibration"} if context.splits.pooled else {split}
         changes = context.config.harmless.all_changes(context.splits.preprocessing, uses)
-        group = Group(split, changes, quantize=bool(changes) and context.setup.is_8_bit)
+        group = Group(split, changes, bool(changes) and context.setup.is_8_bit, harmless=True)
         job = open_job(("naturals",), natural, group, split, MOST_NATURALS)
         context.runner.run(job.stage)
         collected.append(Collected(job, keep_misclassified=True, natural=True))

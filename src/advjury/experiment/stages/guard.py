@@ -1,7 +1,8 @@
 """The stage that chooses a detector, sets its threshold and writes `guard/`."""
 
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,8 +29,20 @@ _SUMMARY = (
 )
 
 
-def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
-    """Write the guard, unless that is done, and return what the report says of it."""
+class MadeGuard(NamedTuple):
+    """This is what later stages learn of the guard."""
+
+    summary: Mapping[str, Any]
+    """The report says this of it. It is empty in a run without detectors."""
+    rejections: Mapping[str, Tensor]
+    """Each condition has a mask [N] of the rejected test images, if this process has counted them."""
+
+
+def make_guard(context: Context, fitted: FittedJury) -> MadeGuard:
+    """Write the guard, unless that is done or there are no detectors."""
+    rejections: dict[str, Tensor] = {}
+    if not fitted.jury.detectors:
+        return MadeGuard({}, rejections)
     config, runner, splits = context.config, context.runner, context.splits
     classifier, settings = context.classifier, config.guard
     candidates = config.candidates(fitted.jury)
@@ -59,7 +72,13 @@ def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
         guard.harmless = Harmless(**config.harmless.amounts)  # type: ignore[arg-type]
         guard.kept = _kept_scores(context, fitted, guard)
         with runner.console.status("guard"), jury.on(context.device):
-            guard.measured = _false_alarms(context, guard.to(context.device))
+            guard.to(context.device)
+            for condition in conditions(context):
+                rejections[condition] = torch.cat(list(rejected(context, guard, condition)))
+            guard.measured = [
+                {"images": condition, "rejected": int(mask.sum()), "of": len(mask)}
+                for condition, mask in rejections.items()
+            ]
             specs = {key: entry.spec for key, entry in config.detectors.entries.items()}
             files.create(stage.folder, guard, context.setup.model.spec, specs, figures)
 
@@ -67,9 +86,9 @@ def make_guard(context: Context, fitted: FittedJury) -> dict[str, Any]:
     keyed = {key: value for key, value in asdict(settings).items() if value is not False}
     stage = Stage(("guard",), keyed | described, inputs, made, work=write)
     if runner.run(stage).rehearsed:
-        return {"detector": expected_detector(context, fitted.jury)}
+        return MadeGuard({"detector": expected_detector(context, fitted.jury)}, rejections)
     manifest = read_json(stage.folder / files.MANIFEST)
-    return {key: manifest[key] for key in _SUMMARY}
+    return MadeGuard({key: manifest[key] for key in _SUMMARY}, rejections)
 
 
 def expected_detector(context: Context, jury: Jury) -> str:
@@ -101,14 +120,16 @@ def _kept_scores(context: Context, fitted: FittedJury, guard: Guard) -> KeptScor
     return KeptScores(attacks, votes(-1)[:, bundled:])
 
 
-def _false_alarms(context: Context, guard: Guard) -> list[dict[str, Any]]:
-    """Return how many test images the guard rejects: clean, and after each harmless change."""
-    config, counts = context.config, []
-    tested = context.splits["test"][: config.guard.images]
-    changes = config.harmless.all_changes(guard.preprocessing, {"test"})
-    for condition, change in {"clean": None, **USUAL.changes, **changes}.items():
-        batches = tested.batches(batch_size(context))
-        images = (change.apply(b.images, b.ids) if change else b.images for b in batches)
-        rejected = sum(int(guard(x).rejected.sum()) for x in images)
-        counts.append({"images": condition, "rejected": rejected, "of": len(tested)})
-    return counts
+def conditions(context: Context) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+    """Return what false alarms are counted on, as functions of images [N, C, H, W] and their ids."""
+    changes = context.config.harmless.all_changes(context.splits.preprocessing, {"test"})
+    changed = {name: change.apply for name, change in {**USUAL.changes, **changes}.items()}
+    return {"clean": lambda images, ids: images, **changed}
+
+
+def rejected(context: Context, guard: Guard, condition: str) -> Iterator[Tensor]:
+    """Yield for each batch of test images the mask [n] of those that are rejected in this condition."""
+    tested = context.splits["test"][: context.config.guard.images]
+    change = conditions(context)[condition]
+    for batch in tested.batches(batch_size(context)):
+        yield guard(change(batch.images, batch.ids)).rejected

@@ -1,9 +1,8 @@
 """The stage that collects a few of the guard's false alarms and missed attacks as images."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +16,9 @@ from advjury.experiment.context import Context
 from advjury.experiment.stage_record import Stage
 from advjury.experiment.stages.features import FeatureJob, batch_size
 from advjury.experiment.stages.fitted import FittedJury
+from advjury.experiment.stages.guard import MadeGuard, conditions, rejected
 from advjury.experiment.stages.score import OpenSuite
 from advjury.guard import Guard
-from advjury.guard.harmless import USUAL
 from advjury.reports.mistakes import Mistake, save_mistakes
 from advjury.reports.pictures import to_bytes
 from advjury.reports.run import grouped
@@ -37,11 +36,11 @@ def open_mistakes(
     context: Context,
     fitted: FittedJury,
     jury: Jury,
-    summary: Mapping[str, Any],
+    made: MadeGuard,
     suites: Sequence[OpenSuite],
     tables: Sequence[ScoreTable],
 ) -> Stage | None:
-    """Open the stage for the guard with this `jury` and `summary`, before the evaluation's own.
+    """Open the stage for the guard that was `made` of this `jury`, before the evaluation's own.
 
     Args:
         tables: Rank zero's score tables, which need only be there when the stage runs.
@@ -49,7 +48,7 @@ def open_mistakes(
     Returns:
         None for a run that was finished without this stage, since a finished run attacks no more.
     """
-    runner, name = context.runner, summary["detector"]
+    runner, name = context.runner, made.summary["detector"]
     path = runner.folder.path
     older = ranks.on_root(lambda: (path / "evaluation").exists() > (path / "mistakes").exists())
     if older and all(job.stage.finished for suite in suites for job in suite.jobs):
@@ -65,11 +64,11 @@ def open_mistakes(
     def collect(stage: Stage) -> None:
         guard = Guard(context.classifier, jury, name, context.splits.preprocessing)
         guard.natural_scores = fitted.natural_scores(jury)[name]
-        guard.false_alarm_rate = summary["false_alarm_rate"]
+        guard.false_alarm_rate = made.summary["false_alarm_rate"]
         scored = [(jobs[t.suite, t.group], t) for t in tables if (t.suite, t.group) in jobs]
         with runner.console.status(stage.name), jury.on(context.device):
             guard.to(context.device)
-            found = list(islice(_false_alarms(context, guard, summary["measured"]), _MOST))
+            found = list(islice(_false_alarms(context, guard, made), _MOST))
             found += _missed_attacks(context, guard, scored)
         save_mistakes(stage.folder / _IMAGES, found, guard.threshold)
 
@@ -78,24 +77,25 @@ def open_mistakes(
     return runner.open(Stage(("mistakes",), {}, inputs, [_IMAGES], work=collect))
 
 
-def _false_alarms(
-    context: Context, guard: Guard, measured: Sequence[Mapping[str, Any]]
-) -> Iterator[Mistake]:
+def _false_alarms(context: Context, guard: Guard, made: MadeGuard) -> Iterator[Mistake]:
     """Yield the rejected test images: clean, and after a harmless change that has more of them."""
-    tested = context.splits["test"][: context.config.guard.images]
-    changes = USUAL.changes | context.config.harmless.all_changes(guard.preprocessing, {"test"})
+    tested, size = context.splits["test"][: context.config.guard.images], batch_size(context)
 
-    def rejected(condition: str) -> Iterator[Mistake]:
-        for batch in tested.batches(batch_size(context)):
-            change = changes.get(condition)
-            x = change.apply(batch.images, batch.ids) if change else batch.images
-            yield from (m for m in _judged(context, guard, batch, x, condition) if m.rejected)
+    def alarms(condition: str) -> Iterator[Mistake]:
+        known, change = made.rejections.get(condition), conditions(context)[condition]
+        masks = rejected(context, guard, condition) if known is None else known.split(size)
+        for batch, mask in zip(tested.batches(size), masks, strict=True):
+            if mask.any():
+                x = change(batch.images, batch.ids)[mask]
+                sources = ImageBatch(batch.ids[mask], batch.labels[mask], batch.images[mask])
+                yield from _judged(context, guard, sources, x, condition)
 
+    measured = made.summary["measured"]
     clean, worst = measured[0], max(measured, key=lambda row: row["rejected"])
     shown = [clean] if worst is clean else [clean, worst]
     for row in shown:  # the counts say when to stop looking
         room = _MOST // len(shown) if row is clean else _MOST
-        yield from islice(rejected(row["images"]), min(room, row["rejected"]))
+        yield from islice(alarms(row["images"]), min(room, row["rejected"]))
 
 
 def _missed_attacks(
@@ -159,6 +159,6 @@ def _judged(
     verdict, names = guard(x), context.splits.label_names
     columns = (sources.ids, sources.labels, verdict.label, verdict.score, verdict.rejected)
     for image, *facts in zip(to_bytes(x), *(column.tolist() for column in columns), strict=True):
-        number, label, predicted, score, rejected = facts
+        number, label, predicted, score, is_rejected = facts
         label, predicted = (names.get(each, f"class {each}") for each in (label, predicted))
-        yield Mistake(image.clone(), number, label, predicted, score, rejected, cause)
+        yield Mistake(image.clone(), number, label, predicted, score, is_rejected, cause)

@@ -107,11 +107,13 @@ class Pace:
                 )
             return self.float32_seconds if arm.needs_float32 else self.search_seconds
 
-        return sum(arm.passes * one_pass(arm) for arm in group.arms.values())
+        searching = () if group.harmless else group.arms.values()
+        return sum(arm.passes * one_pass(arm) for arm in searching)
 
     def attacks(self, group: Group) -> float:
         """Return the seconds to make and judge all the group's attacks."""
-        return self.searches(group) + (1 + len(group.arms)) * self.float32_seconds
+        judged = 1 if group.harmless else 1 + len(group.arms)
+        return self.searches(group) + judged * self.float32_seconds
 
     def group(self, group: Group, names: Iterable[str], noise: bool) -> float:
         """Return the seconds of the group's attacks, and of these detectors on each version."""
