@@ -12,6 +12,7 @@ from advjury.attacks.engine.problem import Problem
 from advjury.attacks.engine.steps import Seen, State, Step
 from advjury.attacks.pgd import BIM
 from advjury.errors import require
+from advjury.support.resampling import gaussian_smoothing, shrunk_and_padded
 from advjury.support.torch_modes import per_row
 
 
@@ -98,14 +99,16 @@ class _Transfer(Step):
         if "now" not in state:
             return point
         height, width, top, left = state["now"].unbind(1)
-        down = _shrinking(point.shape[2], height, top)
-        across = _shrinking(point.shape[3], width, left)
+        down = shrunk_and_padded(point.shape[2], height, top)
+        across = shrunk_and_padded(point.shape[3], width, left)
         return down[:, None] @ point @ across[:, None].mT
 
     def update(self, state: State, seen: Seen) -> State:
         slope = seen.gradient
         if self.kernel > 1:
-            down, across = (_smoothing(side, self.kernel, slope) for side in slope.shape[2:])
+            down, across = (
+                gaussian_smoothing(side, self.kernel, slope) for side in slope.shape[2:]
+            )
             slope = down @ slope @ across * state.get("mask", 1)
         velocity = per_row(state["momentum"], slope) * state["velocity"] + norms.unit(slope, "1")
         ahead = seen.point + per_row(state["length"], slope) * norms.ascent(velocity, self.norm)
@@ -113,19 +116,3 @@ class _Transfer(Step):
             "point": norms.confine(ahead, state["x"], self.norm, state["eps"]),
             "velocity": velocity,
         }
-
-
-def _shrinking(side: int, size: Tensor, offset: Tensor) -> Tensor:
-    """Return a matrix [N, side, side] that resizes bilinearly to `size` [N] and pads."""
-    places = torch.arange(side, device=size.device, dtype=size.dtype)
-    inner = places - offset[:, None]
-    source = ((inner + 0.5) * side / size[:, None] - 0.5).clamp(0, side - 1)
-    inside = (inner >= 0) & (inner < size[:, None])
-    return (1 - (source[..., None] - places).abs()).clamp(min=0) * inside[..., None]
-
-
-def _smoothing(side: int, kernel: int, like: Tensor) -> Tensor:
-    """Return the symmetric matrix [side, side] of the Gaussian along one axis, zero-padded."""
-    places = torch.arange(side, device=like.device, dtype=like.dtype)
-    sigmas = (places[:, None] - places) * (3 / (kernel // 2))
-    return (-sigmas.square() / 2).exp() * (sigmas.abs() < 3.001)

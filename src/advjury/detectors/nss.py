@@ -12,6 +12,7 @@ from advjury.detectors.heads import Logistic
 from advjury.detectors.observation import Observation
 from advjury.detectors.svm import SVM
 from advjury.errors import require
+from advjury.support.resampling import gaussian_window
 
 _LUMA = (0.2125, 0.7154, 0.0721)
 _RADIUS, _SIGMA = 3, 7 / 6
@@ -67,7 +68,7 @@ def _grey(x: Tensor) -> Tensor:
 
 def _normalised(grey: Tensor) -> Tensor:
     """Return m [N, H, W]. Band matrices do the blurring, since float64 convolutions are slow."""
-    rows, columns = (_blur(side, grey.device) for side in grey.shape[1:])
+    rows, columns = (gaussian_window(side, _RADIUS, _SIGMA, grey.device) for side in grey.shape[1:])
     mean, power = (rows @ (values @ columns) for values in (grey, grey.square()))
     deviation = (power - mean.square()).clamp(min=_TINY).sqrt()
     # In a flat region the difference is rounding noise, whose sign must not choose a side.
@@ -96,16 +97,6 @@ def _fit(samples: list[Tensor]) -> Tensor:
     share = (ratio - ratios[low]) / (ratios[low + 1] - ratios[low])
     shape = shapes[low].lerp(shapes[low + 1], share)
     return torch.stack([shape, (right.sqrt() - left.sqrt()) * ratio.sqrt(), left, right], 2)
-
-
-@functools.lru_cache(maxsize=16)
-@torch.inference_mode(False)
-def _blur(side: int, device: torch.device) -> Tensor:
-    """Return the symmetric matrix [side, side] of the window along one axis, with zero padding."""
-    places = torch.arange(side, dtype=torch.float64, device=device)
-    offsets = (places[:, None] - places).abs()
-    total = sum(math.exp(-(k**2) / (2 * _SIGMA**2)) for k in range(-_RADIUS, _RADIUS + 1))
-    return (-offsets.square() / (2 * _SIGMA**2)).exp() * (offsets <= _RADIUS) / total
 
 
 @functools.cache

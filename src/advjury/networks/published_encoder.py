@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from advjury.errors import InputError, first_line, require
 from advjury.networks.classifier import Normalize
 from advjury.networks.loading.models import import_timm, timm_config
+from advjury.support.resampling import resized
 
 
 class PublishedEncoder(nn.Module):
@@ -48,7 +47,7 @@ class PublishedEncoder(nn.Module):
         except Exception as error:  # the hub's client has errors of its own
             raise InputError(f"timm/{name} could not be loaded ({first_line(error)}).") from None
         self.normalize = Normalize(config.mean, config.std)
-        down, across = (_resizing(length, side, enlarging) for length in shape[1:])
+        down, across = (resized(length, side, enlarging) for length in shape[1:])
         self.register_buffer("down", down, persistent=False)
         self.register_buffer("across", across.T.contiguous(), persistent=False)
 
@@ -61,10 +60,3 @@ class PublishedEncoder(nn.Module):
         x = self.down @ x @ self.across
         colour = x if x.shape[1] == 3 else x.mean(1, keepdim=True).expand(-1, 3, -1, -1)
         return self.model(self.normalize(colour))
-
-
-def _resizing(length: int, side: int, enlarging: str) -> Tensor:
-    """Return antialiased resizing as a matrix [side, length], which exports and is deterministic."""
-    identity = torch.eye(length, device="cpu")[None, None]
-    mode = enlarging if side > length else "bilinear"
-    return F.interpolate(identity, (side, length), mode=mode, antialias=True)[0, 0]
