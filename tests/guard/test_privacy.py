@@ -127,11 +127,24 @@ def test_a_guard_that_needs_the_images_is_written_only_on_request(tmp_path, dete
         ("/home/ann/photos/", ".../photos/"),
         ("hf:/home/ann/vit", "hf:.../vit"),
         ("Logger(save_dir='/home/ann/logs')", "Logger(save_dir='.../logs')"),
+        ("file:///home/ann/my photos/a.npz", "file:.../a.npz"),
+        ("file://laptop/home/ann/a.npz", "file:.../a.npz"),
+        ("Logger(uri='file:///home/ann/mlruns')", "Logger(uri='file:.../mlruns')"),
+        ("../../ann/secret/a.npz", ".../a.npz"),
+        ("hf:./../ann/vit", "hf:.../vit"),
+        ("Logger(save_dir='../../ann/logs')", "Logger(save_dir='.../logs')"),
+        ("~ann/secret/a.npz", ".../a.npz"),
+        *((text, text) for text in (".../a.npz", "a..b/c", "see https://a.org/b/c")),
         *((text, text) for text in ("8/255", "data/a.npz", "https://a.org/b/c", "1 / 2", "a/b")),
     ],
 )
-def test_only_absolute_paths_are_cut_down(text, shown):
-    assert without_folders({"key": [text]}) == {"key": [shown]}
+def test_only_paths_that_leave_the_folder_are_cut_down(text, shown):
+    assert without_folders({text: [text]}) == {shown: [shown]}
+
+
+def test_keys_that_are_cut_down_alike_keep_their_values():
+    shown = without_folders({"/ann/fog": 1, "/bob/fog": 2, 3: 4})
+    assert shown == {".../fog": 1, ".../fog (2)": 2, 3: 4}
 
 
 def test_a_comparison_shows_no_folder(tmp_path):

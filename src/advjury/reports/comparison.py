@@ -148,8 +148,8 @@ def _differences(key: str, values: Sequence[Any]) -> Iterator[list[str]]:
     """Yield a table's row for each setting under `key` whose `values` differ between the runs."""
     if all(isinstance(value, Mapping) for value in values):
         for name in dict.fromkeys(name for value in values for name in value):
-            inner = [value.get(name, ...) for value in values]
-            yield from _differences(f"{key}.{name}" if key else name, inner)
+            inner, shown = [value.get(name, ...) for value in values], without_folders(name)
+            yield from _differences(f"{key}.{shown}" if key else shown, inner)
     elif any(value != values[0] for value in values):
         yield [key, *map(_text, values)]
 
