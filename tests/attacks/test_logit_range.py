@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from advjury import Classifier, detectors, robust_accuracy
-from advjury.attacks import APGD, FAB, PGD, CarliniWagner, DeepFool, Square
+from advjury.attacks import APGD, FAB, FGSM, PGD, AutoAttack, CarliniWagner, DeepFool, Square
 from advjury.detectors.shallow import shallow_network
 from advjury.errors import InputError
 from advjury.networks import Inpainter
@@ -92,6 +92,16 @@ def test_perturbations_are_as_long_as_on_the_plain_model(attack, change):
     models = plain, nn.Sequential(plain, Stretched(**change))
     expected, found = ((attack(m, x) - x).flatten(1).norm(dim=1).median() for m in models)
     assert float(found) == pytest.approx(float(expected), rel=0.1)
+
+
+def test_small_logits_change_only_the_aim_of_cross_entropy():
+    plain, x = linear(4), central_images(40)
+    y, cooled = predictions(plain, x), nn.Sequential(plain, Stretched(scale=1e-3))
+    found = robust_accuracy(cooled, (x, y), AutoAttack(eps=EPS, steps=5, queries=2)).robust
+    assert found == exact_accuracy(plain, x, y)
+    # The softmax is nearly even, so cross-entropy rises towards the mean of all classes.
+    towards_mean = (plain[1].weight.mean(0) - plain[1].weight[y]).sign().view_as(x)
+    assert ((FGSM(eps=EPS)(cooled, x, y) - x).sign() == towards_mean).float().mean() > 0.99
 
 
 @pytest.mark.parametrize("target", ["least-likely", "random"])

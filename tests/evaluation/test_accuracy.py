@@ -65,6 +65,11 @@ class Rounding(nn.Module):
     [
         (lambda x: linear()(x.detach()), AutoAttack(), "no gradient, which 'autoattack' needs"),
         (nn.Sequential(Rounding(), linear()), FGSM(), "zero or non-finite gradients"),
+        (
+            nn.Sequential(Rounding(), linear()),
+            AutoAttack(eps=1e-3, steps=1, targets=1, queries=2),
+            "AutoAttack's own Square does not count",
+        ),
         (linear(), [FGSM(target="random"), FGSM(target=0)], "Targeted attacks alone"),
         (nn.Sequential(Rounding(), linear()), [FGSM(), Square(queries=2, target=0)], "zero or"),
     ],

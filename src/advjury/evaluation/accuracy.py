@@ -71,11 +71,16 @@ def robust_accuracy(
             clean, robust = clean + correct, robust + int(tested.sum())
             untested, count = untested + int((~tested).sum()), count + len(x)
     require(count, "There are no images. Check the loader.")
+    remedy = "add an attack that needs no gradient, such as Square."
+    if any(isinstance(arm, AutoAttack) for arm in attacks):
+        remedy = (
+            "accept a figure from queries alone with `attack=[AutoAttack(...), Square(...)]`. "
+            "AutoAttack's own Square does not count, as its three stronger attacks were blind."
+        )
     require(
         untested <= _MOST_UNTESTED * count,
         f"On {untested} of {count} images the attacks met zero or non-finite gradients, which is not "
-        "robustness. Look for rounding or a saturated softmax in the model, or add an attack that "
-        "needs no gradient, such as Square.",
+        f"robustness. Look for rounding or a saturated softmax in the model, or {remedy}",
     )
     return Accuracy(clean / count, robust / count, count)
 
