@@ -251,12 +251,12 @@ def test_further_steps_go_only_to_images_that_are_caught_and_stop_once_they_are_
     def through(images):
         return (classifier(images).argmax(1) != y) & (images.flatten(1) @ slope < target.threshold)
 
-    short, long = attacked(steps=3), attacked(steps=100)
-    target.threshold = float((long.flatten(1) @ slope).max()) + 0.1
-    further, early = attacked(steps=3, further_steps=100), through(short)
+    short, long = attacked(steps=6), attacked(steps=100)
+    target.threshold = float((short.flatten(1) @ slope).mean())
+    further, early = attacked(steps=6, further_steps=100), through(short)
     assert 0 < early.sum() < len(x) and through(further).all()
     assert torch.equal(further[early], short[early])
-    assert ((further - long).flatten(1) @ slope)[~early].mean() > 0.05
+    assert ((further - long).flatten(1) @ slope)[~early].min() > 0.1
 
 
 @pytest.mark.parametrize(
