@@ -15,7 +15,7 @@ from advjury.data.load_data import Splits
 from advjury.data.load_model import load_model, model_config
 from advjury.data.sources import Sources
 from advjury.data.surrogates import with_surrogates
-from advjury.datamodules import user_loaders
+from advjury.datamodules import old_flaws, user_loaders
 from advjury.datamodules.batches import EvaluationBatches
 from advjury.datamodules.cache import AttackCache, arm_behaviours, behaviours
 from advjury.datamodules.images import ImageDataModule
@@ -165,6 +165,12 @@ class AttackedDataModule(ImageDataModule):
             found = arm_behaviours(group, self.classifier, self.splits.shape)
             inputs |= {f"attack {group.name}/{name}": numbers for name, numbers in found.items()}
         return inputs
+
+    def old_flaw(self, use: str) -> str:
+        suite = self.attacker.train_suite if use == "train" else self.suite
+        arms = (arm for group in suite.groups for arm in group.arms.values())
+        x = self.selection(use)[: old_flaws.SAMPLED].floats
+        return super().old_flaw(use) or old_flaws.in_attacks(arms, self.classifier, x)
 
     def prepare_data(self) -> None:
         if self.inner is not None:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from advjury.attacks import Attack, Group
 from advjury.attacks.engine.running import Outcome, predict
+from advjury.datamodules import old_flaws
 from advjury.distributed import ranks
 from advjury.errors import DamagedFileError
 from advjury.networks import Classifier
@@ -83,7 +84,7 @@ class AttackCache:
     def attack(self, group: Group, batch: ImageBatch, noise: bool) -> AttackedBatch:
         """Do what `group.attack` does, but run only the arms that are not stored."""
         paths = self._paths(group, batch)
-        known = self._read(paths, batch.images)
+        known = self._read(group, paths, batch.images)
         attacked = group.attack(self.classifier, batch, noise, known)
         fresh = {name: choices[0] for name, choices in paths.items() if name not in known}
         if fresh and not self.overflowed:
@@ -92,7 +93,7 @@ class AttackCache:
 
     def stored(self, group: Group, batch: ImageBatch) -> dict[str, Outcome]:
         """Return the outcomes of those of the group's arms that are stored for this batch."""
-        return self._read(self._paths(group, batch), batch.images)
+        return self._read(group, self._paths(group, batch), batch.images)
 
     def _paths(self, group: Group, batch: ImageBatch) -> dict[str, list[Path]]:
         """Return a file for each precision that will do, for the arms that are worth storing."""
@@ -120,12 +121,17 @@ class AttackCache:
             for name, arm in arms.items()
         }
 
-    def _read(self, paths: Mapping[str, Sequence[Path]], x: Tensor) -> dict[str, Outcome]:
+    def _read(
+        self, group: Group, paths: Mapping[str, Sequence[Path]], x: Tensor
+    ) -> dict[str, Outcome]:
         known = {}
         for name, choices in paths.items():
             for path, folder in itertools.product(choices, self.folders):
                 with suppress(OSError, DamagedFileError):  # either way it is made again
                     stored, about = read_tensors(file := folder / path)
+                    is_old = "last" not in about  # every file of format 3 has that
+                    if is_old and old_flaws.in_attacks([group.arms[name]], self.classifier, x):
+                        continue
                     if file.with_name(about.get("last", file.name)).exists():
                         images = stored["images"] if "images" in stored else _unpacked(stored, x)
                         known[name] = Outcome(images.to(x.device), stored["stalled"].to(x.device))

@@ -12,6 +12,7 @@ from advjury.data.copies import usage
 from advjury.data.load_data import Data, Splits, load_data
 from advjury.data.load_model import LoadedModel
 from advjury.data.stores import Images
+from advjury.datamodules import old_flaws
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches
 from advjury.datamodules.prefetch import Reader
 from advjury.datamodules.transforms import SeededTransform
@@ -115,6 +116,11 @@ class ImageDataModule(LightningDataModule):
         inputs = {f"{use} images": self.selection(use).fingerprint() for use in uses}
         changed = self.transform is not None and "train" in uses
         return inputs | {"transform": identify(self.transform)} if changed else inputs
+
+    def old_flaw(self, use: str) -> str:
+        """Return why work on these batches can be wrong if it is from before format 3, or else ""."""
+        transform = self.transform if use == "train" else None
+        return old_flaws.in_images(self.selection(use)) or old_flaws.in_transform(transform)
 
     def train_dataloader(self) -> TrainingBatches:
         device = None if self.trainer is None else self.trainer.strategy.root_device

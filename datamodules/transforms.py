@@ -1,7 +1,7 @@
 """A user's transform, with random draws that follow from a batch's seed alone."""
 
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any
@@ -32,9 +32,7 @@ class SeededTransform:
 
     def __call__(self, x: Tensor, seed: int) -> Tensor:
         """Return the transformed images [N, C, H, W]."""
-        with seeded(seed, x.device), ExitStack() as stack:
-            for number, generator in enumerate(self._generators):
-                stack.enter_context(_reseeded(generator, derive_seed(seed, number)))
+        with seeded_with(self._generators, seed, x.device):
             changed = [self.transform(image) for image in x]
         require(
             all(isinstance(image, Tensor) and image.shape == x.shape[1:] for image in changed),
@@ -55,15 +53,23 @@ class SeededTransform:
 
     @cached_property
     def _generators(self) -> list[Any]:
-        shared = [
-            torch.default_generator,
-            random._inst,
-            np.random.mtrand._rand,
-        ]  # `seeded` has these
-        found = (
-            part for part in reachable(self.transform, shared) if isinstance(part, _GENERATORS)
-        )
-        return [generator for generator in found if not isinstance(generator, random.SystemRandom)]
+        return generators_of(self.transform)
+
+
+def generators_of(thing: Any) -> list[Any]:
+    """Return the random generators that a user's object holds or names, without the global ones."""
+    shared = [torch.default_generator, random._inst, np.random.mtrand._rand]  # `seeded` has these
+    found = (part for part in reachable(thing, shared) if isinstance(part, _GENERATORS))
+    return [generator for generator in found if not isinstance(generator, random.SystemRandom)]
+
+
+@contextmanager
+def seeded_with(generators: Sequence[Any], seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators and these `generators` for a block."""
+    with seeded(seed, device), ExitStack() as stack:
+        for number, generator in enumerate(generators):
+            stack.enter_context(_reseeded(generator, derive_seed(seed, number)))
+        yield
 
 
 @contextmanager

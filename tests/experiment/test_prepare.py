@@ -98,3 +98,9 @@ def test_all_problems_of_the_settings_are_reported_together_before_any_file(caps
     assert "There are 5 problems" in said
     for hint in ("'nss'", "'batch_size'", "not 'low'", "'deepfool'", "8/255"):
         assert hint in said
+
+
+def test_small_images_need_no_second_reading_of_detectors_and_trainings():
+    config = read_config("smoke", read_experiment("smoke"))
+    suited = prepare(config).config
+    assert suited.detectors is config.detectors and suited.trainings is config.trainings

@@ -61,6 +61,8 @@ def test_a_new_detector_is_the_cause_and_cached_attacks_cost_nothing(
     monkeypatch.setattr(Pace, "search_seconds", 1000)
     causes = planned(smoke_copy, "detectors.margin={}")
     assert causes["features/suites/mead/l2-2"] == "the detector margin is new"
+    assert causes["guard"].startswith("the detector margin is new")
+    assert "calibration images" not in causes["guard"]
     assert not causes.keys() & {"classifier", "shallow", "inpainter"}
     assert " h (" not in capsys.readouterr().out
     shutil.rmtree(smoke_copy / "attacks")

@@ -10,6 +10,7 @@ from advjury.networks import Classifier
 
 # On a photo, most of a minimal perturbation lies below half a level, and so needs the large ones.
 _STRETCHES = (1.1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16, 32, 64, 256, 4096)
+_COARSE_LEVELS = 8
 
 
 def is_8_bit(x: Tensor) -> bool:
@@ -21,6 +22,12 @@ def is_8_bit(x: Tensor) -> bool:
 def stops_at_boundary(arm: Attack) -> bool:
     """Return whether rounding can undo an attack's successes, and lengthening can restore them."""
     return arm.seeks_boundary and not arm.needs_float32 and arm.ball[0] is not None
+
+
+def is_coarse(arm: Attack) -> bool:
+    """Return whether an attack fills an L∞ ball so large that rounding hardly changes its images."""
+    norm, eps = arm.ball
+    return norm == "inf" and not arm.seeks_boundary and 255 * (eps or 0) >= _COARSE_LEVELS
 
 
 def rounded(arm: Attack, classifier: Classifier, x: Tensor, goals: Tensor, found: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from advjury.attacks.adaptive import Reading
 from advjury.detectors.jury import Jury
 from advjury.networks import Classifier
 from advjury.support.chunks import Chunks
+from advjury.support.imports import is_bundled
 from advjury.support.randomness import derive_seed
 
 MOST_GUIDES = 100
@@ -41,6 +42,16 @@ class JuryTarget:
         is_random = any(member.is_random for member in self._jury.members.values())
         self.threshold = floor if is_random else max(floor, threshold)
         self._guides: tuple[Tensor, Reading] | None = None
+
+    @property
+    def uses_user_code(self) -> bool:
+        """Return whether the attacker's gradient passes through a user's code."""
+        return any(
+            detector.wraps_code
+            or detector.network_code() is not None
+            or not all(is_bundled(type(part)) for part in (detector, detector.head))
+            for detector in self._jury.detectors.values()
+        )
 
     def move(self, device: torch.device) -> None:
         self._jury.to(device)

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from advjury.detectors.base import Detector, TrainedNetwork
 from advjury.detectors.observation import Observation
 from advjury.networks import Classifier
-from advjury.networks.logit_range import USUAL_RANGE, contrasts, ruled_out
+from advjury.networks.logit_range import LARGEST_LOGIT, USUAL_RANGE, contrasts, ruled_out
 
 MOST_LOGITS = 100
-_LARGEST_LOGIT = 1e3  # training would diverge on larger ones
 
 
 def shallow_network(classes: int, width: int = 256) -> nn.Module:
@@ -47,7 +46,7 @@ def _trainable(logits: Tensor) -> Tensor:
     usual, out = contrasts(logits), ruled_out(logits)
     usual = torch.where(out, usual.masked_fill(out, torch.inf).amin(-1, keepdim=True), usual)
     usual = usual / usual.detach().abs().amax(-1, keepdim=True).div(USUAL_RANGE).clamp(min=1)
-    return torch.where(logits.abs().amax(-1, keepdim=True) >= _LARGEST_LOGIT, usual, logits)
+    return torch.where(logits.abs().amax(-1, keepdim=True) >= LARGEST_LOGIT, usual, logits)
 
 
 class Shallow(Detector):

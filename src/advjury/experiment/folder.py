@@ -1,7 +1,8 @@
 """A run's folder, which keeps its stages' work and its results.
 
 A stage is keyed by its settings and its inputs' hashes. Finished means skipped, unfinished means
-resumed, and changed means moved to `superseded/` and redone.
+resumed, and changed means moved to `superseded/` and redone,
+as is work that an earlier format got wrong.
 """
 
 import glob
@@ -23,6 +24,7 @@ from advjury.experiment.config.training import SECTIONS
 from advjury.experiment.stage_record import (
     RECORD,
     Stage,
+    belongs_to,
     changes_since,
     faulty_output,
     finishes,
@@ -184,7 +186,7 @@ class RunFolder:
         record = read_record(stage.folder)
         unfinished = not finishes(record, stage)
         with writing(stage.folder):
-            if record is None or record["key"] != stage.key:
+            if not belongs_to(record, stage):
                 self._retire_results()
                 record = self._replace(stage, record)
             if record is None or record["outputs"] is None:
@@ -210,17 +212,19 @@ class RunFolder:
         """Move other work out of the stage's folder, and bring back its own if that was kept."""
         shelf = self.path / "superseded" / stage.folder.relative_to(self.path)
         if stage.folder.is_dir() and any(stage.folder.iterdir()):
-            kept = _vacant(Path(f"{shelf}-{old['key'] if old else 'unknown'}"))
+            key = old["key"] if old else "unknown"
+            kept = _vacant(Path(f"{shelf}-{key}" + "-flawed" * (key == stage.key)))
             kept.parent.mkdir(parents=True, exist_ok=True)
             stage.folder.rename(kept)
             cause = changes_since(old, stage) if old else f"its {RECORD} is missing or damaged"
             self.console.print(f"{stage.name}: redoing, because {cause}. The old work is in {kept}")
         earlier = Path(f"{shelf}-{stage.key}")
         record = read_record(earlier)
-        if record is not None:
-            stage.folder.parent.mkdir(parents=True, exist_ok=True)
-            earlier.replace(stage.folder)
-            self.console.print(f"{stage.name}: taking back earlier work with these settings")
+        if not belongs_to(record, stage):
+            return None
+        stage.folder.parent.mkdir(parents=True, exist_ok=True)
+        earlier.replace(stage.folder)
+        self.console.print(f"{stage.name}: taking back earlier work with these settings")
         return record
 
     def _borrow(self, stage: Stage) -> dict[str, Any] | None:

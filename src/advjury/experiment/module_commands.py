@@ -9,14 +9,15 @@ from lightning.pytorch import LightningDataModule, LightningModule
 
 from advjury.callbacks.checkpointing import LAST, PREVIOUS, Checkpointing
 from advjury.callbacks.writers import PredictionWriter
-from advjury.datamodules import AttackedDataModule, ImageDataModule
+from advjury.datamodules import AttackedDataModule, ImageDataModule, old_flaws
 from advjury.datamodules.images import has_splits
+from advjury.datamodules.user_data import identify_data
 from advjury.distributed import ranks
 from advjury.errors import InputError
 from advjury.experiment.config.trainer import TrainerSettings
 from advjury.experiment.loggers import RUN_ID
 from advjury.experiment.runner import Runner, running
-from advjury.experiment.stage_record import Stage
+from advjury.experiment.stage_record import Stage, add_input, read_record
 from advjury.experiment.stages.train import module_inputs
 from advjury.lightning_modules import Module
 from advjury.support.code_hash import identify
@@ -25,6 +26,7 @@ from advjury.support.imports import is_bundled
 from advjury.support.storage import file_hash, read_checkpoint, write_bytes, writing
 
 _PREDICTIONS = "predictions.csv"
+_CODE, _DATA = "datamodule's code", "datamodule's data"
 _WAITING = Path("superseded", "start-of-fit")
 
 
@@ -52,7 +54,7 @@ class SingleRun:
         inputs = self.data.inputs(*uses) if isinstance(self.data, ImageDataModule) else {}
         inputs |= module_inputs(self.module)
         if not is_bundled(type(self.data)):
-            inputs["datamodule's code"] = identify(type(self.data))
+            inputs[_CODE] = identify(type(self.data))
         if self.checkpoint is not None:
             read_checkpoint(self._found(self.checkpoint))
         elif command != "fit" and not any(
@@ -86,6 +88,8 @@ class SingleRun:
         extends = given is not None and self._extends(given)
         if given is not None and not extends:
             inputs["starting checkpoint"] = file_hash(given)
+        if not has_splits(self.data):
+            inputs |= ranks.on_root(lambda: self._users_data(runner))
 
         def read_start() -> dict[str, bytes]:
             # Changed settings move the folder that may hold these very files.
@@ -105,10 +109,30 @@ class SingleRun:
         def fit(stage: Stage) -> None:
             runner.fit(stage, self.module, self.data)
 
-        stage = runner.open(Stage(("fit",), self.settings, inputs, [LAST], together=fit))
+        def old_flaw() -> str:
+            in_data = self.data.old_flaw("train") if has_splits(self.data) else ""
+            return in_data or old_flaws.in_module(self.module)
+
+        stage = runner.open(Stage(("fit",), self.settings, inputs, [LAST], fit, old_flaw=old_flaw))
         ranks.on_root(lambda: place_start(stage))
         runner.run(stage)
         runner.console.print(f"Checkpoint: {last}")
+
+    def _users_data(self, runner: Runner) -> dict[str, str]:
+        """Return what the fit's key takes from the data of a user's own datamodule."""
+        inner = self.data.inner if isinstance(self.data, AttackedDataModule) else None
+        digest = identify_data(inner or self.data)
+        folder = self.out / "fit"
+        record = read_record(folder)
+        if digest is None:
+            runner.console.print(
+                "The datamodule's data cannot be read repeatably before the fit, so a change in them "
+                "is not noticed. After one, choose another --out."
+            )
+            digest = record["inputs"].get(_DATA) if record else None
+        elif record and _DATA not in record["inputs"] and _CODE in record["inputs"]:
+            add_input(folder, record, _DATA, digest)  # a fit that had no hash is not lost over it
+        return {_DATA: digest} if digest else {}
 
     def _evaluate(self, runner: Runner, command: str, inputs: dict[str, Any]) -> None:
         given = self.checkpoint and self._found(self.checkpoint)

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from torch import nn
 
-from advjury.attacks.rounding import is_8_bit
+from advjury.attacks.rounding import is_8_bit, is_coarse
 from advjury.data.checks import check_accuracy
 from advjury.data.load_data import SplitNeeds, Splits, load_data
 from advjury.data.load_model import LoadedModel, load_model
 from advjury.data.surrogates import load_second_model, with_surrogates
 from advjury.errors import InputError, Problems, require
 from advjury.evaluation.metrics import conformal_rank
-from advjury.experiment.config.detectors import Roster
+from advjury.experiment.config.detectors import Entry, Roster
 from advjury.experiment.config.read import Config
 from advjury.experiment.config.suites import by_size, read_evaluations, read_fitting
 from advjury.experiment.config.training import read_trainings
@@ -38,7 +38,8 @@ _MOST_SMALL_PIXELS = 128 * 128
 def prepare(config: Config, out: Path | None = None) -> Setup:
     """Load all that `config` names, and try it out. Any problem is raised before anything is written.
 
-    `out` is the run's folder. The attacks that an earlier format stored there stay in use.
+    `out` is the run's folder. A fit that an earlier format made there on unrounded attacks stays in
+    use if all of them are coarse. Otherwise it is made again on 8-bit images, as in a new folder.
     """
     section, sources, module = config.classifier, config.data.sources, None
     if section.trains:
@@ -61,11 +62,7 @@ def prepare(config: Config, out: Path | None = None) -> Setup:
     # On photos and on few images, the fitting has to be done again in any case.
     if eight_bits and out and not (are_photos or splits.pooled) and holds_unrounded_fitting(out):
         groups = read_fitting(config.settings, bool(config.detectors.names), "small").groups
-        if not (eight_bits := any(group.quantize for group in groups)):
-            notes.append(
-                "This folder keeps the unrounded attacks that it was fitted on. Set "
-                "`fitting.quantize: true` to fit again on 8-bit images."
-            )
+        eight_bits = any(g.quantize or not all(map(is_coarse, g.arms.values())) for g in groups)
     opinion = None
     with problems.noted():
         config, opinion = _with_detectors_for(config, splits, model.classifier, are_photos, notes)
@@ -125,7 +122,9 @@ def _with_detectors_for(
     witness = config.trainings.get("witness")
     tuned = witness is not None and witness.trains and not witness.model.given
     few_photos = are_photos and tuned and len(splits.images["train"]) < _FEW_FOR_A_WITNESS
-    detectors, network = Roster(section, few_photos=few_photos), None
+    # `read_config` took the images to be small, and the second opinion to be at hand.
+    detectors = Roster(section, few_photos=few_photos) if are_photos else config.detectors
+    network = None
     if detectors.has_opinion and (are_photos or not config.opinion.photos_only):
         try:
             network = config.opinion.download(classifier, splits)
@@ -134,15 +133,24 @@ def _with_detectors_for(
             if config.opinion.architecture:
                 raise error.within("opinion") from None
             notes.append(f"The run goes on without a second opinion: {error}")
-    detectors = detectors if network else Roster(section, opinion=False)
+    if detectors.has_opinion and network is None:
+        detectors = Roster(section, opinion=False)
     named = config.guard.detector
     require(
         named not in detectors.left_out and (detectors.names or not detectors.left_out),
         f"{named or 'Every detector'} needs the second opinion, which is offline or left out for "
         "images this small. Check the network and `opinion`, or name another detector.",
     )
-    trainings = read_trainings(config.settings, detectors, Path(config.data.data_dir).expanduser())
-    return replace(config, detectors=detectors, trainings=trainings), network
+    if _trained(detectors) != _trained(config.detectors):
+        data_dir = Path(config.data.data_dir).expanduser()
+        config = replace(config, trainings=read_trainings(config.settings, detectors, data_dir))
+    return replace(config, detectors=detectors), network
+
+
+def _trained(detectors: Roster) -> dict[str, Entry]:
+    """Return the detectors that need a training section."""
+    needs = {name: entry.spec.trained_network for name, entry in detectors.entries.items()}
+    return {name: detectors.entries[name] for name, need in needs.items() if need and need.module}
 
 
 def _with_suites_for(

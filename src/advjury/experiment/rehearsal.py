@@ -19,6 +19,7 @@ from advjury.experiment.pipeline import finish_stages, start_stages
 from advjury.experiment.runner import Runner
 from advjury.experiment.stage_record import (
     Stage,
+    belongs_to,
     changes_since,
     faulty_output,
     finishes,
@@ -92,6 +93,7 @@ class _Preview(RunFolder):
         self.causes[stage.name] = _cause(stage, old)
         if (
             old
+            and (old["key"] != stage.key or belongs_to(old, stage))
             and old["outputs"] is not None
             and _attacks(old["settings"], old["inputs"]) == _attacks(stage.settings, stage.inputs)
         ):
@@ -113,7 +115,7 @@ class _Rehearsal(Runner):
 def _cause(stage: Stage, old: Mapping[str, Any] | None) -> str:
     if old is None:
         return _NEW
-    if old["key"] != stage.key:
+    if not belongs_to(old, stage):
         return changes_since(old, stage)
     if old["outputs"] is None:
         return "it was not finished"

@@ -9,6 +9,8 @@ from torch import Tensor
 
 USUAL_RANGE = 16
 """The logits that count are at most so many times as large as the first two, or as their spread."""
+LARGEST_LOGIT = 1000
+"""A network that reads logits cannot learn from larger ones."""
 
 _RULED_OUT_RATIO = 50
 _EXTREME = 1e6
@@ -45,6 +47,12 @@ def logit_unit(logits: Tensor) -> Tensor:
     """Return the `magnitude` [N] of `logits` [N, K] where it is extreme, and elsewhere 1."""
     size = magnitude(logits.detach())[:, 0]
     return torch.where((size > _EXTREME) | ((size > 0) & (size < 1 / _EXTREME)), size, 1)
+
+
+def are_usual(logits: Tensor) -> bool:
+    """Return whether `logits` [N, K] have no mask, no large offset and no extreme scale."""
+    unchanged = contrasts(logits).equal(logits) and (logit_unit(logits) == 1).all()
+    return bool(unchanged and logits.abs().max() < LARGEST_LOGIT)
 
 
 def _leading_size(logits: Tensor) -> Tensor:

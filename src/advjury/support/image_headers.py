@@ -22,7 +22,8 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_WHITE_IS_ZERO, _YCBCR, _SIGNED, _IN_PLANES = 0, 6, 2, 2  # values of TIFF's tags
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _YCBCR = 0, 1, 2, 6  # values of TIFF's tags
+_SIGNED, _IN_PLANES = 2, 2
 _WIDE = 65535
 
 # Pillow opens 16-bit grey in which zero is white only in the other byte order.
@@ -91,6 +92,24 @@ def displayed(image: Image.Image) -> Image.Image:
     picture = in_srgb(picture, image.info)
     turn = _TURNS.get(orientation(image))  # TIFF's decoder has turned it, and dropped the tag
     return picture if turn is None else picture.transpose(turn)
+
+
+def is_unusual(image: Image.Image) -> bool:
+    """Return whether the header of an opened file may make `displayed` differ from Pillow's reading."""
+    blank = Image.new("L" if image.mode.startswith(("I", "F")) else image.mode, (1, 1))
+    if in_srgb(blank, image.info) is not blank:
+        return True
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        png = getattr(image, "fp", None) if image.format == "PNG" else None
+        depth, bits = png_chunks.sample_bits(png) if png else (8, 8)
+        return bits < depth
+    tags = image.tag_v2
+    return (
+        tags.get(_TAG.PhotometricInterpretation) not in (_BLACK_IS_ZERO, _RGB)
+        or tags.get(_TAG.PlanarConfiguration) == _IN_PLANES
+        or _tiff_bits(tags) not in ((8, 8), (16, 16))
+        or image.tell() > 0
+    )
 
 
 def _loaded(image: Image.Image, png: IO[bytes] | None) -> Image.Image:

@@ -71,15 +71,16 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write_bytes(path, f"{text}\n".encode())
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """Return the mapping that `write_json` stored."""
+def read_json(path: Path, with_version: bool = False) -> dict[str, Any]:
+    """Return the mapping that `write_json` stored, on request with its `format_version`."""
     try:
         if path.exists() and not path.is_file():  # reading a pipe would never end
             raise _damaged(path)
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
         raise _damaged(path) from None
-    return without_version(content, path)
+    checked = without_version(content, path)
+    return content if with_version else checked
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from advjury.attacks import FeatureMatching, Group, JointPGD, Penalised, PenalisedCW, Suite
 from advjury.attacks.adaptive import Adaptive
+from advjury.datamodules import old_flaws
 from advjury.datamodules.attacked import classifier_inputs
 from advjury.detectors import Margin
 from advjury.detectors.attack_target import JuryTarget
@@ -92,12 +93,19 @@ def binarization(context: Context, fitted: FittedJury, opened: OpenSuite, guard:
                             counts[int(inverted)] += counts.new_tensor([1, *outcome])
         return {"counts": counts}
 
+    def old_flaw() -> str:
+        tried, x = (
+            (a for arms in budgets.values() for a in arms),
+            images[: old_flaws.SAMPLED].floats,
+        )
+        return old_flaws.in_images(images) or old_flaws.in_attacks(tried, classifier, x)
+
     attacks = {name: [a.describe() | a.inputs for a in arms] for name, arms in budgets.items()}
     inputs = classifier_inputs(classifier, context.splits.shape) | {"images": images.fingerprint()}
     inputs["attacks"] = fingerprint(attacks)
     place = ("binarization", evaluation.suite.name)
     settings = {"threshold": "a new one" if math.isnan(threshold) else threshold}
-    stage = Stage(place, settings, inputs, ["counts.safetensors"], work=work)
+    stage = Stage(place, settings, inputs, ["counts.safetensors"], work=work, old_flaw=old_flaw)
     if runner.run(stage).rehearsed:
         return []
     about = {"suite": evaluation.suite.name, "detector": guard}

@@ -21,6 +21,7 @@ from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring, open_suite
 from advjury.experiment.stages.timing import Pace, detector_costs, seconds_per_image
 from advjury.networks.precision import precision_key
+from advjury.support.private_paths import without_folders
 from advjury.support.storage import fingerprint, read_json, write_json
 from advjury.tables import ScoreTable
 
@@ -42,7 +43,15 @@ def evaluate(context: Context, fitted: FittedJury, made: MadeGuard, pace: Pace) 
         "fitted detectors": fingerprint(fitted.hashes),
     }
     settings = {section: described[section] for section in ("detectors", "suites")}
-    stage = runner.open(Stage(("evaluation",), settings, inputs, [_COSTS, _TRAJECTORIES]))
+
+    def old_flaw() -> str:
+        if not all(job.stage.finished for suite in suites for job in suite.jobs):
+            return "its attacks are made again"
+        shows_folders = without_folders(described) != described
+        return "an earlier version's report shows your folders" if shows_folders else ""
+
+    files = [_COSTS, _TRAJECTORIES]
+    stage = runner.open(Stage(("evaluation",), settings, inputs, files, old_flaw=old_flaw))
 
     if runner.rehearses:
         for suite in suites:

@@ -11,7 +11,7 @@ from torch import Tensor
 from advjury.attacks import Group, Suite
 from advjury.attacks.engine.shared_search import SharedSearches
 from advjury.callbacks.writers import RowCollector, TableCollector
-from advjury.datamodules import AttackedDataModule, ImageDataModule
+from advjury.datamodules import AttackedDataModule, ImageDataModule, old_flaws
 from advjury.datamodules.attacked import classifier_inputs
 from advjury.detectors.jury import Jury
 from advjury.experiment.context import Context
@@ -117,8 +117,12 @@ def _show_references(context: Context, jury: Jury, version: str) -> str:
         jury.prepare(rows, rows["labels"])
         return detector.state_dict()
 
+    def old_flaw() -> str:
+        sample = data.selection("test")[: old_flaws.SAMPLED].floats
+        return data.old_flaw("test") or old_flaws.in_logits(classifier, sample)
+
     settings = {"seed": config.seed, "batch_size": config.batch_size}
-    stage = Stage(("reference", name), settings, inputs, [STATE], collect, fit)
+    stage = Stage(("reference", name), settings, inputs, [STATE], collect, fit, old_flaw)
     context.runner.run(stage).load_into(detector)
     return stage.result
 
@@ -182,6 +186,7 @@ def open_features(
         collectors.pop().save(stage.folder / _FEATURES)
 
     stage = Stage(("features", *place, group.name), settings, inputs, [_FEATURES], extract, save)
+    stage.old_flaw = partial(data.old_flaw, "test")
     return FeatureJob(runner.open(stage), data)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from advjury.attacks import Group, Suite
 from advjury.data.checks import check_accuracy
 from advjury.data.load_data import Splits
-from advjury.datamodules import AttackedDataModule, ImageDataModule
+from advjury.datamodules import AttackedDataModule, ImageDataModule, old_flaws
 from advjury.errors import require
 from advjury.experiment.config.training import Training
 from advjury.experiment.context import Context, Setup
@@ -138,6 +138,7 @@ def _train(
         ["weights.safetensors"],
         together=lambda stage: runner.fit(stage, module, data, **loop),
         work=lambda stage: module.state_dict(),
+        old_flaw=lambda: data.old_flaw("train") or old_flaws.in_module(module),
     )
     # Also after training: batch norm's statistics differ between ranks, and rank zero's count.
     runner.run(stage).load_into(module)
