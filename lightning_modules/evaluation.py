@@ -11,6 +11,7 @@ from advjury.evaluation.protocols import feature_columns
 from advjury.networks import Classifier
 from advjury.support.batches import AttackedBatch, ImageBatch
 from advjury.support.chunks import Chunks
+from advjury.tables import FeatureTable
 
 
 class EvaluationModule(LightningModule):
@@ -18,13 +19,18 @@ class EvaluationModule(LightningModule):
 
     `test_step` returns per-image columns for a `RowCollector`. On attacked batches these are the
     columns of a `FeatureTable`, and on clean ones what the jury's `prepare` needs.
+
+    Args:
+        earlier: This jury's table of the same test images, whose clean features are used again.
     """
 
-    def __init__(self, classifier: Classifier, jury: Jury) -> None:
+    def __init__(
+        self, classifier: Classifier, jury: Jury, earlier: FeatureTable | None = None
+    ) -> None:
         super().__init__()
         # No submodule: the Trainer would move it back to the CPU, and so discard its CUDA graphs.
         self._classifier = (classifier,)
-        self.jury = jury
+        self.jury, self.earlier = jury, earlier
 
     @property
     def classifier(self) -> Classifier:
@@ -35,7 +41,7 @@ class EvaluationModule(LightningModule):
 
     def test_step(self, batch: AttackedBatch | ImageBatch, batch_idx: int) -> Columns:
         if isinstance(batch, AttackedBatch):
-            return feature_columns(self.jury, self.classifier, batch)
+            return feature_columns(self.jury, self.classifier, batch, self.earlier)
 
         def read(rows: Tensor) -> Columns:
             return self.jury.reference(self.classifier, batch.images[rows], batch.labels[rows])

@@ -22,10 +22,25 @@ def family(arm: Arm) -> str:
     return f"{algorithm} L{arm['norm']}" if arm["norm"] else algorithm
 
 
-def feature_columns(jury: Jury, classifier: Classifier, batch: AttackedBatch) -> Columns:
-    """Return a `FeatureTable`'s columns for one batch, with the features as `values/MEMBER`."""
+def feature_columns(
+    jury: Jury, classifier: Classifier, batch: AttackedBatch, earlier: FeatureTable | None = None
+) -> Columns:
+    """Return a `FeatureTable`'s columns for one batch, with the features as `values/MEMBER`.
+
+    Args:
+        earlier: This jury's table of the same images under another group. The clean images'
+            features are taken from it.
+    """
     noisy = batch.noisy[:, :1]  # one copy for each image keeps the classes in proportion
-    features = jury.features(classifier, batch.images[:, None], batch.variants, noisy)
+    if earlier is None:
+        features = jury.features(classifier, batch.images[:, None], batch.variants, noisy)
+    else:
+        ids, order = earlier.ids.sort()
+        rows = order[torch.searchsorted(ids, batch.ids.to(ids.device))]
+        features = {
+            name: torch.cat([earlier.values[name][rows, :1].to(changed), changed], 1)
+            for name, changed in jury.features(classifier, batch.variants, noisy).items()
+        }
     harmless = batch.fooled[:, :0]
     if noisy.shape[1]:
         harmless = (predict(classifier, noisy[:, 0]).argmax(1) == batch.logits.argmax(1))[:, None]

@@ -14,6 +14,7 @@ from advjury.callbacks.writers import RowCollector, TableCollector
 from advjury.datamodules import AttackedDataModule, ImageDataModule, old_flaws
 from advjury.datamodules.attacked import classifier_inputs
 from advjury.detectors.jury import Jury
+from advjury.distributed import ranks
 from advjury.experiment.context import Context
 from advjury.experiment.idling import Idling
 from advjury.experiment.stage_record import Stage
@@ -149,8 +150,13 @@ def open_features(
     images: int | None,
     offset: int = 0,
     noise: bool = False,
+    first: FeatureJob | None = None,
 ) -> FeatureJob:
-    """Open the stage for this jury's features of `group`, on so many `images` of a split."""
+    """Open the stage for this jury's features of `group`, on so many `images` of a split.
+
+    Args:
+        first: A job of the same jury and images that runs before, and lends its clean features.
+    """
     config, runner = context.config, context.runner
     group = with_patterns(context, place, group, split)
     cache = config.cache_folder(runner.folder.path)
@@ -176,7 +182,8 @@ def open_features(
         collectors.append(collector := TableCollector(group, ids[0], stage.folder, seconds))
         data.done = collector.resume()
         if not set(data.done) >= set(ids):
-            _test(context, stage, jury.subset(jury.members), data, collector)
+            earlier = ranks.on_root(first.table) if first else None
+            _test(context, stage, jury.subset(jury.members), data, collector, earlier)
         collector.finish()
         if data.attacker.cache_overflowed:
             full = f"'{cache}' has no room for these attacks, so a new detector will repeat them"
@@ -191,9 +198,14 @@ def open_features(
 
 
 def _test(
-    context: Context, stage: Stage, jury: Jury, data: ImageDataModule, collector: RowCollector
+    context: Context,
+    stage: Stage,
+    jury: Jury,
+    data: ImageDataModule,
+    collector: RowCollector,
+    earlier: FeatureTable | None = None,
 ) -> None:
-    module = EvaluationModule(context.classifier, jury)
+    module = EvaluationModule(context.classifier, jury, earlier)
     context.runner.trainer(stage, [collector, Idling()]).test(module, data, verbose=False)
 
 

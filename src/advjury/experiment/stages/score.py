@@ -43,7 +43,11 @@ def open_suite(
     suite, split = evaluation.suite, evaluation.split
     open_job = partial(open_features, context, fitted.versions, ("suites", suite.name), jury)
     groups = sharing_passes(context, suite.groups, split, suite.images)
-    jobs = [open_job(group, split, suite.images, noise=suite.protocol == "dss") for group in groups]
+    dss, jobs = suite.protocol == "dss", list[FeatureJob]()
+    for group in groups:
+        # Under DSS's protocol the clean images are a third of each group's work.
+        first = jobs[0] if dss and jobs else None
+        jobs.append(open_job(group, split, suite.images, noise=dss, first=first))
     return OpenSuite(evaluation, jury, jobs)
 
 
