@@ -67,6 +67,8 @@ class Module(LightningModule):
     """How much longer a training step takes than `measure`, for a run's estimate."""
     may_be_named: ClassVar[bool] = False
     """Whether the network is a classifier, so that a run's section may name a trained one."""
+    published: ClassVar[type | None] = None
+    """A class like `PublishedDiffusion`, if a section's `architecture` may replace the training."""
     curriculum: ClassVar[type | None] = None
     """For a module that learns from attacks: a class like `ShallowAttacks`, made from its section."""
 

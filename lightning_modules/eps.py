@@ -10,6 +10,7 @@ from advjury.detectors import EPS
 from advjury.errors import require
 from advjury.lightning_modules.base import Module, Optimizer, Schedule
 from advjury.networks.denoiser import TIME_LABELS, Denoiser, diffuse
+from advjury.networks.diffusion_model import PublishedDiffusion
 from advjury.support.batches import ImageBatch
 from advjury.support.randomness import Draws
 
@@ -18,7 +19,8 @@ class EPSModule(Module):
     """Denoising score matching: the mean squared error of the predicted noise.
 
     The paper uses a full diffusion model. EPS asks only about the faintest noise, so this network
-    is small and learns that range alone.
+    is small and learns that range alone. To use a full one, give `architecture` in a run's section
+    `score_network`, as `PublishedDiffusion` describes.
 
     Args:
         width: Channels of the hidden layers.
@@ -27,6 +29,7 @@ class EPSModule(Module):
     """
 
     any_classes = True
+    published = PublishedDiffusion
 
     def __init__(
         self,

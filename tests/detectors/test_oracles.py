@@ -288,6 +288,17 @@ def test_eps_matches_the_exact_score_and_a_gaussian_kernel():
     close(detector(classifier, x), -np.log(expected.mean(1)))
 
 
+def test_fewer_passes_of_eps_cover_the_same_times():
+    classifier, x, y = tiny_problem(count=4)
+    detector, times = EPS(StandardNormal(), kernel_steps=0, passes=4), []
+    detector.network.register_forward_pre_hook(lambda _, given: times.append(given[1][0] / 999))
+    detector.fit_reference(classifier, x, y)
+    t = np.array([3, 8, 13, 18]) / 1000  # the middles of 1 to 5, 6 to 10, and so on
+    close(torch.stack(times), np.tile(t, 2))
+    noise = detector.bank + np.exp(-19.9 * t**2 / 4 - 0.05 * t).mean() * (2 * x - 1)
+    close(noise, noise[:1].expand_as(noise), 1e-5)
+
+
 def test_training_raises_the_kernels_power_on_new_maps():
     natural, attacked = torch.randn(2, 96, 1, 8, 8)
     attacked = (attacked + attacked.roll(1, 3)) / math.sqrt(2)

@@ -62,6 +62,8 @@ class Detector(Fitted, ABC):
     """A detector with a trained network also writes `network_sizes` and `blank_network`."""
     head_settings: ClassVar[Sequence[str]] = ()
     """These settings leave the features as they are, so that a change attacks nothing again."""
+    added_settings: ClassVar[Sequence[str]] = ()
+    """Earlier runs lack these settings. While one is None, it is no part of a stage's key."""
     head_module: ClassVar[str | None] = None
     """This is the import path of a LightningModule that fits the head, if a run is to use one."""
     gives_log_odds: ClassVar[bool] = False

@@ -16,6 +16,7 @@ from advjury.detectors.observation import Observation
 from advjury.errors import InputError, require
 from advjury.networks import Classifier
 from advjury.networks.denoiser import TIME_LABELS, Denoiser, diffuse, noise_scale
+from advjury.networks.diffusion_model import DiffusionModel
 from advjury.support.limits import check_pixels
 
 _LARGEST_SIDE = 64  # bounds the memory that the references take
@@ -31,16 +32,20 @@ class EPS(Redrawable, Detector):
 
     Args:
         network: Maps x_t [N, C, H, W] in [−1, 1] and time labels 999·t [N] to the predicted noise:
-            the one that `EPSModule` trained, or a pretrained variance-preserving diffusion model.
+            the one that `EPSModule` trained, `DiffusionModel.load("google/ddpm-cifar10-32")`, or
+            another variance-preserving diffusion model with β from 0.1 to 20.
         steps: t runs over 0.001, 0.002, ..., steps / 1000.
         references: The most images that are kept to compare with.
         kernel_steps: How many steps the kernel is trained for.
         kernel_eps: The budget of the attack that the kernel is trained on.
         seed: The seed of the noise, which is the same for every image.
+        passes: Run the network at only so many times, spread evenly over the range of `steps`.
+            By default it runs at every step, as in the paper.
     """
 
     tolerates_tf32 = True
     reference_split = "reference"
+    added_settings = ("passes",)
     trained_network = TrainedNetwork(
         "score_network", "advjury.lightning_modules.EPSModule", pretrained=True
     )
@@ -57,16 +62,21 @@ class EPS(Redrawable, Detector):
         kernel_steps: int = 200,
         kernel_eps: float = 1 / 255,
         seed: int = 0,
+        passes: int | None = None,
     ) -> None:
         super().__init__()
         require(1 <= steps <= 1000, f"steps must lie between 1 and 1000, not {steps}.")
+        require(
+            passes is None or 1 <= passes <= steps,
+            f"passes must lie between 1 and steps ({steps}), not {passes}.",
+        )
         require(references >= 1, f"references must be at least 1, not {references}.")
         require(kernel_steps >= 0, f"kernel_steps must be at least 0, not {kernel_steps}.")
         require(kernel_eps > 0, f"kernel_eps must be above 0, not {kernel_eps}.")
         check_pixels("kernel_eps", kernel_eps)
         self.network = network.eval().requires_grad_(False)
         self.steps, self.references, self.seed = steps, references, seed
-        self.kernel_steps, self.kernel_eps = kernel_steps, kernel_eps
+        self.kernel_steps, self.kernel_eps, self.passes = kernel_steps, kernel_eps, passes or steps
         self.kernel = DeepKernel()
         self.declare("bank", "embedded_bank")
 
@@ -79,16 +89,18 @@ class EPS(Redrawable, Detector):
             f"{where}.steps exceeds score_network.steps ({module['steps']}). Raise that too.",
         )
 
-    def network_sizes(self) -> list[int]:
+    def network_sizes(self) -> list[Any]:
         network = self.network
+        if isinstance(network, DiffusionModel):
+            return network.sizes()
         assert isinstance(network, Denoiser)
         return [network.channels, network.stem.out_channels, len(network.body) + 1]
 
     @classmethod
     def blank_network(
-        cls, sizes: Sequence[int], classifier: Classifier, state: Mapping[str, Tensor]
+        cls, sizes: Sequence[Any], classifier: Classifier, state: Mapping[str, Tensor]
     ) -> nn.Module:
-        return Denoiser(*sizes)
+        return DiffusionModel.blank(*sizes) if isinstance(sizes[0], Mapping) else Denoiser(*sizes)
 
     def reference_attacks(self) -> list[dict[str, Any]]:
         return [{"attack": "fgsm", "norm": "inf", "eps": self.kernel_eps}]
@@ -122,9 +134,10 @@ class EPS(Redrawable, Detector):
         """Return the expected score S [N, C, H, W], cropped."""
         x, draws = x.float(), self._draws(x.device)
         total = torch.zeros_like(x)
-        for step in range(1, self.steps + 1):
+        for number in range(1, self.passes + 1):
+            step = (number - 0.5) * self.steps / self.passes + 0.5  # the middle of its share
             t = x.new_full(x.shape[:1], step / 1000)
-            noisy = diffuse(x, t, draws.fork("noise", step).normal(*x.shape[1:]))
+            noisy = diffuse(x, t, draws.fork("noise", number).normal(*x.shape[1:]))
             noise = self.network(noisy, TIME_LABELS * t)
             if not isinstance(noise, Tensor) or noise.shape != x.shape:
                 raise InputError(
@@ -133,4 +146,4 @@ class EPS(Redrawable, Detector):
                 )
             total = total - noise / noise_scale(t)[:, None, None, None]
         top, left = (max(0, side - _LARGEST_SIDE) // 2 for side in x.shape[2:])
-        return total[:, :, top : top + _LARGEST_SIDE, left : left + _LARGEST_SIDE] / self.steps
+        return total[:, :, top : top + _LARGEST_SIDE, left : left + _LARGEST_SIDE] / self.passes

@@ -68,6 +68,8 @@ class Spec:
         network = given_settings.pop("network", None) if trained and trained.pretrained else None
         supplied = (*([trained.argument] if trained else []), *["members"] * self.cls.takes_members)
         settings = arguments(self.cls, given_settings, where, supplied)
+        added = self.cls.added_settings
+        settings = {k: v for k, v in settings.items() if v is not None or k not in added}
         settings |= {} if network is None else {"network": network}
         return self._with(settings)
 

@@ -12,7 +12,7 @@ from advjury.detectors.jury import Jury
 from advjury.experiment.config.read import Config
 from advjury.experiment.runner import Runner
 from advjury.lightning_modules import ClassifierModule
-from advjury.networks import Classifier
+from advjury.networks import Classifier, DiffusionModel
 from advjury.networks.published_encoder import PublishedEncoder
 
 
@@ -25,7 +25,7 @@ class Setup:
         model: The classifier that the experiment names, or the one that training starts from.
         classifier_module: The module that is to train it, if any.
         named_models: The second classifiers that training sections name, by section.
-        opinion: The second opinion's network, if a detector needs it.
+        published: The pretrained networks that detectors take as they are, by section.
         is_8_bit: The images' values are multiples of 1/255, so their changed versions are too.
         untrained: The whole jury around untrained networks, which is enough to time it.
         notes: Sentences that tell the user what was found and chosen.
@@ -36,7 +36,7 @@ class Setup:
     model: LoadedModel
     classifier_module: ClassifierModule | None
     named_models: Mapping[str, LoadedModel]
-    opinion: PublishedEncoder | None
+    published: Mapping[str, PublishedEncoder | DiffusionModel]
     is_8_bit: bool
     untrained: Jury
     notes: list[str]

@@ -26,7 +26,8 @@ def dry_run(config: Config, splits: Splits, classifier: Classifier, jury: Jury) 
         _check_adaptive(config, jury)
     with problems.noted():
         _check_work(config, classifier, x, len(splits["test"]))
-    needed = {"fit": jury.names, "train": config.trainings or config.classifier.trains}
+    trainings = [training for training in config.trainings.values() if not training.published]
+    needed = {"fit": jury.names, "train": trainings or config.classifier.trains}
     for name in filter(needed.get, needed):
         with problems.noted():
             splits[name]  # which refuses an empty one

@@ -72,23 +72,28 @@ def prepare(config: Config, out: Path | None = None) -> Setup:
     if config.detectors.names:
         with problems.noted():
             _check_calibration(splits, config.guard.false_alarm_rate)
+    published = {"opinion": opinion} if opinion else {}
+    on_cpu = config.trainer.hardware.accelerator == "cpu"
     for name, training in config.trainings.items():
-        if training.model.given:
+        if training.published:
+            with problems.noted():
+                published[name] = training.published.load(splits.shape, on_cpu)
+        elif training.model.given:
             with problems.noted():
                 named[name] = load_second_model(training.model, splits, name)
     problems.report()
 
-    networks: dict[str, nn.Module] = {"opinion": opinion} if opinion else {}
+    networks = dict[str, nn.Module](published)
     for name, training in config.trainings.items():
         if name in named:
             networks[name] = Replica(named[name].classifier, splits.shape, named[name].spec)
-        else:
+        elif name not in published:
             networks[name] = built_module(training, splits, config.seed, model.classifier).network
     jury = config.detectors.assemble(networks)
     notes += dry_run(config, splits, model.classifier.cpu(), jury) + accuracy
     if config.detectors.names and not config.fitting.groups:
         config = replace(config, guard=guard_without_attacks(config, jury))
-    return Setup(config, splits, model, module, named, opinion, eight_bits, jury, notes)
+    return Setup(config, splits, model, module, named, published, eight_bits, jury, notes)
 
 
 def _check_calibration(splits: Splits, false_alarm_rate: float) -> None:

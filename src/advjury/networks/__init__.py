@@ -2,6 +2,7 @@
 
 from advjury.networks.architectures import ARCHITECTURES, build_network
 from advjury.networks.classifier import Classifier
+from advjury.networks.diffusion_model import DiffusionModel
 from advjury.networks.inpainter import Inpainter
 
-__all__ = ["ARCHITECTURES", "Classifier", "Inpainter", "build_network"]
+__all__ = ["ARCHITECTURES", "Classifier", "DiffusionModel", "Inpainter", "build_network"]

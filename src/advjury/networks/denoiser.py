@@ -12,9 +12,14 @@ TIME_LABELS = 999
 """Score-SDE's networks take the time t in [0, 1] as the label 999·t."""
 
 
+def noise_exponent(t: Tensor) -> Tensor:
+    """Return ∫β dt = −log(1 − σ²) up to the times `t`, for β from 0.1 to 20 (Song et al., 2021)."""
+    return 19.9 * t**2 / 2 + 0.1 * t
+
+
 def noise_scale(t: Tensor) -> Tensor:
-    """Return σ(t) of the variance-preserving diffusion with β from 0.1 to 20 (Song et al., 2021)."""
-    return (-torch.expm1(-19.9 * t**2 / 2 - 0.1 * t)).sqrt()
+    """Return σ(t) of the variance-preserving diffusion."""
+    return (-torch.expm1(-noise_exponent(t))).sqrt()
 
 
 def diffuse(x: Tensor, t: Tensor, noise: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from advjury.errors import InputError, first_line, require
 from advjury.networks.classifier import Normalize
 from advjury.networks.loading.models import import_timm, timm_config
 from advjury.support.resampling import resized
+from advjury.support.storage import fingerprint
 
 
 class PublishedEncoder(nn.Module):
@@ -55,6 +56,10 @@ class PublishedEncoder(nn.Module):
     def classes(self) -> int:
         """Return the number of the network's own classes, which is 0 if it gives features."""
         return int(self.model.num_classes)
+
+    def fingerprint(self) -> str:
+        """Return a hash of the weights and of the side that the images are resized to."""
+        return fingerprint(self.state_dict(), self.side)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.down @ x @ self.across

@@ -3,7 +3,7 @@
 import inspect
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +56,7 @@ class Training:
         curriculum: The attacks that the module learns from, if it has any.
         model: The trained classifier that the section names, if that is `given`.
         checkpoint: A checkpoint of the module, which stands in for training.
+        published: The settings of a pretrained network that stands in for it, and that `load` it.
     """
 
     name: str
@@ -66,6 +67,7 @@ class Training:
     model: ModelConfig
     checkpoint: Path | None
     trains: bool
+    published: Any = None
 
     @property
     def place(self) -> tuple[str, ...]:
@@ -77,6 +79,8 @@ class Training:
 
     def describe(self) -> dict[str, Any]:
         """Return all settings that decide the weights, as a stage's key holds them."""
+        if self.published:
+            return asdict(self.published)
         if self.checkpoint:
             return {"checkpoint": self.length.checkpoint}
         if not self.trains:
@@ -102,7 +106,8 @@ def read_training(name: str, module: Any, section: Any, data_dir: Path) -> Train
         return {k: v for k, v in section.items() if k in inspect.signature(reader).parameters}
 
     may_name = kind.may_be_named or name == "classifier"
-    readers = filter(None, [Length, kind, kind.curriculum, *[ModelConfig, _FineTuning] * may_name])
+    optional = [kind.curriculum, kind.published, *[ModelConfig, _FineTuning] * may_name]
+    readers = filter(None, [Length, kind, *optional])
     known = [key for reader in readers for key in inspect.signature(reader).parameters]
     known = [key for key in known if key not in ("classifier", "attacks")]  # the run gives these
     problems = Problems()
@@ -112,6 +117,13 @@ def read_training(name: str, module: Any, section: Any, data_dir: Path) -> Train
     problems.report()
 
     model = build(ModelConfig, part(ModelConfig) if may_name else {}, name)
+    if kind.published and section.get("architecture") is not None:
+        require(
+            length.checkpoint is None, f"In {name}: give `architecture` or `checkpoint`, not both."
+        )
+        published = build(kind.published, part(kind.published), name)
+        defaults = arguments(kind, {}, name)
+        return Training(name, kind, defaults, length, None, model, None, False, published)
     checkpoint, saved = None, dict[str, Any]()
     if length.checkpoint is not None and name != "classifier":
         file = find_checkpoint(length.checkpoint, data_dir)
@@ -153,7 +165,8 @@ def read_trainings(
                 f"{where} trains '{needs.section}' differently from another detector. Give one "
                 "of them another section.",
             )
-            entry.spec.cls.check_training(entry.spec.arguments, training.arguments, where)
+            if not training.published:
+                entry.spec.cls.check_training(entry.spec.arguments, training.arguments, where)
     for name, module in SECTIONS.items():
         if name not in ("classifier", *needed) and settings.get(name):
             read_training(name, module, settings[name], data_dir)

@@ -61,13 +61,11 @@ def accuracy_note(accuracy: float) -> list[str]:
 def train_networks(context: Context) -> tuple[dict[str, nn.Module], dict[str, str]]:
     """Return each training section's network, and a hash of its weights."""
     setup, runner, splits = context.setup, context.runner, context.splits
-    networks, hashes = dict[str, nn.Module](), {}
-    if opinion := setup.opinion:
-        networks["opinion"], hashes["opinion"] = (
-            opinion,
-            fingerprint(opinion.state_dict(), opinion.side),
-        )
+    networks = dict[str, nn.Module](setup.published)
+    hashes = {name: network.fingerprint() for name, network in setup.published.items()}
     for name, training in context.config.trainings.items():
+        if training.published:
+            continue
         named = setup.named_models.get(name)
         classifier = named.classifier if named else context.classifier
         if named and not training.trains:
