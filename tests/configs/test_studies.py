@@ -27,7 +27,8 @@ BUNDLED = list(configs.bundled("experiments"))
 SECTIONS = ("classifier", "shallow", "inpainter", "libre", "score_network", "witness")
 EFFORT = {"steps": 2, "rounds": 1, "queries": 4, "probes": 2, "max_probes": 2, "targets": 1}
 EFFORT |= {"candidates": 2, "draws": 1, "shifts": 1, "angles": 2}
-LIGHTER = {"dss": {"loops": 1}, "eps": {"steps": 2, "kernel_steps": 2}, "fusion": {"epochs": 1}}
+LIGHTER = {"dss": {"loops": 1}, "fusion": {"epochs": 1}}
+LIGHTER["eps"] = {"steps": 2, "passes": 2, "kernel_steps": 2}
 # Each large architecture runs once, on images of this side. Elsewhere a LeNet stands in for it.
 OWN_NETWORK = {"agree-svhn": 16, "dss-cifar100-vgg19": 32, "dss-cifar100-resnet50": 8}
 OWN_NETWORK |= {"dss-cifar100-cpu": 8}
@@ -147,6 +148,7 @@ def shrunk(settings, data_dir, side=None):
     changes["witness"] |= {"lr": 1e-4}
     changes["shallow"]["attack"] = {"steps": 1}
     changes["libre"]["candidates"] = 2
+    changes["score_network"]["architecture"] = None  # a denoiser stands in for a download
     changes |= {
         "data": {"data_dir": str(data_dir), "fit": 4, "calibration": 4, "reference": 6, "test": 3},
         "detectors": {
