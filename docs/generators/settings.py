@@ -107,6 +107,8 @@ def _training() -> Iterator[str]:
         yield f"### `{name}`"
         yield f"This section's module is `{kind.__name__}`. {description(kind)}"
         yield key_table(keys + (keys_of(kind.curriculum) if kind.curriculum else []))
+        if kind.published:
+            yield from (description(kind.published), key_table(keys_of(kind.published)))
         if kind.may_be_named or name == "classifier":
             yield "To use a network that is trained already, [name it](#a-trained-classifier)."
     yield from ("### A trained classifier", description(ModelConfig))
