@@ -4,7 +4,7 @@ data: {source: cifar10, content_order: true, fit: 25, calibration: 50, reference
 
 classifier:
   architecture: resnet20
-  checkpoint: resnet20-12fca82f.th
+  checkpoint: https://github.com/akamaster/pytorch_resnet_cifar10/raw/master/pretrained_models/resnet20-12fca82f.th#sha256=12fca82f0bebc4135bf1f32f6e3710e61d5108578464b84fd6d7f5c1b04036c8
   mean: [0.485, 0.456, 0.406]
   std: [0.229, 0.224, 0.225]
 score_network: {architecture: google/ddpm-cifar10-32}
