@@ -133,5 +133,5 @@ def test_one_word_for_the_classifier(word, key):
 def test_a_file_under_the_wrong_key(key):
     with pytest.raises(InputError, match="Give it as `checkpoint`"):
         load_both(DATA, **{key: "runs/best.ckpt"})
-    with pytest.raises(InputError, match="no PyTorch model"):
+    with pytest.raises(InputError, match="not a PyTorch model"):
         load_both(DATA, **{key: "net.onnx"})

@@ -124,7 +124,7 @@ def test_a_large_input_is_estimated_along_likely_directions_or_refused():
         return gradient(lambda images: Custom(score, "higher")(model, images), x)
 
     assert F.cosine_similarity(found(in_numpy(roughness)), gradient(roughness, x), eps=1e-20) > 0.9
-    with pytest.raises(InputError, match=r"4,800 values.*Write it in torch"):
+    with pytest.raises(InputError, match=r"4,800 values.*Write the detector in torch"):
         found(opaque)
     assert F.cosine_similarity(found(with_stand_in), weight[None]) > 0.99
 

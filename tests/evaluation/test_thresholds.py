@@ -82,7 +82,7 @@ def test_few_images_serve_in_turn_and_no_head_scores_its_own(tmp_path, capsys):
         "trainer": {"accelerator": "cpu"},
     }
     advjury.run(settings, model=model, out=tmp_path)
-    assert "fit and calibration in turn 100, test 50" in " ".join(capsys.readouterr().out.split())
+    assert "fit and calibration (shared) 100, test 50" in " ".join(capsys.readouterr().out.split())
     assert json.loads((tmp_path / "guard/guard.json").read_text())["calibration_images"] == 100
     guard = Guard.load(tmp_path, model=model, members={"memory": Memory()})
     assert (

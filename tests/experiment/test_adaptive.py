@@ -139,8 +139,8 @@ def test_hardened_detectors_are_attacked_afresh(adaptive_run, tmp_path):
     [
         ("suites.adaptive.groups.linf={attacks: {attack: selective, against: agre}}", "agree"),
         ("suites.dss={protocol: dss, groups: {one: selective}}", "fitted once"),
-        ("fitting.groups.linf={attack: selective}", "Use `harden`"),
-        ("detectors.margin={harden: {attacks: selective}}", "no head to harden"),
+        ("fitting.groups.linf={attack: selective}", "detector's `harden.attacks`"),
+        ("detectors.margin={harden: {attacks: selective}}", "cannot be hardened"),
         ("detectors.nss={harden: {attacks: pgd}}", "must be adaptive"),
         ("shallow.harden={alpa: 1}", "alpha"),
         ("classifier.attack={eps: [0.1, 0.2]}", "must be one attack"),

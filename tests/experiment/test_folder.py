@@ -74,7 +74,7 @@ def test_a_link_that_leads_out_is_refused(mine, tmp_path, name):
 
 def test_a_pipe_is_refused_before_it_is_read(mine, tmp_path):
     os.mkfifo(tmp_path / "theirs/scores/a/last.ckpt")
-    with pytest.raises(InputError, match="no plain file"):
+    with pytest.raises(InputError, match="not a regular file"):
         work(tmp_path / "theirs", "old")
 
 

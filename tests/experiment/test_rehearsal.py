@@ -103,7 +103,7 @@ def test_a_new_repeat_finds_the_runs_beside_it(smoke_copy, capsys):
 def test_what_a_run_would_refuse_is_refused(tmp_path, capsys):
     (tmp_path / "results.csv").write_text("mine")
     for arguments, cause in (
-        (smoke(tmp_path), "is no advjury run"),
+        (smoke(tmp_path), "is not an advjury run"),
         (smoke(tmp_path / "results.csv/run"), "no writable folder"),
         (smoke(tmp_path / "run", "detectors.margn={}"), "'margin'"),
     ):

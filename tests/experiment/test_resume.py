@@ -198,7 +198,7 @@ def test_somebody_elses_files_are_left_alone(name, tmp_path, capsys):
     (tmp_path / name).write_text("{}")
     assert command(*smoke(tmp_path)) == 2
     assert (tmp_path / name).read_text() == "{}"
-    assert "no advjury run" in capsys.readouterr().err
+    assert "not an advjury run" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("how", ["signal", "kill"])

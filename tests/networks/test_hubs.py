@@ -59,7 +59,7 @@ def test_a_hugging_face_model_goes_from_its_name_to_a_guard(vit, tmp_path, capsy
     assert command("run", "quick", "--out", tmp_path / "run", "--set", *settings) == 0
     said = capsys.readouterr().out
     assert "ant is 3 (ant)" in said
-    assert "train 30, fit and calibration in turn 60, test 30" in " ".join(said.split())
+    assert "train 30, fit and calibration (shared) 60, test 30" in " ".join(said.split())
     assert re.search(r"Estimate for the whole run: about \d+ s", said).start() < said.index(
         "features/"
     )

@@ -81,7 +81,11 @@ class Adaptive(Attack):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_positive("draws")
-        require(self.surrogate is None, "An attack that knows the guard takes no surrogate.")
+        require(
+            self.surrogate is None,
+            "An adaptive attack uses the guard's own model, and takes no surrogate. Leave "
+            "`surrogate` out.",
+        )
 
     @property
     def reads_logits(self) -> bool:

@@ -81,7 +81,7 @@ def load_suite(
 
 
 def _resolve(source: Any, where: str, depth: int = 0, beside: Path | None = None) -> dict[str, Any]:
-    require(depth < 10, f"In {where}: the suite is its own `base`. Name another one.")
+    require(depth < 10, f"In {where}: the suite is its own `base`. Change or remove `base`.")
     if isinstance(source, str | Path):
         path = configs.locate(source, "suites", beside=beside)
         return {"name": path.stem} | _resolve(read_yaml(path), where, depth + 1, path.parent)
@@ -144,12 +144,12 @@ def _suite(
                 arms = {name: _with_options(arm, target, surrogate) for name, arm in arms.items()}
                 chosen.append(Group(key, arms, quantize))
     problems.report()
-    require(chosen, "A suite needs at least one group. Add one under `groups`.")
+    require(chosen, "A suite needs at least one group of attacks. Add one under `groups`.")
     require(images is None or images > 0, "images must be at least 1, or left out for all.")
     for group in chosen:
         require(
             protocol != "dss" or len(group.arms) == 1,
-            f"DSS's protocol takes one attack at a time, but group '{group.name}' has "
+            f"`protocol: dss` takes one attack at a time, but group '{group.name}' has "
             f"{len(group.arms)}. Give each its own group.",
         )
     keep = protocol == "mead" if keep_misclassified is None else keep_misclassified
@@ -182,7 +182,8 @@ def read_arms(
             require(choices, f"In {where}: `{key}` is an empty list. Give it a value.")
         require(
             len(named) + math.prod(map(len, varied.values())) <= _MOST_ARMS,
-            f"{where} has over {_MOST_ARMS:,} attacks, counting its lists' combinations. Shorten them.",
+            f"{where} has over {_MOST_ARMS:,} attacks, one for each combination of the listed "
+            "values. Shorten the lists.",
         )
         for values in itertools.product(*varied.values()):
             chosen = {**settings, **dict(zip(varied, values, strict=True))}

@@ -38,13 +38,18 @@ class MIFGSM(BIM):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.diversity <= 1, f"diversity is a chance, at most 1, not {self.diversity:g}.")
+        require(
+            self.diversity <= 1, f"diversity is a probability, at most 1, not {self.diversity:g}."
+        )
         require(
             0 < self.smallest <= 1,
             f"smallest must be above 0 and at most 1, not {self.smallest:g}.",
         )
         require(self.kernel % 2, f"kernel must be odd, not {self.kernel}.")
-        require(self.sparsity is None, f"{self.family} takes dense steps. Leave sparsity out.")
+        require(
+            self.sparsity is None,
+            f"{self.family} changes every pixel at each step. Leave sparsity out.",
+        )
 
     def _once(self, problem: Problem) -> Tensor:
         x, (steps, length) = problem.x, self._schedule

@@ -140,7 +140,13 @@ class Splits:
         if split not in SPLITS:
             raise unknown("split", split, SPLITS)
         images = self.images[split]
-        remedy = " ".join([*self.copies_note, "Give it some."])
+        remedy = " ".join(
+            [
+                *self.copies_note,
+                "Add images, or raise that split's size under `data` (for `train`, lower "
+                "`data.held_out`).",
+            ]
+        )
         require(len(images), f"The `{split}` split is needed but has no images. {remedy}")
         return images
 
@@ -226,7 +232,9 @@ def load_data(
         label_names |= {k: name for k, name in sources.folder_names.items() if not wordnet_id(name)}
     notes += sources.notes
     if few := _sizes_for_few(data, sources, needs):
-        named = {"fit and calibration in turn" if k == "fit" else k: n for k, n in few.items() if n}
+        named = {
+            "fit and calibration (shared)" if k == "fit" else k: n for k, n in few.items() if n
+        }
         listed = ", ".join(f"{name} {size}" for name, size in named.items())
         caveat = " The figures hold only if the classifier was trained on none of them."
         notes.append(
@@ -278,7 +286,10 @@ def _split(
     if train is None:
         count = _count("held_out", data.held_out, len(unseen))
         count = len(unseen) - few["train"] if "train" in few else count
-        require(count <= len(unseen), f"held_out is {count}, but there are {len(unseen)} images.")
+        require(
+            count <= len(unseen),
+            f"held_out is {count}, but there are {len(unseen)} images. Lower `data.held_out`.",
+        )
         train, unseen = unseen[count:], unseen[:count]
     if data.deal:
         generator = torch.Generator().manual_seed(derive_seed("deal", data.deal))
@@ -291,8 +302,8 @@ def _split(
     asked = ", ".join(f"{name} {size}" for name, size in (sizes | {"test": test}).items())
     require(
         test <= left,
-        f"The splits ({asked}) need more than the {len(unseen)} images that the classifier has "
-        "not seen. Make them smaller.",
+        f"The splits ({asked}) need more than the {len(unseen)} images that the classifier has not "
+        "seen. Make them smaller under `data`, as in `data.fit: 0.2`.",
     )
     # The test split is read from the far end, so that resizing the others never changes it.
     splits = {"train": train, "test": unseen[len(unseen) - 1 - torch.arange(test)]}

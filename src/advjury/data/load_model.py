@@ -86,7 +86,8 @@ class ModelConfig:
         )
         require(
             not self.init_args or isinstance(self.model, str | type),
-            "init_args needs `model` to be a class or an import path. Set that, or leave them out.",
+            "init_args needs `model` to be a class or an import path. Set `model` so, or leave "
+            "`init_args` out.",
         )
         for key in ("architecture", "model"):
             name = os.fspath(v) if isinstance(v := getattr(self, key), str | os.PathLike) else ""
@@ -97,8 +98,8 @@ class ModelConfig:
             )
             require(
                 not _FOREIGN_FILE.fullmatch(name),
-                f"'{name}' is no PyTorch model, which attacks need. Name that model's class, or "
-                "a torch.export file.",
+                f"'{name}' is not a PyTorch model, which attacks need. Set `model` to the original "
+                "PyTorch class, or to a torch.export file.",
             )
 
     @property
@@ -162,7 +163,11 @@ def load_model(config: ModelConfig, sources: Sources) -> LoadedModel:
 
 def load_with_network(config: ModelConfig, sources: Sources) -> tuple[LoadedModel, nn.Module]:
     """Return the model, and also the unfrozen network that it is a copy of."""
-    require(config.given, "The classifier needs a `checkpoint`. Train one, or name yours.")
+    require(
+        config.given,
+        "The classifier needs a `checkpoint`. Train the classifier first, or set `checkpoint` to "
+        "your file of weights.",
+    )
     if config.model is None and str(config.checkpoint).lower().endswith(".pt2"):
         config = replace(config, model=config.checkpoint, checkpoint=None)
     if isinstance(config.model, str) and _names_a_hub(config.model):
@@ -284,8 +289,8 @@ def _with_outputs(config: ModelConfig, spec: ModelSpec, network: nn.Module, x: T
         raise
     except Exception as error:  # a user's model can raise anything
         raise InputError(
-            f"The classifier fails on images of shape {list(spec.shape)} "
-            f"({first_line(error)}). Set `data.size` and `data.channels` to what it takes."
+            f"The classifier fails on images of shape {list(spec.shape)} ({first_line(error)}). "
+            "Set `data.size` and `data.channels` to what the classifier takes."
         ) from error
 
 

@@ -87,8 +87,8 @@ class Sources:
             notes.append(describe_side_files(side))
         if self.unseen.known_labels is None:
             notes.append(
-                "The images have no labels, so the classifier's predictions stand in. An accuracy "
-                "is then the share of predictions that stay the same."
+                "The images have no labels, so the classifier's predictions are used as labels. "
+                "An accuracy is then the share of predictions that stay the same."
             )
         return notes
 
@@ -126,7 +126,8 @@ def _usual_size(sizes: list[tuple[int, ...]], prepared: bool) -> list[int]:
         return [min(statistics.median_low(map(min, sizes)), _USUAL_SIDE)] * 2
     require(
         prepared or max(size) <= _LARGEST_UNASKED_SIDE,
-        f"The images are {size[0]}×{size[1]}. Set `data.size` to what the classifier takes.",
+        f"The images are {size[0]}×{size[1]}, too large to be used without a stated size. Set "
+        "`data.size` to what the classifier takes.",
     )
     return list(size)
 
@@ -167,7 +168,7 @@ def _named(source: str, data_dir: Path) -> tuple[Store | None, Store]:
     if suffix == ".npy":
         return None, read_npy(find_file(source, data_dir))
     for path in _places(source, data_dir):
-        require(not path.is_file(), f"'{path}' is no data set. Name {_KINDS}.")
+        require(not path.is_file(), f"'{path}' is not a data set. Name {_KINDS}.")
         if source and path.is_dir():
             return read_folder(path)
     if re.fullmatch(r".+\.py:\w+|\w[\w.]*[.:]\w+", source):

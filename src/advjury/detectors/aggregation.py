@@ -106,7 +106,10 @@ def _mean(log_odds: Tensor) -> Tensor:
 
 def _trimmed(log_odds: Tensor) -> Tensor:
     """Return AGREE without the lowest and the highest member, so that no single one decides."""
-    require(log_odds.shape[-1] >= 3, "A trimmed AGREE needs three or more members. Add some.")
+    require(
+        log_odds.shape[-1] >= 3,
+        "A trimmed AGREE needs three or more detectors. Add some to its `members`.",
+    )
     return agree_log_odds(log_odds.sort(-1).values[..., 1:-1])
 
 

@@ -86,7 +86,8 @@ class EPS(Redrawable, Detector):
     ) -> None:
         require(
             settings["steps"] <= module["steps"],
-            f"{where}.steps exceeds score_network.steps ({module['steps']}). Raise that too.",
+            f"{where}.steps exceeds score_network.steps ({module['steps']}). Raise "
+            "score_network.steps too.",
         )
 
     def network_sizes(self) -> list[Any]:
@@ -111,7 +112,10 @@ class EPS(Redrawable, Detector):
 
     def prepare(self, rows: Mapping[str, Tensor], labels: Tensor) -> None:
         natural = rows["natural"]
-        require(len(natural) >= 2, "EPS needs at least 2 clean images. Give it more.")
+        require(
+            len(natural) >= 2,
+            "EPS needs at least 2 clean images. Pass more, or in a run raise `data.reference`.",
+        )
         require(natural.isfinite().all(), "EPS's network returns NaN or infinity. Train it again.")
         self.kernel.fit(natural, rows["attacked"], self.kernel_steps, self._draws(natural.device))
         self.bank = evenly_spaced(natural, self.references)

@@ -74,10 +74,10 @@ def estimate_gradient(
     if size > _MOST_VALUES:
         require(
             explained >= _USELESS or hint.any(),
-            f"A detector gives no gradient, and its input of {size:,} values is too large to estimate "
-            "one, so adaptive attacks would make it look stronger than it is. Write it in torch, add "
-            "a differentiable stand-in as `score + (stand_in - stand_in.detach())`, or leave the "
-            "adaptive suite out.",
+            f"A detector gives no gradient, and its input of {size:,} values is too large to "
+            "estimate one, so adaptive attacks would make the detector look stronger than it is. "
+            "Write the detector in torch, add a differentiable stand-in as `score + (stand_in - "
+            "stand_in.detach())`, or leave the adaptive suite out.",
         )
     elif explained < _ENOUGH:
         for first in range(_PROBES, size, count := _VALUES_AT_ONCE // (2 * size)):

@@ -45,7 +45,10 @@ class NSS(Detector):
 
     def extract(self, seen: Observation) -> Tensor:
         size = list(seen.images.shape[2:])
-        require(min(size) >= 2, f"NSS needs images of 2×2 or more, not {size}. Leave it out.")
+        require(
+            min(size) >= 2,
+            f"NSS needs images of 2×2 or more, not {size}. Leave `nss` out of `detectors`.",
+        )
         m = _normalised(_grey(seen.images))
         products = (
             m[:, :, 1:] * m[:, :, :-1],

@@ -78,7 +78,10 @@ class FeatureSqueezing(Detector):
         require(median_size >= 2, f"median_size must be at least 2, not {median_size}.")
         for key, side in (("nlm_window", nlm_window), ("nlm_patch", nlm_patch)):
             require(side > 0 and side % 2, f"{key} must be odd and above 0, not {side}.")
-        require(nlm_strength >= 0.1, f"nlm_strength is in levels, such as 2, not {nlm_strength:g}.")
+        require(
+            nlm_strength >= 0.1,
+            f"nlm_strength is in levels of 255, such as 2, not {nlm_strength:g}.",
+        )
         self.squeezers = None if squeezers is None else tuple(squeezers)
         self.bits, self.median_size = bits, median_size
         self.nlm_window, self.nlm_patch, self.nlm_strength = nlm_window, nlm_patch, nlm_strength

@@ -61,7 +61,9 @@ def robust_accuracy(
         labels = torch.as_tensor(labels)
         check_images(images)
         require(
-            len(images) == len(labels), f"There are {len(images)} images and {len(labels)} labels."
+            len(images) == len(labels),
+            f"There are {len(images)} images and {len(labels)} labels. Give one label for each "
+            "image.",
         )
         device = images.device if weight is None else weight.device
         for start in range(0, len(images), batch_size):
@@ -79,8 +81,8 @@ def robust_accuracy(
         )
     require(
         untested <= _MOST_UNTESTED * count,
-        f"On {untested} of {count} images the attacks met zero or non-finite gradients, which is not "
-        f"robustness. Look for rounding or a saturated softmax in the model, or {remedy}",
+        f"On {untested} of {count} images the attacks got zero or non-finite gradients, which is "
+        f"not robustness. Look for rounding or a saturated softmax in the model, or {remedy}",
     )
     return Accuracy(clean / count, robust / count, count)
 

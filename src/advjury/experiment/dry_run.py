@@ -43,19 +43,25 @@ def dry_run(config: Config, splits: Splits, classifier: Classifier, jury: Jury) 
         for name, aggregate in part.aggregates.items():
             least = 3 if aggregate.rule == "trimmed" else 1
             enough = len(part.members_of(name)) >= least
-            require(enough, f"{name} needs {least} or more members. Add detectors beside it.")
+            require(
+                enough,
+                f"{name} needs {least} or more members. Add more under `detectors`, or to its "
+                "`members`.",
+            )
     return notes
 
 
 def _check_adaptive(config: Config, jury: Jury) -> None:
     require(
         not adaptive_arms(config.fitting),
-        "`fitting` holds an adaptive attack, which needs a fitted detector. Use `harden`.",
+        "`fitting` holds an adaptive attack, which needs a fitted detector. Move it to that "
+        "detector's `harden.attacks`.",
     )
     for name, entry in config.detectors.entries.items():
         require(
             entry.harden is None or jury.detectors[name].head.needs_attacks,
-            f"detectors.{name} has no head to harden. Remove `harden`.",
+            f"detectors.{name} is not fitted on attacks, so it cannot be hardened against them. "
+            "Remove `harden`.",
         )
     for evaluation in config.suites:
         judged, where = config.jury_of(evaluation, jury), f"In suites.{evaluation.suite.name}"
@@ -71,7 +77,10 @@ def _check_adaptive(config: Config, jury: Jury) -> None:
 
 def guard_without_attacks(config: Config, untrained: Jury) -> GuardSettings:
     """Check an experiment that has `fitting: false`, and return its guard with a detector chosen."""
-    jury, remedy = config.fitted_once(untrained), "Name a suite as `fitting`, or leave it out."
+    jury, remedy = (
+        config.fitted_once(untrained),
+        "Set `fitting` to a suite of attacks, or leave that detector out.",
+    )
     # A fusion's members lend it their features, and need no head of their jury.
     lent = {part for name in jury.detectors for part in jury.members_of(name)}
     judged = [name for name in config.detectors.listed if name not in lent]
@@ -89,14 +98,18 @@ def guard_without_attacks(config: Config, untrained: Jury) -> GuardSettings:
     listed = [name for name in config.detectors.listed if name in jury.names]
     inner = {part for name in listed for part in jury.behind(name).names if part != name}
     outer = [name for name in listed if name not in inner]
-    require(len(outer) == 1, "With no attacks to choose the guard by, set `guard.detector`.")
+    require(
+        len(outer) == 1,
+        "`fitting` is false, so there are no attacks to choose the guard's detector by. Set "
+        "`guard.detector`.",
+    )
     return replace(config.guard, detector=outer[0])
 
 
 def _check_work(config: Config, classifier: Classifier, x: Tensor, test_images: int) -> None:
     suites = [config.fitting, *(evaluation.suite for evaluation in config.suites)]
     count = min(config.batch_size, test_images)
-    check_limit("batch_size × an image's values", count * x[0].numel(), 2**30)
+    check_limit("batch_size × channels × height × width", count * x[0].numel(), 2**30)
     arms = (arm for suite in suites for group in suite.groups for arm in group.arms.values())
     if arm := next((arm for arm in arms if arm.needs_gradient), None):
         classifier.check(x).require_gradient(arm.family)

@@ -142,7 +142,8 @@ class RunFolder:
         foreign = [name for name in _RESERVED if (self.path / name).exists()]
         require(
             not foreign or any(map(read_mapping, records)),
-            f"'{self.path}' holds {', '.join(foreign)} but is no advjury run. Choose another --out.",
+            f"'{self.path}' holds {', '.join(foreign)} but is not an advjury run. Choose another "
+            "--out.",
         )
 
     def _claim(self, lock: filelock.BaseFileLock) -> str:
@@ -224,7 +225,10 @@ class RunFolder:
             return None
         stage.folder.parent.mkdir(parents=True, exist_ok=True)
         earlier.replace(stage.folder)
-        self.console.print(f"{stage.name}: taking back earlier work with these settings")
+        self.console.print(
+            f"{stage.name}: taking back earlier work with these settings from the folder "
+            "`superseded`"
+        )
         return record
 
     def _borrow(self, stage: Stage) -> dict[str, Any] | None:
@@ -293,7 +297,9 @@ def _check_entries(home: Path, names: Iterable[str]) -> None:
                 settle(path)
             _check_entries(path, [entry.name for entry in path.iterdir()])
         else:
-            require(path.is_file() or not path.exists(), f"'{path}' is no plain file. Remove it.")
+            require(
+                path.is_file() or not path.exists(), f"'{path}' is not a regular file. Remove it."
+            )
 
 
 def _is_wandbs_link(path: Path) -> bool:

@@ -138,7 +138,9 @@ class SingleRun:
         given = self.checkpoint and self._found(self.checkpoint)
         checkpoint = given or ranks.on_root(Checkpointing(self.out / "fit").latest)
         if checkpoint is None:
-            raise InputError(f"No checkpoint in '{self.out / 'fit'}' is whole. Run `fit` again.")
+            raise InputError(
+                f"Every checkpoint in '{self.out / 'fit'}' is damaged. Run `fit` again."
+            )
         inputs["checkpoint"] = file_hash(checkpoint)
 
         def evaluate(stage: Stage) -> None:

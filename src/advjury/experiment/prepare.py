@@ -133,18 +133,24 @@ def _with_detectors_for(
     if detectors.has_opinion and (are_photos or not config.opinion.photos_only):
         try:
             network = config.opinion.download(classifier, splits)
-            notes.append(f"The second opinion is timm/{network.name}, at {network.side} px.")
+            notes.append(
+                f"The second opinion is timm/{network.name}, at {network.side} px: a pretrained "
+                "network that checks the classifier's answers."
+            )
         except InputError as error:
             if config.opinion.architecture:
                 raise error.within("opinion") from None
-            notes.append(f"The run goes on without a second opinion: {error}")
+            notes.append(
+                f"The run goes on without a second opinion (the `opinion` detector): {error}"
+            )
     if detectors.has_opinion and network is None:
         detectors = Roster(section, opinion=False)
     named = config.guard.detector
     require(
         named not in detectors.left_out and (detectors.names or not detectors.left_out),
-        f"{named or 'Every detector'} needs the second opinion, which is offline or left out for "
-        "images this small. Check the network and `opinion`, or name another detector.",
+        f"{named or 'Every detector'} needs the second opinion, a pretrained network that could "
+        "not be downloaded or is left out for images this small. Check the internet connection "
+        "and the `opinion` settings, or name another detector.",
     )
     if _trained(detectors) != _trained(config.detectors):
         data_dir = Path(config.data.data_dir).expanduser()
@@ -165,7 +171,10 @@ def _with_suites_for(
     settings, size = config.settings, "large" if are_photos else "small"
     sections = [settings.get("detectors"), settings.get("fitting"), settings["suites"]]
     if are_photos and by_size(sections, "large") != sections:
-        notes.append("The images are large, so the settings take their `large` values.")
+        notes.append(
+            "The images are large, so settings with `small` and `large` variants take their "
+            "`large` values."
+        )
     fitting = read_fitting(settings, bool(config.detectors.names), size, eight_bits)
     suites = read_evaluations(settings, config.detectors.listed, size, config.detectors.left_out)
     suites = [replace(e, suite=with_surrogates(e.suite, splits)) for e in suites]

@@ -123,7 +123,8 @@ def running(
         hardware.devices == 1
         or launchers.started()
         or hasattr(sys.modules["__main__"], "__file__"),
-        "Several devices start the script again, so they need one. In a notebook, use one device.",
+        "Several devices need a script file, which is started again for each. In a notebook, use "
+        "one device.",
     )
     with deferred_signals(), quiet_lightning():
         hardware.launch()

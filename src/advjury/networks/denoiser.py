@@ -51,7 +51,7 @@ class Denoiser(nn.Module):
         require(
             x.shape[1] == self.channels,
             f"The denoiser was trained on {self.channels} channels, but the images have "
-            f"{x.shape[1]}. Train one on these images.",
+            f"{x.shape[1]}. Train a denoiser on these images.",
         )
         sigma = per_row(noise_scale(labels / TIME_LABELS), x)
         # The noise is up to 100 times weaker than the image; in this input it has unit size.

@@ -41,7 +41,7 @@ def paper_table(
         )
         require(
             not intervals or len(runs) == 1,
-            "Several runs give their spread in place of intervals. Leave --intervals out.",
+            "Several runs give a standard deviation in place of intervals. Leave --intervals out.",
         )
         chosen = [pair for pair in tables if pair[1].suite == name]
         table = _suite_table(runs, chosen, metric, detectors, intervals)

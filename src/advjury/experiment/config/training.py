@@ -134,8 +134,8 @@ def read_training(name: str, module: Any, section: Any, data_dir: Path) -> Train
             checkpoint, model = file, ModelConfig()
     require(
         model.given or not (kind.may_be_named and part(ModelConfig).keys() - {"checkpoint"}),
-        f"In {name}: give `checkpoint`, `model` or a published `architecture`. Without them a "
-        "copy of the classifier is tuned, which takes none of its settings.",
+        f"In {name}: give `checkpoint`, `model` or a published `architecture`. Without them a copy "
+        "of the classifier is tuned, and settings that describe another model do not apply.",
     )
     tunes = may_name and build(_FineTuning, part(_FineTuning), name).train
     trains = checkpoint is None and (tunes or not model.given)
@@ -162,8 +162,9 @@ def read_trainings(
             require(
                 first.describe() == training.describe()
                 and first.kind.__name__ == training.kind.__name__,
-                f"{where} trains '{needs.section}' differently from another detector. Give one "
-                "of them another section.",
+                f"{where} trains '{needs.section}' differently from another detector. Give both "
+                "the same training settings, or give one another `section` in its "
+                "`trained_network`.",
             )
             if not training.published:
                 entry.spec.cls.check_training(entry.spec.arguments, training.arguments, where)

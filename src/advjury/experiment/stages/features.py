@@ -187,7 +187,9 @@ def open_features(
         collector.finish()
         if data.attacker.cache_overflowed:
             full = f"'{cache}' has no room for these attacks, so a new detector will repeat them"
-            runner.console.print(f"{stage.name}: {full}. See `cache_gigabytes`.", style="dim")
+            runner.console.print(
+                f"{stage.name}: {full}. Raise `cache_gigabytes` to keep them.", style="dim"
+            )
 
     def save(stage: Stage) -> None:
         collectors.pop().save(stage.folder / _FEATURES)

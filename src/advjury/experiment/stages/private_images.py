@@ -24,6 +24,6 @@ def check_no_images(context: Context, jury: Jury) -> None:
             require(
                 not any(holds_copies(suspects, sample) for sample in samples),
                 f"{name} keeps images that it learnt from, and whoever gets the guard would get "
-                "them. Let it read features, as with `input: features`, name another "
-                "`guard.detector`, or set `guard.keep_images: true`. The run then goes on from here.",
+                "them. Give the detector `input: features`, name another `guard.detector`, or set "
+                "`guard.keep_images: true`. The run then goes on from here.",
             )

@@ -62,8 +62,9 @@ class Publisher:
             }
         if rows and 0 < (positives := rows[0]["positives"]) < _FEW_POSITIVES:
             self.folder.console.print(
-                f"Warning: the figures of {prefix} rest on {counted(positives, 'successful attack')}. "
-                "Use more images or a larger budget."
+                f"Warning: the figures of {prefix} rest on "
+                f"{counted(positives, 'successful attack')}. Use more images or a larger budget "
+                "(`eps`)."
             )
         for row in accuracy_rows([table]):
             metrics |= {f"{prefix}/{key}_accuracy": row[key] for key in ("clean", "robust")}
@@ -71,8 +72,9 @@ class Publisher:
             metrics[f"{prefix}/success/{arm['attack']}"] = arm["success"]
             if arm["stalled"]:
                 self.folder.console.print(
-                    f"Warning: in {prefix}, {arm['attack']} failed on {arm['stalled']} images after "
-                    "zero or non-finite gradients. That is not robustness."
+                    f"Warning: in {prefix}, {arm['attack']} failed on {arm['stalled']} images "
+                    "after zero or non-finite gradients. That is not robustness: add an attack "
+                    "without gradients, such as `square`."
                 )
         for logger in self.loggers:
             logger.log_metrics(metrics, step)

@@ -48,8 +48,10 @@ def train_classifier(setup: Setup, runner: Runner) -> Classifier:
     for warning in said:
         runner.console.print(f"Warning: {warning.message}")
     if precision != "float32":
-        attacks = "PGD and its kin" if precision == "bfloat16" else "Attacks"
-        runner.console.print(f"{attacks} search in {precision}; float32 judges them.")
+        attacks = "PGD and similar attacks" if precision == "bfloat16" else "Attacks"
+        runner.console.print(
+            f"{attacks} search in {precision}; their success is checked in float32."
+        )
     return classifier
 
 
@@ -76,8 +78,9 @@ def train_networks(context: Context) -> tuple[dict[str, nn.Module], dict[str, st
         if training.checkpoint:
             require(
                 module.trained_against in (None, classifier.fingerprint()),
-                f"'{training.checkpoint}' was trained against another classifier. Give the run that "
-                "classifier, or train it again.",
+                f"'{training.checkpoint}' was trained against another classifier. Use the "
+                "classifier that it was trained with, or leave this `checkpoint` out to train "
+                "again.",
             )
             hashes[name] = fingerprint(module.state_dict())
         else:
