@@ -61,6 +61,14 @@ class ImageTooLargeError(InputError):
     """An image file has more pixels than may be decoded."""
 
 
+class LabelError(InputError):
+    """Labels do not suit the classifier. A caller with other remedies can reuse the `finding`."""
+
+    def __init__(self, finding: str, remedy: str = "") -> None:
+        super().__init__(f"{finding}. {remedy}" if remedy else finding)
+        self.finding = finding
+
+
 class StorageError(OSError):
     """A file could not be written. What was stored before is still whole."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from advjury.data.load_data import Splits
 from advjury.data.load_model import ModelConfig
 from advjury.data.stores import Images, predict
-from advjury.errors import InputError, require
+from advjury.errors import LabelError
 from advjury.networks import Classifier
 
 _CHECKED_IMAGES, _CHECKED_AT_ONCE = 256, 32
@@ -45,11 +45,12 @@ def check_accuracy(config: ModelConfig, classifier: Classifier, splits: Splits) 
         dealt = (predicted[:, None] == images.labels).double().mean().item()
         chance = max(1 / splits.classes, dealt if len(images.labels.unique()) > 1 else 0)
         least, cause = chance + 0.15 * (1 - chance), "near chance"
-    require(
-        accuracy >= least,
-        f"The classifier gets {accuracy:.1%} of {len(images)} clean images right, which is "
-        f"{cause}. {remedy}, or set `classifier.min_accuracy: 0` to go on.",
-    )
+    if accuracy < least:
+        raise LabelError(
+            f"The classifier gets {accuracy:.1%} of {len(images)} clean images right, which is "
+            f"{cause}",
+            f"{remedy}, or set `classifier.min_accuracy: 0` to go on.",
+        )
     return accuracy
 
 
@@ -68,10 +69,8 @@ def check_order(labels: Tensor, predicted: Tensor, names: Mapping[int, str]) -> 
         for label, other in usual.items()
         if other != label and usual.get(other, other if other in labels else None) != other
     ]
-    require(
-        len(moved) < 2,
-        f"The labels are not in the classifier's order: {'; '.join(moved[:3])}. {_REMEDY}",
-    )
+    if len(moved) >= 2:
+        raise _shifted("; ".join(moved[:3]))
     _check_offsets(labels, predicted)
 
 
@@ -128,8 +127,8 @@ def check_last_classes(classifier: Classifier, splits: Splits) -> None:
             return
 
 
-def _shifted(evidence: str) -> InputError:
-    return InputError(f"The labels are not in the classifier's order: {evidence}. {_REMEDY}")
+def _shifted(evidence: str) -> LabelError:
+    return LabelError(f"The labels are not in the classifier's order: {evidence}", _REMEDY)
 
 
 def _predicted(classifier: Classifier, images: Images) -> Tensor:

@@ -13,7 +13,7 @@ from advjury.data import label_tables
 from advjury.data.checks import check_accuracy
 from advjury.data.folders import normal_name
 from advjury.data.stores import UNKNOWN
-from advjury.errors import DataWarning, InputError, require
+from advjury.errors import DataWarning, InputError, LabelError, require
 from advjury.exchange.victims import Victim
 from advjury.networks.loading.classes import (
     IMAGENET_CLASSES,
@@ -69,11 +69,10 @@ def clean_labels(images: ImageSet, victim: Victim, given: Any = None) -> Labels:
         sample = victim.sample(images, labels.values)
         try:
             check_accuracy(victim.config, victim.classifier, sample)
-        except InputError as error:
-            cause = str(error).partition(". ")[0]  # its remedies are an experiment's settings
+        except LabelError as error:  # its remedies are an experiment's settings
             raise InputError(
-                f"{cause}. The labels are {labels.origin}. Check that '{images.name}' holds clean "
-                f"images for this model and its normalisation; or {_OTHER_LABELS}."
+                f"{error.finding}. The labels are {labels.origin}. Check that '{images.name}' "
+                f"holds clean images for this model and its normalisation; or {_OTHER_LABELS}."
             ) from None
     return labels
 
@@ -129,8 +128,8 @@ def _folder_labels(
         folders = sorted(set(filter(None, homes)))
         try:
             order, origin = _matched(folders, victim, known), "the class folders' names"
-        except InputError as error:
-            doubts.append(str(error).partition(". Rename")[0])
+        except LabelError as error:
+            doubts.append(error.finding)
             continue
         if order is None and may_sort and len(folders) == victim.classes:
             order = {folder: label for label, folder in enumerate(folders)}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from advjury.errors import InputError
+from advjury.errors import LabelError
 from advjury.networks.loading.models import import_timm
 
 IMAGENET_CLASSES = 1000
@@ -67,10 +67,9 @@ def match_folders(folders: Sequence[str], names: Sequence[str]) -> dict[str, int
         close = difflib.get_close_matches(wanted[folder], tables[1], n=1)
         return f"'{folder}' is none of them" + "".join(f" (is it '{name}'?)" for name in close)
 
-    raise InputError(
-        "Not every folder names one of the model's classes: "
-        f"{'; '.join(map(doubt, doubtful[:5]))}. Rename the folders, or give each its class index "
-        "as `data.class_names: {FOLDER: NUMBER}`."
+    raise LabelError(
+        f"Not every folder names one of the model's classes: {'; '.join(map(doubt, doubtful[:5]))}",
+        "Rename the folders, or give each its class index as `data.class_names: {FOLDER: NUMBER}`.",
     )
 
 
