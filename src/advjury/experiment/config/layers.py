@@ -1,17 +1,20 @@
 """An experiment's settings as one mapping: its file on its bases, under overlays and assignments."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from advjury import configs
-from advjury.data.load_model import model_settings
+from advjury.data.load_model import ModelConfig, model_settings
 from advjury.detectors import Detector
 from advjury.errors import InputError, require
+from advjury.networks.loading.hubs import is_published
 from advjury.support.settings import is_off, merge, replacement
 from advjury.support.yaml_files import parse_yaml, read_yaml
 
 _SHORT = {"data": lambda source: {"source": source}, "classifier": model_settings}
+_OF_ONE_MODEL = {key.name for key in fields(ModelConfig)} - {"compile", "precision", "min_accuracy"}
 
 
 def read_experiment(
@@ -25,17 +28,57 @@ def changed(
     settings: dict[str, Any], overlays: Iterable[str | Path] = (), assignments: Iterable[str] = ()
 ) -> dict[str, Any]:
     """Return `settings` under the overlays, and then the `KEY=VALUE` assignments."""
+    settings = _spelt_out(settings)
     for overlay in overlays:
         settings = overlaid(settings, _layered(configs.locate(overlay, "overlays")))
-    for assignment in assignments:
-        key, equals, text = assignment.partition("=")
-        require(equals and key, f"--set needs KEY=VALUE, as in classifier.epochs=3, not '{key}'.")
-        key, value = key.strip(), parse_yaml(text, f"The value of {key}")
-        if key in _SHORT and isinstance(value, str):
-            ((inner, value),) = _SHORT[key](value).items()
-            key = f"{key}.{inner}"
-        settings = assigned(settings, key, value)
+    parsed = [_parsed(assignment) for assignment in assignments]
+    named = {key for key, _ in parsed}
+    for key, word in parsed:
+        named |= {f"{key}.{inner}" for inner in _SHORT[key](word)} if _is_word(key, word) else set()
+    for key, value in parsed:
+        section = _with_word(settings, key, value, named) if _is_word(key, value) else value
+        settings = assigned(settings, key, section)
     return settings
+
+
+def _parsed(assignment: str) -> tuple[str, Any]:
+    key, equals, text = assignment.partition("=")
+    require(equals and key, f"--set needs KEY=VALUE, as in classifier.epochs=3, not '{key}'.")
+    return key.strip(), parse_yaml(text, f"The value of {key.strip()}")
+
+
+def _is_word(key: str, value: Any) -> bool:
+    """Return whether `value` is just a source for `data`, or just a name for `classifier`."""
+    return key in _SHORT and isinstance(value, str | Path)
+
+
+def _with_word(
+    settings: Mapping[str, Any], key: str, word: str | Path, named: Collection[str] = ()
+) -> dict[str, Any]:
+    """Return the section `key` with what one `word` names, and without what that replaces.
+
+    The dotted keys in `named` are set together with the word, so they are meant to go with it.
+    """
+    section = dict(settings[key]) if isinstance(settings.get(key), Mapping) else {}
+    ((inner, value),) = _SHORT[key](str(word)).items()
+    earlier = {name for name in section if f"{key}.{name}" not in named}
+    dropped, partner = set[str](), None
+    if key == "data":
+        partner = "train_source"
+    elif inner != "checkpoint":  # new weights keep their network
+        dropped = {"model", "architecture"}
+        if value.lower().endswith(".pt2") or (inner == "architecture" and is_published(value)):
+            dropped |= _OF_ONE_MODEL & earlier
+        else:
+            dropped |= {"init_args"} & earlier if inner == "architecture" else set()
+            partner = "checkpoint"
+    require(
+        partner not in earlier or section[partner] is None,
+        f"'{word}' may not belong with the experiment's `{key}.{partner}`. Say which to use, as "
+        f"in `--set {key}={word} {key}.{partner}=...` (null for none). In a file, give the "
+        f"section `{key}` both `{inner}` and `{partner}`.",
+    )
+    return {name: kept for name, kept in section.items() if name not in dropped} | {inner: value}
 
 
 def named_entries(section: Any, where: str, may_be_empty: bool = False) -> dict[str, Any]:
@@ -77,7 +120,7 @@ def with_bases(
     def read(name: Any) -> dict[str, Any]:
         return _layered(configs.locate(str(name), "experiments", beside=beside), children)
 
-    settings = _spelt_out(given)
+    settings = dict(given)
     for section in ("detectors", "suites"):
         if isinstance(settings.get(section), str):
             settings[section] = [settings[section]]
@@ -113,14 +156,15 @@ def _published(lenders: Mapping[str, Any], suites: Any) -> dict[str, Any]:
 
 def overlaid(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Under `detectors` and `suites`, a mapping adds to the base's entries and a list replaces them."""
+    base = _spelt_out(base)
     named = {key: as_entries(base[key]) for key in ("detectors", "suites") if key in base}
-    return merge(base | named, _spelt_out(changes))
+    words = {k: _with_word(base, k, value) for k, value in changes.items() if _is_word(k, value)}
+    return merge(base | named, changes) | words
 
 
 def _spelt_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Expand `data` and `classifier` where they are just a source and a name."""
-    short = (key for key in _SHORT if isinstance(settings.get(key), str | Path))
-    return {**settings, **{key: _SHORT[key](str(settings[key])) for key in short}}
+    return {k: _with_word({}, k, v) if _is_word(k, v) else v for k, v in settings.items()}
 
 
 def assigned(settings: Any, key: str, value: Any, section: str = "") -> dict[str, Any]:

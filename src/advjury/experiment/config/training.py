@@ -100,7 +100,10 @@ def read_training(name: str, module: Any, section: Any, data_dir: Path) -> Train
     """Check one section. `module` is the class of its LightningModule, or the import path of that."""
     kind: Any = pkgutil.resolve_name(module) if isinstance(module, str) else module
     section = section or {}
-    require(isinstance(section, Mapping), f"{name} must hold `key: value` settings.")
+    require(
+        isinstance(section, Mapping),
+        f"{name} must hold `key: value` settings. Name a file of weights as `{name}.checkpoint`.",
+    )
 
     def part(reader: Any) -> dict[str, Any]:
         return {k: v for k, v in section.items() if k in inspect.signature(reader).parameters}
