@@ -15,6 +15,14 @@ from advjury.data.copies import Usage, without_exact_copies, without_read_copies
 from advjury.data.folders import read_class_names
 from advjury.data.load_model import LoadedModel
 from advjury.data.sources import Sources, find_file, read_source
+from advjury.data.split_sizes import (
+    HELD_OUT,
+    SHARES,
+    divided,
+    growing_sizes,
+    is_pooled,
+    note_on_few,
+)
 from advjury.data.stores import Images, Predictions, Store
 from advjury.data.torch_datasets import DatasetStore
 from advjury.errors import require, unknown
@@ -67,10 +75,10 @@ class Data:
     source: Any = "sample"
     train_source: Any = None
     data_dir: str = "data"
-    held_out: float = 0.4
-    fit: float = 0.3
-    calibration: float = 0.1
-    reference: float = 0.1
+    held_out: float = HELD_OUT
+    fit: float = SHARES["fit"]
+    calibration: float = SHARES["calibration"]
+    reference: float = SHARES["reference"]
     test: float | None = None
     shuffle: bool = True
     seed: int = 0
@@ -110,7 +118,8 @@ class Data:
 class SplitNeeds(NamedTuple):
     """How a run wants a small data set to be split, where the user has set no size."""
 
-    min_calibration_images: float = 0  # `train` gives up images if `calibration` has fewer
+    # `train` gives up images if `calibration` has fewer. With 0, no split grows beyond its share.
+    min_calibration_images: float = 0
     unneeded: Set[str] = frozenset()  # these splits get none of few images
     may_pool: bool = False  # few images then serve for `fit` and for `calibration`, in turn
 
@@ -232,14 +241,7 @@ def load_data(
         label_names |= {k: name for k, name in sources.folder_names.items() if not wordnet_id(name)}
     notes += sources.notes
     if few := _sizes_for_few(data, sources, needs):
-        named = {
-            "fit and calibration (shared)" if k == "fit" else k: n for k, n in few.items() if n
-        }
-        listed = ", ".join(f"{name} {size}" for name, size in named.items())
-        caveat = " The figures hold only if the classifier was trained on none of them."
-        notes.append(
-            f"There are few images, so they are split into {listed}.{caveat * ('train' in few)}"
-        )
+        notes.append(note_on_few(few))
     preprocessing = sources.preprocessing(model.preferred if model else {})
     if data.content_order:
         sources = replace(
@@ -309,34 +311,31 @@ def _split(
     splits = {"train": train, "test": unseen[len(unseen) - 1 - torch.arange(test)]}
     for name, size in sizes.items():
         splits[name], unseen = unseen[:size], unseen[size:]
-    return splits | ({"calibration": splits["fit"]} if "fit" in few else {})
+    return splits | ({"calibration": splits["fit"]} if is_pooled(few) else {})
 
 
 def _sizes_for_few(data: Data, sources: Sources, needs: SplitNeeds) -> dict[str, int]:
     """Return each split's size, if the default shares would leave too few images for a threshold.
 
-    A `fit` split holds `calibration` too. `train` has a size only where it is not the usual one.
+    Without a size for `calibration`, `fit` holds that split too. `train` has a size only where it
+    is not the usual one.
     """
     count = sources.unseen.count
     unseen = count if sources.train else min(count, _count("held_out", data.held_out, count))
     calibration = round(unseen * Data.calibration)
-    changed = any(getattr(data, name) != getattr(Data, name) for name in SPLITS[1:])
-    if changed or not needs.may_pool or calibration >= _POOLED_BELOW:
+    if not needs.may_pool or any(getattr(data, name) != getattr(Data, name) for name in SPLITS[1:]):
         return {}
     fits = "fit" not in needs.unneeded
-    if not fits and (calibration >= needs.min_calibration_images or data.held_out != Data.held_out):
-        return {}
     shares = _PARTS_OF_FEW if fits else _PARTS_WITHOUT_FIT
     parts = {name: part * (name not in needs.unneeded) for name, part in shares.items()}
-    if (
-        sources.train
-        or data.held_out != Data.held_out
-        or calibration >= needs.min_calibration_images
-    ):
-        del parts["train"]
-        count = unseen
-    sizes = {name: count * part // sum(parts.values()) for name, part in parts.items()}
-    return sizes | {"test": sizes["test"] + count - sum(sizes.values())}
+    least = needs.min_calibration_images if data.held_out == Data.held_out else 0
+    if fits and least:
+        return growing_sizes(None if sources.train else count, unseen, parts, least)
+    if calibration >= _POOLED_BELOW or (not fits and calibration >= least):
+        return {}
+    if sources.train or calibration >= least:
+        return divided(unseen, parts, without="train")
+    return divided(count, parts)
 
 
 def _plain(value: Any) -> Any:

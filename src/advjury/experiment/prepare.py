@@ -113,8 +113,8 @@ def _split_needs(config: Config, model: LoadedModel | None) -> SplitNeeds:
     needs = SplitNeeds(0, unneeded | (set() if config.detectors.names else {"fit"}), may_pool=True)
     if not model or model.trained_by_advjury or any(training.checkpoint for training in trainings):
         return needs  # these meet the default `train` split, which must stay as it is
-    # A user's own model may have been trained on that split too, so it is given up only where no
-    # threshold could be set otherwise.
+    # A user's own model may have been trained on that split too, so it gives up only as many images
+    # as it does where no threshold could be set otherwise.
     least = _FEW_IMAGES * config.classifier.model.is_downloaded
     return needs._replace(min_calibration_images=max(least, 1 / rate - 1 if rate > 0 else 0))
 
