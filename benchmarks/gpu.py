@@ -4,6 +4,10 @@
     python benchmarks/gpu.py
 
 Weights and images are random, so it needs no files. docs/reference/gpu.md describes the GPU path.
+
+For PGD it prints the input gradients a second in whole calls of 20 steps, with torchattacks at its
+defaults. For training it prints the images a second in a ResNet-18's third epoch. The time of
+`mead` on 10,000 images is projected from one batch of each kind of group.
 """
 
 import argparse

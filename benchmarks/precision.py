@@ -5,6 +5,10 @@
 
 DIR holds CIFAR-10's `test.npz` and `train.npz`, and Idelbayev's `resnet20-12fca82f.th`.
 docs/reference/gpu.md says where each precision is used.
+
+On a CPU, `attacks` imitates tensor cores with float16 activations and factors, and float32 sums.
+`detectors` imitates TF32 by cutting factors to 10 bits, which errs more than rounding does, and
+fits the heads anew for each precision.
 """
 
 import argparse

@@ -95,6 +95,10 @@ class Checkpointing(Stopping, Checkpoint):
     It saves after every epoch, within an epoch every `every_seconds`, and when any rank gets
     SIGTERM, SIGUSR1 or Ctrl-C, after which it raises `Interrupted`. Give the Trainer
     `plugins=AtomicCheckpointIO()` and `fit(ckpt_path=checkpointing.latest())`.
+
+    Args:
+        folder: Where the checkpoints are written.
+        every_seconds: How often to save within an epoch.
     """
 
     def __init__(self, folder: str | Path, every_seconds: float = 120) -> None:

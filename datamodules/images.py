@@ -44,9 +44,9 @@ class ImageDataModule(LightningDataModule):
         train_images: Train on only this many.
         val_images: Validate on only this many.
         test_images: Test and predict on only this many.
-        test_offset: Where in their split those start.
+        test_offset: Skip this many images of the split that is tested.
         seed: The seed of initial weights, order, augmentation and attacks.
-        num_workers: Replaces that of `images`.
+        num_workers: How many processes read images, in place of the number that `images` gives.
         transform: For training: a function of one image [C, H, W] in [0, 1], or its import path.
     """
 

@@ -21,6 +21,9 @@ from advjury.support.batches import ImageBatch
 class Reader:
     """How a selection's batches are read.
 
+    By default there is one worker less than each rank has cores, from 1 to 8. A transform with
+    state other than a random generator runs without workers, so that no epoch repeats that state.
+
     Args:
         workers: How many processes read what is not in memory, or what is transformed.
         pin: Into pinned memory, from which a GPU copies without waiting.

@@ -1,4 +1,8 @@
-"""What has to be known of a user's own loader before the first step."""
+"""What has to be known of a user's own loader before the first step.
+
+A module reads one batch for the images' shape. A new classifier also reads all labels, unless
+`classes` is given or the data set lists them.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress

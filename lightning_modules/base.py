@@ -51,11 +51,26 @@ def grey_sources(shape: Sequence[int]) -> Sources:
 
 
 class Module(LightningModule):
-    """Subclasses write `make_network`, `training_step` and `measure`.
+    """This is the base of advjury's LightningModules.
 
-    Their constructors take plain values, among them `optimizer`, `lr`, `momentum`, `weight_decay`
-    and `schedule`, and call `save_hyperparameters(logger=False)`. The network is made when the
-    images' shape and classes are known: by the Trainer, from a checkpoint, or by `build`.
+    Subclasses write `make_network`, `training_step` and `measure`. Their constructors take plain
+    values, among them `optimizer`, `lr`, `momentum`, `weight_decay` and `schedule`, and call
+    `save_hyperparameters(logger=False)`. The network is made when the images' shape and classes are
+    known: by the Trainer, from a checkpoint, or by `build`.
+
+    A detector's checkpoint holds a hash of the classifier, not its weights. Only LiBRe's and the
+    witness's hold the copy that they tune.
+
+    Args:
+        optimizer: The optimiser. `adam` is AdamW.
+        lr: The learning rate, which `schedule` scales.
+        momentum: SGD's momentum, or Adam's β₁.
+        weight_decay: The optimiser's weight decay.
+        schedule: How the learning rate changes. `cosine` falls to 0. `steps` divides the rate by
+            ten after half and after three quarters of training. `triangle` rises for the first
+            fifth, and then falls to 0.
+        classifier: The classifier that the module works with: a module, a checkpoint or the
+            settings of `classifier:`.
     """
 
     network: nn.Module

@@ -62,9 +62,10 @@ class ClassifierModule(Classifying):
             as `{attack: pgd, eps: 8/255, steps: 7}`. They fade in over the first third of training.
         model: Instead of `architecture`: an `nn.Module`, which is trained in place, its class, an
             import path or a `.pt2` file. Loading the checkpoint needs it again.
-        init_args: For that class.
+        init_args: The arguments of the class or function that `model` names.
         checkpoint: Weights to start from.
-        classes: How many an `architecture` has. Given weights for another number get a new head.
+        classes: The number of classes of an `architecture`. Published or given weights for another
+            number get a new last layer.
     """
 
     def __init__(

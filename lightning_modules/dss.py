@@ -30,13 +30,14 @@ class DSSModule(DetectingModule):
     Args:
         inpainter: An `InpainterModule` or its checkpoint. Its weights become part of this module,
             so only fitting needs it.
-        loops: n of Algorithm 1.
+        loops: How many times pixels are removed and inpainted (n of the paper's Algorithm 1).
         ratio: r, the share of elements disrupted in each loop.
-        norms: Every distance is measured in each of these.
+        norms: The norms in which each drift is measured.
         space: Use the distances in `pixel` space, in `logit` space, or `both`.
-        c: The head's inverse regularisation strength.
-        classifier: A module, a checkpoint or `classifier:`'s settings. With `attacks`, a suite, it
-            stands in for an `AttackedDataModule`.
+        c: The inverse regularisation strength of the logistic regression that scores the features.
+        classifier: A module, a checkpoint or the settings of `classifier:`. Together with
+            `attacks`, it replaces an `AttackedDataModule`.
+        attacks: The suite to attack batches with, if the datamodule yields clean images.
     """
 
     network: DSS

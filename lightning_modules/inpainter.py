@@ -28,7 +28,7 @@ class InpainterModule(Module):
         width: Channels of the U-Net's first level.
         levels: The U-Net's number of resolutions.
         min_holes: The smallest share of an image's elements that is masked.
-        max_holes: The largest.
+        max_holes: The largest share of an image's elements that is masked.
         hole_weight: The weight of the error on the holes.
         noise: Training inputs get uniform noise of up to this size, and the targets stay clean.
             The generated image is then also denoised, which DSS's distances pick up.

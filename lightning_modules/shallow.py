@@ -27,7 +27,15 @@ _ATTACK = {"attack": "bim", "eps": 0.125, "steps": 5, "loss": list(LOSSES)}
 
 
 class ShallowAttacks:
-    """What the shallow detectors learn from in a run: the `attack` and `harden` of their section."""
+    """What the shallow detectors learn from in a run: the `attack` and `harden` of their section.
+
+    Args:
+        attack: Changes to the attack that the detectors learn from, which by default is
+            `{attack: bim, eps: 0.125, steps: 5}` with steps of eps/8. It runs once with each of the
+            four losses.
+        harden: Settings of the `penalised` attack, such as `{alpha: 0.1}`. The detectors are then
+            trained a second time, also on that attack against themselves.
+    """
 
     def __init__(self, attack: Any = None, harden: Any = None) -> None:
         require(isinstance(attack, dict | None), "shallow.attack must hold an attack's settings.")
@@ -76,14 +84,17 @@ class ShallowAttacks:
 class ShallowModule(DetectingModule):
     """Four detectors on logits, trained together; each sees only the attacks with its own loss.
 
-    The naturals are the negatives, and the positives are the successful attacks on correctly
-    classified images. The two classes weigh the same in each batch; the authors' code weights
-    them A/N and N/A, which over-corrects. The defaults are the paper's (section 4.1).
+    Clean images are the negatives, and the positives are the successful attacks on correctly
+    classified images. The two classes weigh the same in each batch; the authors' code weights each
+    by the other's count over its own, which over-corrects. The defaults are the paper's (section
+    4.1).
 
     Args:
         width: The width of the two hidden layers.
-        classifier: A module, a checkpoint or `classifier:`'s settings. With `attacks`, a suite with
-            all four losses, it stands in for an `AttackedDataModule`.
+        classifier: A module, a checkpoint or the settings of `classifier:`. Together with
+            `attacks`, it replaces an `AttackedDataModule`.
+        attacks: The suite to attack batches with, if the datamodule yields clean images. It needs
+            all four losses.
     """
 
     network: nn.ModuleDict

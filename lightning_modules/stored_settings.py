@@ -1,4 +1,7 @@
-"""The settings in a checkpoint come from whoever made it, so they may name neither code nor files."""
+"""The settings in a checkpoint come from whoever made it, so they may name neither code nor files.
+
+So if an `attack` uses your own code or files, pass it again to train on from a checkpoint.
+"""
 
 import inspect
 import re

@@ -101,6 +101,12 @@ def test_every_command_and_flag_is_listed(capsys):
             assert flag in text or flag.endswith(".help")
 
 
+@pytest.mark.parametrize("page", ["settings", "commands"])
+def test_every_key_and_flag_has_a_description(page):
+    rows = GENERATED[f"reference/{page}.md"]().splitlines()
+    assert not [row for row in rows if row.endswith("|  |")]
+
+
 def test_every_public_name_is_listed():
     sections = sections_of("classes")
     for package in (advjury, advjury.attacks, advjury.detectors):

@@ -1,4 +1,4 @@
-# After `fit --config classifier` and `fit --config inpainter`.
+# The detector `dss`. Run `fit --config classifier` and `fit --config inpainter` first.
 model:
   class_path: advjury.lightning_modules.DSSModule
   init_args: {inpainter: runs/inpainter/fit/last.ckpt, loops: 5, ratio: 0.03}

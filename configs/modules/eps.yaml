@@ -1,3 +1,4 @@
+# The network of the detector `eps`, on the built-in sample.
 model:
   class_path: advjury.lightning_modules.EPSModule
   init_args: {width: 16}

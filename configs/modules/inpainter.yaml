@@ -1,3 +1,4 @@
+# The inpainter of the detector `dss`, on the built-in sample.
 model:
   class_path: advjury.lightning_modules.InpainterModule
   init_args: {width: 8}

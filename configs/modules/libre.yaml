@@ -1,4 +1,5 @@
-# After `fit --config classifier`. This datamodule holds the classifier; LiBRe ignores its attack.
+# The network of the detector `libre`. Run `fit --config classifier` first. This datamodule holds
+# the classifier; LiBRe ignores its attack.
 model:
   class_path: advjury.lightning_modules.LiBReModule
   init_args: {eps: 0.3}

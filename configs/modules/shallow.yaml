@@ -1,4 +1,5 @@
-# After `fit --config classifier`. The optimiser, batch and epochs are the paper's.
+# AGREE's four shallow detectors, with the paper's optimiser, batch size and epochs. Run
+# `fit --config classifier` first.
 model:
   class_path: advjury.lightning_modules.ShallowModule
 data:

@@ -1,4 +1,5 @@
-# AGREE, section 4.1. It names no schedule, batch size or augmentation; those are the usual ones.
+# AGREE's ResNet-18 for SVHN (section 4.1). The paper names no schedule, batch size or augmentation,
+# so those are the usual ones.
 model:
   class_path: advjury.lightning_modules.ClassifierModule
   init_args:

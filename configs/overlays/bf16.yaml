@@ -1,2 +1,2 @@
-# For training only. The precision of attacks is `classifier.precision`.
+# Train in bfloat16. The precision of attacks is `classifier.precision`.
 trainer: {precision: bf16-mixed}

@@ -1,1 +1,2 @@
+# One GPU.
 trainer: {accelerator: gpu, devices: 1}

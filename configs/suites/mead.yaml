@@ -47,6 +47,7 @@ groups:
     - {attack: bim, eps: 0.5, steps: 160, step_size: 0.01, random_start: true, loss: *losses}
 
   cw2: {attack: cw, confidence: 10, steps: 100, rounds: 10, c: 0.01, learning_rate: 0.01}
+  # 30 steps, as in the script that AGREE's authors credit.
   hop: {attack: hop, steps: 30, probes: 10, max_probes: 100}
   deepfool: {attack: deepfool, steps: 100, overshoot: 1e-6}
   spatial: {attack: spatial, rows: 0, columns: 3, degrees: 30, shifts: 1, angles: 1}

@@ -1,4 +1,5 @@
-# What heads learn from by default. Most of it is weak, since weak attacks are what generalises.
+# The attacks that detectors learn from by default. Most are weak, since learning from weak attacks
+# generalises best.
 # The budgets suit 32×32 colour images. Each group takes the next 100 images of the split.
 images: 100
 groups:

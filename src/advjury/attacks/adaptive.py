@@ -64,11 +64,13 @@ class Adaptive(Attack):
     """An adaptive attack aims at a classifier and a detector. Call it as `attack(guard, x, y)`.
 
     Args:
-        against: The detector's name. By default the one that decides in the guard; in an
-            experiment, each of the suite's detectors.
-        draws: A random detector is averaged over so many, none of which it is judged on.
+        against: The name of the detector that the attack tries to evade. By default the guard's; in
+            an experiment, the attack runs once for each of the suite's detectors.
+        draws: For a detector that uses randomness, how many draws the attack averages over. The
+            detector is judged with other draws.
         quantize: Search among 8-bit images, since rounding afterwards would undo much of the work.
-            A group that rounds its images sets this.
+            A group that rounds its images sets this. `penalised`, and the adaptive forms of Square
+            outside L∞, are only rounded afterwards.
     """
 
     needs_float32: ClassVar[bool] = True

@@ -22,8 +22,9 @@ from advjury.support.torch_modes import per_row
 class APGD(Bounded):
     """APGD follows Croce and Hein (2020, algorithm 1) and, for L1, Croce and Hein (2021).
 
-    It takes every step and returns the last misclassified iterate. An image that it cannot fool,
-    or that is misclassified already, comes back unchanged.
+    It takes every step and returns the last misclassified iterate. An image that it cannot fool, or
+    that is misclassified already, comes back unchanged. In L1 it passes through the budgets 3ε and
+    2ε first, as in AutoAttack.
 
     Args:
         steps: How many steps each run takes.

@@ -51,28 +51,38 @@ class Attack(ABC):
     Random draws depend on `seed`, the other settings and each image's pixels. Once a model has
     changed between two calls, as in adversarial training, they depend on its weights too.
 
+    A search counts an image as fooled only once a wrong class leads by 1e-5 of the largest logit,
+    or by more in a lower precision, so that rounding in another batch cannot undo the success.
+
     Args:
         target: A class, `random` or `least-likely`, which an image has to reach to count as fooled.
-        eot: For a random model, how many of its draws each gradient or query is averaged over.
+            The losses `kl`, `fr` and `gini`, the attacks `penalised` and `matching`, functions and
+            files have no targeted form. A loss of your own is lowered, with the target as its
+            label.
+        eot: For a model that uses randomness, how many passes each gradient or query is averaged
+            over (expectation over transformation). The model's draws follow from `seed` and the
+            batch.
         surrogate: The model that the images are made on, in place of the one that judges them: a
-            module or, in a suite, the settings of `classifier:`.
+            module or, in a suite, the settings of `classifier:`. An attack that stops at success,
+            such as APGD, stops when the surrogate is fooled, so prefer MI-, DI- or TI-FGSM.
+        seed: The seed of the attack's random draws.
     """
 
     family: ClassVar[str]
     """The family is the attack's name in suites."""
     seeks_boundary: ClassVar[bool] = True
-    """The search asks what is misclassified, so float32 has to confirm a lower precision's answer."""
+    """If true, the search asks what is misclassified, so float32 has to confirm the answer."""
     needs_float32: ClassVar[bool] = False
-    """The attack never searches in a lower precision."""
+    """If true, the attack never searches in a lower precision."""
     tolerates_bfloat16: ClassVar[bool] = False
-    """The search was measured to lose nothing in bfloat16. That holds for no user's code."""
+    """If true, the search was measured to lose nothing in bfloat16. No user's code counts so."""
     needs_gradient: ClassVar[bool] = False
-    """The attack cannot work without the classifier's gradient."""
+    """If true, the attack cannot work without the classifier's gradient."""
 
     takes_target: ClassVar[bool] = False
-    """The search follows `problem.targets`."""
+    """If true, the search follows `problem.targets`."""
     takes_mask: ClassVar[bool] = True
-    """The search reaches the classifier only through the problem, which applies the mask."""
+    """If true, the search reaches the classifier only through the problem, which has the mask."""
 
     seed: int = 0
     target: int | str | None = optional(None)
@@ -323,8 +333,9 @@ class Bounded(Attack):
     """A bounded attack always has a budget, and searches the ball of that radius.
 
     Args:
-        norm: The ball's norm is `inf`, `2` or `1`.
-        eps: The budget, in pixels of [0, 1]. By default it goes by norm: 8/255, 0.5 or 12.
+        norm: The norm that limits the change: `inf`, `2` or `1`.
+        eps: The largest change in that norm, for pixels in [0, 1]. By default 8/255 for `inf`, 0.5
+            for `2` and 12 for `1`.
     """
 
     takes_target: ClassVar[bool] = True

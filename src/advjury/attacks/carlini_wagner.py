@@ -30,14 +30,15 @@ _MAX_RATE = 0.3  # of the automatic learning rates
 class CarliniWagner(Attack):
     """This attack (Carlini and Wagner, 2017, VI) returns the closest success, or the clean image.
 
-    With m = z_y − max z_k, L2 minimises ‖δ‖² + c·max(m + κ, 0) and searches c for each image.
-    L∞ lowers m inside a box of radius τ, which is the paper's penalty Σ max(|δ_i| − τ, 0) taken as
-    a constraint, and bisects τ. In each round the learning rate falls along a cosine, which the
+    With m = z_y − max z_k, L2 minimises ‖δ‖² + c·max(m + κ, 0) and searches c for each image. L∞
+    lowers m inside a box of radius τ, which is the paper's penalty Σ max(|δ_i| − τ, 0) taken as a
+    constraint, and bisects τ. In each round the learning rate falls along a cosine, which the
     paper's does not. L∞ with `eps` is MEAD's CWi: one fixed box, a constant learning rate, and a
-    stop at the first success.
+    stop at the first success. The tanh box ends at tanh w = ±0.9, so that black and white pixels
+    can move.
 
     Args:
-        norm: `2` or `inf`.
+        norm: The norm in which the change is minimised: `2` or `inf`.
         eps: For L∞, the fixed box. For L2, successes beyond it do not count.
         steps: How many steps each round takes.
         rounds: How many values of c or τ are tried.

@@ -22,7 +22,7 @@ class DeepFool(Attack):
     that the box already stops; otherwise each step would fall short on saturated images.
 
     Args:
-        norm: `2` or `inf`.
+        norm: The norm in which the change is minimised: `2` or `inf`.
         steps: The most steps that an image takes.
         overshoot: The share by which each step is lengthened.
         candidates: How many wrong classes, the likeliest at the current point, are considered.

@@ -27,7 +27,7 @@ class FAB(Attack):
     bisected towards the clean image.
 
     Args:
-        norm: `inf`, `2` or `1`.
+        norm: The norm in which the change is minimised: `inf`, `2` or `1`.
         eps: If given, only successes within it count, and an image stops at the first run with one.
         steps: How many steps each run takes.
         candidates: How many of the likeliest wrong classes are considered.

@@ -41,6 +41,8 @@ class _Stored:
 class FromFile(Attack):
     """This attack returns images that were attacked elsewhere, each for its source.
 
+    The attack cache recognises the images by their hash.
+
     Args:
         path: A folder of image files, or a `.npy`, `.npz` or `.pt` file, as `open_images` reads
             them. Row i is the attack on image i of the data, unless the file has `ids`. Files have

@@ -36,12 +36,15 @@ class HopSkipJump(Attack):
     target the paper starts from an image of that class. Here unbounded PGD makes one, if the model
     has gradients, and its passes are not counted as queries.
 
+    The directions are random signs, where the paper's are Gaussian. In float16 it probes at 20% of
+    its distance, since that precision could not resolve the usual 1%.
+
     Args:
-        norm: `2` or `inf`.
+        norm: The norm in which the change is minimised: `2` or `inf`.
         steps: The most steps that an image takes.
         probes: How many directions the first step tries.
         max_probes: The most directions that any step tries.
-        queries: If given, no image is asked about more often.
+        queries: If given, the most queries that each image gets, including the check in float32.
     """
 
     family: ClassVar[str] = "hop"

@@ -28,7 +28,8 @@ class Penalised(Adaptive, PGD):
 
     dₖ are the log-odds of an aggregate's members, or those of the one detector. t is 1 while the
     image is misclassified, so until then the second term pushes towards "adversarial". Both terms
-    are per image.
+    are per image. To attack an aggregate's members singly, list them in a suite, as in
+    `against: [shallow-ace, shallow-kl]`.
 
     Args:
         alpha: The weight α of the penalty.

@@ -21,6 +21,20 @@ from advjury.support.torch_modes import per_row
 
 @dataclass(frozen=True, kw_only=True)
 class _GradientAttack(Bounded):
+    """These attacks follow the gradient of a loss.
+
+    Args:
+        loss: What the attack raises: `ce` or `ace` (cross-entropy), `dlr` (difference of logits
+            ratio), `margin`, `kl` (as in TRADES), `fr` (Fisher-Rao), `gini`, or a function
+            `(logits, y) -> [N]` or its import path. A function gets parts of the batch, so it
+            cannot hold data of its own for each image.
+        random_start: Start at a random point of the ball, as MEAD does.
+        sparsity: For L1, the share of the values that a step moves, followed by the exact
+            projection (Tramèr and Boneh, 2019). By default the step is dense, as in MEAD.
+        restarts: Runs after the first start at random, on the images that are not fooled yet. Each
+            image keeps its first success, or else its closest try.
+    """
+
     seeks_boundary: ClassVar[bool] = False
     needs_gradient: ClassVar[bool] = True
     tolerates_bfloat16: ClassVar[bool] = True
@@ -140,17 +154,7 @@ class _Ascent(Step):
 
 @dataclass(frozen=True, kw_only=True)
 class FGSM(_GradientAttack):
-    """FGSM takes one step of size `eps` (Goodfellow et al., 2015).
-
-    Args:
-        loss: `ce` (or `ace`), `dlr`, `margin`, `kl`, `fr`, `gini`, or a function `(logits, y) -> [N]`
-            to raise, or its import path.
-        random_start: Start at a random point of the ball, as MEAD does.
-        sparsity: For L1, the share of the values that a step moves, followed by the exact
-            projection (Tramèr and Boneh, 2019). By default the step is dense, as in MEAD.
-        restarts: Runs after the first start at random, on the images that are not fooled yet. Each
-            image keeps its first success, or else its closest try.
-    """
+    """FGSM takes one step of size `eps` (Goodfellow et al., 2015)."""
 
     family: ClassVar[str] = "fgsm"
 

@@ -22,6 +22,15 @@ _LAST_STEP_SHARE = 0.02  # of the first
 
 @dataclass(frozen=True, kw_only=True)
 class _Descent(Bounded, Adaptive):
+    """These attacks take signed steps towards a wrong class and a low detector score.
+
+    Args:
+        steps: How many steps it takes.
+        step_size: The first step's length; `eps / 2` by default.
+        momentum: The share of the earlier direction that a step keeps.
+        random_start: Start at a random point of the ball.
+    """
+
     needs_gradient: ClassVar[bool] = True
 
     steps: int = 100
@@ -80,16 +89,12 @@ class _Descent(Bounded, Adaptive):
 
 @dataclass(frozen=True, kw_only=True)
 class SelectivePGD(_Descent):
-    """Each step serves one aim: a wrong class until it leads, and then a lower score.
+    """This adaptive attack aims at a wrong class until that leads, and then at a lower score.
 
     After Bryniarski et al. (2021), with momentum and steps that shrink along a cosine. An image
     stops once it is misclassified with a score below that of every natural image.
 
     Args:
-        steps: How many steps it takes.
-        step_size: The first step's length; `eps / 2` by default.
-        momentum: The share of the earlier direction that a step keeps.
-        random_start: Start at a random point of the ball.
         confidence: The lead in logits that the wrong class needs before a step goes to the score.
         further_steps: An image that is not yet misclassified and accepted gets a second descent of
             so many steps, which stops as soon as it is.
@@ -157,8 +162,9 @@ class FeatureMatching(_Descent):
     """This attack copies the logits and detector features of a natural image of another class.
 
     After Sabour et al. (2016) and Tramèr et al. (2020). That image, the guide, is the least
-    suspicious one of the likeliest wrong class. No gradient passes through the detector's head.
-    The settings are those of `SelectivePGD`, whose steps an image without a guide takes.
+    suspicious one of the likeliest wrong class. No gradient passes through the detector's head. In
+    a run the guides come from the calibration split, and on a guard from the attacked batch itself.
+    An image without a guide takes the steps of `SelectivePGD`.
     """
 
     family: ClassVar[str] = "matching"

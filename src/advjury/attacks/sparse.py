@@ -22,7 +22,8 @@ class SparseL0(Attack):
     the best there is. An image that is never fooled returns the try that came closest.
 
     Args:
-        pixels: The most pixels that change, in all their channels or, below 1, their share.
+        pixels: The most pixels that may change, in all their channels. A value below 1 is their
+            share of the image.
         steps: The most tries.
     """
 

@@ -24,7 +24,7 @@ class Spatial(Attack):
     ART, so `shifts=1, angles=1` is one fixed transform.
 
     Args:
-        rows, columns: The largest shift down or up and right or left, in pixels.
+        rows, columns: The largest vertical (`rows`) and horizontal (`columns`) shift, in pixels.
         degrees: The largest rotation; positive is anticlockwise.
         shifts: Grid points along each of the two shifts.
         angles: Grid points along the rotation.

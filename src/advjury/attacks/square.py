@@ -29,7 +29,8 @@ class Square(Bounded):
 
     A change to one window is kept if it raises the best wrong class's lead. An image stops at its
     first success; one that is never fooled returns its best try. Unlike in the authors' code of
-    algorithms 1 to 3, each image draws its own windows, and they reach every row and column.
+    algorithms 1 to 3, each image draws its own windows, and they reach every row and column. In L∞,
+    a proposal that would change nothing has its signs flipped.
 
     Args:
         queries: The most queries that each image gets.

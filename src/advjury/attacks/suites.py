@@ -74,6 +74,9 @@ def load_suite(
 
     A mapping may name another suite as its `base`, and then changes only the keys that it gives.
     `quantize` applies unless the suite has that key.
+
+    Args:
+        where: What error messages call the suite.
     """
     if isinstance(source, Suite):
         return source
@@ -128,7 +131,28 @@ def _suite(
     target: int | str | None = None,
     surrogate: Any = None,
 ) -> Suite:
-    """Build a suite from the keys of its file, which docs/reference/attacks.md explains."""
+    """Build a suite from the keys of its file, which docs/reference/attacks.md explains.
+
+    Args:
+        groups: Each group's name, with one attack or a list of attacks. With a `base`, `false`
+            removes one of its groups, a mapping without `attack` changes only those keys of the
+            group, and anything else replaces the group.
+        name: What the results call the suite. A file's name is its default.
+        protocol: How detectors are judged. With `mead`, an image counts as caught only if all of a
+            group's successful attacks on it are. With `dss`, each group has one attack, and
+            detectors are fitted for each group by cross-validation.
+        keep_misclassified: Whether clean images that the classifier gets wrong take part. By
+            default they do under `mead`, and not under `dss`.
+        eps: The budget of every attack that gives none. It does not apply to `deepfool`, `cw`,
+            `hop`, `spatial`, `patch`, `l0`, `file` or your own functions.
+        only: Keep only the groups with these names.
+        images: The most images to attack; by default all of the split.
+        quantize: Round attacked images to 8 bits, within the budget, before their success is
+            judged.
+        penalised: Settings for every `penalised` attack of the suite, such as `{alpha: 0.1}`.
+            `penalised-square` and `penalised-cw` take `alpha`, `against` and `draws` from them.
+        target, surrogate: The attacks' setting of that name, for every attack that gives none.
+    """
     for wanted in only or ():
         if wanted not in groups:
             raise unknown("group", wanted, groups)
@@ -213,7 +237,12 @@ def _with_options(arm: Attack, target: Any, surrogate: Any) -> Attack:
 
 
 def _with_budget(attacks: Any, eps: float | None = None) -> tuple[Any, float | None]:
-    """Return the keys of a group that gives all its attacks one budget."""
+    """Return the keys of a group that gives all its attacks one budget.
+
+    Args:
+        attacks: The group's attacks.
+        eps: The budget of those that give none, in place of the suite's.
+    """
     return attacks, eps
 
 

@@ -30,7 +30,12 @@ _MOMENTUM = 0.9
 class Patterned(Attack):
     """This attack can use one pattern for all images. `fit` learns it, and calls only apply it.
 
-    So an image's result never depends on the batch that it arrives in.
+    So an image's result never depends on the batch that it arrives in. The pattern is a tensor
+    [C, H, W], which `pattern` returns and `with_pattern` takes.
+
+    A run learns the pattern on the `fit` split or, if that is empty, on `calibration`. Each
+    attacked split gets another pattern, so no detector is tested on one that it was fitted on.
+    `AttackedDataModule` learns one for training and one for evaluation.
 
     Args:
         loss: `ce`, `dlr`, `margin`, or a function as for `FGSM`.

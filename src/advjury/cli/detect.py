@@ -20,6 +20,10 @@ Row = dict[str, Any]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_guard(parser)
+    parser.epilog = (
+        "An unreadable file is rejected with the label -1. The exit code is 2 if a file was "
+        "unreadable or was skipped for its format. Rejected images alone leave it at 0."
+    )
     parser.add_argument(
         "images", type=Path, nargs="+", metavar="IMAGES", help="image files and folders"
     )

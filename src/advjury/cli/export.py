@@ -19,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         nargs="+",
         metavar="IMAGES",
-        help="also check on these images that the export gives the guard's verdicts",
+        help=f"also check on up to {_MOST_CHECKED} of these images that the export gives the "
+        "guard's verdicts",
     )
     add_force(parser)
 

@@ -13,7 +13,11 @@ _LIBRARIES = ("fastapi", "uvicorn", "prometheus_client", "python_multipart")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_guard(parser)
-    parser.epilog = f"With {_KEY_VARIABLE} set, callers must send that key as the header X-API-Key."
+    parser.epilog = (
+        f"With {_KEY_VARIABLE} set, callers must send that key as the header X-API-Key. Uploads in "
+        "progress may hold 500 MB in all, or twice --max-upload if that is more. A request's "
+        "headers must arrive within 10 seconds. The process ends if it hangs for 60 seconds."
+    )
     parser.add_argument(
         "--host",
         choices=("127.0.0.1", "0.0.0.0", "::"),

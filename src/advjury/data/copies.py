@@ -1,4 +1,9 @@
-"""Keeping all copies of an image in one split."""
+"""Keeping all copies of an image in one split.
+
+Arrays are compared by their pixels, and files by their bytes. A run also compares the pixels of the
+images that it uses, with at most 100 million values of `train`, and of up to 5,000 training images
+that it does not use. The classifier's own training images are never dropped.
+"""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping

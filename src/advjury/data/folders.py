@@ -28,7 +28,11 @@ _RECODED = ("1", "L", "P", "PA")  # a file may hold the same picture as RGB
 
 
 class FolderStore(Store):
-    """`ROOT/CLASS/**/FILE`, or unlabelled files. Making one opens only a sample of them."""
+    """`ROOT/CLASS/**/FILE`, or unlabelled files. Making one opens only a sample of them.
+
+    Empty files are refused, and the headers of up to 1,000 files are read at the start. Any other
+    unreadable file is named when it is first needed.
+    """
 
     prepared = False
 

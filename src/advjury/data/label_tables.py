@@ -23,7 +23,12 @@ def label_tables(folder: Path) -> list[Path]:
 
 
 def read_labels(table: Path, files: Sequence[Path]) -> list[str] | None:
-    """Return the class of each file, or None unless `table` clearly gives one to most of them."""
+    """Return the class of each file, or None unless `table` clearly gives one to most of them.
+
+    A table needs a column of file names, and one called `label`, `class`, `category` or the like.
+    In `labels.csv`, two columns without a header are enough. Whole numbers are class indices, and
+    words count as the names of class folders.
+    """
     rows = _rows(table)
     if not rows or len({file.stem for file in files}) < len(files):
         return None

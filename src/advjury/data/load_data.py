@@ -45,28 +45,43 @@ class Data:
     `train` is what the classifier learns from. The other splits come from images that it has not
     seen. Their sizes are counts or, below 1, shares of those unseen images.
 
+    Where the default sizes would leave few images for the threshold, a run chooses others;
+    docs/reference/models-and-data.md says how. While `fit` and `calibration` are the same images,
+    the proportions are 10 for those, 5 for `test`, 3 for `reference` and, if it shrinks, 5 for
+    `train`.
+
     Args:
         source: `sample`, `mnist`, `cifar10`, `cifar100`, `svhn`, a folder, an `.npz` or `.npy`
             file, a torch Dataset or its import path, or arrays (images, labels). The four named
             data sets come from class folders in `DATA_DIR/NAME/train` and `test` if those exist,
-            and otherwise through torchvision.
+            and otherwise through torchvision. An `.npz` file or a dict may hold `x_train`,
+            `y_train`, `x_test` and `y_test`, and the labels of `x_test.npy` are read from
+            `y_test.npy`. Labels may be one-hot rows. The folders of splits may lie inside others,
+            and have names such as `Training`, `seg_test` or `val2017`.
         train_source: Training images, of any of those kinds. `source` then holds only unseen ones.
         data_dir: Where data sets and files are looked for, and downloaded to.
-        held_out: How much of a source with no training images of its own is kept unseen.
-        fit: Images that detectors' heads are fitted on.
-        calibration: Images for calibration and validation.
-        reference: Clean images that some detectors compare with.
-        test: Images for the results only; by default all that is left.
-        shuffle: Turn off only if the file's order is already random.
-        seed: The seed of that shuffle.
-        deal: Unless it is 0, the seed of another deal of the unseen images. `train` stays the same.
-        class_names: The class folders in the classifier's order: a list, a mapping to indices, or
-            a text file with one on each line. By default they are sorted, as by ImageFolder.
+        held_out: The share of the images that the classifier is not trained on, where the source
+            has no separate training set.
+        fit: How many images detectors are fitted on.
+        calibration: How many images set the threshold, and validate training.
+        reference: How many clean images some detectors get to compare with.
+        test: How many images the results are measured on; by default the rest.
+        shuffle: Shuffle the images before they are split. Turn it off only if their order is random
+            already.
+        seed: The seed of the shuffle before splitting.
+        deal: Any value but 0 divides the unseen images among their splits anew, with that seed.
+            `train` stays the same.
+        class_names: The class folders in the classifier's order: a list, a mapping to indices, or a
+            text file with one on each line. By default they are sorted, as by ImageFolder. A list
+            may repeat a name that no folder has. Folders that are named by WordNet ids need no list
+            if the model has ImageNet's 1,000 classes.
         size: A side, or [height, width]. By default the classifier's or the images' own.
         channels: 1 for grey, 3 for colour. By default the classifier's or the images' own.
-        resize: As in `Preprocessing`. By default the classifier's, or `crop`, which `crop` implies.
+        resize: How an image of another size is fitted. `crop` keeps the proportions and takes the
+            centre, `stretch` keeps all of the image, and `squash` and `border` are timm's. By
+            default the classifier's way, or `crop`. Setting the key `crop` also selects that way.
         crop: The share of the resized side that `crop` keeps. By default the classifier's, or 1.
-        interpolation: By default the classifier's, or bilinear.
+        interpolation: The filter for resizing. By default the classifier's, or bilinear.
         num_workers: Processes that read a folder or a Dataset. By default they suit the cores.
         content_order: Read all images into memory, and sort them by a hash of their pixels before
             the shuffle. Every copy of a data set then gives the same splits, however it is stored.

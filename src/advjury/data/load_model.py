@@ -41,24 +41,34 @@ _MARKER = 1009  # a number of classes that no other layer has as its width
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The settings that name a trained classifier; see docs/reference/models-and-data.md.
+    """These keys name a classifier that is trained already, under `classifier` or `witness`.
+
+    docs/reference/models-and-data.md has examples.
 
     Args:
-        checkpoint: Looked for in the data folder, then in the working folder. One that
-            `ClassifierModule` wrote already knows the next three settings. An address,
-            `https://.../NAME#sha256=HEX`, is downloaded into the data folder once, and checked.
+        checkpoint: A file of weights, which is looked for in the data folder and then in the
+            working folder. One that `ClassifierModule` wrote already holds `architecture`, `mean`,
+            `std`, the image size and plain `init_args`. An address, `https://.../NAME#sha256=HEX`,
+            is downloaded into the data folder once, and checked.
         architecture: Such as `resnet20`, `torchvision:resnet50`, `timm/resnet18.a1_in1k` or
             `microsoft/resnet-50`. The last three take their published weights if there is no checkpoint.
-        mean, std: The normalisation that the network was trained with, for each channel. For a
-            published model, both default to the published ones.
+        mean, std: The normalisation that the network was trained with: one value, or one for each
+            channel. A published model has its published values by default, which `mean: [0]` turns
+            off.
         compile: Run attacks through `torch.compile`.
-        model: Instead of `architecture`: an import path, a `.pt2` file or an `nn.Module`.
-        init_args: For the class or function that the import path names.
-        checkpoint_key: Which network to take from a checkpoint that holds several.
+        model: Instead of `architecture`: an import path, a `.pt2` file or an `nn.Module`. If the
+            graph of a `.pt2` file depends on a fixed batch size, it runs in padded chunks, and
+            detectors cannot read its hidden layers.
+        init_args: The arguments of the class or function that `model` names.
+        checkpoint_key: Which network to take from a checkpoint that holds several: an entry of the
+            file, or a prefix of the weights' names, such as `ema`.
         allow_pickle: Let the checkpoint or `.pt2` file run code, as a whole pickled model does.
         outputs: `logits` or `probabilities`. By default this is found out.
-        output_key: Where those are in a tuple, mapping or object that the model returns.
-        min_accuracy: Stop below this clean accuracy. By default, stop near chance.
+        output_key: The index, key or attribute of the logits, if the model returns a tuple, a
+            mapping or an object.
+        min_accuracy: Stop the run if the clean accuracy, from 0 to 1, is below this. By default the
+            limit is 15% of the way from chance to perfect, which is 0.235 for ten equal classes. 0
+            also turns off the check that the labels are in the classifier's order.
         precision: The precision of attacks' searches, as in `Classifier`.
     """
 

@@ -32,6 +32,9 @@ class DatasetStore(Store):
     """Items are an image, (image, label, ...) or a mapping. An image is PIL's, an array or a tensor.
 
     A selection is identified by the content of its own items, each of which is read once for that.
+
+    Random transforms that use torch's generator draw anew in each epoch of training, and otherwise
+    get a fixed seed for each item. Any other randomness is refused.
     """
 
     num_workers: int | None = None

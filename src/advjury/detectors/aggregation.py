@@ -47,7 +47,10 @@ def agree_log_odds(log_odds: Any) -> Tensor:
 
 
 def agree_weights(probabilities: Any, solver: Solver = "closed-form") -> Tensor:
-    """Return the weights [..., K] of equation 10. Members that tie for an extreme share its weight."""
+    """Return the weight [..., K] that AGREE gives each detector (equation 10 of its paper).
+
+    Detectors that tie for the lowest or the highest probability share its weight.
+    """
     checked = _checked(probabilities, solver)
     if solver == "slsqp":
         return _slsqp_weights(checked).to(checked.dtype)

@@ -57,7 +57,8 @@ class Detector(Fitted, ABC):
     """
 
     reference_split: ClassVar[Literal["train", "reference"] | None] = None
-    """The clean images are the classifier's training images, or ones that it has not seen."""
+    """This says which clean images `reference` gets: `train` for the classifier's training images,
+    `reference` for ones that it has not seen, or None for none."""
     trained_network: ClassVar[TrainedNetwork | None] = None
     """A detector with a trained network also writes `network_sizes` and `blank_network`."""
     head_settings: ClassVar[Sequence[str]] = ()
@@ -67,17 +68,18 @@ class Detector(Fitted, ABC):
     head_module: ClassVar[str | None] = None
     """This is the import path of a LightningModule that fits the head, if a run is to use one."""
     gives_log_odds: ClassVar[bool] = False
-    """The network was trained as a detector, so its score needs neither head nor calibration."""
+    """If true, the network was trained as a detector, and needs neither head nor calibration."""
     takes_members: ClassVar[bool] = False
-    """The argument `members` holds other detectors, which an experiment gives by name."""
+    """If true, the argument `members` holds other detectors, which an experiment gives by name."""
     lends_features: ClassVar[bool] = True
-    """The features make sense to another head, so that it can be a member of a fusion."""
+    """If true, the features make sense to another head, so the detector can join a fusion."""
     default_members: ClassVar[str] = "full"
     """This preset names the members where an experiment gives none."""
     wraps_code: ClassVar[bool] = False
-    """The settings name a user's code, which a guard never stores. It has a `fingerprint()`."""
+    """If true, the settings name a user's code, which a guard never stores. The detector then
+    has a `fingerprint()`."""
     tolerates_tf32: ClassVar[bool] = False
-    """TF32 was measured to change the AUROC by 0.2 at most, so a run on a GPU may use it."""
+    """If true, TF32 was measured to change the AUROC by 0.2 at most, so a GPU may use it."""
 
     calibration: Tensor
     """The calibration is the slope and intercept from score to log-odds."""

@@ -39,6 +39,9 @@ class Custom(Detector):
     is its `decision_function`, `predict_proba` for the second class, `score_samples` or `predict`,
     whichever comes first. Where the number has no gradient, an attacker still gets one.
 
+    A guard stores no images, so it keeps an estimator that was fitted on images in skops's format,
+    which needs the same version of scikit-learn to load. An unset `random_state` is 0.
+
     Args:
         detector: The object, its class, or the import path of either: `package.module.name` or
             `folder/file.py:name`. A module is copied and frozen.
@@ -92,7 +95,11 @@ class Custom(Detector):
         return {**settings, "detector": code, "weights": None, "init_args": init_args}
 
     def fingerprint(self) -> str:
-        """Return a hash of the code, the settings and the weights, but not of what `fit` learns."""
+        """Return a hash of the code, the settings and the weights, but not of what `fit` learns.
+
+        It covers the functions and constants that the code names, and installed packages by their
+        version, but not files that the code reads.
+        """
         return fingerprint(self._code, self._sign, self.input, self._weights())
 
     def state_to_pass_on(self) -> dict[str, Tensor]:

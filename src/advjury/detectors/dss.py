@@ -30,10 +30,12 @@ class Loop(NamedTuple):
 
 
 class DSS(Detector):
-    """DSS fits logistic regression to the drift from the input in each loop (equations 10 and 11).
+    """DSS repeatedly removes and inpaints the most influential pixels, and measures the drift.
 
-    The features are [N, loops × kinds × norms], flattened in that order. The kinds are the composed
-    and the generated image's distance in pixels, then the same two in logits.
+    It fits logistic regression to how far the image and its logits lie from the input's in each
+    loop (equations 10 and 11). The features are [N, loops × kinds × norms], flattened in that
+    order. The kinds are the composed and the generated image's distance in pixels, then the same
+    two in logits.
 
     The paper leaves the loop count and the norm open. Its mask is read as the elements, channel by
     channel, with the most negative gradient of the predicted class's cross-entropy. An attacker's
@@ -41,11 +43,11 @@ class DSS(Detector):
 
     Args:
         inpainter: A trained inpainter.
-        loops: n of Algorithm 1.
+        loops: How many times pixels are removed and inpainted (n of the paper's Algorithm 1).
         ratio: r, the share of elements disrupted in each loop.
-        norms: Every distance is measured in each of these.
+        norms: The norms in which each drift is measured.
         space: Use the distances in `pixel` space, in `logit` space, or `both`.
-        c: The head's inverse regularisation strength.
+        c: The inverse regularisation strength of the logistic regression that scores the features.
     """
 
     head_settings = ("c",)

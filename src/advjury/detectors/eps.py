@@ -23,12 +23,15 @@ _LARGEST_SIDE = 64  # bounds the memory that the references take
 
 
 class EPS(Redrawable, Detector):
-    """EPS measures how far S(x) = meanₜ −noise(x_t, t) / σ(t) lies from that of clean images.
+    """EPS compares a diffusion model's score for the image with its scores for clean images.
 
-    The paper's score is mean κ(Rᵢ, Rⱼ) + 1 − 2·mean κ(Rᵢ, S(x)) over references Rᵢ. The features
-    [N, 2] are −log mean κ(Rᵢ, S(x)), which ranks alike, and the logarithm of S's mean square.
-    The kernel is trained on the reference images and their L∞ FGSM versions. S is cropped to its
-    central 64×64 pixels. The classifier is called only to make those attacks.
+    It measures how far the expected perturbation score S(x) = meanₜ −noise(x_t, t) / σ(t) lies from
+    that of clean images. The paper's score is mean κ(Rᵢ, Rⱼ) + 1 − 2·mean κ(Rᵢ, S(x)) over
+    references Rᵢ. The features [N, 2] are −log mean κ(Rᵢ, S(x)), which ranks alike, and the
+    logarithm of S's mean square. The kernel is trained on the reference images and their L∞ FGSM
+    versions. S is cropped to its central 64×64 pixels. The classifier is called only to make those
+    attacks. The kernel's network has no batch norm, and its bandwidths start from the data. The
+    default denoiser is trained on t ≤ 0.02 only.
 
     Args:
         network: Maps x_t [N, C, H, W] in [−1, 1] and time labels 999·t [N] to the predicted noise:

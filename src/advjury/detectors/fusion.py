@@ -53,7 +53,9 @@ class Fusion(Joined):
     Members' own heads are not used, but those that compare with clean images must have seen them.
 
     Args:
-        members: Detectors by name.
+        members: The detectors whose features are joined: in an experiment their names or a preset,
+            and in Python a mapping from names to detectors. In the presets, `fs` leaves out
+            non-local means.
         head: A small `network`, or `logistic` regression.
         width: The width of the network's two hidden layers.
         epochs: How many epochs the network is trained for.
@@ -98,7 +100,10 @@ class Squashing(Head):
 
 
 class Network(Squashing):
-    """This head averages the log-odds of a few small networks, trained on balanced batches."""
+    """This head averages the log-odds of four small networks, trained on balanced batches.
+
+    Training drops 10% of their inputs.
+    """
 
     _ENSEMBLE, _BATCH, _LR, _DECAY, _DROPOUT = 4, 128, 3e-3, 0.1, 0.1
 

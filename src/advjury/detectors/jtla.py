@@ -36,7 +36,7 @@ class JTLA(LayeredDetector):
 
     Args:
         layers: Names of the classifier's submodules; five are found by default.
-        neighbours: k; by default ⌈N^0.4⌉ for N references.
+        neighbours: The number k of nearest references; by default ⌈N^0.4⌉ for N references.
         dimensions: The most principal components that a layer keeps.
         combine: Fuse p-values by their `harmonic` mean, or by their product (`fisher`).
     """

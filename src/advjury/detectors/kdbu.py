@@ -17,11 +17,14 @@ _HELD_OUT = 500
 
 
 class KDBU(Redrawable, LayeredDetector):
-    """KDBU reads the last hidden layer z's density in the predicted class, and dropout's variance.
+    """KDBU suspects images that lie far from their predicted class, or have unstable predictions.
 
-    The features [N, 2] go to logistic regression. The first is log(1 − log K), where K is the mean
-    of exp(−‖z − zᵢ‖² / 2h²) over the class's training images; it falls as the paper's density
-    rises. The second is the logarithm of the softmax's variance, averaged over classes.
+    KDBU (kernel density and Bayesian uncertainty) reads the last hidden layer z's density in the
+    predicted class, and dropout's variance. The features [N, 2] go to logistic regression. The
+    first is log(1 − log K), where K is the mean of exp(−‖z − zᵢ‖² / 2h²) over the class's training
+    images; it falls as the paper's density rises. The second is the logarithm of the softmax's
+    variance, averaged over classes. With fewer than three images for each class, all classes are
+    treated as one.
 
     The paper needs a classifier that was trained with dropout. Here dropout acts on z alone, and
     reaches the logits through a least-squares map. That map is the classifier's own last layer
@@ -29,11 +32,11 @@ class KDBU(Redrawable, LayeredDetector):
 
     Args:
         layers: Submodules whose pooled outputs, joined, are z; by default the last hidden layer.
-        bandwidth: h; by default the one with the best leave-one-out likelihood.
+        bandwidth: The kernel's width h; by default the one with the best leave-one-out likelihood.
         dropout: The share of z that each sample drops.
         samples: How many dropout masks are drawn.
         seed: The seed of the masks, which are the same for every image.
-        c: The head's inverse regularisation strength.
+        c: The inverse regularisation strength of the logistic regression that scores the features.
     """
 
     head_settings = ("c",)

@@ -20,6 +20,9 @@ class LiBRe(Detector):
     square. The paper replaces the classifier by the tuned network; here the classifier stays, and
     the copy only detects.
 
+    Tuning uses one weight decay for all weights, and draws the noise's radius for each image. The
+    authors give no recipe for small images.
+
     Args:
         network: The copy that `LiBReModule` tuned.
     """

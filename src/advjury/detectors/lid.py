@@ -13,17 +13,18 @@ from advjury.errors import require
 
 
 class LID(LayeredDetector):
-    """This fits logistic regression to LID = −k / Σᵢ log(rᵢ / r_k) over the k nearest clean images.
+    """LID measures the local intrinsic dimensionality of hidden features, which attacks raise.
 
-    The features are log LID [N, layers], on spatial means as in Lee et al. (2018). The paper takes
-    the neighbours from the clean originals of the batch under test, which leaks the label. Here
-    they come from a fixed bank of other images.
+    It fits logistic regression to LID = −k / Σᵢ log(rᵢ / r_k) over the k nearest clean images. The
+    features are log LID [N, layers], on spatial means as in Lee et al. (2018). The paper takes the
+    neighbours from the clean originals of the batch under test, which leaks the label. Here they
+    come from a fixed bank of other images.
 
     Args:
         layers: Names of the classifier's submodules; five are found by default.
         neighbours: The number k of nearest images.
         references: The most images that the bank keeps.
-        c: The head's inverse regularisation strength.
+        c: The inverse regularisation strength of the logistic regression that scores the features.
     """
 
     head_settings = ("c",)

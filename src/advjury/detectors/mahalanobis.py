@@ -17,18 +17,21 @@ _NULL_VARIANCE = 1e-10  # relative to the largest; below it lies float32's round
 
 
 class Mahalanobis(LayeredDetector):
-    """This fits logistic regression to each layer's D = min over c of ½(z − μ_c)ᵀ P (z − μ_c).
+    """This detector measures how far an image's hidden features lie from the nearest class mean.
 
-    z is the layer's spatial mean, and P the pseudo-inverse of the pooled within-class covariance
-    of the training images. The features are log D [N, layers], where the paper takes −D. The
-    paper tunes the input step for each attack; here it is a setting, and off by default. With fewer
-    images than a layer is wide, the directions that they do not span get their least variance.
+    It fits logistic regression to each layer's D = min over c of ½(z − μ_c)ᵀ P (z − μ_c). z is the
+    layer's spatial mean, and P the pseudo-inverse of the pooled within-class covariance of the
+    training images. The features are log D [N, layers], where the paper takes −D. The paper tunes
+    the input step for each attack; here it is a setting, and off by default. With fewer images than
+    a layer is wide, the directions that they do not span get their least variance. With fewer than
+    three images for each class, all classes are treated as one.
 
     Args:
         layers: Names of the classifier's submodules; five are found by default.
-        step: m, in pixels. For each layer, the image first moves by −m·sign(∇D), unclipped. That
-            costs one more forward and backward pass for each layer.
-        c: The head's inverse regularisation strength.
+        step: The size m of the input step, for pixels in [0, 1]. For each layer, the image first
+            moves by −m·sign(∇D), unclipped. That costs one more forward and backward pass for each
+            layer.
+        c: The inverse regularisation strength of the logistic regression that scores the features.
     """
 
     head_settings = ("c",)

@@ -24,6 +24,9 @@ class Mottle(Detector):
     The score is asinh(v₁ − 2v₀), for a band of coarse detail and one of single pixels. White noise,
     such as a sensor's, adds alike to both and so lowers the score. The features are [N, 1].
 
+    It is meant for colour photos, and notices neither small perturbations nor an attacker who
+    changes all channels alike.
+
     Args:
         scale: The coarse band lies between Gaussian blurs of this σ and twice that, in pixels.
     """

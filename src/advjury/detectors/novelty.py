@@ -21,7 +21,8 @@ class Novelty(Joined):
     It catches large perturbations, of any kind. The features are transformed as in `Fusion`.
 
     Args:
-        members: Detectors by name. Their own heads are not used.
+        members: The detectors whose features are joined: in an experiment their names or a preset,
+            and in Python a mapping from names to detectors. Their own scores are not used.
         components: How many Gaussians at most. Few images get fewer.
         ridge: Added to each variance, in units of a feature's own.
     """

@@ -21,16 +21,17 @@ _TINY = 1e-20
 
 
 class NSS(Detector):
-    """NSS fits asymmetric generalised Gaussians to the locally normalised grey image, then an SVM.
+    """NSS (natural scene statistics) checks whether local contrast is distributed as in photos.
 
-    M = (I − μ) / (s + 1/255), with the mean μ and deviation s of a 7×7 Gaussian window. The
-    features [N, 18] are M's shape α and mean variance, then α, mean η, left and right variance of
-    the products of M's horizontal, vertical and two diagonal neighbours. α is kept within
-    [0.2, 10], because its equation has no root for some images.
+    It fits asymmetric generalised Gaussians to the locally normalised grey image, then an SVM.
+    M = (I − μ) / (s + 1/255), with the mean μ and deviation s of a 7×7 Gaussian window. The features
+    [N, 18] are M's shape α and mean variance, then α, mean η, left and right variance of the
+    products of M's horizontal, vertical and two diagonal neighbours. α is kept within [0.2, 10],
+    because its equation has no root for some images.
 
     Args:
         head: The paper's `svm` with a sigmoid kernel, or `logistic` regression.
-        c: The head's inverse regularisation strength.
+        c: The inverse regularisation strength of the SVM or logistic regression.
         gamma: The SVM kernel's γ.
     """
 

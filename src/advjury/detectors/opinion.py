@@ -20,12 +20,13 @@ _MANY_PHOTOS, _NEIGHBOURS, _FEWEST_AGREEING = 100, 10, 3  # for telling the clas
 
 
 class Opinion(Detector):
-    """The score is the witness's: a second network's log-odds against the classifier's label.
+    """A second opinion is a published network of another family, whose disagreement is suspicious.
 
-    An attack that was made for the classifier rarely carries over to another family. The network is
-    not robust, so an attacker who knows it gets through. If it has the classifier's classes, the
-    score is its one feature. Otherwise the features [N, 1 + D] are the label and the network's
-    description of the image, from which `LabelHead` learns the classes. Neither needs an attack.
+    The score is that network's log-odds against the classifier's label. An attack that was made for
+    the classifier rarely carries over to another family. The network is not robust, so an attacker
+    who knows it gets through. If it has the classifier's classes, the score is its one feature.
+    Otherwise the features [N, 1 + D] are the label and the network's description of the image, from
+    which `LabelHead` learns the classes. Neither needs an attack.
 
     Args:
         network: A `PublishedEncoder`.
@@ -77,6 +78,9 @@ class LabelHead(Head):
 
     Its features [N, 1 + D] are a label and a unit vector. It knows only the classes that have
     images, and gives any other label the median score of those images, so as not to reject it.
+
+    A class needs three images. In a class of 100 or more, images whose label few of their
+    neighbours share are left out, since those are mostly the classifier's mistakes.
     """
 
     clean_only: ClassVar[bool] = True

@@ -50,7 +50,11 @@ def _trainable(logits: Tensor) -> Tensor:
 
 
 class Shallow(Detector):
-    """This detector is one network that `ShallowModule` trained. Its only feature is the log-odds."""
+    """A shallow detector is a small network on the logits, trained on attacks with one loss.
+
+    That loss is `ace`, `kl`, `fr` or `gini`, and `ShallowModule` does the training. The only
+    feature is the network's log-odds. Of more than 100 logits, it reads the 100 largest.
+    """
 
     tolerates_tf32 = True
     gives_log_odds = True

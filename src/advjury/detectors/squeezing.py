@@ -33,12 +33,13 @@ _CACHED_PIXELS = 2**16  # what one pass over all shifts can keep in a CPU's cach
 
 
 class FeatureSqueezing(Detector):
-    """The score is maxⱼ ‖p(x) − p(Sⱼx)‖₁ over the squeezers Sⱼ. It needs no fitting.
+    """Feature squeezing measures how much the prediction changes when the image is simplified.
 
-    The features are [N, 1 + 3·squeezers]. The first is the score's logarithm. Each squeezer adds
-    the logarithms of its L1 shift in probabilities and its L2 shift in logits, and the asinh of the
-    lead that the predicted class has afterwards. Images are not rounded to 8 bits first, and
-    non-local means only approximates OpenCV's. Gradients pass straight through it and the rounding.
+    The score is maxⱼ ‖p(x) − p(Sⱼx)‖₁ over the squeezers Sⱼ. It needs no fitting. The features are
+    [N, 1 + 3·squeezers]. The first is the score's logarithm. Each squeezer adds the logarithms of
+    its L1 shift in probabilities and its L2 shift in logits, and the asinh of the lead that the
+    predicted class has afterwards. Images are not rounded to 8 bits first, and non-local means only
+    approximates OpenCV's. Gradients pass straight through it and the rounding.
 
     An attack that goes far past the boundary keeps its label when squeezed. Its probabilities then
     move less than a clean image's, so the score misses it, and only the shift in logits shows it.
@@ -52,7 +53,7 @@ class FeatureSqueezing(Detector):
         bits: The depth to reduce to; by default 1 on grey images and 5 on colour.
         median_size: The side of the median's window.
         nlm_window, nlm_patch: The odd sides of the search window and of the compared patches.
-        nlm_strength: h, in 8-bit levels.
+        nlm_strength: The strength h of non-local means, in 8-bit levels.
     """
 
     tolerates_tf32 = True

@@ -17,11 +17,12 @@ from advjury.support.settings import build
 
 
 class Witness(Detector):
-    """The score is the witness's log-odds against the classifier's label c, log Σₖ≠c e^(wₖ − w_c).
+    """A witness is a second, adversarially trained classifier, whose disagreement is suspicious.
 
-    A small change fools the classifier but not an adversarially trained network, so the two
-    disagree. A large one fools both. The features [N, 2] are the score, and the gap between the
-    witness's two largest logits w. It needs no fitting, and leaves the classifier as it is.
+    The score is the witness's log-odds against the classifier's label c, log Σₖ≠c e^(wₖ − w_c). A
+    small change fools the classifier but not an adversarially trained network, so the two disagree.
+    A large one fools both. The features [N, 2] are the score, and the gap between the witness's two
+    largest logits w. It needs no fitting, and leaves the classifier as it is.
 
     Args:
         network: Maps pixels in [0, 1] to logits of the classifier's classes; see `WitnessModule`.

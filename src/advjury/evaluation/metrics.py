@@ -56,13 +56,14 @@ class Classes(NamedTuple):
 def mead(natural: Any, attacked: Any, fooled: Any) -> Detection:
     """Judge one detector under simultaneous attacks (AGREE, section 4.1).
 
-    Every natural is a negative. An image is a positive if any attack fooled the classifier, and its
-    score is the lowest among those attacks, so all of them must be caught. Aggregate first.
+    Every clean image is a negative. An image is a positive if any attack fooled the classifier, and
+    its score is the lowest among those attacks, so all of them must be caught. Combine several
+    detectors' scores before the call.
 
     Args:
         natural: [N] scores of the clean images, on any scale.
         attacked: [N, A] scores of their variants. Those of failed attacks are ignored.
-        fooled: [N, A] bool.
+        fooled: [N, A] booleans that say whether each attack fooled the classifier.
     """
     natural, attacked, fooled = as_tensor(natural), as_tensor(attacked), as_tensor(fooled)
     if attacked.ndim != 2 or natural.shape != attacked.shape[:1] or fooled.shape != attacked.shape:

@@ -57,15 +57,19 @@ def attack(
     Return a row for each attack, with its `folder` and `budget`, and the counts `images`, `correct`
     before the attack, `fooled` as saved, and `stalled`. An adaptive attack adds `evaded`.
 
+    A universal attack learns its pattern on the images that it attacks, so it does better on them
+    than on others.
+
     Args:
         model: A `Guard` or its folder, a published model's name, an experiment file, the settings
             of `classifier:`, or an `nn.Module` that takes pixels in [0, 1].
         images: Files and folders, a `.npy`, `.npz` or `.pt` file, an array, or `(images, labels)`.
-        out: The output folder.
+        out: The output folder, which may not lie in a folder of the originals.
         attack: A name, an `Attack` or a list of them; `pgd` by default.
-        eps: The budget.
+        eps: The largest change that the attack may make, such as 8/255.
         suite: Instead of `attack`: a suite's name, file or settings.
-        settings: Those of each named attack, or else keys of the suite.
+        settings: Other settings of the attack, such as `{"steps": 50}`, or with `suite` the keys of
+            that suite.
         labels: An array, a file or `predicted`, in place of the images' own labels.
         device: By default a `Guard`'s own, and otherwise a GPU if there is one.
         batch_size: How many images are attacked and saved at once.

@@ -48,14 +48,19 @@ def evaluate(
 
     The result is what `advjury evaluate --format json` prints, with NaN for its nulls.
 
+    The shares' 95% intervals are exact, and the AUROC's comes from a bootstrap over source images.
+    If a set holds only some of the images, such as the successful attacks, `evaded` is a share of
+    those.
+
     Args:
         guard: A `Guard` or its folder.
         clean: Files and folders, a `.npy`, `.npz` or `.pt` file, an array, or `(images, labels)`.
         attacked: One such set, a list of them, or a mapping from names to them.
         labels: The clean images' labels as an array or a file, or `predicted`. They replace those
             that are stored with clean and with paired images.
-        pairing: `check` refuses pairs that the pixels contradict, and `trust` takes any. With `none`,
-            the attacked images are taken to come from other sources, and need labels.
+        pairing: `check` refuses pairs that the pixels contradict, and `trust` takes any. With
+            `none`, the attacked images are taken to come from other sources, and need labels. Under
+            attacks as large as L∞ 0.3, the check can miss a few exchanged rows.
         keep_misclassified: Whether clean images that the classifier gets wrong take part.
         keep_floats: Do not round attacked arrays to 8 bits, although the clean images are.
         batch_size: How many images are judged at once.

@@ -44,7 +44,7 @@ def run(
         out: The run's folder; `runs/EXPERIMENT` by default.
         logger: `wandb` or `tensorboard`, beside the CSV logs.
         data_dir: Where data sets are.
-        devices: How many on each node.
+        devices: How many GPUs or CPU processes each node uses.
         overlay: Settings to lay on top of the experiment: bundled names or YAML files.
         set: Assignments such as `classifier.epochs=3`, which are applied after `sections`.
         dry_run: Check everything and print what would be done, but write nothing. The rows then

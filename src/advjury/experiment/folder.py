@@ -1,8 +1,12 @@
 """A run's folder, which keeps its stages' work and its results.
 
 A stage is keyed by its settings and its inputs' hashes. Finished means skipped, unfinished means
-resumed, and changed means moved to `superseded/` and redone,
-as is work that an earlier format got wrong.
+resumed, and changed means moved to `superseded/` and redone, as is work that an earlier format got
+wrong.
+
+Beside the results, each trained network is kept under its section's name, as `last.ckpt`,
+`previous.ckpt` and `weights.safetensors`. Fitted detectors are under `reference/`, `detectors/` and
+`calibration/`, and tables under `features/` and `scores/`.
 """
 
 import glob

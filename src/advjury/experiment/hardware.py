@@ -24,12 +24,14 @@ from advjury.support.devices import failure_of
 
 @dataclass(frozen=True)
 class Hardware:
-    """The `trainer` section.
+    """The `trainer` section chooses the devices of a run, and the precision of training.
 
     Args:
         accelerator: `auto` takes CUDA if there is a GPU that works, else the CPU.
-        devices: On each node; -1 is all GPUs. By default one, or as many as torchrun or SLURM started.
-        num_nodes: By default one, or as many as torchrun or SLURM started.
+        devices: How many GPUs or CPU processes each node uses; -1 is all GPUs. By default one, or
+            as many as torchrun or SLURM started.
+        num_nodes: How many machines take part. By default one, or as many as torchrun or SLURM
+            started.
         precision: The precision of training. `auto` takes `bf16-mixed` if the device computes
             bfloat16 in hardware, and otherwise `32-true`. That of attacks is `classifier.precision`.
     """

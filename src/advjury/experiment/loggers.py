@@ -35,6 +35,9 @@ def check_loggers(kind: str, trainer: TrainerSettings) -> None:
 class Dashboards:
     """Opens loggers for the stages of one run.
 
+    W&B never prompts, and gets 30 seconds to start or finish a run. A resumed stage keeps its W&B
+    id.
+
     Args:
         kind: `csv`, `wandb` or `tensorboard`.
         config: The run's resolved settings.

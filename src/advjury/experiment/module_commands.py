@@ -32,7 +32,11 @@ _WAITING = Path("superseded", "start-of-fit")
 
 @dataclass
 class SingleRun:
-    """A module with its data. Each command is a stage of the folder `out`, named after it."""
+    """A module with its data. Each command is a stage of the folder `out`, named after it.
+
+    When `fit` starts from a checkpoint, flags override the checkpoint's settings, but its optimiser
+    continues as it was saved.
+    """
 
     module: LightningModule
     data: LightningDataModule

@@ -34,7 +34,12 @@ _NEW = "it has not run yet"
 
 
 def rehearse(setup: Setup, out: Path, logger: str) -> list[Row]:
-    """Print what a run in the folder `out` would do. Return each `stage` to run, with its `cause`."""
+    """Print what a run in the folder `out` would do. Return each `stage` to run, with its `cause`.
+
+    The estimate of the time comes from a few images that are timed now, so a busy machine distorts
+    it. For attacks that stop at success, it assumes an undefended classifier. Each run of a
+    `repeat` is listed as if it came first.
+    """
     config, console = setup.config, plain_console()
     check_loggers(logger, config.trainer)
     folder = _Preview(out, console)

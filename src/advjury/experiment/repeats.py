@@ -142,7 +142,12 @@ def _dotted(section: Any, where: str) -> Iterator[tuple[str, list[Any]]]:
 
 
 def spread_rows(runs: Mapping[str, Sequence[Row]]) -> list[Row]:
-    """Return a row for each suite, group and detector, from each named run's rows of `results.csv`."""
+    """Return a row for each suite, group and detector, from each named run's rows of `results.csv`.
+
+    The column `runs` counts the runs with a successful attack, and the means of AUROC and FPR95
+    leave the others out. Counts are averaged over all runs. Where the runs differ in `budget` or
+    `fitted_on`, a bar separates the values.
+    """
     cells: dict[tuple[str, str, str], dict[str, Row]] = {}
     for run, rows in runs.items():
         for row in rows:

@@ -37,7 +37,11 @@ class Agreement(NamedTuple):
 def export(
     guard: Guard, path: Path, images: Tensor | None = None, outputs: Outputs | None = None
 ) -> Agreement:
-    """Write `path`, once its content has given the guard's verdicts on probes and on `images`."""
+    """Write `path`, once its content has given the guard's verdicts on probes and on `images`.
+
+    Labels and rejections must equal the guard's. A score may differ by 1% of the sum of the clean
+    scores' standard deviation and its own distance from the threshold.
+    """
     kind, guard = check_name(path), on_the_cpu(guard)
     about = json.dumps(description(guard), ensure_ascii=False)
     try:

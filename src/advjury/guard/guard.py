@@ -55,7 +55,9 @@ class Verdict:
 class Guard(nn.Module):
     """A guard labels images, and rejects those that look adversarial. `Guard.load` opens a saved one.
 
-    Calls are safe from several threads, and under `inference_mode`.
+    Calls are safe from several threads, and under `inference_mode`. A guard always computes in
+    float32, ignores casts such as `half()`, and judges fewer images at once when memory runs out.
+    An image's score does not depend on its batch.
 
     Attributes:
         detector: The name of the detector, fusion or aggregate that decides.
@@ -92,11 +94,17 @@ class Guard(nn.Module):
     ) -> "Guard":
         """Open a run's `guard` folder. Nothing that its files name is imported or run.
 
+        A Hugging Face architecture needs a version of `transformers` that names the weights as the
+        version that saved them did.
+
         Args:
             model: Only if the classifier is your own code or a `torch.export` file: the module, its
-                class, an import path or the `.pt2` file. The weights come from the guard.
+                class, an import path or the `.pt2` file. The weights come from the guard. A class
+                or function gets the run's `init_args`; if it needs others, pass an instance.
             members: Likewise your own detectors, by their names in the experiment.
             false_alarm_rate: Replaces the saved one.
+            path: The guard's folder, or its run's.
+            device: Where the guard runs, such as `cuda`.
         """
         check_device(device)
         with torch.inference_mode(False):
@@ -119,8 +127,9 @@ class Guard(nn.Module):
         """Set the threshold from clean images, and say how far they are from the earlier ones.
 
         The images go through the guard's harmless changes, and a veto's members get their shares of
-        the false alarms anew. Changes that were the user's own count with the scores that they had in
-        the run. After an error nothing has changed.
+        the false alarms anew. Changes that were the user's own count with the scores that they had
+        in the run. No detector is fitted again, and `measured` is emptied, because its counts were
+        for the old threshold. After an error nothing has changed.
 
         Args:
             x: Images [N, C, H, W] in [0, 1], or batches of them, with or without labels.
@@ -178,7 +187,7 @@ class Guard(nn.Module):
         """Return the share `caught` of each of the run's fitting groups, at several false-alarm rates.
 
         Each row has a `rate`. Where there are too few calibration images for it, `caught` is None.
-        A guard that met no attacks has no rows.
+        A guard that was fitted on no attacks has no rows.
         """
         device, attacks = self.natural_scores.device, sorted(self.kept.attacks.items())
         lowest = {group: self._combined(votes.to(device)).amin(1) for group, votes in attacks}

@@ -132,7 +132,9 @@ class _Examples(_Harmless):
 
 @dataclass(frozen=True)
 class Harmless:
-    """These are the settings of the `harmless` section.
+    """Harmless changes are everyday edits to clean images, which the guard should accept.
+
+    Detectors learn that the edited images are clean, and the threshold allows for them.
 
     Args:
         noise: The standard deviation of Gaussian noise.

@@ -48,13 +48,18 @@ class Classifier(nn.Module):
     Args:
         model: Maps images [N, C, H, W] to logits or probabilities [N, classes], in any float
             precision. It may change its input. One that is random needs an attack's `eot`, and one
-            that lets the images of a batch affect one another cannot be attacked.
+            that lets the images of a batch affect one another cannot be attacked. It may end in a
+            softmax, fail on a single image, use activation checkpointing, weight norm or pruning,
+            or rule classes out with a logit of minus infinity. A model in half or double precision
+            is attacked in that precision, and one that gets hooks later runs without CUDA graphs.
         mean, std: The normalisation that `model` expects, if any.
         compile: Always use `torch.compile`, whose first passes are slow. On a GPU, attacks use it
             unasked where they run long enough to repay that.
-        precision: Attacks search in `float16`, `tf32` or `float32`. `auto` is float16 on a GPU.
-            On a CPU it is float32 or, with the instructions and for attacks that lose nothing by
-            it, bfloat16. Success is judged in float32, as is a call of this module.
+        precision: Attacks search in `float16`, `tf32` or `float32`. `auto` is float16 on a GPU. On
+            a CPU it is float32 or, with the instructions and for attacks that lose nothing by it,
+            bfloat16. Success is judged in float32, as is a call of this module. Images that were
+            made in bfloat16 differ between kinds of CPU. A run keeps those that either kind has
+            finished, and setting `float32` makes them again.
         live: Copy nothing, which is faster for a model that changes between attacks. Its modes,
             buffers and gradients stay as they were. There is then no folding, float16 or CUDA graph.
     """
@@ -100,7 +105,10 @@ class Classifier(nn.Module):
 
     @classmethod
     def following(cls, model: Callable[[Tensor], Tensor]) -> "Classifier":
-        """Return `model` wrapped live. A model is examined once, however often it comes."""
+        """Return `model` wrapped with `live=True`, so that it is not copied.
+
+        A model is examined once, however often it is passed.
+        """
         if isinstance(model, Classifier):
             return model
         classifier = cls(model, live=True)
@@ -135,7 +143,8 @@ class Classifier(nn.Module):
     def held(self) -> Iterator[None]:
         """Run a block of many passes on the model as it now is.
 
-        A borrowed one stays in evaluation mode through backward passes, which may recompute.
+        A model that was not copied stays in evaluation mode through backward passes, which may
+        recompute.
         """
         self._follow(thorough=True)
         with (

@@ -32,7 +32,8 @@ class Habits(NamedTuple):
     mixes_images: bool = False
     """An image's output depends on the others in its batch."""
     quantises_batch: bool = False
-    """The model scales its int8 activations to the whole batch, so each image goes through alone."""
+    """The model scales its int8 activations to the whole batch, so each image goes through alone.
+    Its hidden layers cannot be read."""
     needs_two: bool = False
     """The model fails on one image, as after a bare `squeeze()`."""
     recomputes: bool = False

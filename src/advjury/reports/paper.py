@@ -31,7 +31,8 @@ def paper_table(
 ) -> Table:
     """Return `accuracy`, or a suite with its groups down, detectors across and each best marked.
 
-    For several runs, each figure is their mean ± their standard deviation.
+    For several runs, each figure is their mean ± their standard deviation. In CSV the deviation of
+    a column is the column `COLUMN std`. In LaTeX the table's label is `tab:NAME`.
     """
     tables = [(run, table) for run in runs for table in run.tables if table.detectors]
     suites = list(dict.fromkeys(table.suite for _, table in tables))

@@ -72,7 +72,11 @@ class ScoreFile:
 def read_scores(
     path: Path, ignore: Sequence[str] = (), only: Collection[str] | None = None
 ) -> ScoreFile:
-    """Read a table whose numeric columns are detectors, except `ignore` and any not in `only`."""
+    """Read a table whose numeric columns are detectors, except `ignore` and any not in `only`.
+
+    The row of a clean image is a negative, whatever its `fooled` says. A column counts as numeric
+    if at least half of its filled values are numbers, so one bad value cannot turn it into text.
+    """
     sheet = read_sheet(path, _ROLES)
     _refuse_summary_row(sheet)
     table = ScoreFile(sheet, _places(sheet))

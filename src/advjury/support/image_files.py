@@ -93,7 +93,12 @@ class Preprocessing:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def read(self, path: str | Path | bytes | BinaryIO | Image.Image) -> Tensor:
-        """Return the upright image [C, H, W] in [0, 1] of a file, of its content or of a PIL image."""
+        """Return the upright image [C, H, W] in [0, 1] of a file, of its content or of a PIL image.
+
+        A file may have up to 120 million pixels. Of several pages or frames, the first that is not
+        a preview is read. Alpha is dropped, as by ImageFolder. A colour profile far from sRGB is
+        converted, but the HDR transfer curves in a PNG's `cICP` are not read.
+        """
         if isinstance(path, Image.Image):
             return self.convert(displayed(path))
         with open_image(path) as image:

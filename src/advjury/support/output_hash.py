@@ -1,6 +1,9 @@
 """This module identifies users' code by its outputs, wherever its settings are kept.
 
 A sketch is a few whole numbers. Rounding moves each by one at most, and a real change by more.
+
+A change counts once it moves a model's logits or a detector's features by about 0.3%, or an
+attack's perturbation by 3%.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

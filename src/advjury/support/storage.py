@@ -1,4 +1,8 @@
-"""Stored files are written whole or not at all, carry a format version, and never run code."""
+"""Stored files are written whole or not at all, carry a format version, and never run code.
+
+A JSON file has the version as `format_version`, and a checkpoint under its key `advjury`. A
+safetensors file has it, with a checksum, in the JSON under its metadata key `advjury`.
+"""
 
 import argparse
 import hashlib

@@ -60,7 +60,11 @@ def _check_expanded_size(content: Any, source: object) -> None:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Return the mapping that a YAML file holds."""
+    """Return the mapping that a YAML file holds.
+
+    Files are YAML 1.2, and a repeated key is an error. A file may have 1 MB, 50 levels and, with
+    its aliases expanded, a million values.
+    """
     too_large = f"{path} is over 1 MB, too large for settings. Is it the right file?"
     content = parse_yaml(read_text(path, _MOST_BYTES, too_large), path)
     if not isinstance(content, dict):

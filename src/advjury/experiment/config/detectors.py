@@ -34,10 +34,13 @@ _KINDS = [*CLASSES, *AGGREGATES]
 class Hardening:
     """A detector's `harden` key.
 
+    The examples of all rounds are repeated until they are about a third of the attacked examples.
+    DSS's protocol fits the detector anew, without them.
+
     Args:
-        attacks: Adaptive ones, as a suite's group gives them.
+        attacks: The adaptive attacks to learn from, such as `{attack: selective, eps: 8/255}`.
         rounds: How often the detector is attacked and fitted again.
-        images: Each round takes so many more of the fit split.
+        images: How many new images of the fit split each round attacks.
     """
 
     attacks: Any
@@ -75,8 +78,9 @@ class Entry:
 
     spec: Spec
     fit_on: list[str] | None = None
-    """The groups of the fitting suite that its head learns from; None is all."""
+    """The groups of the `fitting` suite that the detector learns from; by default all."""
     harden: Hardening | None = None
+    """Attack the fitted detector adaptively, and fit it again on those images too."""
     training: Any = None
     """The training section of a network that has none at the experiment's top level."""
 
@@ -96,6 +100,8 @@ class Entry:
 
 class Roster:
     """The checked section. Members that a fusion or an aggregate names join with their defaults.
+
+    A `false` that removes no entry is refused as misspelt, unless it names a bundled detector.
 
     Args:
         opinion: If false, the second opinion is left out, with the vetoes that need it.
@@ -207,6 +213,12 @@ class Roster:
         return Entry(spec, fit_on, harden)
 
     def _aggregate(self, kind: str, members: list[str] | None = None) -> Aggregate:
+        """Return an aggregate, which combines other detectors' probabilities.
+
+        Args:
+            members: The names of the detectors to combine. One that is not listed under `detectors`
+                is added with its defaults.
+        """
         default = AGGREGATES[kind]
         named = members or default.members
         chosen = tuple(self._members(list(named), "members")) if named else None
@@ -220,6 +232,16 @@ class Roster:
         shares: dict[str, float] | None = None,
         together: list[str] | None = None,
     ) -> Aggregate | None:
+        """Return a veto, or None if too few members are left without the second opinion.
+
+        Args:
+            members: The names of the detectors that may each reject an image, or the preset
+                `attack-free`. A `fusion` that is not listed under `detectors` takes the preset
+                `witnessed`.
+            shares: Each member's weight when the false alarms are divided among the members. By
+                default a witness has 2, `novelty` 0.5, `mottle` 0.25 and any other detector 1.
+            together: Members that vote as one, by the sum of their −log p (Fisher's method).
+        """
         members = members or together or list(AGGREGATES[kind].members or ())
         names = self._members(members, "members", True)
         left_out = set(members) - set(names) if isinstance(members, list) else set()
@@ -276,6 +298,14 @@ class Roster:
 def _own_class(
     detector: Any, init_args: dict[str, Any] | None = None, training: Any = None
 ) -> Entry:
+    """Return the entry of a user's subclass of `Detector`.
+
+    Args:
+        detector: The class, or its import path, such as `knn.py:KNN`.
+        init_args: The arguments of the class.
+        training: If the class has a `trained_network`: the keys of a training section for that
+            network.
+    """
     spec = Spec(OWN, {"detector": detector, "init_args": init_args})
     return Entry(spec.checked("init_args"), training=training)
 

@@ -17,12 +17,13 @@ _COMPARED_IMAGES, _LEAST_AGREEMENT = 16, 0.3
 
 @dataclass(frozen=True)
 class OpinionSettings:
-    """These are the settings of the `opinion` section.
+    """The detector `opinion` asks a second, published network for the label, which is chosen here.
 
     Args:
         architecture: A vision transformer of timm, such as `timm/vit_base_patch14_dinov2.lvd142m`.
             By default a ViT-S for ImageNet's classes, and DINOv2's small one for any others.
-        size: The side at which it sees the images. By default 176 or 168.
+        size: The side, in pixels, that images are resized to for this network. By default 176 if
+            the network has the classifier's ImageNet classes, and otherwise 168.
         photos_only: Leave the opinion out for images of up to 128×128 pixels.
     """
 

@@ -26,14 +26,17 @@ _CACHE_GIGABYTES = 2
 
 @dataclass(frozen=True)
 class GuardSettings:
-    """The `guard` section.
+    """A guard is the classifier with one detector and a threshold. This section chooses those two.
 
     Args:
-        detector: The one that decides. By default the one that catches most on the calibration
-            split, of attacks that it has met and ones that it has not.
-        false_alarm_rate: The share of natural images that may be rejected.
-        images: How many test images its false alarms are counted on.
-        keep_images: Write it even if a detector of the user's keeps images that it learnt from.
+        detector: The name of the detector that decides. By default the run chooses the one that
+            catches most attacks on the calibration split, among them kinds of attack that it was
+            not fitted on. The candidates are the detectors of the MEAD suites, or all if there is
+            no such suite. `guard.json` lists their figures.
+        false_alarm_rate: The share of clean images that the guard may reject.
+        images: How many test images the guard's false alarms are counted on.
+        keep_images: Save the guard even if one of your detectors stores images that it learnt from,
+            which the guard's files then reveal.
     """
 
     detector: str | None = None
@@ -52,6 +55,40 @@ class Config:
     Args:
         settings: The mapping that all this was read from.
         trainings: The training sections that the detectors need, by name.
+        data: The images, and how they are split.
+        classifier: The model to protect: a trained one, or how to train one. One word, such as
+            `timm/resnet18.a1_in1k`, names a published model and replaces any earlier one. The name
+            of a checkpoint replaces only the weights.
+        detectors: The detectors to fit and compare. Without any, the run measures the accuracy
+            under attack and makes no guard. Here and under `fitting` and `suites`, a number or a
+            list may be written as `{small: 200, large: 30}`, where `large` applies to images of
+            more than 128×128 pixels.
+        fitting: The attacks that detectors learn from; by default the suite `mixture`, and with
+            `false` none. If the suite sets `images`, each of its groups attacks the next so many.
+            Attacks on 8-bit images are rounded to 8 bits, unless the suite sets `quantize: false`.
+        suites: The attacks that detectors are evaluated on. This key is required; `false` ends the
+            run once the guard is made.
+        harmless: Everyday changes to images, such as JPEG compression, that the guard should
+            accept.
+        guard: Which detector the guard uses, and how many clean images it may reject.
+        trainer: The devices and the precision of training, and other arguments of Lightning's
+            Trainer.
+        opinion: The published network that the detector `opinion` uses.
+        study: Published figures that the report shows beside the run's.
+        seed: The seed of the initial weights, the order of batches and the attacks. The split has
+            another, `data.seed`.
+        reference_images: The most clean images that a detector may keep or summarise for
+            comparison.
+        batch_size: How many images each device attacks and scores at once. A GPU joins small
+            batches.
+        cache_attacks: Whether attacked images are kept, so that a new detector needs no new
+            attacks. By default up to 2 GB are kept in the run's folder, under `attacks/`. `true`
+            keeps all, a folder's path keeps all in that folder, and `false` keeps none.
+        cache_gigabytes: Your own limit for the size of the attacked images that are kept.
+        reuse: Folders or globs of other runs. Their finished stages are copied where settings and
+            inputs match, without logs and training checkpoints. A relative path starts from the
+            folder that holds this run's folder.
+        checkpoint_seconds: How often training and evaluation save their progress within an epoch.
     """
 
     name: str
@@ -116,7 +153,11 @@ class Config:
         return jury.subset(names or self.detectors.names)
 
     def candidates(self, jury: Jury) -> Jury:
-        """Return the guard's candidates. An aggregate of all has the members of its first MEAD suite."""
+        """Return the detectors among which the guard's is chosen.
+
+        If a rule such as `mean-all` becomes the guard, it combines the detectors of the first MEAD
+        suite that lists it.
+        """
         candidates = self.fitted_once(jury)
         juries = [self.jury_of(e, jury) for e in self.suites if e.suite.protocol == "mead"]
         for name, rule in candidates.aggregates.items():

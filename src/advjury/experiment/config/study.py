@@ -13,15 +13,17 @@ from advjury.support.settings import build, parse_number
 
 @dataclass(frozen=True)
 class Study:
-    """These are the settings of the `study` section.
+    """A study is a paper's experiment that this one repeats. The section changes only the report.
 
     Args:
-        title: One line that says which.
+        title: One line that names the paper's experiment.
         differences: How this set-up differs from the published one.
-        published: By suite and then by source, such as `AGREE, Table 2, ResNet-18`, and by detector
-            and group (or `mean`): the published AUROC in percent, or the pair `[AUROC, FPR95]`.
-        sweeps: By the name of a quantity, such as `disruption ratio`: its value in each detector
-            that varies it. The report plots AUROC against it.
+        published: The paper's figures in percent, each an AUROC or the pair `[AUROC, FPR95]`. They
+            are nested by suite, then by source (such as `AGREE, Table 2, ResNet-18`), by detector,
+            and by group or `mean`. A file may instead list other experiments, whose figures are
+            taken for the suites of the same name.
+        sweeps: For a plot of AUROC against a setting: the setting's label, with its value in each
+            detector, as in `ratio: {dss: 0.03, dss-0.1: 0.1}`.
     """
 
     title: str = ""

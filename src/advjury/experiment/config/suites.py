@@ -24,6 +24,16 @@ class Evaluation:
     Args:
         guard_only: Unless `detectors` are named, an adaptive attack without `against` aims at the
             guard's detector alone, and not at each in turn.
+        detectors: Evaluate only these detectors and their members; by default all.
+        split: The images to attack. Use `calibration` while you tune settings, so that the test
+            images stay unseen. The guard's false alarms are still counted on `test`.
+        transfer_from: With `protocol: dss`, a group's name. This adds the suite `NAME-from-GROUP`,
+            in which detectors that were fitted on that group are judged on the others.
+        leave_families_out: With `protocol: mead`, add the suite `NAME-unseen`, in which detectors
+            are fitted again for each group, without that group's kinds of attack.
+        binarization: Run the binarization test (Zimmermann et al., 2022) on this many images. It
+            checks that the adaptive attacks on the guard find an accepted adversarial image where
+            one is known to exist.
     """
 
     suite: Suite

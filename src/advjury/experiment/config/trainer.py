@@ -55,6 +55,12 @@ _REMEDIES = {
 class TrainerSettings:
     """Checked Trainer arguments.
 
+    A run trains again after a change to accumulation, gradient clipping, `sync_batchnorm` or a
+    callback that can change weights. Loggers, `strategy` and Lightning's own monitors and
+    checkpoints do not count. On one device, `sync_batchnorm` and `strategy` are ignored. A user's
+    `ModelCheckpoint` writes to `STAGE/checkpoints/` or `DIRPATH/STAGE/`. In a user's logger, names
+    start with the stage, as in `classifier/train/loss`.
+
     Args:
         given: The arguments as objects. Those at Lightning's default do not count.
         scope: What precedes a stage's name in the user's loggers and checkpoint folders. It is

@@ -26,7 +26,19 @@ SECTIONS = {"classifier": ClassifierModule} | {n.section: n.module for n in _NET
 
 @dataclass(frozen=True)
 class Length:
-    """The keys that every training section has beside its module's arguments."""
+    """The keys that every training section has beside its module's arguments.
+
+    Args:
+        epochs: How many times training goes through its images.
+        batch_size: The images in a training step, over all devices together.
+        images: Train on only this many images; by default on all.
+        validations: The most times that the network is validated during training.
+        transform: Augmentation: a function of one resized training image [C, H, W] in [0, 1], or
+            its import path.
+        checkpoint: A checkpoint of the section's module, which is loaded in place of training.
+            `inpainter` also takes that of a `DSSModule`. A module that was trained against another
+            classifier is refused.
+    """
 
     epochs: int = 10
     batch_size: int = 128
@@ -44,7 +56,9 @@ class Length:
 
 @dataclass(frozen=True)
 class _FineTuning:
-    train: bool = False  # whether to train the model that the section names
+    train: bool = False
+    """Fine-tune the network that the section names, with the section's training settings, before
+    the run uses it. By default it is used as it is."""
 
 
 @dataclass(frozen=True)

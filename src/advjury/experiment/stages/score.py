@@ -204,7 +204,12 @@ class Scoring:
 
 
 def _relation(tested: Sequence[Arm], fitted: Sequence[Arm]) -> dict[str, Any]:
-    """Return how the attacks that a detector learnt from relate to a group's, as tables store it."""
+    """Return how the attacks that a detector learnt from relate to a group's, as tables store it.
+
+    `related attacks` are of the same family, but have another budget. `unknown attacks` are those
+    of a network from a checkpoint. Calibration does not count as learning, since it changes no
+    member's ranking.
+    """
     if _UNKNOWN in fitted or not fitted:
         return {"fitted_on": "unknown attacks" if fitted else "no attack", "fitted_here": False}
     group, known = (

@@ -22,7 +22,10 @@ _REQUEST_ID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)
 
 
 class Front:
-    """This middleware gives each request an id, counts it, and sees that a refusal arrives."""
+    """This middleware gives each request an id, counts it, and sees that a refusal arrives.
+
+    A client's own `X-Request-ID` is kept if it has up to 128 letters, digits and `_.:=-`.
+    """
 
     def __init__(self, app: ASGIApp, monitor: Monitor) -> None:
         self.app, self.monitor = app, monitor

@@ -31,7 +31,10 @@ class Service:
         self.monitor.healthy.set_function(lambda: self.fault() is None)
 
     def app(self) -> ASGIApp:
-        """Return the ASGI application. Its OpenAPI page needs no key, which a browser cannot send."""
+        """Return the ASGI application. Its OpenAPI page needs no key, which a browser cannot send.
+
+        That page loads Swagger UI from a CDN.
+        """
         key = self.settings.api_key
         app = FastAPI(
             title="advjury",

@@ -28,6 +28,9 @@ def find_weights(
 ) -> dict[str, Any]:
     """Return a checkpoint's weights, under the names in `expected` where they have one.
 
+    `module.` and `_orig_mod.` are ignored anywhere in a name, and so is one prefix that all the
+    network's weights share. Only a Lightning checkpoint may hold other weights beside those.
+
     Args:
         key: The entry, or the prefix of the names, that picks one of several networks.
     """
