@@ -1,5 +1,6 @@
 """The real W&B client, offline or with a stand-in server on loopback, and TensorBoard."""
 
+import hashlib
 import json
 import re
 import shlex
@@ -12,12 +13,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
+import torch
 import wandb
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
+import advjury
 from advjury.experiment import loggers
 from advjury.lightning_modules.base import Module
+from advjury.networks import build_network
 from tests.helpers import command, free_port, read_csv, signal_at, smoke
 from tests.wandb_server import WandbServer
 
@@ -253,3 +257,23 @@ def test_syncing_a_resumed_offline_run_keeps_both_parts(online, tmp_path, monkey
     sync(*sorted(tmp_path.glob("wandb/offline-run-*")))
     (run,) = online.runs
     assert online.steps(run) == [1, 3]
+
+
+def test_a_signed_address_reaches_neither_wandb_nor_the_report_nor_the_guard(tmp_path):
+    torch.save(build_network("lenet", (1, 28, 28), 10).state_dict(), tmp_path / "net.pt")
+    checksum = hashlib.sha256((tmp_path / "net.pt").read_bytes()).hexdigest()
+    address = f"http://127.0.0.1:{free_port()}/net.pt?signature=hush#sha256={checksum}"
+    settings = {
+        "data": {"source": "sample", "held_out": 40, "fit": 1, "calibration": 20, "reference": 0},
+        "classifier": {"architecture": "lenet", "checkpoint": address, "min_accuracy": 0},
+        "detectors": ["margin"],
+        "fitting": False,
+        "suites": {"s": {"images": 2, "groups": {"g": "fgsm"}}},
+        "trainer": {"accelerator": "cpu"},
+    }
+    advjury.run(settings, out=(out := tmp_path / "run"), data_dir=tmp_path, logger="wandb")
+    (logged,) = offline_runs(out)
+    assert logged.config["classifier"]["checkpoint"] == address.replace("?signature=hush", "")
+    shared = [logged.path, *out.glob("*.html"), *out.glob("*.csv"), *out.glob("guard/*")]
+    assert not [path for path in shared if b"=hush" in path.read_bytes()]
+    assert checksum in (out / "report.html").read_text(encoding="utf-8")

@@ -134,6 +134,11 @@ def test_a_guard_that_needs_the_images_is_written_only_on_request(tmp_path, dete
         ("hf:./../ann/vit", "hf:.../vit"),
         ("Logger(save_dir='../../ann/logs')", "Logger(save_dir='.../logs')"),
         ("~ann/secret/a.npz", ".../a.npz"),
+        (
+            "https://a.org/b/net.pt?token=secret&of=/ann/#sha256=1f",
+            "https://a.org/b/net.pt#sha256=1f",
+        ),
+        ("Logger(uri='HTTP://ann:p@ss@a.org/b@c?secret')", "Logger(uri='HTTP://a.org/b@c')"),
         *((text, text) for text in (".../a.npz", "a..b/c", "see https://a.org/b/c")),
         *((text, text) for text in ("8/255", "data/a.npz", "https://a.org/b/c", "1 / 2", "a/b")),
     ],

@@ -17,6 +17,7 @@ from advjury.errors import DamagedFileError, first_line, require
 from advjury.experiment.config.trainer import TrainerSettings
 from advjury.experiment.folder import RunFolder
 from advjury.experiment.stage_record import Stage
+from advjury.support.private_paths import without_credentials
 from advjury.support.storage import fingerprint, read_json, safe_name, write_json
 
 _PATIENCE = 30  # seconds that W&B may take to start or to finish
@@ -114,7 +115,7 @@ class Dashboards:
                 id=None if sweep else run_id,
                 resume=None if sweep else "allow",  # offline too, or a sync replaces earlier parts
                 dir=self.run.path,
-                config=dict(self.config),
+                config=without_credentials(self.config),
                 mode=self._mode,  # type: ignore[arg-type]
                 settings=wandb.Settings(
                     console="off",
