@@ -82,9 +82,13 @@ def test_a_failed_download_gives_the_cause_and_leaves_no_file(server, tmp_path, 
 
 def test_another_file_of_that_name_is_neither_used_nor_replaced(server, tmp_path):
     (tmp_path / "net.th").write_text("mine")
+    address = f"{server[0]}/net.th{CHECKSUM}"
+    (path,) = {find_checkpoint(address, tmp_path) for _ in range(2)}
+    assert (path.read_bytes(), path.suffix) == (WEIGHTS, ".th")
+    assert ((tmp_path / "net.th").read_text(), server[1]) == ("mine", ["/net.th"])
+    path.write_text("damaged")
     with pytest.raises(InputError, match="its checksum differs"):
-        find_checkpoint(f"{server[0]}/net.th{CHECKSUM}", tmp_path)
-    assert ((tmp_path / "net.th").read_text(), server[1]) == ("mine", [])
+        find_checkpoint(address, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["mnist", "cifar10", "cifar100", "svhn"])

@@ -39,7 +39,10 @@ def is_address(name: str) -> bool:
 
 
 def download_checkpoint(address: str, data_dir: Path) -> Path:
-    """Return the file of `https://HOST/.../NAME#sha256=HEX`, which is kept as `data_dir/NAME`."""
+    """Return the file of `https://HOST/.../NAME#sha256=HEX`, which is kept as `data_dir/NAME`.
+
+    If another file has that name, this one's name starts with the first digits of its checksum.
+    """
     url, _, fragment = address.partition("#")
     checksum = re.fullmatch(r"sha256=([0-9a-f]{64})", fragment.lower())
     if checksum is None:
@@ -50,6 +53,10 @@ def download_checkpoint(address: str, data_dir: Path) -> Path:
     name = Path(urlsplit(url).path).name
     require(name.strip("."), f"The address '{url}' must end with the name of a file.")
     path = data_dir / name
+    if _has_checksum(path, checksum[1]):
+        return path
+    if path.exists():  # many are called `model.safetensors`
+        path = data_dir / f"{checksum[1][:8]}-{name}"
     if not path.exists():
         try:
             with _downloading(data_dir, name):
@@ -63,7 +70,7 @@ def download_checkpoint(address: str, data_dir: Path) -> Path:
                 f"or save the file as '{path}' yourself."
             ) from None
     require(
-        path.is_file() and _sha256(path) == checksum[1],
+        _has_checksum(path, checksum[1]),
         f"'{path}' is not the file at '{url}': its checksum differs. Move it away, and the right "
         "one will be downloaded.",
     )
@@ -121,9 +128,11 @@ def _removed_on_failure(data_dir: Path, pattern: str) -> Iterator[None]:
         raise
 
 
-def _sha256(path: Path) -> str:
+def _has_checksum(path: Path, checksum: str) -> bool:
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest() == checksum
 
 
 def _cause(error: Exception) -> str:
