@@ -13,7 +13,8 @@ from torch.utils.data import Dataset
 
 import advjury
 from advjury.data import folders, torch_datasets
-from advjury.data.load_data import SPLITS, SplitNeeds, load_data
+from advjury.data.load_data import SPLITS, load_data
+from advjury.data.split_sizes import SplitNeeds
 from advjury.datamodules import Data, ImageDataModule
 from advjury.errors import DataWarning, InputError
 from tests.helpers import load_both

@@ -10,7 +10,8 @@ import scipy.io
 import torch
 from torchvision import datasets
 
-from advjury.data.load_data import SPLITS, SplitNeeds, load_data
+from advjury.data.load_data import SPLITS, load_data
+from advjury.data.split_sizes import SplitNeeds
 from advjury.datamodules import Data
 from advjury.datamodules.augmentation import augment
 from advjury.datamodules.batches import EvaluationBatches, TrainingBatches

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from advjury.data.load_data import SPLITS, SplitNeeds, _sizes_for_few, load_data
+from advjury.data.load_data import SPLITS, _sizes_for_few, load_data
+from advjury.data.split_sizes import SplitNeeds
 from advjury.datamodules import Data
 
 OWN_MODEL, PUBLISHED, TRAINED_HERE = 19, 50, 0  # the fewest calibration images of each

@@ -1,11 +1,11 @@
 """Splitting a data set by source image, before any attack."""
 
 import os
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,11 +17,12 @@ from advjury.data.load_model import LoadedModel
 from advjury.data.sources import Sources, find_file, read_source
 from advjury.data.split_sizes import (
     HELD_OUT,
+    NO_NEEDS,
     SHARES,
-    divided,
-    growing_sizes,
+    SplitNeeds,
     is_pooled,
     note_on_few,
+    sizes_for_few,
 )
 from advjury.data.stores import Images, Predictions, Store
 from advjury.data.torch_datasets import DatasetStore
@@ -33,9 +34,6 @@ from advjury.support.native_numbers import all_native
 from advjury.support.randomness import derive_seed
 
 SPLITS = ("train", "fit", "calibration", "reference", "test")
-_PARTS_OF_FEW = {"train": 5, "reference": 3, "fit": 10, "test": 5}
-_PARTS_WITHOUT_FIT = {"train": 5, "reference": 3, "calibration": 4, "test": 5}
-_POOLED_BELOW = 200  # calibration images, at which a threshold for 5% gives about 2.5 to 8.5%
 
 
 @dataclass(frozen=True)
@@ -128,18 +126,6 @@ class Data:
     def describe(self) -> dict[str, Any]:
         """Return the settings as plain values. Objects appear as their kind and size."""
         return {key.name: _plain(getattr(self, key.name)) for key in fields(self)}
-
-
-class SplitNeeds(NamedTuple):
-    """How a run wants a small data set to be split, where the user has set no size."""
-
-    # `train` gives up images if `calibration` has fewer. With 0, no split grows beyond its share.
-    min_calibration_images: float = 0
-    unneeded: Set[str] = frozenset()  # these splits get none of few images
-    may_pool: bool = False  # few images then serve for `fit` and for `calibration`, in turn
-
-
-NO_NEEDS = SplitNeeds()
 
 
 @dataclass(frozen=True, eq=False)
@@ -330,27 +316,14 @@ def _split(
 
 
 def _sizes_for_few(data: Data, sources: Sources, needs: SplitNeeds) -> dict[str, int]:
-    """Return each split's size, if the default shares would leave too few images for a threshold.
-
-    Without a size for `calibration`, `fit` holds that split too. `train` has a size only where it
-    is not the usual one.
-    """
+    """Return `sizes_for_few` of this data set. Sizes that the user has set always stand."""
     count = sources.unseen.count
     unseen = count if sources.train else min(count, _count("held_out", data.held_out, count))
-    calibration = round(unseen * Data.calibration)
-    if not needs.may_pool or any(getattr(data, name) != getattr(Data, name) for name in SPLITS[1:]):
+    if any(getattr(data, name) != getattr(Data, name) for name in SPLITS[1:]):
         return {}
-    fits = "fit" not in needs.unneeded
-    shares = _PARTS_OF_FEW if fits else _PARTS_WITHOUT_FIT
-    parts = {name: part * (name not in needs.unneeded) for name, part in shares.items()}
-    least = needs.min_calibration_images if data.held_out == Data.held_out else 0
-    if fits and least:
-        return growing_sizes(None if sources.train else count, unseen, parts, least)
-    if calibration >= _POOLED_BELOW or (not fits and calibration >= least):
-        return {}
-    if sources.train or calibration >= least:
-        return divided(unseen, parts, without="train")
-    return divided(count, parts)
+    if data.held_out != HELD_OUT:
+        needs = needs._replace(min_calibration_images=0)
+    return sizes_for_few(None if sources.train else count, unseen, needs)
 
 
 def _plain(value: Any) -> Any:

@@ -7,8 +7,9 @@ from torch import nn
 
 from advjury.attacks.rounding import is_8_bit, is_coarse
 from advjury.data.checks import check_accuracy
-from advjury.data.load_data import SplitNeeds, Splits, load_data
+from advjury.data.load_data import Splits, load_data
 from advjury.data.load_model import LoadedModel, load_model
+from advjury.data.split_sizes import SplitNeeds
 from advjury.data.surrogates import load_second_model, with_surrogates
 from advjury.errors import InputError, Problems, require
 from advjury.evaluation.metrics import conformal_rank
