@@ -52,6 +52,7 @@ aten = torch.ops.aten
 PRODUCTS = (aten.convolution, aten.convolution_backward, aten.mm, aten.addmm, aten.bmm)
 PRODUCTS += (aten.conv2d, aten.linear, aten.matmul)  # inference mode does not take these apart
 GROUPS = ["l1-5", "l2-0.125", "linf-0.03125", "cw2", "deepfool"]
+NETWORKS = ("inpainter", "libre", "score_network", "witness")
 ATTACKS = {
     "pgd-linf": PGD(eps=1 / 255, steps=20),
     "pgd-gini": PGD(eps=1 / 255, steps=20, loss="gini"),
@@ -136,7 +137,8 @@ def detectors(options: argparse.Namespace) -> None:
         "classifier": CLASSIFIER | {"precision": "float16"},
         "trainer": {"accelerator": options.device.type, "devices": 1},
         "shallow": {"images": 500, "epochs": 200},
-        **dict.fromkeys(("inpainter", "libre", "score_network"), brief),
+        **dict.fromkeys(NETWORKS, brief),
+        "detectors": {"eps": {}},
         "reference_images": 1000,
         "cache_attacks": str(options.out / "attacks"),
         "fitting": {"base": "mixture", "images": 20},
@@ -154,9 +156,7 @@ def detectors(options: argparse.Namespace) -> None:
 
         Jury.features = rounded if cpu else features
         out = options.out / ("tf32" if tf32 else "float32")
-        for stage in (
-            () if tf32 else ("shallow", "inpainter", "libre", "score_network", "reference")
-        ):
+        for stage in () if tf32 else ("shallow", *NETWORKS, "reference"):
             shutil.copytree(options.out / "tf32" / stage, out / stage, dirs_exist_ok=True)
         with TensorCores() if cpu else nullcontext():
             rows = advjury.run("cifar10-cpu", out=out, **sections)
