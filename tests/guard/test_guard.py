@@ -198,7 +198,7 @@ def test_own_code_comes_from_the_caller_and_never_from_the_files(tmp_path, capsy
         "fitting": attacks,
         "suites": {"mine": attacks},
     }
-    data = write_shapes(tmp_path / "shapes.npz", 600)
+    data = {"source": write_shapes(tmp_path / "shapes.npz", 600), "held_out": 240}
     rows = advjury.run(
         settings, model=model, data=data, out=tmp_path, guard={"detector": "agree-all"}
     )
@@ -214,7 +214,7 @@ def test_own_code_comes_from_the_caller_and_never_from_the_files(tmp_path, capsy
 
     table = ScoreTable.load(tmp_path / "scores/mine/fgsm/scores.safetensors")
     x = table.examples[:, 0] / 255
-    ids = Data(data)["test"].ids[:3]
+    ids = Data(**data)["test"].ids[:3]
     expected = table.values["agree-all"][torch.searchsorted(table.ids, ids), 0]
     torch.testing.assert_close(guard(x).score, expected, rtol=1e-4, atol=1e-4)
 

@@ -239,8 +239,8 @@ def test_dss_gathers_its_features_from_all_ranks(home, tmp_path):
 @pytest.mark.parametrize("name", [name for name in configs.bundled("modules") if "-" in name])
 def test_the_papers_recipes_train(name, home):
     changes = ["--data.images.source", str(home / "shapes.npz"), "--data.batch_size", "4"]
-    if name == "cifar10-surrogate":  # it names the files and splits of cifar10-cpu
-        changes += ["--data.images", "{train_source: null, fit: 0.3, calibration: 0.1}"]
+    if name == "cifar10-surrogate":  # it has the split sizes of cifar10-cpu
+        changes += ["--data.images", "{fit: 0.3, calibration: 0.1}"]
     run = read_command("fit", ["--config", name, *changes])
     assert isinstance(run.data, ImageDataModule)
     trainer = Trainer(max_steps=1, limit_val_batches=0, enable_model_summary=False, **QUIET)
