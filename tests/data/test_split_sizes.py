@@ -17,7 +17,8 @@ FOR_PHOTOS = frozenset({"reference"})
 def sizes_of(count, least, **settings):
     """The sizes of train, fit, calibration, reference and test, and whether two are pooled."""
     data = Data(torch.rand(count, 1, 4, 4), **settings)
-    splits = load_data(data, data.sources, needs=SplitNeeds(least, FOR_PHOTOS, may_pool=True))
+    needs = SplitNeeds(least, FOR_PHOTOS, may_pool=True, train_is_unseen=least == PUBLISHED)
+    splits = load_data(data, data.sources, needs=needs)
     images = splits.images
     ids = torch.cat([images[name].ids for name in SPLITS if name != "fit" or not splits.pooled])
     assert sorted(ids.tolist()) == list(range(count))
@@ -30,7 +31,7 @@ def sizes_of(count, least, **settings):
 def test_more_images_never_leave_fewer_for_fitting_or_for_the_threshold(
     least, unneeded, train_source
 ):
-    data, needs = Data(), SplitNeeds(least, unneeded, may_pool=True)
+    data, needs = Data(), SplitNeeds(least, unneeded, may_pool=True, train_is_unseen=True)
 
     def used(count):
         sources = SimpleNamespace(unseen=SimpleNamespace(count=count), train=train_source)
@@ -52,8 +53,9 @@ def test_more_images_never_leave_fewer_for_fitting_or_for_the_threshold(
     [
         (200, OWN_MODEL, {}, [50, 100, 100, 0, 50], True),
         (400, PUBLISHED, {}, [100, 200, 200, 0, 100], True),
-        (470, OWN_MODEL, {}, [117, 235, 235, 0, 118], True),
-        (800, OWN_MODEL, {}, [443, 237, 237, 0, 120], True),
+        # A user's model may have learnt from the default `train`, which stays whole where it can.
+        (470, OWN_MODEL, {}, [282, 125, 125, 0, 63], True),
+        (800, OWN_MODEL, {}, [480, 213, 213, 0, 107], True),
         (1000, OWN_MODEL, {}, [600, 266, 266, 0, 134], True),
         (1300, PUBLISHED, {}, [362, 600, 600, 0, 338], True),
         (5000, OWN_MODEL, {}, [3000, 600, 600, 200, 600], False),

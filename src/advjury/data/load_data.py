@@ -58,8 +58,8 @@ class Data:
             and have names such as `Training`, `seg_test` or `val2017`.
         train_source: Training images, of any of those kinds. `source` then holds only unseen ones.
         data_dir: Where data sets and files are looked for, and downloaded to.
-        held_out: The share of the images that the classifier is not trained on, where the source
-            has no separate training set.
+        held_out: The share or number of the images that the classifier is not trained on, where
+            the source has no separate training set.
         fit: How many images detectors are fitted on.
         calibration: How many images set the threshold, and validate training.
         reference: How many clean images some detectors get to compare with.

@@ -20,6 +20,7 @@ class SplitNeeds(NamedTuple):
     min_calibration_images: float = 0
     unneeded: Set[str] = frozenset()  # these splits get none of few images
     may_pool: bool = False  # few images then serve for `fit` and for `calibration`, in turn
+    train_is_unseen: bool = False  # the classifier cannot have learnt from `train`
 
 
 NO_NEEDS = SplitNeeds()
@@ -40,9 +41,11 @@ def sizes_for_few(count: int | None, unseen: int, needs: SplitNeeds) -> dict[str
     fits, least = "fit" not in needs.unneeded, needs.min_calibration_images
     shares = _PARTS_OF_FEW if fits else _PARTS_WITHOUT_FIT
     parts = {name: part * (name not in needs.unneeded) for name, part in shares.items()}
-    if fits and least:
-        return _growing_sizes(count, unseen, parts, least)
     calibration = round(unseen * SHARES["calibration"])
+    if fits and least:
+        # A less steady threshold is better than results on images that the classifier has seen.
+        takes_from_train = needs.train_is_unseen or calibration < least
+        return _growing_sizes(count if takes_from_train else None, unseen, parts, least)
     if calibration >= _POOLED_BELOW or (not fits and calibration >= least):
         return {}
     if count is None or calibration >= least:
@@ -56,6 +59,7 @@ def _growing_sizes(
     """Return sizes by which further images never leave fewer for the threshold.
 
     Args:
+        count: The number of all images, or None if `train` must stay as it is.
         parts: The proportions of the splits while `fit` holds `calibration` too.
         least: `train` gives up images while the default `calibration` split would have fewer.
     """

@@ -116,8 +116,9 @@ def _split_needs(config: Config, model: LoadedModel | None) -> SplitNeeds:
         return needs  # these meet the default `train` split, which must stay as it is
     # A user's own model may have been trained on that split too, so it gives up only as many images
     # as it does where no threshold could be set otherwise.
-    least = _FEW_IMAGES * config.classifier.model.is_downloaded
-    return needs._replace(min_calibration_images=max(least, 1 / rate - 1 if rate > 0 else 0))
+    published = config.classifier.model.is_downloaded
+    least = max(_FEW_IMAGES * published, 1 / rate - 1 if rate > 0 else 0)
+    return needs._replace(min_calibration_images=least, train_is_unseen=published)
 
 
 def _with_detectors_for(
