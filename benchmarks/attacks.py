@@ -1,10 +1,10 @@
 """Strength and speed of advjury's attacks beside torchattacks, foolbox, ART and pyautoattack.
 
     pip install --no-deps --target /tmp/peers -r benchmarks/attacks-requirements.txt
-    PYTHONPATH=/tmp/peers python benchmarks/attacks.py speed --data-dir DIR
+    PYTHONPATH=/tmp/peers python benchmarks/attacks.py speed
 
-DIR holds CIFAR-10's `test.npz` and Idelbayev's `resnet20-12fca82f.th`. The rows that end in `-224` need
-`--photos`. docs/results.md has the method.
+The model and images are those of `cifar10-cpu`. The rows that end in `-224` need `--photos`.
+docs/results.md has the method, and attacks_rows.py each row's settings.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import cifar10
 import numpy as np
 import timm
 import torch
@@ -25,23 +26,15 @@ from torch import Tensor, nn
 from torchvision import datasets, transforms
 
 from advjury.attacks import norms
-from advjury.networks import build_network
 from advjury.networks.classifier import Normalize
-from advjury.networks.loading.weights import load_weights
 from advjury.support.cuda import has_bfloat16_instructions
-from advjury.support.storage import read_checkpoint
 
 NORMALIZE = Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
-def load(folder: Path, device: torch.device) -> tuple[nn.Module, Tensor, Tensor]:
+def load(options: argparse.Namespace) -> tuple[nn.Module, Tensor, Tensor]:
     """The plain model, and those of the first 256 test images that it classifies correctly."""
-    network, weights = build_network("resnet20", (3, 32, 32), 10), folder / "resnet20-12fca82f.th"
-    load_weights(network, read_checkpoint(weights), weights)
-    model = nn.Sequential(NORMALIZE, network).to(device).eval()
-    with np.load(folder / "test.npz") as data:
-        x = torch.from_numpy(data["images"][:256]).to(device).permute(0, 3, 1, 2).contiguous() / 255
-        y = torch.from_numpy(data["labels"][:256]).to(device).long()
+    model, x, y = (part.to(options.device) for part in cifar10.model_and_images(options, 256))
     with torch.no_grad():
         correct = model(x).argmax(1) == y
     return model, x[correct], y[correct]
@@ -88,7 +81,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("table", choices=["strength", "speed"])
-    parser.add_argument("--data-dir", type=Path, required=True)
+    cifar10.add_arguments(parser)
     parser.add_argument("--photos", type=Path, help="a folder of ImageNet photos, by class")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rows", nargs="+", default=["*"], help=f"patterns for {', '.join(ROWS)}")
@@ -111,7 +104,7 @@ def main() -> None:
 
     out = options.out or Path(__file__).with_name(f"attacks-{options.table}.csv")
     table = list(csv.DictReader(out.read_text().splitlines())) if out.exists() else []
-    model, x, y = cifar = load(options.data_dir, options.device)
+    model, x, y = cifar = load(options)
     photos = options.photos and load_photos(options.photos, options.device)
     clock = time.process_time if options.cpu_time else time.perf_counter
     device = torch.cuda.get_device_name(x.device) if x.is_cuda else platform.machine()

@@ -1,9 +1,9 @@
 """What lower precision costs: the attacks' strength in 16 bits, and detectors' AUROC in TF32.
 
-    python benchmarks/precision.py attacks --data-dir DIR --device cuda
-    python benchmarks/precision.py detectors --data-dir DIR --out FOLDER
+    python benchmarks/precision.py attacks --device cuda
+    python benchmarks/precision.py detectors --out FOLDER
 
-DIR holds CIFAR-10's `test.npz` and `train.npz`, and Idelbayev's `resnet20-12fca82f.th`.
+The model and images are those of `cifar10-cpu`.
 docs/reference/gpu.md says where each precision is used.
 
 On a CPU, `attacks` imitates tensor cores with float16 activations and factors, and float32 sums.
@@ -18,6 +18,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import cifar10
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -38,16 +39,9 @@ from advjury.attacks import (
 )
 from advjury.attacks.engine.running import predict
 from advjury.data.load_model import ModelConfig, load_model
-from advjury.datamodules import Data
 from advjury.detectors.jury import Jury
 from advjury.detectors.registry import CLASSES
 
-CLASSIFIER = {
-    "architecture": "resnet20",
-    "checkpoint": "resnet20-12fca82f.th",
-    "mean": [0.485, 0.456, 0.406],
-    "std": [0.229, 0.224, 0.225],
-}
 aten = torch.ops.aten
 PRODUCTS = (aten.convolution, aten.convolution_backward, aten.mm, aten.addmm, aten.bmm)
 PRODUCTS += (aten.conv2d, aten.linear, aten.matmul)  # inference mode does not take these apart
@@ -97,12 +91,11 @@ def _truncated(values: Tensor) -> Tensor:
 
 
 def attacks(options: argparse.Namespace) -> None:
-    whole = {"held_out": 10_000, "fit": 0, "calibration": 0, "reference": 0, "shuffle": False}
-    data = Data("test.npz", data_dir=options.data_dir, **whole)
+    data = cifar10.splits(options)
     exact, half, auto = (
-        load_model(ModelConfig(**CLASSIFIER, precision=precision), data.sources).classifier.to(
-            options.device
-        )
+        load_model(
+            ModelConfig(**cifar10.CLASSIFIER, precision=precision), data.sources
+        ).classifier.to(options.device)
         for precision in ("float32", "float16", "auto")
     )
     batch = data["test"].batch(slice(options.images)).to(options.device)
@@ -130,11 +123,11 @@ def attacks(options: argparse.Namespace) -> None:
 def detectors(options: argparse.Namespace) -> None:
     """The same attacked images twice, on the calibration split: the test split chooses nothing."""
     suite = {"base": "mead-light", "only": GROUPS, "split": "calibration", "images": options.images}
-    files = {"source": "test.npz", "train_source": "train.npz", "data_dir": options.data_dir}
+    files = {"source": options.source, "data_dir": options.data_dir}
     brief = {"images": 1000, "epochs": 2, "validations": 1}
     sections = {
         "data": files | {"calibration": options.images, "fit": 400, "reference": 300},
-        "classifier": CLASSIFIER | {"precision": "float16"},
+        "classifier": {"precision": "float16"},
         "trainer": {"accelerator": options.device.type, "devices": 1},
         "shallow": {"images": 500, "epochs": 200},
         **dict.fromkeys(NETWORKS, brief),
@@ -170,7 +163,7 @@ def detectors(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("table", choices=["attacks", "detectors"])
-    parser.add_argument("--data-dir", required=True)
+    cifar10.add_arguments(parser)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--images", type=int, default=1000)
     parser.add_argument(

@@ -1,28 +1,23 @@
 """`robust_accuracy` beside pyautoattack, and attacks in a training loop beside torchattacks.
 
-    PYTHONPATH=/tmp/peers python benchmarks/robust.py accuracy|training DIR
+    PYTHONPATH=/tmp/peers python benchmarks/robust.py accuracy|training
 
-DIR and the peers are those of attacks.py. `accuracy` also needs `resnet20-robust-4.pt` there.
+The peers, model and images are those of attacks.py. For `accuracy` to say much, give `--checkpoint` the
+weights of an adversarially trained ResNet-20.
 """
 
 import argparse
 import time
 from collections.abc import Callable
-from pathlib import Path
 from statistics import median
 
-import numpy as np
-import torch
+import cifar10
 import torchattacks
 from pyautoattack.autoattack import AutoAttack
 from torch import Tensor, nn
 
 import advjury
 from advjury import attacks
-from advjury.networks import build_network
-from advjury.networks.classifier import Normalize
-from advjury.networks.loading.weights import load_weights
-from advjury.support.storage import read_checkpoint
 
 EPS = 4 / 255
 
@@ -67,20 +62,12 @@ def training(model: nn.Module, x: Tensor, y: Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("what", choices=("accuracy", "training"))
-    parser.add_argument("folder", type=Path)
+    cifar10.add_arguments(parser)
+    parser.add_argument("--checkpoint", default=cifar10.CLASSIFIER["checkpoint"])
     parser.add_argument("--images", type=int, default=128)
     options = parser.parse_args()
-    network, weights = (
-        build_network("resnet20", (3, 32, 32), 10),
-        options.folder / "resnet20-robust-4.pt",
-    )
-    load_weights(network, read_checkpoint(weights), weights)
-    model = nn.Sequential(Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), network).eval()
-    with np.load(options.folder / "test.npz") as data:
-        x, y = (torch.from_numpy(data[key][: options.images]) for key in ("images", "labels"))
-    (accuracy if options.what == "accuracy" else training)(
-        model, x.permute(0, 3, 1, 2).contiguous() / 255, y.long()
-    )
+    given = cifar10.model_and_images(options, options.images, checkpoint=options.checkpoint)
+    (accuracy if options.what == "accuracy" else training)(*given)
 
 
 if __name__ == "__main__":

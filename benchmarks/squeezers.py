@@ -1,13 +1,14 @@
 """Which squeezers find which attacks on CIFAR-10, by the move in probabilities and in logits.
 
-    python benchmarks/squeezers.py --data-dir DIR
+    python benchmarks/squeezers.py
 
-DIR holds Idelbayev's `resnet20-12fca82f.th`. The images come from the calibration split. An AUROC far
+The model and the calibration images are those of `cifar10-cpu`. An AUROC far
 below 50 means that the attacked images move less than the natural ones.
 """
 
 import argparse
 
+import cifar10
 import torch
 from torch import Tensor
 
@@ -15,19 +16,12 @@ from advjury import Classifier
 from advjury.attacks import FGSM, PGD, DeepFool, Group
 from advjury.attacks.engine.running import predict
 from advjury.data.load_model import ModelConfig, load_model
-from advjury.datamodules import Data
 from advjury.detectors import FeatureSqueezing
 from advjury.detectors.heads import Logistic
 from advjury.evaluation.metrics import detection
 from advjury.support.batches import ImageBatch
 from advjury.tables import FOLDS
 
-RESNET20 = ModelConfig(
-    architecture="resnet20",
-    checkpoint="resnet20-12fca82f.th",
-    mean=[0.485, 0.456, 0.406],
-    std=[0.229, 0.224, 0.225],
-)
 ATTACKS = {
     "PGD 8/255": PGD(eps=8 / 255, steps=10, step_size=2 / 255),
     "PGD 1/255": PGD(eps=1 / 255, steps=10, step_size=0.25 / 255),
@@ -83,14 +77,12 @@ def median_lead(logits: Tensor) -> float:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--data-dir", default="data")
-    parser.add_argument("--source", default="cifar10", help="or another copy, such as an .npz file")
+    cifar10.add_arguments(parser)
     parser.add_argument("--images", type=int, default=200, help="at most 600")
     options = parser.parse_args()
 
-    sizes = {"fit": 2400, "calibration": 600, "reference": 1000}
-    data = Data(options.source, data_dir=options.data_dir, content_order=True, **sizes)
-    classifier = load_model(RESNET20, data.sources).classifier
+    data = cifar10.splits(options)
+    classifier = load_model(ModelConfig(**cifar10.CLASSIFIER), data.sources).classifier
     batch = data["calibration"].batch(slice(options.images))
     logits = predict(classifier, batch.images)
     correct = logits.argmax(1) == batch.labels
