@@ -14,9 +14,7 @@ shallow: {images: 5000, epochs: 100, batch_size: 500, momentum: 0.9, validations
 detectors:
   agree:
   nss:
-  shallow-mean: {kind: mean-all, members: &shallow [shallow-ace, shallow-kl, shallow-fr, shallow-gini]}
-  # Table 3. Its members are calibrated, so `agree-calibrated` shows what the fifth one adds.
-  agree-calibrated: {kind: agree-all, members: *shallow}
+  # Table 3.
   agree+nss: {kind: agree, members: [shallow-ace, shallow-kl, shallow-fr, shallow-gini, nss]}
 
 # What NSS learns from, as in the paper.

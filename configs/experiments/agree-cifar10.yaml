@@ -19,8 +19,7 @@ detectors:
   agree:
   nss:
   fs:
-  # Table 3. Their members are calibrated, so `agree-calibrated` shows what the fifth one adds.
-  agree-calibrated: {kind: agree-all, members: [shallow-ace, shallow-kl, shallow-fr, shallow-gini]}
+  # Table 3.
   agree+nss: {kind: agree, members: [shallow-ace, shallow-kl, shallow-fr, shallow-gini, nss]}
   agree+fs: {kind: agree, members: [shallow-ace, shallow-kl, shallow-fr, shallow-gini, fs]}
   # Figure 4.
@@ -42,7 +41,7 @@ study:
   title: AGREE on CIFAR-10 (Tables 2, 3, 9 and 10; Figures 1, 2 and 4)
   differences: >-
     The official test images are divided: 2,000 to fit NSS, 1,000 to calibrate, 7,000 for results.
-    The ROC is exact. A fifth member and the other four are calibrated by Platt scaling.
+    The ROC is exact. A fifth member is calibrated by Platt scaling.
   published:  # [AUROC, FPR95]
     mead:
       AGREE, Table 2, CIFAR-10, ResNet-18:

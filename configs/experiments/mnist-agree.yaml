@@ -7,7 +7,6 @@ detectors:
   - agree
   - nss
   - fs
-  - agree-calibrated: {kind: agree-all, members: [shallow-ace, shallow-kl, shallow-fr, shallow-gini]}
   - agree+nss: {kind: agree, members: [shallow-ace, shallow-kl, shallow-fr, shallow-gini, nss]}
   - agree+fs: {kind: agree, members: [shallow-ace, shallow-kl, shallow-fr, shallow-gini, fs]}
   - agree-three: {kind: agree, members: [shallow-ace, shallow-kl, shallow-fr]}

@@ -230,6 +230,26 @@ def test_agrees_weights_and_its_members_accuracy(smoke_run):
     assert accuracy == pytest.approx((100 * caught.double().mean(0)).tolist(), abs=0.051)
 
 
+def test_agree_calibrates_a_fifth_member_and_not_the_papers_four(smoke_copy):
+    four = ["shallow-ace", "shallow-kl", "shallow-fr", "shallow-gini"]
+    five = f"detectors.five={{kind: agree, members: [{', '.join(four)}, margin]}}"
+    assert command(*smoke(smoke_copy, five, "guard.detector=five", "suites.dss=false")) == 0
+    run = Run.load(smoke_copy)
+    scores = run.suites["mead"][0]
+    slope, intercept = scores.detectors["margin"]["calibration"]
+    votes = [*(scores.values[name] for name in four), slope * scores.values["margin"] + intercept]
+    members = torch.stack(votes, -1).sigmoid()
+    torch.testing.assert_close(scores.values["five"].sigmoid(), advjury.agree(members))
+
+    solved = agree_weights(members[:, 1:][scores.fooled], "slsqp").mean(0)
+    weights = texts(blocks(outline(run))["mead/five/weights"])[scores.group]
+    assert list(map(float, weights)) == pytest.approx((100 * solved).tolist(), abs=1)
+
+    batch = Data(**read_experiment("smoke")["data"])["test"].batch(slice(None))
+    deployed = advjury.Guard.load(smoke_copy / "guard")(batch.images[batch.ids.argsort()]).score
+    torch.testing.assert_close(deployed, scores.values["five"][:, 0], atol=1e-3, rtol=0)
+
+
 def test_dss_trajectories_are_stored_and_optional(smoke_copy):
     run = Run.load(smoke_copy)
     for trace in run.trajectories.traces:

@@ -102,7 +102,8 @@ class JuryTarget:
         if aggregate and aggregate.vetoes:
             objections = jury.objections(self._name, scores)
             return Reading(score, objections, joined, objections.logsumexp(1))
-        raw = not aggregate.calibrated if aggregate else jury.detectors[self._name].gives_log_odds
-        log_odds = scores if raw else scores | jury.log_odds(scores)
-        votes = [log_odds[n] for n in (jury.members_of(self._name) if aggregate else [self._name])]
-        return Reading(score, torch.stack(votes, 1), joined, score)
+        log_odds = scores | jury.log_odds(scores)
+        if aggregate:
+            return Reading(score, jury.votes(self._name, scores, log_odds), joined, score)
+        vote = score if jury.detectors[self._name].gives_log_odds else log_odds[self._name]
+        return Reading(score, vote[:, None], joined, score)

@@ -29,7 +29,7 @@ class Aggregate:
     rule: str
     members: tuple[str, ...] | None = None
     calibrated: bool = True
-    """If false, the members' scores count as log-odds, as the paper's shallow detectors' do."""
+    """If false, a member that `gives_log_odds` is not calibrated, as in AGREE's paper."""
     shares: tuple[float, ...] | None = None
     """A veto's shares are each member's part of the false alarms. They sum to 1."""
     together: tuple[str, ...] = ()
@@ -198,10 +198,25 @@ class Jury(nn.Module):
             if aggregate.vetoes:
                 combined[name] = self.objections(name, scores, ranks).amax(-1)
                 continue
-            source = log_odds if aggregate.calibrated else scores
-            members = torch.stack([source[member] for member in self.members_of(name)], -1)
-            combined[name] = RULES[aggregate.rule](members)
+            combined[name] = RULES[aggregate.rule](self.votes(name, scores, log_odds))
         return combined
+
+    def votes(
+        self, name: str, scores: Mapping[str, Tensor], log_odds: Mapping[str, Tensor]
+    ) -> Tensor:
+        """Return the members' log-odds [..., K] that an aggregate other than a veto combines."""
+        scaled = self.calibrated_members(name)
+        votes = [(log_odds if m in scaled else scores)[m] for m in self.members_of(name)]
+        return torch.stack(votes, -1)
+
+    def calibrated_members(self, name: str) -> list[str]:
+        """Return the members whose scores an aggregate needs calibrated on attacks. A veto has none."""
+        aggregate = self.aggregates[name]
+        return [
+            member
+            for member in (() if aggregate.vetoes else self.members_of(name))
+            if aggregate.calibrated or not self.detectors[member].gives_log_odds
+        ]
 
     def objections(
         self, name: str, scores: Mapping[str, Tensor], ranks: Mapping[str, Tensor] | None = None

@@ -88,9 +88,9 @@ def guard_without_attacks(config: Config, untrained: Jury) -> GuardSettings:
     judged += [name for rule in jury.aggregates for name in jury.members_of(rule)]
     judged.append(config.guard.detector or "")
     for name in (name for name in jury.names if name in judged):
-        rule = jury.aggregates.get(name)
+        is_rule = name in jury.aggregates
         learns = (
-            not rule.vetoes and rule.calibrated if rule else jury.detectors[name].head.needs_attacks
+            jury.calibrated_members(name) if is_rule else jury.detectors[name].head.needs_attacks
         )
         require(not learns, f"{name} is fitted on attacks, and `fitting` is false. {remedy}")
     if config.guard.detector is not None:

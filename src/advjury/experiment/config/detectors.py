@@ -222,7 +222,7 @@ class Roster:
         default = AGGREGATES[kind]
         named = members or default.members
         chosen = tuple(self._members(list(named), "members")) if named else None
-        raw = all(self.entries[name].spec.cls.gives_log_odds for name in chosen or ())
+        raw = any(self.entries[name].spec.cls.gives_log_odds for name in chosen or ())
         return Aggregate(default.rule, chosen, default.calibrated or not raw)
 
     def _veto(

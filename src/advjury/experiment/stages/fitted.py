@@ -90,10 +90,7 @@ class FittedJury:
     def natural_scores(self, jury: Jury) -> Columns:
         """Return the scores [N] of the `naturals` that each detector's threshold is set on."""
         scores = self._scores_by_detector(jury, -1)
-        rules = (
-            name for name, rule in jury.aggregates.items() if rule.calibrated and not rule.vetoes
-        )
-        calibrated = {member for name in rules for member in jury.members_of(name)}
+        calibrated = {m for name in jury.aggregates for m in jury.calibrated_members(name)}
 
         def calibration(name: str, fold: int) -> Tensor:
             scored, adversarial = self.scored_examples(name, fold)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from advjury.detectors.aggregation import agree_weights
+from advjury.detectors.registry import SHALLOW
 from advjury.evaluation.metrics import Classes
 from advjury.evaluation.results import percent
 from advjury.reports.blocks import Cell, Line, Section, Table
@@ -25,15 +26,16 @@ _ACCURACY = (
 
 def member_sections(run: Run, tables: Sequence[ScoreTable]) -> list[Section]:
     """Return a section for each aggregate of the suite that follows AGREE's rule."""
-    sections = []
+    sections, settings = [], run.about["settings"]["detectors"]
     for name, about in tables[0].detectors.items():
-        rule = run.about["settings"]["detectors"].get(name, {})
+        rule = settings.get(name, {})
         if rule.get("rule") != "agree":
             continue
         members, weights, accuracy = about["members"], list[Line](), list[Line]()
+        scaled = {m: rule["calibrated"] or settings[m]["kind"] not in SHALLOW for m in members}
         for table in tables:
             table = table.rows(table.counted)
-            votes = [_log_odds(table, member, rule["calibrated"]) for member in members]
+            votes = [_log_odds(table, member, scaled[member]) for member in members]
             weights.append([table.group, *_weights(table, torch.stack(votes, -1))])
             judges = (*votes, table.values[name])
             accuracy.append([table.group, *(_accuracy(table, judge) for judge in judges)])
