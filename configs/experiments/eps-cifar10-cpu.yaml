@@ -20,12 +20,12 @@ fitting: false  # DSS's protocol fits its own heads
 guard: {detector: eps, images: 25}
 
 suites:
-  dss: {base: dss-light, images: 400, transfer_from: fgsm}
+  dss: {base: dss-light, images: 200, transfer_from: fgsm}
 
 study:
   title: EPS with a pretrained diffusion model on CIFAR-10 (DSS's Tables 1 and 3)
   differences: >-
     A ResNet-20 replaces the paper's VGG19, and Ho et al.'s DDPM the larger model of Score-SDE. It is
     asked at 4 of the 20 times. The kernel learns from 300 images, where EPS's authors use 10,000.
-    The attacks are lighter, on 400 test images.
+    The attacks are lighter, on 200 test images.
   published: [dss-cifar10-vgg19]
