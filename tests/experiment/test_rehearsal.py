@@ -130,6 +130,16 @@ def test_the_estimate_counts_the_classifier_and_the_attacks_on_the_guard():
     assert seconds("dss")["classifier"] == pytest.approx(20 * 3200 * 3, 0.05)
 
 
+def test_the_estimate_counts_clean_images_once_in_a_suite_of_dsss_protocol():
+    setup = prepared("smoke", CPU, "suites.dss.groups.pgd=pgd")
+    pace = Pace(setup.model.classifier, setup.untrained, setup.splits["test"].batch(slice(2)))
+    members = defaultdict(float, dss=100)
+    vars(pace).update(search_seconds=0, float32_seconds=0, member_seconds=members)
+    seconds = {cost.stage: cost.seconds for cost in estimate.Estimate(setup, pace, "dss")}
+    assert seconds["features/suites/dss/fgsm"] == pytest.approx(50 * 3 * 100, 0.01)
+    assert seconds["features/suites/dss/pgd"] == pytest.approx(50 * 2 * 100, 0.01)
+
+
 @pytest.mark.parametrize(
     ("seconds", "text"), [(0.2, "1 s"), (150, "2.5 min"), (3600, "60 min"), (40_000, "11 h")]
 )

@@ -59,6 +59,8 @@ class Detector(Fitted, ABC):
     reference_split: ClassVar[Literal["train", "reference"] | None] = None
     """This says which clean images `reference` gets: `train` for the classifier's training images,
     `reference` for ones that it has not seen, or None for none."""
+    reference_versions: ClassVar[int] = 1
+    """`reference` measures so many versions of each image. Estimates of a run's time read this."""
     trained_network: ClassVar[TrainedNetwork | None] = None
     """A detector with a trained network also writes `network_sizes` and `blank_network`."""
     head_settings: ClassVar[Sequence[str]] = ()

@@ -48,6 +48,7 @@ class EPS(Redrawable, Detector):
 
     tolerates_tf32 = True
     reference_split = "reference"
+    reference_versions = 2
     added_settings = ("passes",)
     trained_network = TrainedNetwork(
         "score_network", "advjury.lightning_modules.EPSModule", pretrained=True

@@ -90,7 +90,8 @@ class Estimate:
                 yield Cost(part, "/".join(training.place), self._training(training))
         for name, member in self.setup.untrained.members.items():
             if split := member.reference_split:
-                work = self._count(split, config.reference_images) * self.pace.features([name])
+                images = self._count(split, config.reference_images) * member.reference_versions
+                work = images * self.pace.features([name])
                 yield Cost("fitting", f"reference/{name}", _STAGE + work / self._devices)
         if (fitted := config.fitted_once(self.setup.untrained)).names:
             yield from self._fitting(fitted)
@@ -137,13 +138,21 @@ class Estimate:
         return 0, 0
 
     def _features(
-        self, part: str, place: str, group: Group, names: Iterable[str], images: int, noise: bool
+        self,
+        part: str,
+        place: str,
+        group: Group,
+        names: Sequence[str],
+        images: int,
+        noise: bool,
+        clean_is_lent: bool = False,
     ) -> Iterator[Cost]:
         if learners := group.unfitted.values():
             learning = sum(arm.fitting_passes for arm in learners) * self.pace.search_seconds
             yield Cost(part, f"patterns/{place}/{group.name}", learning)
         share = images / self._devices
-        seconds = _STAGE + share * self.pace.group(group, names, noise)
+        each = self.pace.group(group, names, noise) - clean_is_lent * self.pace.features(names)
+        seconds = _STAGE + share * each
         plain = Group("", {n: a for n, a in group.arms.items() if not getattr(a, "against", None)})
         yield Cost(
             part, f"features/{place}/{group.name}", seconds, share * self.pace.searches(plain)
@@ -202,7 +211,8 @@ class Estimate:
             names = [*names, self.guard]
             groups = tuple(replace(group, arms=also_against(group, self.guard)) for group in groups)
         for group in groups:
-            yield from self._features(part, f"suites/{suite.name}", group, names, images, dss)
+            lent = dss and group is not groups[0]
+            yield from self._features(part, f"suites/{suite.name}", group, names, images, dss, lent)
             if dss:
                 folds = FOLDS * self._heads(jury, 3 * images)
                 yield Cost(part, f"scores/{suite.name}/{group.name}", folds)

@@ -87,7 +87,7 @@ class Pace:
             for name, member in self.jury.members.items():
                 reference = partial(member.reference, seen, self.batch.labels)
                 work = reference if member.reference_split else partial(member.extract, seen)
-                costs[name] = seconds_per_image(work, x)
+                costs[name] = seconds_per_image(work, x) / member.reference_versions
         return costs
 
     def features(self, names: Iterable[str], draws: int = 1) -> float:
