@@ -81,9 +81,9 @@ class FeatureTable:
         write_tensors(path, tensors, about)
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: str | Path) -> Self:
         """Read a table that `save` wrote."""
-        tensors, about = read_tensors(path)
+        tensors, about = read_tensors(Path(path))
         try:
             about["values"] = {name: tensors.pop(f"values/{name}") for name in about["values"]}
             about.update(tensors)
@@ -114,7 +114,7 @@ class ScoreTable(FeatureTable):
     """This many misclassified images have no row. Format 1 does not say."""
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: str | Path) -> Self:
         """Read a table, with its budgets as people say them. Migrate one with `fitted_on` alone."""
         table = super().load(path)
         table.budget = in_levels(table.budget)

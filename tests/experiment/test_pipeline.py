@@ -31,7 +31,7 @@ COLUMNS = (
 
 
 def scores(run, suite, group):
-    return ScoreTable.load(run / "scores" / suite / group / "scores.safetensors")
+    return ScoreTable.load(f"{run}/scores/{suite}/{group}/scores.safetensors")
 
 
 def test_results_follow_from_the_score_tables(smoke_run):
