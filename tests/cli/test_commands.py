@@ -88,7 +88,7 @@ def test_help_imports_nothing_heavy(arguments):
             "Did you mean 'duration'",
         ),
         ("fit --config classifier --ckpt_path none.ckpt", "no checkpoint at 'none.ckpt'"),
-        ("fit --config shallow", "Train the classifier first"),
+        ("fit --config shallow", "Train the network first"),
         ("test --config classifier", "Run `fit` first"),
     ],
 )

@@ -116,7 +116,7 @@ def test_bad_checkpoints_are_explained(tmp_path):
     with pytest.raises(InputError, match=r"1 unexpected \(scale\).*shape \(head.weight"):
         load(model=Net(classes=3), checkpoint="a.pt")
     (tmp_path / "a.pt").write_text("<html>Not found</html>")
-    with pytest.raises(InputError, match="no checkpoint"):
+    with pytest.raises(InputError, match="is not a checkpoint"):
         load(model=Net(), checkpoint="a.pt")
 
 

@@ -71,7 +71,8 @@ def test_few_images_are_shared_out_unless_a_size_is_given():
     assert list(map(len, ids)) == [50, 30, 100, 100, 50] and len(set(np.concatenate(ids))) == 230
     assert ids[2] == ids[3]
     sizes = {name: len(images) for name, images in plan(500).splits.images.items()}
-    assert sizes == {"train": 143, "reference": 0, "fit": 237, "calibration": 237, "test": 120}
+    # The model may have learnt from the default `train`, 60% of the images, so that stays whole.
+    assert sizes == {"train": 300, "reference": 0, "fit": 133, "calibration": 133, "test": 67}
     with pytest.raises(InputError, match="19 or more calibration images, and there are 9"):
         plan(230, data={"fit": 20})
 
