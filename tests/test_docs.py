@@ -161,6 +161,7 @@ def prepared(tmp_path_factory):
     for name in (*pictures, "more/1.png", "images/1.png", "digit.png"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(random.integers(0, 255, (12, 12, 3), np.uint8)).save(folder / name)
+    shutil.copytree(folder / "photos", folder / "work/run")  # as photo_guard.py's `split` leaves it
     sources = Data(source="sample")["test"].batch(slice(2))
     np.savez(folder / "attacked.npz", images=sources.images.numpy(), ids=sources.ids.numpy())
     with briefly_in(folder):
