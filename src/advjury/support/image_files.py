@@ -210,7 +210,7 @@ def open_image(
     except Exception as error:  # decoders raise errors of many kinds
         reason = (
             getattr(error, "strerror", None)
-            or "it is damaged, is not an image, or has an unsupported format"
+            or "it is damaged, not an image, or in an unsupported format"
         )
         raise InputError(f"Cannot read {name}: {reason}. Replace or remove it.") from None
 
