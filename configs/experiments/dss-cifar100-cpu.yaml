@@ -1,5 +1,6 @@
 # DSS's Table 1 on CIFAR-100, small enough for two cores. The run trains its own classifier.
-data: {source: cifar100, content_order: true, fit: 200, calibration: 500, reference: 2000}
+# JTLA compares an image with references of its own class, and there are a hundred classes.
+data: {source: cifar100, content_order: true, fit: 200, calibration: 500, reference: 8000}
 
 classifier:
   architecture: resnet9
