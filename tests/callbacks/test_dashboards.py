@@ -259,21 +259,23 @@ def test_syncing_a_resumed_offline_run_keeps_both_parts(online, tmp_path, monkey
     assert online.steps(run) == [1, 3]
 
 
-def test_a_signed_address_reaches_neither_wandb_nor_the_report_nor_the_guard(tmp_path):
+def test_the_signature_of_an_address_reaches_neither_wandb_nor_the_run_folder(tmp_path):
     torch.save(build_network("lenet", (1, 28, 28), 10).state_dict(), tmp_path / "net.pt")
     checksum = hashlib.sha256((tmp_path / "net.pt").read_bytes()).hexdigest()
     address = f"http://127.0.0.1:{free_port()}/net.pt?signature=hush#sha256={checksum}"
+    model = {"architecture": "lenet", "checkpoint": address, "min_accuracy": 0}
     settings = {
         "data": {"source": "sample", "held_out": 40, "fit": 1, "calibration": 20, "reference": 0},
-        "classifier": {"architecture": "lenet", "checkpoint": address, "min_accuracy": 0},
+        "classifier": model | {"train": True, "epochs": 1, "images": 20},
         "detectors": ["margin"],
         "fitting": False,
-        "suites": {"s": {"images": 2, "groups": {"g": "fgsm"}}},
+        "suites": {"s": {"images": 2, "surrogate": model, "groups": {"g": "fgsm"}}},
         "trainer": {"accelerator": "cpu"},
     }
     advjury.run(settings, out=(out := tmp_path / "run"), data_dir=tmp_path, logger="wandb")
-    (logged,) = offline_runs(out)
+    logged, _ = offline_runs(out)
     assert logged.config["classifier"]["checkpoint"] == address.replace("?signature=hush", "")
-    shared = [logged.path, *out.glob("*.html"), *out.glob("*.csv"), *out.glob("guard/*")]
-    assert not [path for path in shared if b"=hush" in path.read_bytes()]
+    files = [path for path in out.rglob("*") if path.is_file()]
+    assert {logged.path, out / "run.json", out / "classifier/stage.json"} <= set(files)
+    assert not [path for path in files if b"=hush" in path.read_bytes()]
     assert checksum in (out / "report.html").read_text(encoding="utf-8")

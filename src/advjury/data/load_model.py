@@ -28,6 +28,7 @@ from advjury.networks.model_checks import copied
 from advjury.networks.precision import Precision
 from advjury.support.code_hash import identify_network
 from advjury.support.imports import import_object, instance_from
+from advjury.support.private_paths import without_credentials
 from advjury.support.settings import build, plain
 from advjury.support.storage import file_hash, fingerprint, read_checkpoint
 
@@ -128,7 +129,9 @@ class ModelConfig:
         shown = (
             f"<{type(self.model).__name__}>" if isinstance(self.model, nn.Module) else self.model
         )
-        return plain(vars(self) | {"model": shown})
+        # The checksum identifies a download. An address's signature is a secret, and expires.
+        checkpoint = without_credentials(self.checkpoint)
+        return plain(vars(self) | {"model": shown, "checkpoint": checkpoint})
 
 
 @dataclass(frozen=True, eq=False)

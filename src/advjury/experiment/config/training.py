@@ -16,6 +16,7 @@ from advjury.lightning_modules import ClassifierModule, Module
 from advjury.lightning_modules.classifier import DEFAULT_ARCHITECTURE
 from advjury.lightning_modules.stored_settings import UNSAVED, stored_settings
 from advjury.support.imports import is_bundled
+from advjury.support.private_paths import without_credentials
 from advjury.support.settings import arguments, build, plain
 from advjury.support.storage import read_checkpoint
 
@@ -104,6 +105,8 @@ class Training:
         settings = {k: v for k, v in self.arguments.items() if v is not None or k not in optional}
         if issubclass(self.kind, ClassifierModule) and settings.get("architecture", "") is None:
             settings["architecture"] = DEFAULT_ARCHITECTURE
+        if "checkpoint" in settings:
+            settings["checkpoint"] = without_credentials(settings["checkpoint"])
         sizes = {name: getattr(self.length, name) for name in ("epochs", "batch_size", "images")}
         named = self.model.describe() if self.model.given and self.kind.may_be_named else {}
         attacks = self.curriculum.first.describe() if self.curriculum else {}

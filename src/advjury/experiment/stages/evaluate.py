@@ -21,7 +21,7 @@ from advjury.experiment.stages.publish import Publisher
 from advjury.experiment.stages.score import Scoring, open_suite
 from advjury.experiment.stages.timing import Pace, detector_costs, seconds_per_image
 from advjury.networks.precision import precision_key
-from advjury.support.private_paths import without_folders
+from advjury.support.private_paths import without_credentials, without_folders
 from advjury.support.storage import fingerprint, read_json, write_json
 from advjury.tables import ScoreTable
 
@@ -86,7 +86,7 @@ def evaluate(context: Context, fitted: FittedJury, made: MadeGuard, pace: Pace) 
                 ranks.on_root(partial(publisher.add, path))
         stage.work = measure
         about: dict[str, Any] = {"name": config.name, "guard": guard, "study": asdict(config.study)}
-        about |= {"settings": described, "inputs": input_note(context.setup)}
+        about |= {"settings": without_credentials(described), "inputs": input_note(context.setup)}
         about["has_opinion"] = any(
             config.detectors.entries[name].spec.kind == "opinion" for name in shipped.detectors
         )
