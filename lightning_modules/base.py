@@ -142,9 +142,9 @@ class Module(LightningModule):
             self._built_for = wanted
         require(
             self._built_for[0] == wanted[0] and (self._built_for[1] == classes or self.any_classes),
-            f"{type(self).__name__} was made for the image shape and number of classes "
-            f"{self._built_for}, but the data has {wanted}. Use the data that the module was "
-            "trained on.",
+            f"{type(self).__name__} was made for images of shape {self._built_for[0]} and "
+            f"{self._built_for[1]} classes, but the data have shape {wanted[0]} and {classes} "
+            "classes. Use the data that the module was trained on.",
         )
         return self
 

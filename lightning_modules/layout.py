@@ -21,8 +21,8 @@ def prefer_channels_last(network: nn.Module, images: Tensor) -> None:
     flaw = _flaw(network, images, training=False) or _flaw(network, images, training=True)
     if flaw := max(ranks.gather(flaw)):  # DDP needs the same layout on all ranks
         message = (
-            "Training does without channels-last memory format, which changes the network's "
-            f"results: {flaw}."
+            "Training runs without channels-last memory format, because the network fails a check "
+            f"in that format: {flaw}. This affects only speed."
         )
         warnings.warn(message, FallbackWarning, stacklevel=1)
     else:

@@ -125,7 +125,7 @@ def test_a_change_redoes_what_depends_on_it_and_keeps_the_old(smoke_run, smoke_c
     assert [path.read_text() for path in smoke_copy.glob("superseded/*/results.csv")] == [old]
 
     assert command(*smoke(smoke_copy)) == 0
-    assert "taking back earlier work" in capsys.readouterr().out
+    assert "restoring earlier work" in capsys.readouterr().out
     assert (smoke_copy / "results.csv").read_text() == old
 
     changed = redone(smoke_copy, "detectors.dss.c=0.01")

@@ -89,7 +89,7 @@ def test_the_attack_cache_gives_the_stored_features(no_attacks):
 
 def test_superseded_work_comes_back(no_attacks, capsys):
     advjury.run("robust.yaml", out="robust", seed=1)
-    assert "taking back earlier work" in capsys.readouterr().out
+    assert "restoring earlier work" in capsys.readouterr().out
 
 
 def test_an_interrupted_evaluation_attacks_only_the_rest(monkeypatch):

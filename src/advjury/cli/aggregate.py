@@ -166,7 +166,7 @@ def _summary(table: "ScoreFile", flipped: set[str], raw: set[str], method: str) 
         "Not detectors": others,
         "Flipped": flipped,
         f"Calibrated ({method})": raw,
-        "Only 0 and 1, so --ignore if they are labels": binary,
+        "Columns with only 0 and 1 (pass any that are labels to --ignore)": binary,
     }
     return [
         f"{title}: {', '.join(name for name in table.texts if name in names)}"

@@ -19,10 +19,10 @@ _WRAPPER = re.compile(r"images?|imgs?|jpe?g(?:images)?|data|cls-loc|\d+_objectca
 _DRAWN = re.compile(r"annotations?|masks?|labels?|trimaps?|segmentation\w*")
 _FEWEST_LOOSE = 0.2  # the share of the files that loose photos have beside four side folders
 _PACKED = {
-    "**/data_batch_1": "CIFAR-10. Set `source: cifar10`, with the folder above `cifar-10-batches-py`",
-    "**/cifar-100-python": "CIFAR-100. Set `source: cifar100`, with the folder above `cifar-100-python`",
-    "**/*-idx3-ubyte*": "MNIST's files. Set `source: mnist`, with the folder above `MNIST/raw`",
-    "**/*_32x32.mat": "SVHN. Set `source: svhn`, with this folder",
+    "**/data_batch_1": ("cifar10", "`cifar-10-batches-py`"),
+    "**/cifar-100-python": ("cifar100", "`cifar-100-python`"),
+    "**/*-idx3-ubyte*": ("mnist", "`MNIST`"),
+    "**/*_32x32.mat": ("svhn", "the .mat files"),
 }
 
 
@@ -154,9 +154,12 @@ def _with_listed_labels(listing: Listing, folder: Path) -> Listing:
 
 
 def _no_images(root: Path, skipped: list[Path]) -> str:
-    for pattern, remedy in _PACKED.items():
+    for pattern, (source, content) in _PACKED.items():
         if next(root.glob(pattern), None):
-            return f"'{root}' holds no image files, but {remedy} as --data-dir."
+            return (
+                f"'{root}' holds a packed data set and no image files. Set `source: {source}`, and "
+                f"set --data-dir to the folder that contains {content}."
+            )
     others = f" {describe_skipped(skipped)}" if skipped else ""
     return f"'{root}' holds no images (JPEG, PNG, BMP, GIF, TIFF, WebP, AVIF or PPM).{others}"
 

@@ -206,7 +206,11 @@ def open_sources(data: Data) -> Sources:
     if data.train_source is not None:
         named = isinstance(data.source, str) and isinstance(data.train_source, str)
         same = data.train_source == data.source if named else data.train_source is data.source
-        require(not same, "train_source must differ from source.")
+        require(
+            not same,
+            "`data.train_source` is the same as `data.source`, so the test images would be training "
+            "images. Leave `train_source` out, and advjury splits `source` itself.",
+        )
         official, other = read_source(data.train_source, folder)
         train = other if official is None else official
     for store in (train, unseen):

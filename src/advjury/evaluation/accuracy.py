@@ -76,8 +76,8 @@ def robust_accuracy(
     remedy = "add an attack that needs no gradient, such as Square."
     if any(isinstance(arm, AutoAttack) for arm in attacks):
         remedy = (
-            "accept a figure from queries alone with `attack=[AutoAttack(...), Square(...)]`. "
-            "AutoAttack's own Square does not count, as its three stronger attacks were blind."
+            "pass `attack=[AutoAttack(...), Square(...)]` to rely on Square, which needs no "
+            "gradient. AutoAttack alone is refused, because three of its four attacks need one."
         )
     require(
         untested <= _MOST_UNTESTED * count,

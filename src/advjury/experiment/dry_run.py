@@ -68,8 +68,9 @@ def _check_adaptive(config: Config, jury: Jury) -> None:
         for arm in adaptive_arms(evaluation.suite):
             require(
                 evaluation.suite.protocol == "mead" and not evaluation.leave_families_out,
-                f"{where}: '{arm.family}' needs detectors that are fitted once. Use "
-                "`protocol: mead`, without leave_families_out.",
+                f"{where}: the adaptive attack '{arm.family}' needs detectors that are fitted once, "
+                "but this suite fits them again for each group. Set `protocol: mead`, and remove "
+                "`leave_families_out`.",
             )
             if arm.against not in (None, *judged.names):
                 raise InputError(f"{where}: {unknown('detector', arm.against, judged.names)}")

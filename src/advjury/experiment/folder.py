@@ -230,8 +230,7 @@ class RunFolder:
         stage.folder.parent.mkdir(parents=True, exist_ok=True)
         earlier.replace(stage.folder)
         self.console.print(
-            f"{stage.name}: taking back earlier work with these settings from the folder "
-            "`superseded`"
+            f"{stage.name}: restoring earlier work with these settings from the folder `superseded`"
         )
         return record
 

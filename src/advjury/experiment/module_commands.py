@@ -130,8 +130,8 @@ class SingleRun:
         record = read_record(folder)
         if digest is None:
             runner.console.print(
-                "The datamodule's data cannot be read repeatably before the fit, so a change in them "
-                "is not noticed. After one, choose another --out."
+                "advjury cannot tell whether this datamodule's data have changed since an earlier "
+                "fit. If you change the data, choose another --out."
             )
             digest = record["inputs"].get(_DATA) if record else None
         elif record and _DATA not in record["inputs"] and _CODE in record["inputs"]:

@@ -14,7 +14,7 @@ from advjury.detectors.jury import Aggregate, Jury
 from advjury.detectors.registry import CLASSES
 from advjury.detectors.specs import OWN, Spec
 from advjury.detectors.state import migrated
-from advjury.errors import DamagedFileError, InputError, first_line, require, unknown
+from advjury.errors import DamagedFileError, InputError, first_line, require
 from advjury.guard.harmless import Harmless
 from advjury.guard.kept_scores import KeptScores
 from advjury.networks import Classifier
@@ -186,8 +186,8 @@ def read(folder: Path, model: Any, members: Mapping[str, Any]) -> Stored:
     foreign = [name for name, spec in specs.items() if spec.uses_user_code or name in networks]
     for name in members.keys() - foreign:
         raise InputError(
-            f"{unknown('own detector', name, foreign)} `members=` (--member) is only for detectors "
-            "whose code is yours."
+            f"`members=` (--member) names '{name}', but is only for detectors that use your own "
+            f"code. Those in this guard are: {', '.join(foreign) or 'none'}."
         )
     needs = ["`model=` (--model IMPORT_PATH)"] * (model is None and model_spec.architecture is None)
     missing = [name for name in foreign if name not in members]

@@ -150,7 +150,7 @@ def fastest(exact: Searcher, asked: Precision, original: Network, probe: Tensor)
         tried = "TF32" if asked == "tf32" or (asked == "auto" and not exact.network) else "float16"
         message = (
             f"The classifier fails in {tried}: {cause}. Attacks search in {chosen.precision} "
-            "instead."
+            "instead, which can be slower but needs no action."
         )
         warnings.warn(message, FallbackWarning, stacklevel=2)
     return chosen

@@ -46,7 +46,10 @@ class PublishedEncoder(nn.Module):
                 name, pretrained=pretrained, img_size=side, num_classes=classes
             )
         except Exception as error:  # the hub's client has errors of its own
-            raise InputError(f"timm/{name} could not be loaded ({first_line(error)}).") from None
+            raise InputError(
+                f"timm/{name} could not be loaded ({first_line(error)}). Check the name and the "
+                "internet connection."
+            ) from None
         self.normalize = Normalize(config.mean, config.std)
         down, across = (resized(length, side, enlarging) for length in shape[1:])
         self.register_buffer("down", down, persistent=False)

@@ -211,8 +211,8 @@ def _refuse_grouped_digits(sheet: Sheet, columns: list[int]) -> None:
             raise sheet.error(
                 _first(sheet.columns[column], _GROUPED.fullmatch),
                 column,
-                "{} may be thousands or a fraction. Save with commas between values, decimal "
-                "points and no thousands separators.",
+                "{} may be thousands (1234) or a decimal (1.234). Save the file as comma-separated, "
+                "with '.' for decimals and no thousands separators.",
             )
 
 

@@ -168,7 +168,7 @@ def _wide_grey(image: Image.Image, tags: Mapping[int, Any], depth: int, bits: in
     is_unsure = image.mode == "I" and white == _WIDE and image.format not in ("PNG", "PPM")
     require(
         not (is_unsure and 0 < values.max() <= 255),
-        "Its wide integers only go up to 255, which could be an 8-bit image or a dark one. "
+        "Its pixels are 32-bit integers no larger than 255, so their scale is unclear. "
         "Save it with 8 or 16 bits.",
     )
     plane = values.astype(np.float32) / white

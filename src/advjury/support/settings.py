@@ -78,7 +78,7 @@ def check_turned_off(entries: Any, kind: str, bundled: Collection[str] = ()) -> 
     known = [*(str(name) for name, entry in entries.items() if not is_off(entry)), *bundled]
     for name, entry in entries.items():
         if native(entry) is False and name not in bundled:
-            raise InputError(f"`false` turns nothing off here. {unknown(kind, name, known)}")
+            raise InputError(f"Cannot turn off '{name}'. {unknown(kind, name, known)}")
 
 
 def plain(value: Any) -> Any:

@@ -74,7 +74,7 @@ def _with_word(
             partner = "checkpoint"
     require(
         partner not in earlier or section[partner] is None,
-        f"'{word}' may not belong with the experiment's `{key}.{partner}`. Say which to use, as "
+        f"The experiment sets `{key}.{partner}`, which might not suit '{word}'. Set both, as "
         f"in `--set {key}={word} {key}.{partner}=...` (null for none). In a file, give the "
         f"section `{key}` both `{inner}` and `{partner}`.",
     )

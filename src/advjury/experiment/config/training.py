@@ -154,8 +154,9 @@ def read_training(name: str, module: Any, section: Any, data_dir: Path) -> Train
             checkpoint, model = file, ModelConfig()
     require(
         model.given or not (kind.may_be_named and part(ModelConfig).keys() - {"checkpoint"}),
-        f"In {name}: give `checkpoint`, `model` or a published `architecture`. Without them a copy "
-        "of the classifier is tuned, and settings that describe another model do not apply.",
+        f"In {name}: some settings describe a separate model, but no trained model is named. Add "
+        "`checkpoint`, `model` or a published `architecture`, or remove those settings to fine-tune "
+        "a copy of the classifier.",
     )
     tunes = may_name and build(_FineTuning, part(_FineTuning), name).train
     trains = checkpoint is None and (tunes or not model.given)

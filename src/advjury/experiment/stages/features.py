@@ -186,9 +186,10 @@ def open_features(
             _test(context, stage, jury.subset(jury.members), data, collector, earlier)
         collector.finish()
         if data.attacker.cache_overflowed:
-            full = f"'{cache}' has no room for these attacks, so a new detector will repeat them"
             runner.console.print(
-                f"{stage.name}: {full}. Raise `cache_gigabytes` to keep them.", style="dim"
+                f"{stage.name}: '{cache}' has no room for these attacked images, so the attacks "
+                "will run again if you add a detector. Raise `cache_gigabytes` to avoid that.",
+                style="dim",
             )
 
     def save(stage: Stage) -> None:
