@@ -206,8 +206,9 @@ def fit_until(epochs, out):
     assert command(*arguments, *(["--ckpt_path", last] if last.exists() else [])) == 0
 
 
-def sync(*folders):
-    subprocess.run([sys.executable, "-m", "wandb", "sync", *folders], check=True, timeout=90)
+def sync(*folders, cwd):
+    words = [sys.executable, "-m", "wandb", "sync", *folders]
+    subprocess.run(words, check=True, timeout=90, cwd=cwd)  # it writes logs there
 
 
 @pytest.mark.parametrize("status", [410, pytest.param(409, marks=pytest.mark.slow)])
@@ -236,7 +237,7 @@ def test_the_printed_command_uploads_what_was_abandoned(online, tmp_path, monkey
     (run,) = online.runs
     assert online.steps(run) == []
     online.upload_status = 200
-    sync(*shlex.split(re.search("`wandb sync (.*)`", capsys.readouterr().out)[1]))
+    sync(*shlex.split(re.search("`wandb sync (.*)`", capsys.readouterr().out)[1]), cwd=tmp_path)
     assert online.steps(run) == [1]
 
 
@@ -254,7 +255,7 @@ def test_syncing_a_resumed_offline_run_keeps_both_parts(online, tmp_path, monkey
             wandb.teardown()
             fit_until(epochs, tmp_path)
     assert not online.runs
-    sync(*sorted(tmp_path.glob("wandb/offline-run-*")))
+    sync(*sorted(tmp_path.glob("wandb/offline-run-*")), cwd=tmp_path)
     (run,) = online.runs
     assert online.steps(run) == [1, 3]
 
