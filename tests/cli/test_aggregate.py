@@ -116,7 +116,7 @@ def test_cells_keep_their_own_naturals_and_no_positives_gives_nan(run):
 
 def test_missing_columns_are_assumed_aloud(run):
     err = run("attack,a,flag\nNatural,0.3,0\npgd,0.2,1\npgd,0.4,1\n", "--metrics=m.csv").err
-    assert "'fooled'" in err and "'id'" in err and "labels: flag" in err
+    assert "'fooled'" in err and "'id'" in err and "--ignore): flag" in err
     assert [read_csv("m.csv")[0][key] for key in ("auroc", "positives")] == ["0.5", "2"]
 
 

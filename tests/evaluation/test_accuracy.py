@@ -68,7 +68,7 @@ class Rounding(nn.Module):
         (
             nn.Sequential(Rounding(), linear()),
             AutoAttack(eps=1e-3, steps=1, targets=1, queries=2),
-            "AutoAttack's own Square does not count",
+            "AutoAttack alone is refused",
         ),
         (linear(), [FGSM(target="random"), FGSM(target=0)], "Targeted attacks alone"),
         (nn.Sequential(Rounding(), linear()), [FGSM(), Square(queries=2, target=0)], "zero or"),
